@@ -1,0 +1,36 @@
+# Each target does its own set-up on a fresh Debian or Ubuntu machine.
+PYTHON ?= python3
+
+.PHONY: demo test test-fast lint root clean
+
+demo: root .venv/installed
+	.venv/bin/condor-hooks demo
+
+test: root .venv/bin/tox
+	.venv/bin/tox
+
+test-fast: .venv/bin/tox
+	.venv/bin/tox -e tests -- tests/unit
+
+lint: .venv/bin/tox
+	.venv/bin/tox -e lint
+
+root:
+	@test "$$(id -u)" = 0 || { echo "The testbed makes namespaces and needs root: sudo make $(MAKECMDGOALS)" >&2; exit 1; }
+
+.venv/bin/pip:
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null \
+	  || { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y python3-venv; } \
+	  || { echo "Python 3.9 or newer is needed, with venv: apt-get install python3-venv" >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 9) and "Python 3.9 or newer is needed: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: setup.cfg | .venv/bin/pip
+	.venv/bin/pip install --quiet --editable .
+	touch $@
+
+.venv/bin/tox: | .venv/bin/pip
+	.venv/bin/pip install --quiet tox
+
+clean:
+	rm -rf .venv .tox build dist test-logs *.egg-info

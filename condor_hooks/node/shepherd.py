@@ -1,0 +1,252 @@
+"""The process that sees one attempt through, from its input archive to its output archive."""
+
+import logging
+import os
+import resource
+import select
+import signal
+import socket
+import time
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple, TypeVar
+
+from condor_hooks.node import Failure, JobFault, NodeFault, processes
+from condor_hooks.node.chirp import ChirpServer
+from condor_hooks.node.description import free_bytes
+from condor_hooks.node.launch import Launch, Tools
+from condor_hooks.node.pipe import Instruction, Pipe
+from condor_hooks.node.sandbox import CHIRP_CONFIG, Sandbox
+from condor_hooks.rendezvous import Damaged, Refused
+from condor_hooks.rendezvous.files import discard, publish
+from condor_hooks.rendezvous.layout import NodeId
+from condor_hooks.rendezvous.messages import STOPPED, AgentSettings, Blob, Job, Order, Outcome, Progress, Tail, Usage
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+FULL = 1 << 20  # a filesystem with less room than this counts as full
+_TAIL_REPEATS = 3  # looks for which an unchanged tail is still sent, in case a report is lost
+_LATE_BEATS = 3  # heartbeats for which a missing or damaged archive may yet appear whole
+
+
+class Place(NamedTuple):
+    """Where the agent runs."""
+
+    directory: str  # the rendezvous directory
+    node: NodeId
+    scratch: str
+    settings: AgentSettings
+    tools: Tools
+
+
+class _Abandoned(Exception):
+    """The attempt is no longer wanted, or the allocation is ending."""
+
+
+class Shepherd:
+    def __init__(self, place: Place, attempt: str, order: Order, agent: Pipe[Instruction]) -> None:
+        self._place, self._attempt, self._order, self._agent = place, attempt, order, agent
+        self._sandbox = Sandbox(os.path.join(place.scratch, attempt))
+        self._progress = Progress()
+        self._memory_kb = 0
+        self._credentials_serial = 0
+        self._scratch_was_full = False
+        self._signals: Dict[int, float] = {}
+        self._starts: List[int] = []
+        self._tails: Dict[int, Tuple[Optional[Tail], int]] = {}
+        self._wakeup, wakeup_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup_end)
+        for number in (signal.SIGCHLD, signal.SIGCONT, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda number, _: self._signals.update({number: time.monotonic()}))
+
+    def run(self) -> None:
+        processes.adopt_orphans()
+        try:
+            try:
+                outcome = self._run()
+            except Failure as failure:
+                outcome = Outcome(failure.kind, reason=str(failure)[:1000])
+            except OSError as error:
+                outcome = Outcome(NodeFault.kind, reason=str(error)[:1000])
+            self._wait_out_ending()
+            self._agent.send(self._progress._replace(outcome=outcome))
+        except (_Abandoned, ConnectionError):
+            discard(self._shared(self._place.node.output(self._attempt)))
+        finally:
+            processes.kill_descendants()
+            discard(self._sandbox.home)
+
+    def _run(self) -> Outcome:
+        job = self._receive(self._place.node.input(self._attempt), self._order.input, self._sandbox.unpack)
+        if self._order.stop:
+            return Outcome(STOPPED)
+        chirp = ChirpServer(job.policy.chirp_attributes)
+        publish(self._sandbox.path(CHIRP_CONFIG), [chirp.config])
+        self._starts = [self._sandbox.size(name) if job.append else 0 for name in (job.stdout, job.stderr)]
+        launch = Launch(job, self._sandbox, self._place.tools)
+        began = time.monotonic()
+        try:
+            status = self._watch(job, launch, chirp)
+        finally:
+            seconds = time.monotonic() - began
+            processes.kill_descendants()
+            self._look(job, chirp)
+            used = resource.getrusage(resource.RUSAGE_CHILDREN)
+            usage = Usage(used.ru_utime, used.ru_stime, used.ru_maxrss, self._progress.usage.disk_kb)
+            self._progress = self._progress._replace(usage=usage, stdout=None, stderr=None)
+        if self._scratch_was_full and usage.disk_kb <= job.disk_kb:
+            # Whatever its exit code says, the job may have lost writes, and through no fault of its own.
+            raise NodeFault("The node's scratch space filled up while the job ran")
+        if self._order.stop:
+            return Outcome(STOPPED, output=self._deliver(job) if job.output_on_stop else None)
+        kind, code = launch.ending(status)
+        return Outcome(kind, code, seconds=seconds, output=self._deliver(job))
+
+    def _watch(self, job: Job, launch: Launch, chirp: ChirpServer) -> int:
+        """Serve the running job until its main process ends, and return the wait status."""
+        interval = self._place.settings.heartbeat_interval
+        next_look = time.monotonic() + min(1, interval)
+        stopped = False
+        while True:
+            for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
+                if pid == launch.pid:
+                    return status
+            if self._order.stop and not stopped:
+                launch.stop()
+                stopped = True
+            if job.policy.enforce_memory:
+                self._check_memory(job)
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + interval
+                self._look(job, chirp)
+                self._agent.send(self._progress)
+            self._refresh_credentials()
+            for ready in self._wait(next_look - time.monotonic(), chirp.sockets):
+                chirp.serve(ready)
+
+    def _check_memory(self, job: Job) -> None:
+        measured, self._memory_kb = self._memory_kb, 0
+        if measured > job.memory_mb * 1024:
+            # The agent's sum counts a shared page once for each process.
+            used = sum(map(processes.proportional_kb, processes.Table().descendants(os.getpid()))) // 1024
+            if used > job.memory_mb:
+                raise JobFault(
+                    "Job has gone over its memory limit of %d megabytes. Peak usage: %d megabytes. "
+                    "Raise request_memory." % (job.memory_mb, used)
+                )
+
+    def _look(self, job: Job, chirp: ChirpServer) -> None:
+        self._scratch_was_full |= free_bytes(self._place.scratch) < FULL
+        tails = [self._tail(0, job.stdout, job), self._tail(1, job.stderr, job) if job.stderr != job.stdout else None]
+        usage = Usage(disk_kb=max(self._sandbox.disk_kb(), self._progress.usage.disk_kb))
+        self._progress = Progress(usage, tails[0], tails[1], dict(chirp.attributes) or None)
+
+    def _tail(self, stream: int, name: str, job: Job) -> Optional[Tail]:
+        tail = self._sandbox.tail(name, self._starts[stream], job.policy.tail_bytes)
+        previous, repeats = self._tails.get(stream, (None, 0))
+        repeats = repeats + 1 if tail == previous else 0
+        self._tails[stream] = tail, repeats
+        return tail if repeats < _TAIL_REPEATS else None
+
+    def _refresh_credentials(self) -> None:
+        blob, serial = self._order.credentials, self._order.credentials_serial
+        if blob is not None and serial != self._credentials_serial:
+            path = self._shared(self._place.node.credentials(self._attempt, serial))
+            try:
+                with open(path, "rb") as source:
+                    self._sandbox.refresh_credentials(source.read, blob)
+            except (OSError, Refused) as error:
+                log.info("attempt %s: no new credentials yet: %s", self._attempt, error)
+                return
+            self._credentials_serial = serial
+            discard(path)
+
+    def _receive(self, name: str, blob: Blob, unpack: Callable[[Callable[[int], bytes], Blob], T]) -> T:
+        """Unpack an archive, giving a filesystem that shows files late or in part time to catch up."""
+        path = self._shared(name)
+        for delay in self._patience(_LATE_BEATS * self._place.settings.heartbeat_interval):
+            try:
+                with open(path, "rb") as source:
+                    result = unpack(self._watchful(source.read), blob)
+                discard(path)
+                return result
+            except (FileNotFoundError, Damaged) as error:
+                problem: Exception = error
+                self._wait(delay)
+            except Refused as error:
+                raise JobFault("The job's input was refused: %s" % error) from None
+        raise NodeFault("The job's input did not arrive whole: %s" % problem)
+
+    def _deliver(self, job: Job) -> Blob:
+        """Write the output archive. A full filesystem is waited out: the job's work is worth more."""
+        output = self._sandbox.output(job)
+        path = self._shared(self._place.node.output(self._attempt))
+        for delay in self._patience(self._place.settings.lease):
+            try:
+                publish(path, map(self._watchful(lambda chunk: chunk), output.chunks()))
+                return output.blob
+            except (OSError, Damaged) as error:
+                problem = error
+                self._wait(delay)
+        raise NodeFault("Cannot write the job's output to the shared filesystem: %s" % problem)
+
+    def _patience(self, seconds: float) -> Iterator[float]:
+        deadline, delay = time.monotonic() + seconds, 0.1
+        while True:
+            yield delay
+            if time.monotonic() > deadline:
+                return
+            delay = min(2 * delay, self._place.settings.heartbeat_interval)
+
+    def _watchful(self, step: Callable[[T], bytes]) -> Callable[[T], bytes]:
+        """Make each step of a long copy notice that the attempt was abandoned."""
+
+        def checked(argument: T) -> bytes:
+            self._wait(0)
+            return step(argument)
+
+        return checked
+
+    def _wait_out_ending(self) -> None:
+        """Slurm sends SIGCONT to every process of an allocation that ends, and then SIGTERM.
+
+        A job that got its SIGTERM before we got ours must not be reported, whatever its exit code.
+        """
+        self._wait(0)
+        while time.monotonic() < self._signals.get(signal.SIGCONT, -10.0) + 2:
+            self._wait(0.1)
+
+    def _wait(self, seconds: float, others: Optional[List[Any]] = None) -> List[Any]:
+        """Take in signals and instructions, and return those of the other sockets that are ready."""
+        watched: List[Any] = [self._wakeup, self._agent, *(others or ())]
+        ready = select.select(watched, [], [], max(seconds, 0))[0]
+        if self._wakeup in ready:
+            os.read(self._wakeup, 4096)
+        if self._signals.keys() & {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}:
+            raise _Abandoned
+        if self._agent in ready:
+            try:
+                for instruction in self._agent.receive():
+                    self._order, self._memory_kb = instruction
+            except EOFError:
+                raise _Abandoned from None
+        return [item for item in ready if item in (others or ())]
+
+    def _shared(self, name: str) -> str:
+        return os.path.join(self._place.directory, name)
+
+
+def fork(place: Place, attempt: str, order: Order) -> Tuple[int, socket.socket]:
+    """Start a shepherd. Returns its pid and the agent's end of the pipe to it."""
+    ours, theirs = socket.socketpair()
+    pid = os.fork()
+    if pid:
+        theirs.close()
+        return pid, ours
+    try:
+        # Holding the other shepherds' pipes would keep them from seeing the agent go.
+        os.dup2(theirs.detach(), 3, inheritable=False)
+        os.closerange(4, 1 + max(map(int, os.listdir("/proc/self/fd"))))
+        Shepherd(place, attempt, order, Pipe(socket.socket(socket.AF_UNIX, fileno=3), Instruction)).run()
+    except BaseException:
+        log.exception("attempt %s: its shepherd failed", attempt)
+    finally:
+        os._exit(0)

@@ -1,0 +1,169 @@
+"""What the bridge and a node tell each other.
+
+Orders and reports are whole states, not events: the newest one makes up for any that were lost.
+A field that is added later needs a default, so that older agents and stored files stay readable.
+Text that stands for bytes, such as a file name, is UTF-8 with surrogate escapes.
+"""
+
+from typing import Dict, List, NamedTuple, Optional
+
+# HTCondor's own stand-in for a scratch directory whose path is not known yet.
+SCRATCH = "#CoNdOrScRaTcHdIr#"
+# Files through which the starter and the hook talk. A job's own files of these names stay on the node.
+RESERVED = (
+    ".chirp.config",
+    ".condor_creds",
+    ".condor_hooks",
+    ".execution_overlay.ad",
+    ".job.ad",
+    ".job.ad.out",
+    ".machine.ad",
+    ".update.ad",
+    ".update.ad.tmp",
+    ".worker_stdout",
+)
+
+# How an attempt ended.
+EXITED = "exited"  # the job ran and exited with `code`
+SIGNALLED = "signalled"  # the job ran and signal `code` ended it
+HOLD = "hold"  # something is wrong with the job
+RETRY = "retry"  # something is wrong with the node, so the job should run again
+STOPPED = "stopped"  # it was told to stop before the job began
+KINDS = (EXITED, SIGNALLED, HOLD, RETRY, STOPPED)
+
+
+class Blob(NamedTuple):
+    """What an archive must measure."""
+
+    size: int
+    crc32: int
+
+
+class AgentSettings(NamedTuple):
+    heartbeat_interval: float
+    lease: float
+    scratch: str
+    container_runtime: str
+
+
+class Order(NamedTuple):
+    input: Blob
+    stop: bool = False
+    credentials: Optional[Blob] = None
+    credentials_serial: int = 0
+
+
+class Orders(NamedTuple):
+    """All that a node should be running. An attempt that is absent is killed and forgotten."""
+
+    attempts: Dict[str, Order]
+    leave: bool = False
+
+
+class Description(NamedTuple):
+    cpus: int
+    memory_mb: int
+    disk_kb: int
+    arch: str
+    kernel: str
+    os_id: str
+    os_version: str
+    os_name: str
+    cpu_flags: List[str]
+    containers: bool
+
+
+class Usage(NamedTuple):
+    user_cpu: float = 0.0
+    system_cpu: float = 0.0
+    memory_kb: int = 0  # the peak
+    disk_kb: int = 0
+
+
+class Tail(NamedTuple):
+    """The last bytes, in base64, of the `size` that the job has written to a stream."""
+
+    size: int
+    data: str
+
+
+class Chirp(NamedTuple):
+    expression: str
+    delayed: bool
+
+
+class Outcome(NamedTuple):
+    kind: str
+    code: int = 0
+    reason: str = ""
+    seconds: float = 0.0
+    output: Optional[Blob] = None
+
+
+class Progress(NamedTuple):
+    usage: Usage = Usage()
+    stdout: Optional[Tail] = None
+    stderr: Optional[Tail] = None
+    chirps: Optional[Dict[str, Chirp]] = None
+    outcome: Optional[Outcome] = None
+
+
+class Report(NamedTuple):
+    description: Description
+    orders_seen: int
+    attempts: Dict[str, Progress]
+    problem: str = ""
+    leaving: bool = False
+
+
+class Policy(NamedTuple):
+    """The site's part in how a job runs."""
+
+    prologue: str
+    default_image: str
+    binds: List[str]
+    starter: str
+    enforce_memory: bool
+    output_allowance: int
+    max_files: int
+    tail_bytes: int
+    chirp_attributes: List[str]
+
+
+class Job(NamedTuple):
+    """The manifest of an input archive: a job with all of its ClassAd logic resolved."""
+
+    executable: str
+    arguments: List[str]
+    environment: Dict[str, str]
+    stdin: str  # a name in the scratch directory, or empty for none
+    stdout: str
+    stderr: str
+    append: bool
+    outputs: Optional[List[str]]  # None stands for every new or changed file
+    output_on_stop: bool
+    credentials: List[str]
+    kill_signal: str
+    core_size: Optional[int]  # None stands for no limit
+    memory_mb: int
+    disk_kb: int
+    image: str
+    policy: Policy
+
+    @property
+    def max_output(self) -> int:
+        return self.disk_kb * 1024 + self.policy.output_allowance
+
+
+class Changes(NamedTuple):
+    """The manifest of an output or credentials archive."""
+
+    removed: List[str]
+
+
+def text_of(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def bytes_of(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
