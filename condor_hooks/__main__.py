@@ -1,0 +1,3 @@
+from condor_hooks.cli import main
+
+raise SystemExit(main())

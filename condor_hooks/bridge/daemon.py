@@ -1,0 +1,161 @@
+"""The bridge daemon, which condor_master runs as CONDOR_HOOKS_BRIDGE."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import logging
+import os
+import pwd
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from condor_hooks import Error, __version__
+from condor_hooks.bridge import accounts, settings
+from condor_hooks.bridge.records import Run, SlotList
+from condor_hooks.bridge.roster import Roster
+from condor_hooks.bridge.server import Server
+from condor_hooks.bridge.settings import Bridge
+from condor_hooks.bridge.state import State, Table
+from condor_hooks.bridge.station import Station
+from condor_hooks.bridge.uids import Uids
+from condor_hooks.condor import config
+from condor_hooks.condor.daemon import Signals, start_log, start_thread
+from condor_hooks.rendezvous import codec
+from condor_hooks.rendezvous.files import publish
+
+log = logging.getLogger(__name__)
+LOG_KNOB = "CONDOR_HOOKS_BRIDGE_LOG"
+_STEP = 0.2
+_HOOK_CHECK_INTERVAL = 5.0
+
+
+def main() -> None:
+    signals = Signals()
+    knobs = config.read()
+    log_path = knobs.get(LOG_KNOB) or os.path.join(knobs["LOG"], "CondorHooksBridgeLog")
+    start_log(log_path)
+    bridge = settings.load(knobs)
+    _become(accounts.check(bridge), bridge, log_path)
+    with open(bridge.daemon_dir / "lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(f"another bridge daemon is using {bridge.daemon_dir}") from None
+        stations = _start(bridge)
+        log.info("Configuration read: condor-hooks %s serves %s", __version__, ", ".join(stations) or "no site")
+        _Daemon(bridge, stations).run(signals)
+        for station in stations.values():
+            station.close()
+        if signals.stop:
+            log.info("Stopped. Allocations stay for the next start, or until their lease ends")
+            os._exit(0)  # a thread may be stuck in a dead mount
+        # Starting afresh adopts everything, just as after a crash: one path serves both.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT})
+        os.execv(sys.executable, [sys.executable, "-m", "condor_hooks", "daemon", "bridge"])
+
+
+def _become(account: pwd.struct_passwd, bridge: Bridge, log_path: str) -> None:
+    """Make what only root can make, then leave root behind: this process reads what jobs have written."""
+    os.umask(0o022)
+    bridge.daemon_dir.parent.mkdir(parents=True, exist_ok=True)
+    bridge.daemon_dir.mkdir(0o711, exist_ok=True)
+    if os.geteuid() == 0:
+        for path in (bridge.daemon_dir, log_path):
+            os.chown(path, account.pw_uid, account.pw_gid, follow_symlinks=False)
+        os.chmod(log_path, 0o600)
+        os.initgroups(account.pw_name, account.pw_gid)
+        os.setgid(account.pw_gid)
+        os.setuid(account.pw_uid)
+    elif os.geteuid() != account.pw_uid:
+        raise Error(f"the bridge daemon must be started by root, to become {account.pw_name}")
+    os.umask(0o077)
+    os.chdir("/")
+    (bridge.daemon_dir / "links").mkdir(exist_ok=True)
+
+
+def _start(bridge: Bridge) -> dict[str, Station]:
+    state = State(bridge.daemon_dir / "state.sqlite")
+    runs = Table(state, "run", Run)
+    run = runs["last"] = Run(runs.get("last", Run(0)).number + 1)
+    uids: Uids[tuple[str, str]] = Uids(bridge.job_uids)
+    stations = {
+        name: Station(bridge, site, Roster(bridge, site, state, uids, run.number))
+        for name, site in bridge.hpc_sites.items()
+    }
+    start_thread("the socket", Server(bridge.socket, stations, uids).serve_forever)
+    for station in stations.values():
+        station.start()
+    return stations
+
+
+class _Daemon:
+    """The main thread. It never touches a link, so it keeps time even when all of them hang."""
+
+    def __init__(self, bridge: Bridge, stations: Mapping[str, Station]) -> None:
+        self._bridge, self._stations = bridge, stations
+        self._published: SlotList | None = None
+        self._next_hook_check = self._next_publication = 0.0
+
+    def run(self, signals: Signals) -> None:
+        while not signals.stop:
+            if signals.take_reconfigure() and self._new_settings_are_good():
+                return
+            self._step()
+        # At condor_off the startds evict their jobs, which get their signals through this daemon.
+        not_before = time.monotonic() + 2
+        while not signals.fast and (
+            time.monotonic() < not_before or any(one.roster.stopping() for one in self._stations.values())
+        ):
+            self._step()
+
+    def _step(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_hook_check:
+            for station in self._stations.values():
+                station.roster.call_hooks()
+            self._write_statistics(self._bridge.daemon_dir / "statistics.json")
+            self._next_hook_check = _after(now, _HOOK_CHECK_INTERVAL)
+        if now >= self._next_publication:
+            now = time.monotonic()
+            self._publish()
+            self._next_publication = _after(now, 0)
+        time.sleep(_STEP)
+
+    def _publish(self) -> None:
+        slots = SlotList([])
+        for station in self._stations.values():
+            station.roster.age(station.exchange.take_listened())
+            slots.slots.extend(station.roster.slots(station.exchange.problem))
+        if slots != self._published:
+            publish(str(self._bridge.slot_list), [codec.seal(slots)])
+            self._published = slots
+        else:
+            os.utime(self._bridge.slot_list)  # the supervisor's sign that this daemon lives
+
+    def _write_statistics(self, path: Path) -> None:
+        sites = {
+            name: {"ticks": one.exchange.ticks, "tick_seconds": one.exchange.seconds, "operations": one.operations}
+            for name, one in self._stations.items()
+        }
+        publish(str(path), [json.dumps({"format": 1, "time": time.time(), "sites": sites}).encode()])
+
+    def _new_settings_are_good(self) -> bool:
+        try:
+            new = settings.load(config.read())
+            accounts.check(new)
+            for name in ("state_dir", "bridge_user"):
+                if getattr(new, name) != getattr(self._bridge, name):
+                    raise Error(f"{settings.PREFIX}{name.upper()} changes only at condor_restart")
+        except Error as error:
+            log.error("ERROR: the new configuration is refused, and the old one stays:\n%s", error)
+            return False
+        return True
+
+
+def _after(began: float, interval: float) -> float:
+    """When a chore is next due. However many nodes there are, it gets a fiftieth of the time at most."""
+    return began + max(interval, min(50 * (time.monotonic() - began), interval + 2))

@@ -1,0 +1,105 @@
+"""Resolves the starter's ads into a manifest, doing what an ordinary starter does before it runs a job."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from condor_hooks import Error
+from condor_hooks.bridge.records import Terms
+from condor_hooks.condor import jobad
+from condor_hooks.condor.jobad import Ad
+from condor_hooks.rendezvous.messages import SCRATCH, Job
+
+CREDENTIAL_FOLDER = ".condor_creds"
+
+
+def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str) -> Job:
+    outputs = job.text("TransferOutput")
+    at_eviction = job.text("WhenToTransferOutput") == "ON_EXIT_OR_EVICT"
+    core_size = job.number("CoreSize") or 0
+    return Job(
+        executable=_executable(job),
+        arguments=jobad.arguments(job),
+        environment=_environment(job, machine, terms, sandbox),
+        stdin=_stream(job, "In"),
+        stdout=_stream(job, "Out"),
+        stderr=_stream(job, "Err"),
+        append=at_eviction,
+        outputs=None if outputs is None else _outputs(outputs),
+        output_on_stop=at_eviction,
+        credentials=_credentials(job, sandbox),
+        kill_signal=job.text("KillSig") or str(job.number("KillSig") or "SIGTERM"),
+        core_size=None if core_size < 0 else core_size,
+        memory_mb=machine.number("Memory") or 0,
+        disk_kb=machine.number("Disk") or 0,
+        image=_image(job, sandbox),
+        policy=terms.policy,
+    )
+
+
+def _executable(job: Ad) -> str:
+    command = job.text("Cmd")
+    if not command:
+        raise Error("The job has no executable")
+    if job.flag("TransferExecutable", True):
+        return f"{SCRATCH}/{os.path.basename(command)}"
+    if job.flag("PreserveRelativeExecutable", False):
+        return command
+    return os.path.join(SCRATCH, command)
+
+
+def _stream(job: Ad, attribute: str) -> str:
+    name = job.text(attribute) or os.devnull
+    return "" if name == os.devnull else os.path.basename(name)
+
+
+def _outputs(listed: str) -> list[str]:
+    names = [name.strip() for name in listed.split(",") if name.strip()]
+    for name in names:
+        if os.path.isabs(name) or ".." in name.split("/"):
+            raise Error(f"The output {name!r} is outside the job's scratch directory, which this slot cannot return")
+    return names
+
+
+def _image(job: Ad, sandbox: str) -> str:
+    image = job.text("ContainerImage") or ""
+    name = os.path.basename(image.rstrip("/"))
+    transferred = job.flag("TransferContainer", True) and name and os.path.exists(os.path.join(sandbox, name))
+    return f"{SCRATCH}/{name}" if transferred else image and os.path.join(SCRATCH, image)
+
+
+def _credentials(job: Ad, sandbox: str) -> list[str]:
+    names = [os.path.basename(job.text(attribute) or "") for attribute in ("x509userproxy", "ScitokensFile")]
+    if os.path.isdir(os.path.join(sandbox, CREDENTIAL_FOLDER)):
+        names += [f"{CREDENTIAL_FOLDER}/{name}" for name in os.listdir(os.path.join(sandbox, CREDENTIAL_FOLDER))]
+    return [name for name in names if os.path.isfile(os.path.join(sandbox, name))]
+
+
+def _environment(job: Ad, machine: Ad, terms: Terms, sandbox: str) -> dict[str, str]:
+    environment = jobad.environment(job)
+    for name in terms.thread_variables:
+        environment[name] = environment.get(name) or str(machine.number("Cpus") or 1)
+    for name in ("_CONDOR_SCRATCH_DIR", "_CONDOR_JOB_IWD", "TMPDIR", "TEMP", "TMP"):
+        environment[name] = SCRATCH
+    environment.update(
+        APPTAINER_CACHEDIR=SCRATCH,
+        SINGULARITY_CACHEDIR=SCRATCH,
+        BATCH_SYSTEM="HTCondor",
+        _CHIRP_DELAYED_UPDATE_PREFIX=",".join(terms.policy.chirp_attributes),
+        _CONDOR_CHIRP_CONFIG=f"{SCRATCH}/.chirp.config",
+        _CONDOR_JOB_AD=f"{SCRATCH}/.job.ad",
+        _CONDOR_JOB_PIDS="",
+        _CONDOR_MACHINE_AD=f"{SCRATCH}/.machine.ad",
+        _CONDOR_SLOT=(machine.text("Name") or "").partition("@")[0],
+    )
+    proxy = job.text("x509userproxy")
+    if proxy:
+        environment["X509_USER_PROXY"] = f"{SCRATCH}/{os.path.basename(proxy)}"
+    if os.path.isdir(os.path.join(sandbox, CREDENTIAL_FOLDER)):
+        environment["_CONDOR_CREDS"] = f"{SCRATCH}/{CREDENTIAL_FOLDER}"
+    series = re.search(r"\d+", machine.text("CondorVersion") or "")
+    if series and int(series.group()) >= 25:
+        # The HPC account's home is not the job's. The node fills in the pid.
+        environment.update(HOME=SCRATCH, CONDOR_STARTER_PID="")
+    return environment

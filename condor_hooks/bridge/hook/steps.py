@@ -1,0 +1,228 @@
+"""What the hook does each time that it is woken. Between steps, its memory is a file in its own folder.
+
+The starter takes an exit status of 0 with no result for a job's success. So a step ends with 0 only
+after it has written how the job ended, or after the starter itself has asked for the job to stop.
+"""
+
+import contextlib
+import os
+import sys
+import time
+from typing import NamedTuple, Optional
+
+from condor_hooks import Error
+from condor_hooks.bridge.hook import manifest
+from condor_hooks.bridge.hook.client import Client, Download, Requeue
+from condor_hooks.bridge.hook.sandbox import RESULT, Sandbox
+from condor_hooks.bridge.records import Terms, printable, usage_attributes
+from condor_hooks.rendezvous import Damaged, Refused, codec
+from condor_hooks.rendezvous.files import discard, publish
+from condor_hooks.rendezvous.messages import EXITED, HOLD, RETRY, SIGNALLED, Blob, Chirp, Job, Outcome, Progress
+
+DONE, FAILED, WAIT = 0, 1, 75
+_LINGER = (0.5,) * 4  # a short job is seen through without a second start of Python
+_FAREWELL = 3.0
+
+
+class Memory(NamedTuple):
+    attempt: str
+    job: Job
+    terms: Terms
+    stream_sizes: dict[str, int]
+    credentials_serial: int = 0
+    chirps: Optional[dict[str, Chirp]] = None
+
+
+class _Stopped(Exception):
+    """The starter wants the job gone, and there is nothing more to wait for."""
+
+
+class Step:
+    def __init__(self, folder: str, sandbox: str, socket: str) -> None:
+        self._folder, self._sandbox, self._socket = folder, Sandbox(sandbox), socket
+        self._memory: Optional[Memory] = None
+        with contextlib.suppress(FileNotFoundError), open(self._own("memory"), "rb") as source:
+            self._memory = codec.unseal(Memory, source.read())
+        self._attempt = self._memory.attempt if self._memory else os.urandom(12).hex()
+        self._client = Client(socket, self._attempt, self._check)
+        self._stops_to_bear = 1 if self._memory else 0  # a job that has not begun needs no signal
+
+    def run(self) -> int:
+        if os.path.exists(self._own("requeued")):
+            return self._stopped() if self._stops() else WAIT
+        try:
+            if self._memory is None:
+                return self._follow(self._begin(), _LINGER)
+            return self._follow(self._memory, (0,))
+        except _Stopped:
+            self._take_back_tails()
+            self._end()
+            return self._stopped()
+        except Requeue as reason:
+            return self._requeue(str(reason))
+        except BaseException:
+            self._take_back_tails()
+            self._end()
+            raise
+
+    def _begin(self) -> Memory:
+        sandbox = self._sandbox
+        os.symlink(sandbox.path, self._own("sandbox"))
+        sandbox.admit(os.stat(os.path.dirname(self._folder)).st_uid)  # that folder belongs to HTCondor's user
+        sandbox.report("")
+        job_ad, machine_ad = sandbox.ad(".job.ad"), sandbox.ad(".machine.ad")
+        terms = self._client.call("begin", text=job_ad.text("GlobalJobId") or "").terms
+        assert terms is not None
+        job = manifest.resolve(job_ad, machine_ad, terms, sandbox.path)
+        publish(self._own("sent"), [])
+        try:
+            self._client.send(sandbox.input(job, job_ad, machine_ad), 0, terms.lease)
+        except (OSError, Refused) as error:
+            raise Error(f"Cannot read the job's input on the bridge: {error}") from None
+        self._stops_to_bear = 1
+
+        # What hook.sh writes to and watches.
+        links = {"ad": RESULT, "out": job.stdout, "err": job.stderr}
+        links.update((f"credential.{number}", name) for number, name in enumerate(job.credentials))
+        for link, name in links.items():
+            os.symlink(sandbox.file(name) if name else os.devnull, self._own(link))
+        sizes = {}
+        for name in {job.stdout, job.stderr} - {""}:
+            with open(sandbox.file(name), "ab") as stream:
+                sizes[name] = stream.tell()
+        return self._remember(Memory(self._attempt, job, terms, sizes))
+
+    def _follow(self, memory: Memory, waits: tuple[float, ...]) -> int:
+        for seconds in waits:
+            if self._stops():
+                self._client.call("stop")
+            progress = self._client.call("poll", seconds=seconds).progress or Progress()
+            memory = self._relay_chirps(memory, progress)
+            if progress.outcome is not None:
+                return self._finish(memory, progress, progress.outcome)
+        self._refresh_credentials(memory)
+        return WAIT
+
+    def _finish(self, memory: Memory, progress: Progress, outcome: Outcome) -> int:
+        usage = usage_attributes(progress.usage)
+        self._sandbox.report(usage)
+        if outcome.kind == RETRY:
+            raise Requeue(outcome.reason or "The node gave no reason")
+        if outcome.kind == HOLD:
+            raise Error(outcome.reason or "The node refused the job and gave no reason")
+        possible = {EXITED: range(256), SIGNALLED: range(1, 127)}
+        ran = outcome.code in possible.get(outcome.kind, ()) and outcome.output is not None
+        if not ran and not self._stops():
+            raise Requeue("The node's result has no output, or no possible exit status")
+        self._stops_to_bear = 1 if memory.job.output_on_stop else 0
+        if outcome.output is None:
+            raise _Stopped
+        self._fetch(memory, outcome.output)
+        self._end()
+        if not ran:
+            return self._stopped(usage)
+        signalled = outcome.kind == SIGNALLED
+        self._sandbox.report(
+            f"{usage}ExitBySignal = {signalled}\n{'ExitSignal' if signalled else 'ExitCode'} = {outcome.code}\n"
+        )
+        return DONE
+
+    def _fetch(self, memory: Memory, blob: Blob) -> None:
+        """A shared filesystem may show a file late, or in part, so a damaged one is read again."""
+        deadline, delay = time.monotonic() + memory.terms.patience, 0.1
+        while True:
+            download = Download(self._client)
+            try:
+                self._sandbox.accept(memory.job, download.read, blob)
+                return
+            except Damaged as error:
+                if time.monotonic() > deadline:
+                    raise Requeue(f"The job's output is missing or damaged: {error}") from None
+            except Refused as error:
+                raise Error(f"The job's output was refused: {error}") from None
+            except OSError as error:
+                raise Requeue(f"Cannot store the job's output on the bridge: {error.strerror}") from None
+            finally:
+                download.close()
+            time.sleep(delay)
+            delay *= 2
+
+    def _relay_chirps(self, memory: Memory, progress: Progress) -> Memory:
+        known = memory.chirps or {}
+        new = {name: chirp for name, chirp in (progress.chirps or {}).items() if known.get(name) != chirp}
+        if not new:
+            return memory
+        from condor_hooks.bridge.hook import chirp
+
+        chirp.relay(self._sandbox.file(".chirp.config"), new, memory.job.policy.chirp_attributes)
+        return self._remember(memory._replace(chirps=progress.chirps))
+
+    def _refresh_credentials(self, memory: Memory) -> None:
+        sent = os.stat(self._own("sent")).st_mtime_ns
+        paths = [path for path in map(self._sandbox.file, memory.job.credentials) if os.path.exists(path)]
+        if any(os.stat(path).st_mtime_ns > sent for path in paths):
+            os.utime(self._own("sent"))
+            memory = self._remember(memory._replace(credentials_serial=memory.credentials_serial + 1))
+            self._client.send(self._sandbox.credentials(memory.job), memory.credentials_serial, memory.terms.lease)
+
+    def _requeue(self, reason: str) -> int:
+        """A hook cannot give a job back. The startd evicts it on seeing this attribute, and calls `remove`."""
+        self._take_back_tails()
+        publish(self._own("requeued"), [])
+        self._sandbox.report("CondorHooksRequeue = true\n")
+        self._end(reason)
+        return self._stopped() if self._stops() else WAIT
+
+    def _stopped(self, usage: str = "") -> int:
+        # The starter ignores how a job ended that it has stopped. Should it ever look, this is no success.
+        with open(self._sandbox.file(RESULT), "a") as result:
+            result.write(f"{usage}ExitBySignal = true\nExitSignal = 9\n")
+        return DONE
+
+    def _take_back_tails(self) -> None:
+        """What condor_tail was shown has gaps, and must not be kept as the job's output."""
+        for link in ("ad", "out", "err"):
+            discard(self._own(link))
+        for name, size in self._memory.stream_sizes.items() if self._memory else ():
+            with contextlib.suppress(OSError):
+                os.truncate(self._sandbox.file(name), size)
+
+    def _end(self, fault: str = "") -> None:
+        """A courtesy: the daemon also notices by itself that a hook is gone."""
+        deadline = time.monotonic() + _FAREWELL
+
+        def check() -> None:
+            if time.monotonic() > deadline:
+                raise _Stopped
+
+        with contextlib.suppress(_Stopped, Requeue):
+            Client(self._socket, self._attempt, check).call("end", text=printable(fault))
+
+    def _check(self) -> None:
+        if self._stops() > self._stops_to_bear:
+            raise _Stopped
+
+    def _stops(self) -> int:
+        try:
+            return os.stat(self._own("stops")).st_size
+        except FileNotFoundError:
+            return 0
+
+    def _remember(self, memory: Memory) -> Memory:
+        publish(self._own("memory"), [codec.seal(memory)])
+        self._memory = memory
+        return memory
+
+    def _own(self, name: str) -> str:
+        return os.path.join(self._folder, name)
+
+
+def main() -> None:
+    """usage: FOLDER SANDBOX SOCKET. The last line on stderr becomes the hold reason."""
+    try:
+        status = Step(*sys.argv[1:]).run()
+    except Exception as error:
+        reason = str(error) if isinstance(error, Error) else f"The condor-hooks starter hook failed: {error!r}"
+        print(printable(reason, 500), file=sys.stderr, flush=True)
+        status = FAILED
+    os._exit(status)  # tearing the interpreter down would only cost time

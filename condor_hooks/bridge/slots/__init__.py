@@ -1,0 +1,1 @@
+"""One startd for each node, and the supervisor that keeps them."""

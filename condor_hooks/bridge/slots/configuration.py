@@ -1,0 +1,87 @@
+"""The whole configuration of one node's startd."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from condor_hooks.bridge.records import Slot
+from condor_hooks.bridge.settings import Bridge
+from condor_hooks.bridge.slots import description
+from condor_hooks.bridge.slots.description import quoted
+from condor_hooks.condor.config import assignment
+
+# The bridge's other settings may describe the bridge, or run things on it.
+_INHERITED = re.compile(
+    r"((STARTD|STARTER)\.)?("
+    r"(SEC|ALLOW|DENY|AUTH_SSL|CERTIFICATE|KERBEROS|SCITOKENS|TRUST|COLLECTOR|CCB|NETWORK|PRIVATE_NETWORK"
+    r"|SHARED_PORT|TCP_FORWARDING|PROCD|DAEMON_SOCKET)_\w+"
+    r"|RELEASE_DIR|LOCAL_DIR|ETC|BIN|SBIN|LIB|LIBEXEC|SHARE|LOCK|RUN|STARTER|CONDOR_HOST|CONDOR_IDS|UID_DOMAIN"
+    r"|DEFAULT_DOMAIN_NAME|NO_DNS|BIND_ALL_INTERFACES|(ENABLE|PREFER)_IPV[46]|USE_SHARED_PORT|USE_PROCD"
+    r"|(IN_|OUT_)?(LOW|HIGH)PORT|FILETRANSFER_PLUGINS|UPDATE_INTERVAL|POLLING_INTERVAL|KILLING_TIMEOUT"
+    r"|MACHINEMAXVACATETIME|CLAIM_WORKLIFE|(ALL|STARTD|STARTER)_DEBUG)"
+)
+
+
+@dataclass(frozen=True)
+class Host:
+    """What slots take from the bridge's own HTCondor."""
+
+    inherited: Mapping[str, str]
+    full_name: str
+    logs: Path
+    startd: str
+
+    @classmethod
+    def of(cls, knobs: Mapping[str, str], customised: Collection[str]) -> Host:
+        inherited = {name: knobs[name] for name in knobs if name in customised and _INHERITED.fullmatch(name)}
+        return cls(inherited, knobs["FULL_HOSTNAME"], Path(knobs["LOG"], "condor-hooks"), knobs["STARTD"])
+
+
+def render(bridge: Bridge, host: Host, slot: Slot) -> str:
+    site, folder = bridge.hpc_sites[slot.site], bridge.slots_dir / str(slot.node)
+    users = {f"condor-hooks-{uid}": uid for uid in range(slot.first_uid, slot.first_uid + slot.description.cpus)}
+    knobs: dict[str, object] = {
+        "CONDOR_HOOKS_NODE_DIR": folder,
+        "CONDOR_HOOKS_SITE_START": site.start,
+        "STARTD_NAME": f"{slot.node}@{host.full_name}",
+        "FILESYSTEM_DOMAIN": f"{slot.node}.invalid",
+        "LOG": host.logs / str(slot.node),
+        "EXECUTE": folder / "execute",
+        "SPOOL": folder / "spool",
+        "STARTER_UPDATE_INTERVAL": max(1, round(site.heartbeat_interval)),
+        "STARTER_INITIAL_UPDATE_INTERVAL": max(1, round(site.heartbeat_interval)),
+        "CHIRP_DELAYED_UPDATE_PREFIX": ",".join(site.chirp_attrs),
+        # HTCondor takes users from this map without asking the system, so they need no accounts.
+        "USERID_MAP": " ".join(f"{name}={uid},{uid}" for name, uid in users.items()),
+        **{f"SLOT1_{number}_USER": name for number, name in enumerate(users, 1)},
+        **description.knobs(slot.description),
+    }
+    if site.collector:
+        knobs.update(COLLECTOR_HOST=site.collector, CCB_ADDRESS=site.collector if site.ccb else "")
+        # The bridge's shared port daemon and its tokens belong to its own pool.
+        knobs.update(USE_SHARED_PORT=False, SEC_TOKEN_SYSTEM_DIRECTORY=site.token_directory or folder / "spool")
+        knobs.update(SEC_TOKEN_DIRECTORY=knobs["SEC_TOKEN_SYSTEM_DIRECTORY"])
+    attributes = {
+        **description.attributes(slot.node.host, slot.description),
+        "GLIDEIN_CMSSite": quoted(site.id),
+        **dict(site.slot_attrs),
+        "CondorHooksSite": quoted(site.id),
+        "CondorHooksNode": quoted(slot.node.host),
+        "CondorHooksAllocation": quoted(slot.node.allocation),
+        "CondorHooksBatchId": quoted(slot.batch_id),
+        "CondorHooksReady": not slot.problem,
+        "CondorHooksProblem": quoted(slot.problem),
+    }
+    knobs.update(attributes, STARTD_ATTRS=" ".join(attributes))
+    parts = [
+        "# Written by condor-hooks, which replaces it at any time.\nLOCAL_CONFIG_FILE =\nLOCAL_CONFIG_DIR =\n",
+        *(assignment(name, value) for name, value in host.inherited.items()),
+        (resources.files("condor_hooks.bridge.slots") / "slot.conf").read_text(),
+        *(assignment(name, value) for name, value in knobs.items()),
+        f"include : {site.startd_config}\n" if site.startd_config else "",
+    ]
+    return "".join(parts)

@@ -1,0 +1,36 @@
+"""The condor-hooks command. It parses and prints, and imports only what the chosen command needs."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+
+from condor_hooks import Error, __version__
+from condor_hooks.cli import bridge, testbed
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="condor-hooks", description="Supercomputer nodes as HTCondor slots.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for group in (bridge, testbed):
+        group.register(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except Error as error:
+        if logging.getLogger().handlers:  # a daemon's stderr leads nowhere
+            logging.error("ERROR: %s", error)
+        print(f"condor-hooks: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("condor-hooks: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except Exception:
+        if logging.getLogger().handlers:
+            logging.exception("ERROR: the daemon failed")
+        raise
+    return 0

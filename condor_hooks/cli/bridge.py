@@ -1,0 +1,29 @@
+"""Commands for a bridge host."""
+
+from __future__ import annotations
+
+import argparse
+
+
+def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    commands.add_parser("check", help="check this host's knobs").set_defaults(run=_check)
+    daemon = commands.add_parser("daemon", help="run a daemon, as condor_master does")
+    daemon.add_argument("name", choices=("bridge", "slots"))
+    daemon.set_defaults(run=_daemon)
+
+
+def _check(_arguments: argparse.Namespace) -> None:
+    from condor_hooks.bridge import accounts, settings
+    from condor_hooks.condor import config
+
+    bridge = settings.load(config.read())
+    accounts.check(bridge)
+    print("The knobs are good. Sites:", ", ".join(bridge.sites) or "none")
+
+
+def _daemon(arguments: argparse.Namespace) -> None:
+    if arguments.name == "bridge":
+        from condor_hooks.bridge.daemon import main
+    else:
+        from condor_hooks.bridge.slots.supervisor import main
+    main()

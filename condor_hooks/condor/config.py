@@ -1,0 +1,48 @@
+"""This host's HTCondor configuration.
+
+It is read with the host's own condor_config_val and not with the Python bindings: those may be
+of another version, with other defaults, and cannot tell a default from what the site has set.
+"""
+
+from __future__ import annotations
+
+import re
+import subprocess
+
+from condor_hooks import Error
+
+_ENTRY = re.compile(r"^([\w.]+) (?:= ?(.*)$|@=(\w+)\n((?s:.*?))^@\3$)", re.MULTILINE)
+
+
+def read() -> dict[str, str]:
+    """Every knob, expanded, under its name in upper case."""
+    return parse(_config_val("-dump", "-expand"))
+
+
+def customised() -> set[str]:
+    """The names of the knobs that differ from HTCondor's defaults."""
+    return set(parse(_config_val("-summary")))
+
+
+def parse(dump: str) -> dict[str, str]:
+    return {
+        name.upper(): "\n".join(line.strip() for line in (value or block).strip().splitlines())
+        for name, value, _, block in _ENTRY.findall(dump)
+    }
+
+
+def assignment(name: str, value: object) -> str:
+    """The configuration text that gives a knob this value, with nothing in it taken for a macro."""
+    text = str(value).replace("$", "$(DOLLAR)")
+    return f"{name} @=end\n{text}\n@end\n" if "\n" in text or text.endswith("\\") else f"{name} = {text}\n"
+
+
+def _config_val(*options: str) -> str:
+    try:
+        done = subprocess.run(["condor_config_val", *options], capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Error(f"cannot run condor_config_val: {error}. Is HTCondor installed and on the PATH?") from None
+    if done.returncode:
+        said = " ".join(done.stderr.decode(errors="replace").split())
+        raise Error(f"HTCondor cannot read its configuration: {said}")
+    return done.stdout.decode("utf-8", "surrogateescape")

@@ -1,0 +1,72 @@
+"""Job and machine ads as the starter writes them, and the syntaxes of arguments and environments."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import classad2
+
+from condor_hooks import Error
+from condor_hooks.rendezvous.messages import bytes_of, text_of
+
+_WORD = re.compile(r"(?:'(?:[^']|'')*'|[^'\s])+|'", re.ASCII)
+
+
+class Ad:
+    """An ad whose strings may hold any bytes. The bindings insist on UTF-8, so they are given Latin-1."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._ad = classad2.parseOne(data.decode("latin-1"), classad2.ParserType.Old)
+
+    def text(self, name: str) -> str | None:
+        value = self._value(name)
+        return text_of(value.encode("latin-1")) if isinstance(value, str) else None
+
+    def number(self, name: str) -> int | None:
+        value = self._value(name)
+        return int(value) if type(value) in (int, float) else None
+
+    def flag(self, name: str, default: bool) -> bool:
+        value = self._value(name)
+        return bool(value) if type(value) in (bool, int) else default
+
+    def replaced(self, name: str, text: str) -> bytes:
+        """The ad's file, with one string attribute changed."""
+        line = bytes_of(f'{name} = "{text}"')
+        return re.sub(rb"(?im)^%s = .*$" % name.encode(), lambda _: line, self.data)
+
+    def _value(self, name: str) -> Any:
+        try:
+            return self._ad.eval(name)
+        except KeyError:
+            return None
+
+
+def arguments(job: Ad) -> list[str]:
+    second = job.text("Arguments")
+    if second is not None:
+        return split_words(second)
+    return re.findall(r"[^ \t\r\n]+", job.text("Args") or "")
+
+
+def environment(job: Ad) -> dict[str, str]:
+    second = job.text("Environment")
+    if second is not None:
+        entries = split_words(second)
+    else:
+        entries = [entry.lstrip() for entry in (job.text("Env") or "").split((job.text("EnvDelim") or ";")[0])]
+    pairs = [entry.partition("=") for entry in entries if entry]
+    for name, equals, _ in pairs:
+        if not name or not equals:
+            raise Error(f"The job's environment has an entry that is not NAME=value: {name!r}")
+    return {name: value for name, _, value in pairs}
+
+
+def split_words(text: str) -> list[str]:
+    """The second syntax: white space separates, single quotes group, and a doubled quote stands for one."""
+    words = _WORD.findall(text)
+    if "'" in words:
+        raise Error(f"Unbalanced quote in the job's arguments or environment: {text[:200]}")
+    return [re.sub(r"'((?:[^']|'')*)'", lambda part: part.group(1).replace("''", "'"), word) for word in words]

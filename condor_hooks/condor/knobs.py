@@ -1,0 +1,168 @@
+"""Knobs declared once, as the fields of a dataclass. Validation and the reference come from that."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import re
+import shlex
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+import classad2
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind(Generic[T]):
+    expected: str
+    parse: Callable[[str], T]  # raises ValueError
+    verbatim: bool = False  # quotes around the value are part of it
+
+
+def knob(kind: Kind[T], default: str | None, sentence: str) -> T:
+    """Declare a knob. A default of None makes it required."""
+    field: T = dataclasses.field(metadata={"kind": kind, "default": default, "sentence": sentence})
+    return field
+
+
+def names(settings: type[Any], prefix: str) -> list[str]:
+    return [prefix + field.name.upper() for field in _knobs(settings)]
+
+
+def load(settings: type[Any], prefix: str, config: Mapping[str, str], problems: list[str]) -> dict[str, Any]:
+    """The values of those knobs that are right. What is wrong with the others is added to `problems`."""
+    values = {}
+    for field in _knobs(settings):
+        name, kind = prefix + field.name.upper(), field.metadata["kind"]
+        given = config.get(name, "")
+        text = (given if kind.verbatim else _unquote(given)) or field.metadata["default"]
+        if text is None:
+            problems.append(f"{name} is not set: expected {kind.expected}")
+            continue
+        try:
+            values[field.name] = kind.parse(text)
+        except ValueError:
+            problems.append(f"{name} = {given!r}: expected {kind.expected}")
+    return values
+
+
+def unknown(config: Mapping[str, str], prefix: str, known: Iterable[str]) -> list[str]:
+    """A complaint for each knob with our prefix that nothing declares."""
+    endings = sorted(name[len(prefix) :] for name in known)
+    problems = []
+    for name, value in config.items():
+        if name.startswith(prefix) and name[len(prefix) :] not in endings:
+            close = difflib.get_close_matches(name[len(prefix) :], endings, n=1)
+            hint = f"did you mean {prefix}{close[0]}?" if close else "see the drop-in for the knobs that exist"
+            problems.append(f"{name} = {value!r}: no such knob; {hint}")
+    return problems
+
+
+def reference(settings: type[Any], prefix: str) -> str:
+    """Each knob as a comment, with its default, for a drop-in."""
+    entries = []
+    for field in _knobs(settings):
+        kind, default, sentence = (field.metadata[key] for key in ("kind", "default", "sentence"))
+        text = f"{sentence} {'Required: ' if default is None else 'Takes '}{kind.expected}."
+        lines = textwrap.wrap(text, 98, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
+        entries.append("\n".join([*lines, f"#{prefix}{field.name.upper()} = {default or ''}".rstrip()]))
+    return "\n\n".join(entries) + "\n"
+
+
+def _knobs(settings: type[Any]) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(settings) if field.metadata]
+
+
+def _unquote(text: str) -> str:
+    found = re.fullmatch(r""""([^"]*)"|'([^']*)'""", text)
+    return text if found is None else found.group(1) or found.group(2) or ""
+
+
+def matching(pattern: str, expected: str) -> Kind[str]:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(text)
+        return text
+
+    return Kind(expected, parse)
+
+
+def list_of(item: Kind[T], expected: str, least: int = 0) -> Kind[tuple[T, ...]]:
+    def parse(text: str) -> tuple[T, ...]:
+        items = tuple(item.parse(_unquote(word)) for word in re.findall(r"[^,\s]+", text))
+        if len(items) < least:
+            raise ValueError(text)
+        return items
+
+    return Kind(expected, parse)
+
+
+def _quantity(units: Mapping[str, int], least: float, expected: str) -> Kind[float]:
+    def parse(text: str) -> float:
+        found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([a-z]*)", text.lower())
+        if found is None or found.group(2) not in units:
+            raise ValueError(text)
+        value = float(found.group(1)) * units[found.group(2)]
+        if value < least:
+            raise ValueError(text)
+        return value
+
+    return Kind(expected, parse)
+
+
+def duration(least: float) -> Kind[float]:
+    spellings = {1: ",s,sec,second,seconds", 60: "m,min,minute,minutes", 3600: "h,hour,hours", 86400: "d,day,days"}
+    units = {word: factor for factor, words in spellings.items() for word in words.split(",")}
+    return _quantity(units, least, f"a time of at least {least:g} s, in seconds or with s, m, h or d")
+
+
+def size(bare: str) -> Kind[int]:
+    """A number of bytes. As in HTCondor, units are powers of 1024."""
+    units = {"b": 1}
+    for power, letter in enumerate("kmgt", 1):
+        units.update({letter + ending: 1024**power for ending in ("", "b", "ib")})
+    units[""] = units[bare.lower()]
+    quantity = _quantity(units, 0, f"a size, in {bare} or with B, KB, MB, GB or TB")
+    return Kind(quantity.expected, lambda text: int(quantity.parse(text)))
+
+
+def count(least: int, most: int) -> Kind[int]:
+    def parse(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise ValueError(text)
+        return int(text)
+
+    return Kind(f"a whole number from {least} to {most}", parse)
+
+
+def _boolean(text: str) -> bool:
+    return ["false", "true", "no", "yes", "off", "on", "0", "1"].index(text.lower()) % 2 == 1
+
+
+def _expression(text: str) -> str:
+    text = " ".join(text.splitlines())
+    try:
+        # The parser of bare expressions stops in silence at the first word that it does not expect.
+        if len(classad2.ClassAd(f"[ expression = {text} ]")) != 1:
+            raise ValueError(text)
+    except Exception:  # the class differs between versions of the bindings
+        raise ValueError(text) from None
+    return text
+
+
+def _attributes(text: str) -> tuple[tuple[str, str], ...]:
+    lines = [re.fullmatch(r"([A-Za-z_]\w*)\s*=(.+)", line.strip()) for line in text.splitlines() if line.strip()]
+    if not all(lines):
+        raise ValueError(text)
+    return tuple((line.group(1), _expression(line.group(2).strip())) for line in lines if line)
+
+
+BOOLEAN = Kind("true or false", _boolean)
+PATH = matching(r"(/[^\n]*)?", "an absolute path")
+TEXT = Kind("any text", str, verbatim=True)
+WORDS = Kind("words, quoted as in a shell", lambda text: tuple(shlex.split(text)))
+EXPRESSION = Kind("a ClassAd expression", _expression, verbatim=True)
+ATTRIBUTES = Kind('lines such as Name = "text" or Name = 42', _attributes, verbatim=True)

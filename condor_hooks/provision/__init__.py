@@ -1,0 +1,1 @@
+"""How many allocations a site holds: pure decisions, and the loop that carries them out."""

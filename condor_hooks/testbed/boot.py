@@ -1,0 +1,87 @@
+"""Turns freshly created hosts into a grid site and a supercomputer."""
+
+from __future__ import annotations
+
+import secrets
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import condor_hooks
+from condor_hooks import Error
+from condor_hooks.testbed.host import Host, wait_for
+
+FILES = Path(__file__).parent / "files"
+PACKAGE = Path(condor_hooks.__file__).parent
+NODES = ("cn1", "cn2")
+# Two networks that nothing routes between. Only the login host is on both.
+ADDRESSES = {
+    "ap": {"site": "10.77.1.10"},
+    "bridge": {"site": "10.77.1.20"},
+    "login": {"site": "10.77.1.30", "hpc": "10.77.2.30"},
+    "cn1": {"hpc": "10.77.2.41"},
+    "cn2": {"hpc": "10.77.2.42"},
+}
+
+
+def boot(hosts: Mapping[str, Host], series: int, progress: Callable[[str], None]) -> None:
+    ap, bridge, login = hosts["ap"], hosts["bridge"], hosts["login"]
+    version = ap.run("condor_version").split()[1]
+    if not version.startswith(f"{series}."):
+        raise Error(f"asked for HTCondor {series}, but Debian's package is now {version}")
+    for host in hosts.values():
+        host.write("/etc/hosts", _hosts_file(host.name))
+        host.write("/etc/resolv.conf", "")
+        host.write("/etc/nsswitch.conf", "passwd: files\ngroup: files\nshadow: files\nhosts: files\n")
+        shutil.copytree(FILES, host.path("/opt/testbed"))
+
+    progress(f"Starting HTCondor {version}, Slurm and sshd")
+    munge_key = secrets.token_hex(32)
+    with ThreadPoolExecutor() as threads:
+        started = [
+            threads.submit(_step, ap, "ap"),
+            threads.submit(_step, login, "login", munge_key),
+            *(threads.submit(_step, hosts[name], "node", munge_key) for name in NODES),
+        ]
+        _install_product(bridge)
+        token, host_key, *_ = (step.result() for step in started)
+
+    progress("Starting the bridge from its drop-ins")
+    client_key = _step(bridge, "bridge", token, host_key)
+    login.shell('echo "$1" >>.ssh/authorized_keys', client_key, user="hpcuser")
+    bridge.run("condor_master")
+
+    progress("Waiting for the bridge's Slurm allocations to appear as slots")
+    try:
+        wait_for("the pool", lambda: _pool_is_ready(ap), timeout=90)
+    except Error as error:
+        logs = bridge.attempt("sh", "-c", "tail -n 15 /var/log/condor/CondorHooks*Log").stdout
+        raise Error(f"{error}\n{logs}") from None
+
+
+def _step(host: Host, role: str, *arguments: str) -> str:
+    return host.run("bash", "/opt/testbed/boot.sh", role, *arguments).strip()
+
+
+def _hosts_file(viewer: str) -> str:
+    lines = ["127.0.0.1 localhost"]
+    for name, links in ADDRESSES.items():
+        shared = [address for network, address in links.items() if network in ADDRESSES[viewer]]
+        lines.append(f"{(shared or list(links.values()))[-1]} {name}.testbed.test {name}")
+    return "\n".join(lines) + "\n"
+
+
+def _install_product(bridge: Host) -> None:
+    """Do what `pip install` and a site administrator would, without a network."""
+    packages = bridge.run("python3", "-c", "import site; print(site.getsitepackages()[0])").strip()
+    target = f"{packages}/condor_hooks"
+    shutil.copytree(PACKAGE, bridge.path(target), ignore=shutil.ignore_patterns("__pycache__"))
+    bridge.shell('chmod -R a+rX,go-w "$1"; python3 -m compileall -q "$1"', target)
+    bridge.shell('cp "$1"/share/etc/condor/config.d/* /etc/condor/config.d/', target)
+    bridge.write("/usr/local/bin/condor-hooks", '#!/bin/sh\nexec python3 -m condor_hooks "$@"\n', 0o755)
+
+
+def _pool_is_ready(ap: Host) -> bool:
+    slots = ap.attempt("condor_status", "-constraint", "PartitionableSlot", "-af", "Name").stdout.split()
+    return len(slots) == 1 + len(NODES) and bool(ap.attempt("condor_status", "-schedd", "-af", "Name").stdout)

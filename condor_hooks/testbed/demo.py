@@ -1,0 +1,35 @@
+"""One job on an isolated node, from nothing and back to nothing."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+import time
+
+from condor_hooks.testbed.boot import FILES
+from condor_hooks.testbed.pool import SPLIT, Pool
+from condor_hooks.testbed.rig import Rig
+
+
+def run(series: int | None) -> None:
+    began = time.monotonic()
+
+    def step(text: str) -> None:
+        print(f"[{time.monotonic() - began:4.0f} s] {text}", flush=True)
+
+    def show(title: str, text: str) -> None:
+        print(f"\n  $ {title}\n{textwrap.indent(text.rstrip(), '  ')}\n", flush=True)
+
+    with Rig(f"demo-{os.getpid()}").running(series, step) as rig:
+        pool = Pool(rig)
+        columns = ["Name", "GLIDEIN_CMSSite", "CondorHooksNode", "Cpus", "Memory"]
+        show("condor_status -af:h " + " ".join(columns), pool.ap.run("condor_status", "-af:h", *columns))
+        step(f'Submitting an ordinary job with +DESIRED_Sites = "{SPLIT}"')
+        job = pool.submit_from(pool.prepare({"job.sh": (FILES / "demo-job.sh").read_text()}))
+        job.wait()
+        show("cat out", job.read())
+        job.history()
+        columns = ["ClusterId", "ExitCode", "LastRemoteHost"]
+        show("condor_history -af:h " + " ".join(columns), pool.ap.run("condor_history", "-af:h", *columns))
+        step("Cleaning up")
+    step("Done")

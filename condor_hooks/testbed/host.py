@@ -1,0 +1,82 @@
+"""One host of a running rig."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from condor_hooks import Error
+
+T = TypeVar("T")
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    pid: int  # its init, as the machine numbers it
+
+    def argv(self, command: Sequence[str], user: str = "root") -> list[str]:
+        """The command line that runs `command` on this host, in the user's home."""
+        return [
+            *("nsenter", f"--target={self.pid}", "--mount", "--pid", "--uts", "--net", "--ipc"),
+            *("/usr/bin/setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", "--reset-env"),
+            *("/bin/sh", "-c", f'export PATH={PATH} LANG=C.UTF-8; umask 022; cd; exec "$@"', self.name),
+            *command,
+        ]
+
+    def attempt(
+        self, *command: str, user: str = "root", stdin: str = "", timeout: float = 120
+    ) -> subprocess.CompletedProcess[str]:
+        """Run a command that may fail."""
+        argv = self.argv(command, user)
+        return subprocess.run(
+            argv, input=stdin, capture_output=True, encoding="utf-8", errors="replace", timeout=timeout
+        )
+
+    def run(self, *command: str, user: str = "root", stdin: str = "", timeout: float = 120) -> str:
+        """Run a command that must succeed, and return what it printed."""
+        done = self.attempt(*command, user=user, stdin=stdin, timeout=timeout)
+        if done.returncode:
+            said = (done.stderr + done.stdout).strip()
+            raise Error(f"{shlex.join(command)[:200]} exited {done.returncode} on {self.name}: {said}")
+        return done.stdout
+
+    def shell(self, script: str, *arguments: str, user: str = "root") -> str:
+        return self.run("bash", "-euc", script, "bash", *arguments, user=user)
+
+    def path(self, path: str | os.PathLike[str]) -> Path:
+        """Where the machine sees one of this host's files."""
+        return Path(f"/proc/{self.pid}/root") / os.fspath(path).lstrip("/")
+
+    def write(self, path: str, text: str, mode: int = 0o644) -> None:
+        target = self.path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(text, encoding="utf-8")
+        target.chmod(mode)
+
+    def pids(self, pattern: str) -> list[int]:
+        """This host's processes whose command line matches, by the host's own numbering."""
+        return [int(pid) for pid in self.attempt("pgrep", "-f", "--", pattern).stdout.split()]
+
+    def kill(self, signal: str, pids: Sequence[int]) -> None:
+        """Signal processes of this host. One that has just ended is no error."""
+        self.attempt("kill", "-s", signal, *map(str, pids))
+
+
+def wait_for(what: str, condition: Callable[[], T | None], timeout: float = 60, every: float = 0.2) -> T:
+    """Return the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while True:
+        value = condition()
+        if value:
+            return value
+        if time.monotonic() > deadline:
+            raise Error(f"waited {timeout:g} s in vain for {what}")
+        time.sleep(every)

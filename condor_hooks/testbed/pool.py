@@ -1,0 +1,160 @@
+"""The rig's pool as its users and its administrator see it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from condor_hooks import Error
+from condor_hooks.testbed.host import Host, wait_for
+from condor_hooks.testbed.rig import Rig
+
+Ad = dict[str, Any]
+ORDINARY = "T2_DEMO_LOCAL"
+SPLIT = "T3_DEMO_HPC"
+RENDEZVOUS = "/gpfs/projects/demo/condor-hooks"
+BRIDGE_LOG = "/var/log/condor/CondorHooksBridgeLog"
+# Event numbers in a job's log.
+EXECUTE, EVICTED, TERMINATED, ABORTED, HELD = 1, 4, 5, 9, 12
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Jobs that were submitted together, from a folder of their own."""
+
+    ap: Host
+    user: str
+    id: str
+    iwd: str
+
+    @property
+    def folder(self) -> Path:
+        return self.ap.path(self.iwd)
+
+    @property
+    def log(self) -> str:
+        return self.ap.path(self.iwd + ".log").read_text(errors="replace")
+
+    def read(self, name: str = "out") -> str:
+        return (self.folder / name).read_text(encoding="utf-8")
+
+    def count(self, event: int) -> int:
+        return len(re.findall(rf"^{event:03} \(", self.log, re.MULTILINE))
+
+    def wait(self, event: int = TERMINATED, times: int = 1, timeout: float = 90) -> None:
+        """Wait for an event, and fail at once if a job ends or is held instead."""
+
+        def happened() -> bool:
+            wrong = any(self.count(other) for other in {HELD, ABORTED} - {event})
+            ended = event != TERMINATED and self.count(TERMINATED) >= times
+            return self.count(event) >= times or wrong or ended
+
+        try:
+            wait_for(f"event {event} of job {self.id}", happened, timeout, every=0.1)
+        except Error as error:
+            raise Error(f"{error}:\n{self.log[-3000:]}") from None
+        if self.count(event) < times:
+            raise Error(f"job {self.id} did not reach event {event}:\n{self.log[-3000:]}")
+
+    def command(self, tool: str, *options: str) -> str:
+        return self.ap.run(tool, *options, self.id, user=self.user)
+
+    def queued(self) -> list[Ad]:
+        return _ads(self.command("condor_q", "-json"))
+
+    def history(self, jobs: int = 1) -> list[Ad]:
+        def recorded() -> list[Ad] | None:
+            ads = _ads(self.command("condor_history", "-json", "-limit", str(jobs)))
+            return ads if len(ads) == jobs else None
+
+        return wait_for(f"job {self.id} in the history", recorded)
+
+
+class Pool:
+    def __init__(self, rig: Rig) -> None:
+        self.rig = rig
+        self.ap, self.bridge, self.login = rig["ap"], rig["bridge"], rig["login"]
+
+    def prepare(self, files: Mapping[str, str], user: str = "alice") -> str:
+        """Make a user's folder with these files. Those that start with #! are executable."""
+        iwd = f"/home/{user}/{secrets.token_hex(4)}"
+        self.ap.path(iwd).mkdir()
+        for name, text in files.items():
+            self.ap.write(f"{iwd}/{name}", text, 0o755 if text.startswith("#!") else 0o644)
+        owner = self.ap.path(f"/home/{user}").stat()
+        for path in (self.ap.path(iwd), *self.ap.path(iwd).rglob("*")):
+            os.chown(path, owner.st_uid, owner.st_gid)
+        return iwd
+
+    def submit(
+        self,
+        script: str,
+        commands: str = "",
+        *,
+        site: str = SPLIT,
+        jobs: int = 1,
+        files: Mapping[str, str] | None = None,
+        user: str = "alice",
+    ) -> Cluster:
+        """Submit a bash script, with further submit commands that may override the usual ones."""
+        iwd = self.prepare({"job.sh": f"#!/bin/bash\n{script}\n", **(files or {})}, user)
+        return self.submit_from(iwd, commands, site=site, jobs=jobs, user=user)
+
+    def submit_from(
+        self, iwd: str, commands: str = "", *, site: str = SPLIT, jobs: int = 1, user: str = "alice"
+    ) -> Cluster:
+        suffix = ".$(Process)" if jobs > 1 else ""
+        description = (
+            f"executable = job.sh\noutput = out{suffix}\nerror = err{suffix}\nlog = {iwd}.log\n"
+            f'+DESIRED_Sites = "{site}"\n{commands}\nqueue {jobs}\n'
+        )
+        said = self.ap.run("env", "-C", iwd, "condor_submit", "-terse", "-", user=user, stdin=description)
+        return Cluster(self.ap, user, said.split(".")[0], iwd)
+
+    def slots(self, constraint: str = "PartitionableSlot && CondorHooksNode isnt undefined") -> list[Ad]:
+        return _ads(self.ap.run("condor_status", "-json", "-constraint", constraint))
+
+    def ready_slots(self) -> list[Ad]:
+        return [slot for slot in self.slots() if slot["CondorHooksReady"]]
+
+    def allocations(self) -> list[str]:
+        """The ids of the Slurm jobs that are pending or running."""
+        return self.login.run("squeue", "-h", "-o", "%i").split()
+
+    def bridge_log(self) -> str:
+        return self.bridge.path(BRIDGE_LOG).read_text(errors="replace")
+
+    def configure(self, knobs: str = "", **site_knobs: object) -> None:
+        """Replace what was configured here before, and wait until the bridge daemon has taken it."""
+        for name, value in site_knobs.items():
+            knobs += f"\nCONDOR_HOOKS_SITE_DEMO_{name} = {value}"
+        self.bridge.write("/etc/condor/config.d/99-experiment.conf", knobs + "\n")
+        self.bridge.run("condor-hooks", "check")
+        before = self.bridge_log().count("Configuration read")
+        self.bridge.run("condor_reconfig")
+        wait_for("the reconfiguration", lambda: self.bridge_log().count("Configuration read") > before)
+
+    def settle(self, nodes: int = 2, timeout: float = 120) -> list[Ad]:
+        """Wait until exactly this many split slots exist, all ready and in allocations that still run."""
+
+        def settled() -> list[list[Ad]]:
+            slots, running = self.slots(), self.allocations()
+            good = [slot for slot in slots if slot["CondorHooksReady"] and slot["CondorHooksBatchId"] in running]
+            return [slots] if len(good) == len(slots) == nodes else []
+
+        return wait_for(f"{nodes} ready split slots", settled, timeout)[0]
+
+    def renew_allocations(self, nodes: int = 2) -> list[Ad]:
+        """Replace the allocations, so that settings which a node reads at its start take effect."""
+        self.login.run("scancel", "--user=hpcuser")
+        return self.settle(nodes)
+
+
+def _ads(text: str) -> list[Ad]:
+    return list(json.loads(text, strict=False)) if text.strip() else []

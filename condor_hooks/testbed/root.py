@@ -1,0 +1,70 @@
+"""The Debian root that every host boots from, bootstrapped once and cached."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from condor_hooks import Error
+
+SUITES = {23: "trixie", 25: "forky"}
+PACKAGES = (
+    "busybox-static,condor,iproute2,libfaketime,munge,nftables,openssh-client,openssh-server,openssl,procps,"
+    "python3,python3-paramiko,slurm-client,slurmctld,slurmd,sshfs,strace,tini"
+)
+
+
+def cache() -> Path:
+    return Path(os.environ.get("CONDOR_HOOKS_CACHE", "/var/cache/condor-hooks")).absolute()
+
+
+def ensure_root(series: int, progress: Callable[[str], None]) -> Path:
+    """Return the root that holds this HTCondor series, building it first if need be."""
+    suite = SUITES[series]
+    root = cache() / "roots" / f"{suite}-{hashlib.sha256(PACKAGES.encode()).hexdigest()[:8]}"
+    root.parent.mkdir(parents=True, exist_ok=True)
+    with open(root.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not root.exists():
+            _ensure_mmdebstrap(progress)
+            progress(f"Bootstrapping Debian {suite} into {root} (once, about a minute)")
+            _bootstrap(suite, root)
+    return root
+
+
+def _ensure_mmdebstrap(progress: Callable[[str], None]) -> None:
+    if shutil.which("mmdebstrap"):
+        return
+    if not shutil.which("apt-get"):
+        raise Error("the testbed needs mmdebstrap and apt, which Debian and Ubuntu provide")
+    progress("Installing mmdebstrap")
+    # One unreachable third-party source fails the update, yet leaves the lists that matter.
+    subprocess.run(["apt-get", "update", "-qq"], capture_output=True)
+    _run(["apt-get", "install", "-qq", "-y", "mmdebstrap", "debian-archive-keyring"])
+
+
+def _bootstrap(suite: str, root: Path) -> None:
+    partial = root.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    # mmdebstrap ignores the machine's apt settings, and a caching mirror may depend on these.
+    settings = _run(["apt-config", "dump"]).splitlines()
+    inherited = ("Acquire::Check-Valid-Until ", "Acquire::Check-Date ", "Acquire::http::Proxy ")
+    options = [f"--aptopt={line}" for line in settings if line.startswith(inherited)]
+    # In a mount namespace of its own, an interrupted run leaves nothing mounted.
+    command = ["unshare", "--mount", "mmdebstrap", "--variant=apt", f"--include={PACKAGES}"]
+    _run([*command, *options, suite, str(partial)])
+    partial.rename(root)
+
+
+def _run(argv: list[str]) -> str:
+    env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env)
+    if done.returncode:
+        hint = "\nInstall a newer debian-archive-keyring." if "NO_PUBKEY" in done.stderr else ""
+        raise Error(f"{' '.join(argv[:3])} failed:\n{done.stderr[-2000:].strip()}{hint}")
+    return done.stdout
