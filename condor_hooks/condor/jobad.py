@@ -20,6 +20,11 @@ class Ad:
         self.data = data
         self._ad = classad2.parseOne(data.decode("latin-1"), classad2.ParserType.Old)
 
+    @classmethod
+    def read(cls, path: str) -> Ad:
+        with open(path, "rb") as source:
+            return cls(source.read())
+
     def text(self, name: str) -> str | None:
         value = self._value(name)
         return text_of(value.encode("latin-1")) if isinstance(value, str) else None

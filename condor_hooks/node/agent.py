@@ -1,6 +1,7 @@
 """The agent's main loop: it reads orders, keeps a shepherd for each attempt, and reports."""
 
 import contextlib
+import fcntl
 import logging
 import os
 import pkgutil
@@ -230,6 +231,23 @@ class Agent:
         return os.path.join(self._place.directory, name)
 
 
+def _claim_scratch(parent: str, host: str) -> str:
+    """Make this agent's folder, and remove those of agents on this host that were killed."""
+    prefix = "condor-hooks.%s." % host
+    for name in (name for name in os.listdir(parent) if name.startswith(prefix)):
+        folder = os.path.join(parent, name)
+        with contextlib.suppress(OSError), open(os.path.join(folder, "lock"), "r+b") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.lstat(folder).st_uid == os.getuid():
+                discard(folder)
+    folder = tempfile.mkdtemp(prefix=prefix, dir=parent)
+    with contextlib.suppress(OSError):  # without locks, the folder is merely never swept
+        descriptor, path = tempfile.mkstemp(dir=folder)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # held for as long as this process lives
+        os.rename(path, os.path.join(folder, "lock"))
+    return folder
+
+
 def main() -> None:
     """usage: agent.pyz ALLOCATION_FOLDER [HOST]"""
     directory, allocation = os.path.split(os.path.abspath(sys.argv[1]))
@@ -242,7 +260,7 @@ def main() -> None:
     with open(os.path.join(directory, allocation, layout.SETTINGS), "rb") as source:
         settings = codec.unseal(AgentSettings, source.read())
     parent = os.path.expandvars(native(settings.scratch)) or os.environ.get("TMPDIR") or "/tmp"
-    scratch = os.path.realpath(tempfile.mkdtemp(prefix="condor-hooks.%s." % allocation, dir=parent))
+    scratch = _claim_scratch(os.path.realpath(parent), host)
     try:
         tools = Tools(os.path.join(scratch, "bin"), find_container_runtime(settings.container_runtime))
         os.mkdir(tools.bin)

@@ -47,11 +47,14 @@ class Cluster:
     def count(self, event: int) -> int:
         return len(re.findall(rf"^{event:03} \(", self.log, re.MULTILINE))
 
-    def wait(self, event: int = TERMINATED, times: int = 1, timeout: float = 90) -> None:
-        """Wait for an event, and fail at once if a job ends or is held instead."""
+    def wait(self, event: int = TERMINATED, times: int = 1, timeout: float = 90, reruns: bool = False) -> None:
+        """Wait for an event, and fail at once if a job ends, is held or is unexpectedly evicted instead."""
+        unexpected = {HELD, ABORTED, *([] if reruns else [EVICTED])} - {event}
+        if event in (HELD, ABORTED):  # HTCondor logs an eviction first
+            unexpected.discard(EVICTED)
 
         def happened() -> bool:
-            wrong = any(self.count(other) for other in {HELD, ABORTED} - {event})
+            wrong = any(map(self.count, unexpected))
             ended = event != TERMINATED and self.count(TERMINATED) >= times
             return self.count(event) >= times or wrong or ended
 
@@ -67,6 +70,10 @@ class Cluster:
 
     def queued(self) -> list[Ad]:
         return _ads(self.command("condor_q", "-json"))
+
+    def held(self) -> Ad:
+        """The job's ad, once the queue shows it as held."""
+        return wait_for(f"job {self.id} to be held", lambda: [ad for ad in self.queued() if ad["JobStatus"] == 5])[0]
 
     def history(self, jobs: int = 1) -> list[Ad]:
         def recorded() -> list[Ad] | None:

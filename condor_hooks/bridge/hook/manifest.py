@@ -18,13 +18,16 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str) -> Job:
     outputs = job.text("TransferOutput")
     at_eviction = job.text("WhenToTransferOutput") == "ON_EXIT_OR_EVICT"
     core_size = job.number("CoreSize") or 0
+    stdin = job.text("In") or os.devnull
+    # As prepare.sh has named them for the starter.
+    out, err = (job.text(f"Original{name}") or job.text(name) or os.devnull for name in ("Out", "Err"))
     return Job(
         executable=_executable(job),
         arguments=jobad.arguments(job),
         environment=_environment(job, machine, terms, sandbox),
-        stdin=_stream(job, "In"),
-        stdout=_stream(job, "Out"),
-        stderr=_stream(job, "Err"),
+        stdin="" if stdin == os.devnull else os.path.basename(stdin),
+        stdout="" if out == os.devnull else "_condor_stdout",
+        stderr="" if err == os.devnull else "_condor_stdout" if err == out else "_condor_stderr",
         append=at_eviction,
         outputs=None if outputs is None else _outputs(outputs),
         output_on_stop=at_eviction,
@@ -47,11 +50,6 @@ def _executable(job: Ad) -> str:
     if job.flag("PreserveRelativeExecutable", False):
         return command
     return os.path.join(SCRATCH, command)
-
-
-def _stream(job: Ad, attribute: str) -> str:
-    name = job.text(attribute) or os.devnull
-    return "" if name == os.devnull else os.path.basename(name)
 
 
 def _outputs(listed: str) -> list[str]:

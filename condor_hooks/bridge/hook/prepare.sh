@@ -1,16 +1,42 @@
 #!/bin/sh
-# HOOK_PREPARE_JOB_BEFORE_TRANSFER. What this prints changes the starter's copy of the job ad.
+# HOOK_PREPARE_JOB_BEFORE_TRANSFER. It reads the job ad, and what it prints changes the starter's copy.
+set -e
 own=@hooks@/$(id -u)
-find "$own" -mindepth 1 ! -name bell -delete || exit 1
+cd "$_CONDOR_SCRATCH_DIR"
+find "$own" -mindepth 1 ! -name bell -delete
 
-# START refuses jobs that have these. But the starter takes its ad from the shadow, not from the
-# match, and with any of them it would run something of the job's on the bridge.
-cat <<'ATTRIBUTES'
-PreCmd = undefined
-PostCmd = undefined
-ToolDaemonCmd = undefined
-TransferPlugins = undefined
-WantDocker = false
-DockerImage = undefined
-ATTRIBUTES
+# An input file could take the place of this one, and with it raise the job's limits.
+cp .machine.ad "$own/"
 
+# The starter sends back every file that is new or whose size or time has changed. The hook keeps
+# both for this one, which so stays out of the user's folder.
+printf '%1023s\n' '' >.job.ad.out
+touch -d @1 .job.ad.out
+
+exec awk '
+    { value[tolower($1)] = substr($0, length($1) + 4) }
+
+    END {
+        # START refuses jobs that would make the starter run their code on the bridge. But the starter
+        # takes its ad from the shadow and not from the match, and evaluates it without the slot.
+        if (value["jobuniverse"] != "5") {
+            print "HookStatusMessage = \"A split slot runs only vanilla and container jobs\""
+            exit 1
+        }
+        print "PreCmd = undefined\nPostCmd = undefined\nToolDaemonCmd = undefined"
+        print "TransferPlugins = undefined\nWantDocker = false\nDockerImage = undefined"
+
+        # Under a remote command the starter neither streams nor transfers a streamed file.
+        # So each stream gets the name of one that is not streamed, which the shadow knows too.
+        out = value[("originalout" in value) ? "originalout" : "out"]
+        err = value[("originalerr" in value) ? "originalerr" : "err"]
+        if (out != "" && out != "\"/dev/null\"")
+            print "StreamOut = false\nOut = \"_condor_stdout\"\nOriginalOut = " out
+        if (err != "" && err != "\"/dev/null\"")
+            print "StreamErr = false\nErr = \"_condor_std" (err == out ? "out" : "err") "\"\nOriginalErr = " err
+
+        # "./" would take .job.ad.out along, so the hook links all else into a folder that stands for it.
+        outputs = "," substr(value["transferoutput"], 2, length(value["transferoutput"]) - 2) ","
+        if (value["transferoutput"] ~ /^"[^"]*"$/ && gsub(/, *\.\/* *,/, ",.condor_hooks/,", outputs))
+            print "TransferOutput = \"" substr(outputs, 2, length(outputs) - 2) "\""
+    }'

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import struct
 from collections.abc import Callable, Iterator
 
@@ -11,7 +12,7 @@ from condor_hooks import Error
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.rendezvous import Refused, archive, codec
 from condor_hooks.rendezvous.archive import Archive, Member
-from condor_hooks.rendezvous.files import discard, publish
+from condor_hooks.rendezvous.files import discard
 from condor_hooks.rendezvous.messages import RESERVED, SCRATCH, Blob, Changes, Job
 
 RESULT = ".job.ad.out"
@@ -25,9 +26,11 @@ class Sandbox:
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
 
-    def ad(self, name: str) -> Ad:
-        with open(self.file(name), "rb") as source:
-            return Ad(source.read())
+    @property
+    def chirp_config(self) -> str:
+        """HTCondor 25 keeps it beside the sandbox, and 23 in it."""
+        beside = self.file("../user/.chirp.config")
+        return beside if os.path.exists(beside) else self.file(".chirp.config")
 
     def admit(self, uid: int) -> None:
         """Let the starter read the result, or it reports every job as a success.
@@ -46,12 +49,12 @@ class Sandbox:
             ) from None
 
     def report(self, attributes: str) -> None:
-        discard(self.file(RESULT))  # an input may have that name, and any mode
-        partial = self.file(_STAGING)
-        discard(partial)
-        publish(partial, [attributes.encode()], 0o644)
-        os.chmod(partial, 0o644)
-        os.rename(partial, self.file(RESULT))
+        """Replace the starter's news of the job, keeping the size and time that prepare.sh gave the file."""
+        with open(os.open(self.file(RESULT), os.O_WRONLY | os.O_CREAT), "wb", buffering=0) as result:
+            os.fchmod(result.fileno(), 0o644)
+            result.write(attributes.encode().ljust(1023) + b"\n")  # in place, so a full disk is no obstacle
+            result.truncate()
+            os.utime(result.fileno(), (1, 1))
 
     def input(self, job: Job, job_ad: Ad, machine_ad: Ad) -> Archive:
         ads = {".job.ad": job_ad.replaced("Iwd", SCRATCH), ".machine.ad": machine_ad.data}
@@ -72,6 +75,16 @@ class Sandbox:
             with contextlib.suppress(FileNotFoundError), open(self.file(name), "rb") as source:
                 data = source.read()
                 yield Member(name, 0o600, len(data), data)
+
+    def mirror(self, job: Job) -> None:
+        """Fill the folder that prepare.sh has put in the place of "./" among the outputs."""
+        if any(os.path.normpath(name) == "." for name in job.outputs or ()):
+            os.mkdir(self.file(_STAGING))
+            for name in {*os.listdir(self.path)} - {*RESERVED, job.stdout, job.stderr}:
+                if os.path.isdir(self.file(name)):
+                    shutil.copytree(self.file(name), self.file(f"{_STAGING}/{name}"), copy_function=os.link)
+                else:
+                    os.link(self.file(name), self.file(f"{_STAGING}/{name}"))
 
     def accept(self, job: Job, read: Callable[[int], bytes], blob: Blob) -> None:
         """Unpack the output aside, and move it in only once all of it has passed."""

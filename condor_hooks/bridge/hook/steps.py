@@ -15,6 +15,7 @@ from condor_hooks.bridge.hook import manifest
 from condor_hooks.bridge.hook.client import Client, Download, Requeue
 from condor_hooks.bridge.hook.sandbox import RESULT, Sandbox
 from condor_hooks.bridge.records import Terms, printable, usage_attributes
+from condor_hooks.condor.jobad import Ad
 from condor_hooks.rendezvous import Damaged, Refused, codec
 from condor_hooks.rendezvous.files import discard, publish
 from condor_hooks.rendezvous.messages import EXITED, HOLD, RETRY, SIGNALLED, Blob, Chirp, Job, Outcome, Progress
@@ -40,6 +41,7 @@ class _Stopped(Exception):
 class Step:
     def __init__(self, folder: str, sandbox: str, socket: str) -> None:
         self._folder, self._sandbox, self._socket = folder, Sandbox(sandbox), socket
+        self._usage = ""
         self._memory: Optional[Memory] = None
         with contextlib.suppress(FileNotFoundError), open(self._own("memory"), "rb") as source:
             self._memory = codec.unseal(Memory, source.read())
@@ -62,15 +64,16 @@ class Step:
             return self._requeue(str(reason))
         except BaseException:
             self._take_back_tails()
+            with contextlib.suppress(OSError):
+                self._sandbox.report(self._usage)
             self._end()
             raise
 
     def _begin(self) -> Memory:
         sandbox = self._sandbox
-        os.symlink(sandbox.path, self._own("sandbox"))
         sandbox.admit(os.stat(os.path.dirname(self._folder)).st_uid)  # that folder belongs to HTCondor's user
         sandbox.report("")
-        job_ad, machine_ad = sandbox.ad(".job.ad"), sandbox.ad(".machine.ad")
+        job_ad, machine_ad = Ad.read(sandbox.file(".job.ad")), Ad.read(self._own(".machine.ad"))
         terms = self._client.call("begin", text=job_ad.text("GlobalJobId") or "").terms
         assert terms is not None
         job = manifest.resolve(job_ad, machine_ad, terms, sandbox.path)
@@ -104,8 +107,7 @@ class Step:
         return WAIT
 
     def _finish(self, memory: Memory, progress: Progress, outcome: Outcome) -> int:
-        usage = usage_attributes(progress.usage)
-        self._sandbox.report(usage)
+        self._usage = usage_attributes(progress.usage)
         if outcome.kind == RETRY:
             raise Requeue(outcome.reason or "The node gave no reason")
         if outcome.kind == HOLD:
@@ -120,10 +122,11 @@ class Step:
         self._fetch(memory, outcome.output)
         self._end()
         if not ran:
-            return self._stopped(usage)
+            return self._stopped()
+        self._sandbox.mirror(memory.job)
         signalled = outcome.kind == SIGNALLED
         self._sandbox.report(
-            f"{usage}ExitBySignal = {signalled}\n{'ExitSignal' if signalled else 'ExitCode'} = {outcome.code}\n"
+            f"{self._usage}ExitBySignal = {signalled}\n{'ExitSignal' if signalled else 'ExitCode'} = {outcome.code}\n"
         )
         return DONE
 
@@ -154,7 +157,7 @@ class Step:
             return memory
         from condor_hooks.bridge.hook import chirp
 
-        chirp.relay(self._sandbox.file(".chirp.config"), new, memory.job.policy.chirp_attributes)
+        chirp.relay(self._sandbox.chirp_config, new, memory.job.policy.chirp_attributes)
         return self._remember(memory._replace(chirps=progress.chirps))
 
     def _refresh_credentials(self, memory: Memory) -> None:
@@ -173,10 +176,11 @@ class Step:
         self._end(reason)
         return self._stopped() if self._stops() else WAIT
 
-    def _stopped(self, usage: str = "") -> int:
+    def _stopped(self) -> int:
+        if self._memory is not None and self._memory.job.output_on_stop:
+            self._sandbox.mirror(self._memory.job)
         # The starter ignores how a job ended that it has stopped. Should it ever look, this is no success.
-        with open(self._sandbox.file(RESULT), "a") as result:
-            result.write(f"{usage}ExitBySignal = true\nExitSignal = 9\n")
+        self._sandbox.report(f"{self._usage}ExitBySignal = true\nExitSignal = 9\n")
         return DONE
 
     def _take_back_tails(self) -> None:

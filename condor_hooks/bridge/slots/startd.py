@@ -141,7 +141,7 @@ class Startd:
             "@python@": sys.executable,
             "@socket@": bridge.socket,
         }
-        for name in ("hook.sh", "prepare.sh", "exit.sh"):
+        for name in ("hook.sh", "prepare.sh"):
             script = (resources.files("condor_hooks.bridge.hook") / name).read_text()
             for mark, place in places.items():
                 script = script.replace(mark, shlex.quote(str(place)))

@@ -1,0 +1,50 @@
+"""Programs that Debian lacks, from conda-forge, where the supercomputer's hosts see them."""
+
+import asyncio
+import fcntl
+import shutil
+
+import rattler
+
+from condor_hooks.testbed.rig import apps
+
+SPECS = {"python-oldest": "python=3.6", "python-newest": "python", "apptainer": "apptainer"}
+
+
+def install(name):
+    """Return the program's bin folder."""
+    prefix = apps() / name
+    apps().mkdir(parents=True, exist_ok=True)
+    with open(apps() / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "installed").exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            asyncio.run(_install(SPECS[name], prefix))
+            (prefix / "installed").touch()
+    return prefix / "bin"
+
+
+async def _install(spec, prefix):
+    records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, prefix, show_progress=False)
+
+
+def lend(host, name):
+    """Give a host of the grid site its own copy of an installed program."""
+    shutil.copytree(apps() / name, host.path(apps() / name), symlinks=True)
+
+
+def copy_htcondor(pool):
+    """Put HTCondor's starter and chirp client on the shared filesystem, as a site might. Returns their folder."""
+    folder = "/gpfs/htcondor"
+    if not pool.login.path(folder).exists():
+        programs = ["/usr/sbin/condor_starter", "/usr/libexec/condor/condor_chirp"]
+        libraries = pool.ap.shell("dpkg -L condor | grep -E '/lib(condor|classad)[^/]*[.]so'").split()
+        pool.login.path(f"{folder}/lib").mkdir(parents=True)
+        for path in pool.ap.run("realpath", *programs, *libraries).split():
+            shutil.copy(pool.ap.path(path), pool.login.path(f"{folder}/lib"))
+        pool.login.run("ldconfig", "-n", f"{folder}/lib")
+        for name in (path.rpartition("/")[2] for path in programs):
+            wrapper = f'#!/bin/sh\nLD_LIBRARY_PATH={folder}/lib exec {folder}/lib/{name} "$@"\n'
+            pool.login.write(f"{folder}/{name}", wrapper, 0o755)
+    return folder

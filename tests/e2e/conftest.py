@@ -1,0 +1,83 @@
+"""One rig serves all tests. Its first node has the oldest Python that the agent supports, its second the newest."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import apps
+import pytest
+
+from condor_hooks.testbed.faults import Faults
+from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import Pool
+from condor_hooks.testbed.rig import Rig
+
+
+@pytest.fixture(scope="session")
+def series(request):
+    return request.config.getoption("--condor")
+
+
+@pytest.fixture(scope="session")
+def pool(series):
+    pythons = {"cn1": apps.install("python-oldest"), "cn2": apps.install("python-newest")}
+    with Rig(f"tests-{os.getpid()}").running(series) as rig:
+        for node, folder in pythons.items():
+            rig[node].run("ln", "-s", f"{folder}/python3", "/usr/local/bin/python3")
+        pool = Pool(rig)
+        pool.renew_allocations()
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def faults(pool):
+    return Faults(pool)
+
+
+@pytest.fixture(scope="session")
+def credentials(pool):
+    """Gives alice an X.509 proxy, and an OAuth token for the service "demo" in a real condor_credd."""
+    ap = pool.ap
+    ap.shell(
+        "umask 077; openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=alice -keyout key -out cert 2>&1\n"
+        "cat cert key >proxy.pem",
+        user="alice",
+    )
+    ap.shell("install -d -m 2770 -g condor /var/lib/condor/oauth /var/lib/condor/oauth/alice")
+    for name in ("alice/demo.top", "alice/demo.use", "CREDMON_COMPLETE"):
+        ap.write(f"/var/lib/condor/oauth/{name}", '{"access_token": "first-secret"}', 0o600)
+    knobs = "DAEMON_LIST = $(DAEMON_LIST), CREDD\nSEC_CREDENTIAL_DIRECTORY_OAUTH = /var/lib/condor/oauth\n"
+    ap.write("/etc/condor/config.d/30-credd.conf", knobs)
+    ap.run("condor_reconfig")
+    wait_for("condor_credd", lambda: ap.attempt("condor_store_cred", "query-oauth", user="alice").returncode == 0)
+
+
+@pytest.fixture
+def idle(pool):
+    """A pool with no jobs and two ready nodes, before the test and after it."""
+    pool.settle()
+    yield pool
+    pool.ap.attempt("condor_rm", "-all")
+    wait_for("an empty queue", lambda: not pool.ap.run("condor_q", "-all", "-af", "ClusterId"))
+
+
+@pytest.fixture
+def site(idle):
+    """The same, for a test that changes the bridge's configuration."""
+    yield idle
+    idle.ap.attempt("condor_rm", "-all")
+    idle.configure()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    pool = getattr(item, "funcargs", {}).get("pool")
+    if report.failed and pool is not None:
+        kept = Path("test-logs", re.sub(r"\W+", "-", item.name))
+        shutil.rmtree(kept, ignore_errors=True)
+        for host, folder in ((pool.ap, "/var/log/condor"), (pool.bridge, "/var/log/condor"), (pool.login, "/var/log")):
+            shutil.copytree(host.path(folder), kept / host.name, symlinks=True)
+        report.sections.append((f"bridge log (more in {kept})", "\n".join(pool.bridge_log().splitlines()[-25:])))
+    return report
