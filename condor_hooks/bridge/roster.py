@@ -21,8 +21,8 @@ from condor_hooks.bridge.records import AttemptRecord, NodeRecord, Slot, printab
 from condor_hooks.bridge.settings import MAX_CPUS, Bridge, Site
 from condor_hooks.bridge.state import State, Table
 from condor_hooks.bridge.uids import Uids
+from condor_hooks.provision.allocation import Allocation
 from condor_hooks.provision.decide import Nodes
-from condor_hooks.provision.loop import Allocation
 from condor_hooks.rendezvous import Refused
 from condor_hooks.rendezvous.layout import NodeId
 from condor_hooks.rendezvous.messages import KINDS, RETRY, Blob, Order, Orders, Outcome, Progress, Report
@@ -118,6 +118,7 @@ class Roster:
         order = attempt.record.order
         if order is None:
             self._order(attempt, Order(blob))
+            log.info("%s: job %s is sent: %d bytes", self._site.id, attempt.record.job, blob.size)
         elif serial > order.credentials_serial:
             self._order(attempt, order._replace(credentials=blob, credentials_serial=serial))
 
@@ -304,6 +305,8 @@ class Roster:
         outcome = progress.outcome._replace(reason=printable(progress.outcome.reason))
         attempt.progress = progress._replace(stdout=None, stderr=None, outcome=outcome)
         attempt.record = self._attempt_records[name] = attempt.record._replace(final=attempt.progress)
+        if outcome.output is not None:
+            log.info("%s: job %s returns %d bytes", self._site.id, attempt.record.job, outcome.output.size)
         attempt.finished.set()
         bell.ring(attempt.folder, [bell.WAKE])
         return True

@@ -41,7 +41,10 @@ def start_log(path: str) -> None:
         path, maxBytes=10 << 20, backupCount=1, encoding="utf-8", errors="backslashreplace"
     )
     logging.basicConfig(
-        level=logging.INFO, handlers=[handler], format="%(asctime)s %(message)s", datefmt="%m/%d/%y %H:%M:%S"
+        level=logging.INFO,
+        handlers=[handler],
+        format="%(asctime)s.%(msecs)03d %(message)s",
+        datefmt="%m/%d/%y %H:%M:%S",
     )
     logging.getLogger("paramiko").setLevel(logging.WARNING)
 

@@ -9,10 +9,11 @@ import secrets
 import time
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from condor_hooks import Error
 from condor_hooks.batch import BatchSystem, Listed, Request, State
+from condor_hooks.provision.allocation import Allocation
 from condor_hooks.provision.decide import Held, Nodes, Plan, decide
 from condor_hooks.rendezvous import layout
 from condor_hooks.ssh.link import Link
@@ -20,13 +21,6 @@ from condor_hooks.ssh.link import Link
 log = logging.getLogger(__name__)
 _MAX_SUBMISSIONS = 20  # in one cycle
 _LONGEST_PAUSE = 3600
-
-
-class Allocation(NamedTuple):
-    size: int
-    submitted: float  # by the wall clock
-    batch_id: str = ""
-    ended: str = ""  # why, once it has
 
 
 @dataclass(frozen=True)

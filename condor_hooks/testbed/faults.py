@@ -14,6 +14,7 @@ from condor_hooks.testbed.pool import RENDEZVOUS, Pool
 MOUNT = "/mnt/hpc"
 # The heartbeat timeout passes in seconds, and everything else in proportion.
 BRISK = {"HEARTBEAT_INTERVAL": "1s", "HEARTBEAT_TIMEOUT": "10s", "LINK_TIMEOUT": "4s", "BATCH_POLL_INTERVAL": "1s"}
+AGENT = r"^\S*python[0-9.]* -I \S*agent.pyz"
 _SESSIONS = "^sshd-session: hpcuser(@notty)?$"
 _ROOM = "8g"
 
@@ -24,7 +25,7 @@ class Faults:
 
     def kill_agent(self, node: str) -> None:
         host = self._rig[node]
-        oldest = host.attempt("pgrep", "--oldest", "-f", r"^\S*python\S* -I \S*agent.pyz").stdout.split()
+        oldest = host.attempt("pgrep", "--oldest", "-f", AGENT).stdout.split()
         host.kill("KILL", [int(pid) for pid in oldest])
 
     def kill_node(self, node: str) -> None:
@@ -36,7 +37,9 @@ class Faults:
     def frozen_node(self, node: str) -> Iterator[None]:
         """To the bridge, a death that Slurm does not notice. Afterwards the node goes on."""
         host = self._rig[node]
-        with self._stopped(host, self.account_processes(host)):
+        # The first node also runs srun, which serves the others.
+        pids = sorted({*self.account_processes(host)} - {*host.pids("^srun")})
+        with self._stopped(host, pids):
             yield
 
     def cancel_allocation(self, node: str) -> None:
@@ -62,6 +65,24 @@ class Faults:
         login = self._pool.login
         with self._stopped(login, login.pids("^sshd")):
             yield
+
+    @contextlib.contextmanager
+    def slow_link(self, bytes_per_second: int) -> Iterator[Callable[[], int]]:
+        """Limit each direction between the bridge and the login host. Yields a count of the bytes since."""
+        login = self._pool.login
+        counters = [f"/sys/class/net/site/statistics/{way}_bytes" for way in ("rx", "tx")]
+
+        def total() -> int:
+            return sum(map(int, login.run("cat", *counters).split()))
+
+        before = total()
+        rule = f"limit rate over {bytes_per_second} bytes/second burst 1 mbytes drop"
+        login.run("nft", f"add rule inet testbed cut iifname site {rule}")
+        self._pool.bridge.run("nft", f"add rule inet testbed cut tcp sport 22 {rule}")
+        try:
+            yield lambda: total() - before
+        finally:
+            self._rig.heal()
 
     def kill_sshd(self) -> None:
         self._pool.login.kill("KILL", self._pool.login.pids(_SESSIONS))
@@ -98,7 +119,7 @@ class Faults:
         return self._full(self._rig[node], "/scratch")
 
     @contextlib.contextmanager
-    def damaged_files(self, pattern: str, late: bool = False) -> Iterator[list[str]]:
+    def damaged_files(self, pattern: str, late: bool = False, most: int = 3) -> Iterator[list[str]]:
         """Truncate rendezvous files as they appear, or hide them until the end. Yields the names of those hit."""
         root, hit = self._pool.login.path(RENDEZVOUS), []
         hidden = {}
@@ -106,7 +127,7 @@ class Faults:
         def strike() -> None:
             with contextlib.suppress(OSError):
                 for path in root.glob(pattern):
-                    if path.name in hit or not path.stat().st_size:
+                    if len(hit) == most or path.name in hit or not path.stat().st_size:
                         continue
                     if late:
                         hidden[path.rename(self._pool.login.path("/gpfs") / f"late.{path.name}")] = path

@@ -66,7 +66,7 @@ class Cluster:
             raise Error(f"job {self.id} did not reach event {event}:\n{self.log[-3000:]}")
 
     def command(self, tool: str, *options: str) -> str:
-        return self.ap.run(tool, *options, self.id, user=self.user)
+        return self.ap.run(tool, self.id, *options, user=self.user)
 
     def queued(self) -> list[Ad]:
         return _ads(self.command("condor_q", "-json"))
@@ -132,7 +132,7 @@ class Pool:
 
     def allocations(self) -> list[str]:
         """The ids of the Slurm jobs that are pending or running."""
-        return self.login.run("squeue", "-h", "-o", "%i").split()
+        return self.login.run("squeue", "-h", "-t", "PD,R", "-o", "%i").split()
 
     def bridge_log(self) -> str:
         return self.bridge.path(BRIDGE_LOG).read_text(errors="replace")

@@ -2,9 +2,10 @@
 
 import pytest
 from apps import copy_htcondor
+from gated import Gated
 
 from condor_hooks.testbed.host import wait_for
-from condor_hooks.testbed.pool import ABORTED, EVICTED, EXECUTE, HELD, ORDINARY, SPLIT
+from condor_hooks.testbed.pool import ABORTED, EVICTED, HELD, ORDINARY, SPLIT
 
 pytestmark = pytest.mark.both_series
 both_slots = pytest.mark.parametrize("where", [ORDINARY, SPLIT], ids=["ordinary", "split"])
@@ -57,19 +58,22 @@ def test_a_job_that_ignores_its_signal_is_killed_after_its_vacate_time(idle, whe
     assert witness(idle, where, job).read_text() == "got\n"
 
 
-@both_slots
-def test_an_evicted_job_finds_what_it_saved(idle, where):
+@pytest.mark.parametrize("erase", [True, False], ids=["erase", "append"])
+def test_an_evicted_job_finds_what_it_saved(idle, erase):
     script = (
-        "if [ -e saved ]; then echo resumed from $(cat saved); exit; fi\n"
+        "if [ -e saved ]; then echo resumed from $(cat saved); echo e >&2; exit; fi\n"
         "trap 'echo 41 >saved; echo saving; exit 1' TERM; echo began; sleep 600 & sleep 7; touch \"$1\"; wait"
     )
-    job = submit_witnessed(
-        idle, where, script, "when_to_transfer_output = ON_EXIT_OR_EVICT\nshould_transfer_files = YES"
-    )
-    job.command("condor_vacate_job")
-    job.wait(reruns=True)
-    assert job.read() == "began\nsaving\nresumed from 41\n"
-    assert sorted(path.name for path in job.folder.iterdir()) == ["err", "job.sh", "out", "saved"]
+    commands = "when_to_transfer_output = ON_EXIT_OR_EVICT\nshould_transfer_files = YES\n"
+    commands += f"erase_output_and_error_on_restart = {erase}"
+    seen = []
+    for where in (ORDINARY, SPLIT):
+        job = submit_witnessed(idle, where, script, commands)
+        job.command("condor_vacate_job")
+        job.wait(reruns=True)
+        seen.append((job.read(), sorted(path.name for path in job.folder.iterdir())))
+    assert seen[0] == seen[1]
+    assert seen[1][0] == ("" if erase else "began\nsaving\n") + "resumed from 41\n"
 
 
 @both_slots
@@ -127,8 +131,7 @@ def test_chirped_attributes_reach_the_queue(idle, where):
     )
     job = submit_witnessed(idle, where, script, "+WantIOProxy = true")
     wait_for(
-        "the attributes",
-        lambda: job.command("condor_q", "-af", "ChirpNow", "ChirpText") == "2 two words, a \\\\ and é\n",
+        "the attributes", lambda: job.command("condor_q", "-af", "ChirpNow", "ChirpText") == "2 two words, a \\ and é\n"
     )
     witness(idle, where, job).write_text("end")
     job.wait()
@@ -186,7 +189,13 @@ def test_a_new_proxy_reaches_the_job_and_none_is_left_or_logged(idle, credential
     wait_for("every copy to go", lambda: not copies(), timeout=20)
 
 
-def test_a_running_job_shows_its_node(idle):
-    job = idle.submit("sleep 600", 'requirements = CondorHooksNode == "cn2"')
-    job.wait(EXECUTE)
-    assert "@cn2-" in wait_for("the job's host", lambda: job.queued()[0].get("RemoteHost"))
+def test_a_job_outlives_a_restart_of_its_schedd(idle):
+    job = Gated(idle)
+    job.running()
+    wait_for(
+        "the starter to be known",
+        lambda: idle.ap.attempt("condor_tail", f"{job.job.id}.0", user="alice").returncode == 0,
+    )
+    idle.ap.run("condor_restart", "-fast", "-schedd")
+    wait_for("the reconnection", lambda: "Job reconnected" in job.job.log)
+    job.finish()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import apps
 import pytest
+from gated import first_on
 
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import ABORTED, EVICTED, EXECUTE, HELD, ORDINARY, RENDEZVOUS, SPLIT
@@ -186,7 +187,7 @@ def test_a_prologue_prepares_the_environment_and_its_failure_is_the_nodes(site):
     site.configure(
         f"CONDOR_HOOKS_SITE_DEMO_PROLOGUE @=end\n{prologue.replace('$(', '$(DOLLAR)(')}\n@end", MAX_NODE_FAILURES=1
     )
-    job = site.submit('echo "$TOOL,$HIDDEN,$SLURM_JOB_ID"', 'environment = WHO=me\nrank = CondorHooksNode == "cn1"')
+    job = site.submit('echo "$TOOL,$HIDDEN,$SLURM_JOB_ID"', f"environment = WHO=me\n{first_on('cn1')}")
     job.wait(reruns=True)
     assert (job.read(), job.count(EVICTED)) == ("v1 for me,,\n", 1)
     (slot,) = site.slots('PartitionableSlot && CondorHooksNode == "cn1"')
@@ -214,7 +215,9 @@ class TestContainers:
         script = (
             '#!/bin/sh\ncat /which data; echo "$1|$A"; [ "$PWD" = "$_CONDOR_SCRATCH_DIR" ] && echo x >made; exit 3\n'
         )
-        commands = "container_image = image/\ntransfer_input_files = data\narguments = \"'$a b'\"\nenvironment = A=$(DOLLAR)x y"
+        commands = (
+            "container_image = image\ntransfer_input_files = data\narguments = \"'$a b'\"\nenvironment = A=$(DOLLAR)x y"
+        )
         seen = []
         for where in (ORDINARY, SPLIT):
             iwd = idle.prepare({"job.sh": script, "data": "data\n"})

@@ -16,7 +16,6 @@ CREDENTIAL_FOLDER = ".condor_creds"
 
 def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str) -> Job:
     outputs = job.text("TransferOutput")
-    at_eviction = job.text("WhenToTransferOutput") == "ON_EXIT_OR_EVICT"
     core_size = job.number("CoreSize") or 0
     stdin = job.text("In") or os.devnull
     # As prepare.sh has named them for the starter.
@@ -28,9 +27,9 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str) -> Job:
         stdin="" if stdin == os.devnull else os.path.basename(stdin),
         stdout="" if out == os.devnull else "_condor_stdout",
         stderr="" if err == os.devnull else "_condor_stdout" if err == out else "_condor_stderr",
-        append=at_eviction,
+        append=not job.flag("EraseOutputAndErrorOnRestart", True),
         outputs=None if outputs is None else _outputs(outputs),
-        output_on_stop=at_eviction,
+        output_on_stop=job.text("WhenToTransferOutput") == "ON_EXIT_OR_EVICT",
         credentials=_credentials(job, sandbox),
         kill_signal=job.text("KillSig") or str(job.number("KillSig") or "SIGTERM"),
         core_size=None if core_size < 0 else core_size,

@@ -72,7 +72,8 @@ class Step:
     def _begin(self) -> Memory:
         sandbox = self._sandbox
         sandbox.admit(os.stat(os.path.dirname(self._folder)).st_uid)  # that folder belongs to HTCondor's user
-        sandbox.report("")
+        if os.stat(sandbox.file(RESULT)).st_mtime != 1:
+            raise Error(f"An input is named {RESULT}, which a split slot needs for itself")
         job_ad, machine_ad = Ad.read(sandbox.file(".job.ad")), Ad.read(self._own(".machine.ad"))
         terms = self._client.call("begin", text=job_ad.text("GlobalJobId") or "").terms
         assert terms is not None
@@ -91,7 +92,7 @@ class Step:
             os.symlink(sandbox.file(name) if name else os.devnull, self._own(link))
         sizes = {}
         for name in {job.stdout, job.stderr} - {""}:
-            with open(sandbox.file(name), "ab") as stream:
+            with open(sandbox.file(name), "ab" if job.append else "wb") as stream:
                 sizes[name] = stream.tell()
         return self._remember(Memory(self._attempt, job, terms, sizes))
 

@@ -53,7 +53,6 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         "EXECUTE": folder / "execute",
         "SPOOL": folder / "spool",
         "STARTER_UPDATE_INTERVAL": max(1, round(site.heartbeat_interval)),
-        "STARTER_INITIAL_UPDATE_INTERVAL": max(1, round(site.heartbeat_interval)),
         "CHIRP_DELAYED_UPDATE_PREFIX": ",".join(site.chirp_attrs),
         # HTCondor takes users from this map without asking the system, so they need no accounts.
         "USERID_MAP": " ".join(f"{name}={uid},{uid}" for name, uid in users.items()),

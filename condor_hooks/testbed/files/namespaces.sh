@@ -43,7 +43,6 @@ boot_host() {
     umount --lazy /mnt
 
     echo "$name.testbed.test" >/proc/sys/kernel/hostname
-    mount --bind -o ro /proc/sys /proc/sys # most of it is the machine's, and condor_master would tune it
     ip link set dev lo up
     for link in ${links//,/ }; do
         local network=${link%=*} switch="nsenter --net=/proc/self/fd/9 ip link"

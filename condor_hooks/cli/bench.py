@@ -1,0 +1,95 @@
+"""Benchmarks. Each brings up a testbed of its own, and exits with 1 if a target is missed."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from condor_hooks import Error
+from condor_hooks.cli.testbed import add_series, interrupt_once, progress
+
+if TYPE_CHECKING:
+    from condor_hooks.testbed.bench import Figure
+    from condor_hooks.testbed.pool import Pool
+
+_PARTS = ("latency", "idle", "transfer", "memory", "scale")
+
+
+def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    benchmarks = commands.add_parser("bench", help="measure on a throwaway testbed").add_subparsers(
+        required=True, metavar="BENCHMARK"
+    )
+    split = benchmarks.add_parser("split", help="the split starter's speed and size, beside an ordinary slot")
+    split.add_argument("--only", action="append", choices=_PARTS, help="run this part; may be repeated")
+    split.set_defaults(run=_split)
+    chaos = benchmarks.add_parser("chaos", help="jobs under random faults, with every output checked")
+    chaos.add_argument("--jobs", type=_positive, default=1000, help="default: %(default)s")
+    chaos.add_argument("--rounds", type=_positive, default=5, help="strikes of each kind of fault (default: 5)")
+    chaos.add_argument("--seed", type=int, default=1, help="default: %(default)s")
+    chaos.set_defaults(run=_chaos)
+    for parser in (split, chaos):
+        add_series(parser)
+        parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _split(arguments: argparse.Namespace) -> None:
+    from condor_hooks.testbed.bench.split import PARTS
+
+    def measure(pool: Pool) -> Iterable[Figure]:
+        for name in (name for name in _PARTS if name in (arguments.only or _PARTS)):
+            progress(f"Measuring: {name}")
+            yield from PARTS[name](pool)
+
+    _report(arguments, measure)
+
+
+def _chaos(arguments: argparse.Namespace) -> None:
+    from condor_hooks.testbed.bench.chaos import Chaos
+
+    _report(arguments, lambda pool: Chaos(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds))
+
+
+def _report(arguments: argparse.Namespace, measure: Callable[[Pool], Iterable[Figure]]) -> None:
+    from condor_hooks.testbed.bench import hardware
+    from condor_hooks.testbed.pool import Pool
+    from condor_hooks.testbed.rig import Rig
+
+    interrupt_once()
+    figures = []
+    with Rig(f"bench-{os.getpid()}").running(arguments.condor, progress) as rig:
+        setting = {"hardware": hardware(), "htcondor": rig["ap"].run("condor_version").split()[1]}
+        for figure in measure(Pool(rig)):
+            figures.append(figure)
+            if not arguments.json:
+                print(_line(figure), flush=True)
+    if arguments.json:
+        print(
+            json.dumps(
+                {**setting, "figures": [{**dataclasses.asdict(one), "met": one.met} for one in figures]}, indent=2
+            )
+        )
+    else:
+        print("HTCondor {htcondor} on {hardware}".format(**setting))
+    missed = [figure.name for figure in figures if not figure.met]
+    if missed:
+        raise Error("missed: " + "; ".join(missed))
+
+
+def _line(figure: Figure) -> str:
+    bounds = [
+        f"{word} {bound:g}"
+        for word, bound in (("at least", figure.at_least), ("at most", figure.at_most))
+        if bound is not None
+    ]
+    target = f"  ({' and '.join(bounds)}: {'met' if figure.met else 'MISSED'})" if bounds else ""
+    return f"{figure.name}: {round(figure.value, 2):g} {figure.unit}".rstrip() + target

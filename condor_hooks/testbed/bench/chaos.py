@@ -1,0 +1,155 @@
+"""Many jobs under a seeded series of faults, with every output checked and nothing left at the end."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import hashlib
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
+
+from condor_hooks import Error
+from condor_hooks.testbed.bench import Figure
+from condor_hooks.testbed.boot import NODES
+from condor_hooks.testbed.faults import BRISK, Faults
+from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import EVICTED, HELD, TERMINATED, Cluster, Pool
+
+# The job hides every failure, and even its death, behind the exit code that it was given.
+_SCRIPT = """trap 'exit $2' TERM
+sleep $3
+for _ in $(seq $4); do cat input; echo $1; done >result
+echo $1 $(sha256sum <input)
+exit $2"""
+_INPUT = "".join(f"line {number} of the input\n" for number in range(2000))
+_COMMANDS = """number = $(Process)
+code = $(Process) % 7 == 3 ? 3 : 0
+seconds = $(Process) % 5
+copies = $(Process) % 20 == 0 ? 40 : 1
+arguments = $(Cluster).$(Process) $INT(code) $INT(seconds) $INT(copies)
+transfer_input_files = input
+transfer_output_files = result
+request_disk = 10MB
+transfer_output_remaps = "result = result.$(Process)"
+"""
+
+
+class Chaos:
+    def __init__(self, pool: Pool, seed: int, progress: Callable[[str], None]) -> None:
+        self._pool, self._faults, self._progress = pool, Faults(pool), progress
+        self._random = random.Random(seed)
+        self._knobs: dict[str, object] = {**BRISK, "NODE_REST": "10s", "LEASE": "20s"}
+        faults = self._faults
+        self._kinds: dict[str, Callable[[str], object]] = {
+            "agent killed": faults.kill_agent,
+            "node killed": faults.kill_node,
+            "node silent": lambda node: self._during(faults.frozen_node(node), 11, 14),
+            "allocation cancelled": faults.cancel_allocation,
+            "time limit": self._time_limit,
+            "link cut": lambda _: self._during(faults.cut_link(), 5, 12),
+            "link frozen": lambda _: self._during(faults.frozen_link(), 5, 12),
+            "link cut beyond the lease": lambda _: self._during(faults.cut_link(), 23, 24),
+            "sshd killed again and again": lambda _: self._during(faults.sshd_killed_every(2), 6, 9),
+            "daemon killed": lambda _: faults.kill_daemon(),
+            "daemon reconfigured": lambda _: pool.configure(**self._knobs),
+            "bridge rebooted": lambda _: faults.reboot_bridge(),
+            "shared filesystem full": lambda _: self._during(faults.full_shared_filesystem(), 4, 12),
+            "scratch full": lambda node: self._during(faults.full_scratch(node), 4, 8),
+            "files truncated": lambda _: self._damage(late=False),
+            "files late": lambda _: self._damage(late=True),
+            "clock skewed": self._skew,
+            "node fails every job": self._black_hole,
+        }
+
+    def run(self, jobs: int, rounds: int) -> Iterator[Figure]:
+        """Each kind of fault strikes `rounds` times, and each strike gets its share of the jobs."""
+        pool = self._pool
+        pool.configure(**self._knobs)
+        pool.renew_allocations()
+        plan = [kind for _ in range(rounds) for kind in self._random.sample([*self._kinds], len(self._kinds))]
+        clusters: dict[Cluster, int] = {}
+        for number, kind in enumerate(plan):
+            share = jobs * (number + 1) // len(plan) - jobs * number // len(plan)
+            self._progress(f"Fault {number + 1} of {len(plan)}: {kind}")
+            pool.settle(timeout=300)
+            if share:
+                before = pool.bridge_log().count(" begins on ")
+                clusters[pool.submit(_SCRIPT, _COMMANDS, jobs=max(share, 2), files={"input": _INPUT})] = max(share, 2)
+                wait_for("a job to begin", lambda n=before: pool.bridge_log().count(" begins on ") != n, 300, 0.05)  # type: ignore[misc]
+            self._kinds[kind](self._random.choice(NODES))
+
+        self._progress("Waiting for the last jobs")
+        with contextlib.suppress(Error):
+            wait_for(
+                "the jobs", lambda: all(c.count(TERMINATED) + c.count(HELD) >= n for c, n in clusters.items()), 600, 1
+            )
+        pool.configure(**self._knobs)
+        pool.renew_allocations()  # a new agent sweeps its node for what a killed one has left
+        pool.configure(**self._knobs, ALLOCATIONS=0)
+        with contextlib.suppress(Error):
+            wait_for("the clean-up", lambda: not self._faults.leftovers())
+        yield from self._verdict(clusters, len(plan))
+
+    def _verdict(self, clusters: dict[Cluster, int], strikes: int) -> Iterator[Figure]:
+        wrong: collections.Counter[str] = collections.Counter()
+        for cluster, jobs in clusters.items():
+            endings = re.findall(r"^005 \(\d+\.0*(\d+)\..*\n\s*(.*)", cluster.log, re.MULTILINE)
+            for process in range(jobs):
+                mistake = _mistake(cluster, process, [how for which, how in endings if int(which) == process])
+                if mistake:
+                    self._progress(f"Job {cluster.id}.{process}: {mistake}")
+                    wrong[mistake] += 1
+        leftovers = self._faults.leftovers()
+        for leftover in leftovers:
+            self._progress(f"Left behind: {leftover}")
+        yield Figure("jobs", sum(clusters.values()))
+        yield Figure(f"faults, of {len(self._kinds)} kinds", strikes)
+        yield Figure("reruns", sum(cluster.count(EVICTED) for cluster in clusters), at_least=1)
+        for mistake in ("jobs lost", "jobs completed twice", "jobs with a wrong exit code or output"):
+            yield Figure(mistake, wrong[mistake], at_most=0)
+        yield Figure("jobs held", sum(cluster.count(HELD) for cluster in clusters), at_most=0)
+        yield Figure("files and processes left", len(leftovers), at_most=0)
+
+    def _during(self, fault: contextlib.AbstractContextManager[object], shortest: float, longest: float) -> None:
+        with fault:
+            time.sleep(self._random.uniform(shortest, longest))
+
+    def _time_limit(self, node: str) -> None:
+        before = self._pool.allocations()
+        self._faults.expire_allocation(node)
+        wait_for("the time limit", lambda: not {*before} <= {*self._pool.allocations()}, 90)
+
+    def _damage(self, late: bool) -> None:
+        patterns = ("*/*/*.data/*.in", "*/*/*.data/*.out", "*/*/*.orders/*[0-9]", "*/reports/*[0-9]")
+        with contextlib.ExitStack() as stack:
+            for pattern in patterns:
+                stack.enter_context(self._faults.damaged_files(pattern, late))
+            time.sleep(self._random.uniform(2, 6))
+
+    def _skew(self, node: str) -> None:
+        self._knobs["PYTHON"] = self._faults.skewed_python(self._random.choice((-1, 1)))
+        self._pool.configure(**self._knobs)
+        self._faults.cancel_allocation(node)
+
+    def _black_hole(self, node: str) -> None:
+        self._pool.configure(**self._knobs, PROLOGUE=f"hostname -s | grep -vx {node}")
+        time.sleep(self._random.uniform(4, 8))
+        self._pool.configure(**self._knobs)
+
+
+def _mistake(cluster: Cluster, process: int, endings: list[str]) -> str:
+    if len(endings) != 1:
+        return "jobs completed twice" if endings else "jobs lost"
+    name = f"{cluster.id}.{process}"
+    expected = (
+        f"(1) Normal termination (return value {3 if process % 7 == 3 else 0})",
+        f"{name} {hashlib.sha256(_INPUT.encode()).hexdigest()} -\n",
+        f"{_INPUT}{name}\n" * (40 if process % 20 == 0 else 1),
+    )
+    try:
+        found = (endings[0], cluster.read(f"out.{process}"), cluster.read(f"result.{process}"))
+    except OSError:
+        return "jobs with a wrong exit code or output"
+    return "" if found == expected else "jobs with a wrong exit code or output"

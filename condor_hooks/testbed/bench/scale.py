@@ -1,0 +1,110 @@
+"""The real bridge daemon, over real SSH, against thousands of synthetic nodes and hooks."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from condor_hooks.testbed.bench import Figure
+from condor_hooks.testbed.boot import PACKAGE
+from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import Pool
+
+SIZES = ((300, 2000), (3000, 20000))
+_HEARTBEAT = 20  # the default
+_DAEMON = "condor_hooks daemon bridge"
+_SYNTHETIC = "condor_hooks.testbed.bench.synthetic"
+
+
+@dataclass(frozen=True)
+class _Load:
+    cpu: float
+    memory_mb: float
+    tick_ms: float
+    operations: float
+
+
+def run(pool: Pool, sizes: tuple[tuple[int, int], ...] = SIZES) -> Iterator[Figure]:
+    _replace_slurm_and_slots(pool)
+    for nodes, jobs in sizes:
+        pool.configure(
+            ALLOCATIONS=nodes,
+            HEARTBEAT_INTERVAL=_HEARTBEAT,
+            HEARTBEAT_TIMEOUT="5m",
+            LINK_TIMEOUT="60s",
+            BATCH_POLL_INTERVAL="0.1s",
+        )
+        wait_for(f"{nodes} nodes", lambda nodes=nodes: _slots(pool) == nodes, 1200, 1)  # type: ignore[misc]
+        pool.configure(
+            ALLOCATIONS=nodes,
+            HEARTBEAT_INTERVAL=_HEARTBEAT,
+            HEARTBEAT_TIMEOUT="5m",
+            LINK_TIMEOUT="60s",
+            BATCH_POLL_INTERVAL="20s",
+        )
+        empty = _measure(pool)
+        pool.bridge.run("python3", "-m", _SYNTHETIC, "hooks", str(jobs), timeout=1800)
+        count = pool.login.path("/run/synthetic-jobs")
+        wait_for(f"{jobs} jobs", lambda jobs=jobs: count.read_text() == str(jobs), 300, 1)  # type: ignore[misc]
+        busy = _measure(pool)
+        lost = pool.bridge_log().count("is gone: it has been silent")
+        pool.bridge.kill("KILL", pool.bridge.pids(_SYNTHETIC))
+        wait_for("the jobs to go", lambda: count.read_text() == "0", 600, 1)
+
+        label = f"{nodes} allocations, {jobs} jobs"
+        yield Figure(f"{label}: daemon and ssh CPU", 100 * busy.cpu, "% of a core")
+        yield Figure(f"{label}: daemon memory", busy.memory_mb, "MB")
+        yield Figure(f"{label}: time per tick", busy.tick_ms, "ms")
+        yield Figure(f"{label}: remote operations", busy.operations, "/s")
+        yield Figure(f"{label}: remote operations", busy.operations / empty.operations, "x those with no job", 1.1)
+        yield Figure(f"{label}: nodes given up by mistake", lost, at_most=0)
+
+
+def _replace_slurm_and_slots(pool: Pool) -> None:
+    """After this, the rig is good for nothing else."""
+    pool.configure(ALLOCATIONS=0)
+    pool.settle(0)
+    pool.bridge.run("condor_off", "-daemon", "CONDOR_HOOKS_SLOTS")
+    wait_for("the supervisor to end", lambda: not pool.bridge.pids("condor_hooks daemon slots"))
+    pool.bridge.write("/etc/condor/config.d/98-no-slots.conf", "DAEMON_LIST = MASTER, CONDOR_HOOKS_BRIDGE\n")
+    shutil.copytree(PACKAGE, pool.login.path("/opt/synthetic/condor_hooks"))
+    pool.login.shell(
+        "install -d -o hpcuser /run/synthetic-queue; install -o hpcuser /dev/null /run/synthetic-jobs\n"
+        "for name in sbatch squeue scancel; do install /opt/testbed/synthetic-slurm.sh /usr/local/bin/$name; done"
+    )
+    pool.login.shell(
+        f"PYTHONPATH=/opt/synthetic setsid python3 -m {_SYNTHETIC} nodes &>/tmp/nodes.log &", user="hpcuser"
+    )
+
+
+def _slots(pool: Pool) -> int:
+    return pool.bridge.path("/var/lib/condor-hooks/bridge/slots").read_bytes().count(b'"first_uid"')
+
+
+def _measure(pool: Pool) -> _Load:
+    def sample() -> tuple[float, float, dict[str, float]]:
+        path = pool.bridge.path("/var/lib/condor-hooks/bridge/statistics.json")
+        last = path.read_text()
+        counts = json.loads(wait_for("statistics", lambda: path.read_text() != last and path.read_text(), every=0.05))
+        stats = [pool.bridge.path(f"/proc/{pid}/stat").read_text() for pid in pool.bridge.pids(f"{_DAEMON}|^ssh ")]
+        ticks = sum(int(field) for stat in stats for field in stat.rpartition(")")[2].split()[11:15])
+        return counts["time"], ticks / os.sysconf("SC_CLK_TCK"), counts["sites"]["DEMO"]
+
+    time.sleep(_HEARTBEAT)  # until the last change is no longer recent
+    began, cpu_before, before = sample()
+    time.sleep(2 * _HEARTBEAT - 2.5)
+    ended, cpu_after, after = sample()
+    (pid,) = pool.bridge.pids(_DAEMON)
+    resident = re.findall(r"VmRSS:\s*(\d+)", pool.bridge.path(f"/proc/{pid}/status").read_text())[0]
+    change = {name: after[name] - before[name] for name in after}
+    return _Load(
+        cpu=(cpu_after - cpu_before) / (ended - began),
+        memory_mb=int(resident) / 1024,
+        tick_ms=1000 * change["tick_seconds"] / change["ticks"],
+        operations=change["operations"] / (ended - began),
+    )

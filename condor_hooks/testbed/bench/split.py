@@ -1,0 +1,186 @@
+"""What the split starter costs, beside an ordinary slot and plain scp."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from datetime import datetime
+
+from condor_hooks.testbed.bench import Figure, scale
+from condor_hooks.testbed.faults import AGENT, repeatedly
+from condor_hooks.testbed.host import Host, wait_for
+from condor_hooks.testbed.pool import EXECUTE, ORDINARY, RENDEZVOUS, SPLIT, Cluster, Pool
+
+ON_CN1 = 'requirements = CondorHooksNode =?= "cn1" || CondorHooksNode is undefined\n'
+_ROUND_TRIP_MS = 20
+_IDLE_SECONDS = 30
+
+
+def latency(pool: Pool) -> Iterator[Figure]:
+    alone = statistics.median(_durations(pool, ORDINARY))
+    rate = _rate(pool, ORDINARY)
+    yield Figure("ordinary slot: median time of a job that does nothing", alone, "s")
+    yield Figure("ordinary slot: such jobs, 8 at a time", rate, "jobs/s")
+    for label, link in (("split slot", contextlib.nullcontext()), (f"{_ROUND_TRIP_MS} ms round trip", distant(pool))):
+        with link:
+            near = label == "split slot"
+            added = statistics.median(_durations(pool, SPLIT)) - alone
+            yield Figure(f"{label}: median added time", added, "s", at_most=0.5 if near else None)
+            yield Figure(f"{label}: job rate", _rate(pool, SPLIT) / rate, "x ordinary", at_least=0.6 if near else None)
+
+
+def idle(pool: Pool) -> Iterator[Figure]:
+    """Counts the system calls that name a path on the shared filesystem, with eight jobs running."""
+    job = pool.submit("sleep 600", ON_CN1, jobs=8)
+    job.wait(EXECUTE, 8)
+    time.sleep(20)  # for the polling to back off
+    node = pool.rig["cn1"]
+    attach = [option for pid in node.pids(AGENT) for option in ("-p", str(pid))]
+    calls = node.attempt("timeout", str(_IDLE_SECONDS), "strace", "-qq", "-e", "trace=%file", *attach).stderr
+    _remove(pool, job)
+    count = sum(RENDEZVOUS in line for line in calls.splitlines())
+    yield Figure("quiet node: shared filesystem operations", count / _IDLE_SECONDS, "/s", at_most=2, at_least=0.1)
+
+
+def transfer(pool: Pool) -> Iterator[Figure]:
+    iwd = pool.prepare({"job.sh": "#!/bin/sh\nmv big returned\n"})
+    pool.ap.shell(f"head -c 1G /dev/urandom >{iwd}/big", user="alice")
+    pool.bridge.shell("head -c 1G /dev/urandom >/tmp/big", user="condor")
+    scp = ["scp", "-q", "-i", "/etc/condor/hpc/key", "-o", "UserKnownHostsFile=/etc/condor/hpc/known_hosts"]
+    remote = "hpcuser@login:/gpfs/projects/demo/big"
+    ways = {"to the node": ("/tmp/big", remote), "from the node": (remote, "/tmp/big")}
+    times: dict[str, list[float]] = {name: [] for way in ways for name in (way, f"scp {way}")}
+    for _ in range(3):
+        for way, ends in ways.items():
+            if ends[1] != remote:
+                pool.bridge.run("rm", ends[1])
+            began = time.monotonic()
+            pool.bridge.run(*scp, *ends, user="condor")
+            times[f"scp {way}"].append(time.monotonic() - began)
+        pool.login.run("rm", "/gpfs/projects/demo/big")
+        big = pool.submit_from(iwd, "transfer_input_files = big\nrequest_disk = 2GB")
+        big.wait(timeout=600)
+        for way, seconds in zip(ways, _transfer_times(pool, big)):
+            times[way].append(seconds)
+        pool.ap.shell(f"cd {iwd}; cmp big returned; rm returned {iwd}.log")
+    for way in ways:
+        baseline = statistics.median(times[f"scp {way}"])
+        yield Figure(f"scp of 1 GiB {way}", 1024 / baseline, "MiB/s")
+        yield Figure(f"1 GiB sandbox {way}", baseline / statistics.median(times[way]), "x scp", at_least=1)
+    yield from _beside_transfers(pool, iwd)
+    pool.ap.run("rm", "-r", iwd)
+    pool.bridge.run("rm", "/tmp/big")
+
+
+def _beside_transfers(pool: Pool, iwd: str) -> Iterator[Figure]:
+    """Small jobs, heartbeats and memory while a large sandbox crawls over a distant link."""
+    peaks, waits, seen = [0], [0.0], dict[str, float]()
+    reports = next(pool.login.path(RENDEZVOUS).glob("*/reports"))
+
+    def watch_reports() -> None:
+        now = time.monotonic()
+        waits.extend(
+            now - seen.setdefault(path.name, now) for path in reports.glob("*[0-9]") if "probe" not in path.name
+        )
+
+    def watch_memory() -> None:
+        pids = pool.bridge.pids(r"step\.py|condor_hooks daemon bridge")
+        peaks.extend(_memory_kb(pool.bridge, pid, "status", "VmHWM") for pid in pids)
+
+    with distant(pool):
+        before = statistics.median(_durations(pool, SPLIT, jobs=7))
+        big = pool.submit_from(iwd, "transfer_input_files = big\nrequest_disk = 2GB")
+        big.wait(EXECUTE, timeout=300)
+        with repeatedly(watch_reports, 0.02), repeatedly(watch_memory, 2):
+            beside = statistics.median(_durations(pool, SPLIT, jobs=7))
+            big.wait(timeout=900)
+    yield Figure("during that transfer: added delay of a small job", beside - before, "s", at_most=0.5)
+    yield Figure("during that transfer: longest wait of a heartbeat", max(waits), "s", at_most=1)
+    yield Figure("during that transfer: largest process of ours on the bridge", max(peaks) / 1024, "MB")
+
+
+def memory(pool: Pool, jobs: int = 500) -> Iterator[Figure]:
+    pool.configure(CPUS=jobs // 2, MEMORY=f"{jobs}GB", HEARTBEAT_INTERVAL="20s", LINK_TIMEOUT="60s")
+    pool.renew_allocations()
+
+    def private_kb() -> int:
+        pids = [int(pid) for pid in pool.bridge.run("ps", "-e", "-o", "pid=").split()]
+        return sum(_memory_kb(pool.bridge, pid, "smaps_rollup", "Private_(?:Clean|Dirty)") for pid in pids)
+
+    before = private_kb()
+    job = pool.submit("exec sleep 3600", jobs=jobs)
+    wait_for(
+        "all jobs to run", lambda: sum(len(pool.rig[n].pids("^sleep 3600")) for n in ("cn1", "cn2")) == jobs, 900, 3
+    )
+    wait_for("the hooks to sleep", lambda: not pool.bridge.pids(r"step\.py"), 120)
+    each = (private_kb() - before) * 1024 / 1e6 / jobs
+    _remove(pool, job)
+    pool.configure()
+    pool.renew_allocations()
+    yield Figure(f"private memory on the bridge for each of {jobs} running jobs", each, "MB", at_most=6)
+
+
+PARTS: dict[str, Callable[[Pool], Iterator[Figure]]] = {
+    "latency": latency,
+    "idle": idle,
+    "transfer": transfer,
+    "memory": memory,
+    "scale": scale.run,
+}
+
+
+@contextlib.contextmanager
+def distant(pool: Pool) -> Iterator[None]:
+    pool.login.shell(f"setsid python3 /opt/testbed/delay.py 2222 {_ROUND_TRIP_MS / 2} &>/dev/null &")
+    wait_for("the relay", lambda: pool.login.run("ss", "-Hltn", "sport = 2222"))
+    pool.configure(LOGIN_HOSTS="hpcuser@login:2222")
+    try:
+        yield
+    finally:
+        pool.configure()
+        pool.login.kill("TERM", pool.login.pids("delay.py"))
+
+
+def _durations(pool: Pool, site: str, jobs: int = 25) -> list[float]:
+    """From the end of the input transfer to the job's end in the user's log, for jobs that run one at a time."""
+    job = pool.submit("true", f"{ON_CN1}request_cpus = 5", site=site, jobs=jobs)
+    job.wait(times=jobs, timeout=600)
+    begins, ends = _times(job, "Finished transferring input"), _times(job, "Job terminated")
+    return [ends[process] - begins[process] for process in ends]
+
+
+def _rate(pool: Pool, site: str, jobs: int = 160) -> float:
+    job = pool.submit("true", ON_CN1, site=site, jobs=jobs)
+    job.wait(times=jobs, timeout=600)
+    return jobs / (
+        max(_times(job, "Job terminated").values()) - min(_times(job, "Started transferring input").values())
+    )
+
+
+def _times(job: Cluster, event: str) -> dict[str, float]:
+    found = re.findall(rf"^\d+ \(([\d.]+)\) (\S+ \S+) {event}", job.log, re.MULTILINE)
+    return {process: datetime.fromisoformat(stamp).timestamp() for process, stamp in found}
+
+
+def _transfer_times(pool: Pool, job: Cluster) -> list[float]:
+    """From the hook's first call until the input is whole, and from the result until the output is unpacked."""
+    found = re.findall(
+        rf"^(\S+ \S+) \w+: job \S+#{job.id}\.0#\d+ (?:begins|is sent|returns|ends)", pool.bridge_log(), re.M
+    )
+    begins, sent, returns, ends = (datetime.strptime(stamp, "%m/%d/%y %H:%M:%S.%f") for stamp in found)
+    return [(sent - begins).total_seconds(), (ends - returns).total_seconds()]
+
+
+def _memory_kb(host: Host, pid: int, file: str, field: str) -> int:
+    try:
+        return sum(map(int, re.findall(rf"^{field}: *\s(\d+)", host.path(f"/proc/{pid}/{file}").read_text(), re.M)))
+    except OSError:  # it has ended
+        return 0
+
+
+def _remove(pool: Pool, job: Cluster) -> None:
+    job.command("condor_rm")
+    wait_for("the jobs to end", lambda: not pool.ap.run("condor_q", "-all", "-af", "ClusterId"), 600, 1)

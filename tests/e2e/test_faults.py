@@ -1,0 +1,317 @@
+"""No fault may lose a job, complete it twice, report a false success or hold it. Each runs by SFTP and over sshfs."""
+
+import contextlib
+import hashlib
+import os
+import time
+
+import pytest
+from gated import ROOT, Gated
+
+from condor_hooks.testbed.faults import AGENT, BRISK, MOUNT
+from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import EVICTED, EXECUTE
+
+
+@pytest.fixture(scope="module", params=["sftp", "sshfs"])
+def knobs(request, pool, faults):
+    mounted = request.param == "sshfs"
+    with faults.mounted() if mounted else contextlib.nullcontext():
+        knobs = {**BRISK, "MOUNTED_DIRECTORY": MOUNT if mounted else ""}
+        pool.configure(**knobs)
+        pool.renew_allocations()
+        yield knobs
+        pool.configure()
+        pool.renew_allocations()
+
+
+@pytest.fixture
+def configure(knobs, idle):
+    """Changes knobs for one test."""
+    yield lambda **changes: idle.configure(**{**knobs, **changes})
+    idle.configure(**knobs)
+
+
+pytestmark = pytest.mark.usefixtures("knobs")
+
+
+def problems(pool):
+    return {slot["CondorHooksNode"]: slot["CondorHooksProblem"] for slot in pool.slots()}
+
+
+def wait_for_problem(pool, text, nodes=("cn1", "cn2")):
+    wait_for(f"slots that say {text!r}", lambda: all(text in problems(pool).get(node, "") for node in nodes))
+
+
+def outlast(pool, seconds):
+    """Wait until the collector has had updates from the slots over this long."""
+    until = time.time() + seconds
+    wait_for("later slot ads", lambda: min(slot["MyCurrentTime"] for slot in pool.slots()) >= until, seconds + 30, 1)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    ["kill_agent", "kill_node", pytest.param("cancel_allocation", marks=pytest.mark.both_series), "expire_allocation"],
+)
+def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(configure, idle, faults, fault):
+    configure(HEARTBEAT_TIMEOUT="1h")  # so that only the news from Slurm or the agent can do it
+    jobs = [Gated(idle) for _ in range(3)]
+    assert [job.running() for job in jobs] == ["cn1"] * 3
+    (slot,) = idle.slots('PartitionableSlot && CondorHooksNode == "cn1"')
+    getattr(faults, fault)("cn1")
+    wait_for("Slurm to end it", lambda: slot["CondorHooksBatchId"] not in idle.allocations(), timeout=90)
+    for job in jobs:
+        job.running(2, timeout=30)
+    assert slot["Name"] not in [slot["Name"] for slot in idle.slots()]
+    for job in jobs:
+        job.finish(starts=2)
+
+
+def test_a_silent_node_is_given_up_and_its_late_result_is_discarded(configure, idle, faults):
+    configure(ALLOCATIONS=0)
+    idle.settle(0)
+    configure(ALLOCATIONS=1, NODES=2)  # so the allocation outlives the node
+    idle.settle()
+    job = Gated(idle)
+    assert job.running() == "cn1"
+    with faults.frozen_node("cn1"):
+        assert job.running(2) == "cn2"
+        job.open("cn1")
+    wait_for("the old node to leave", lambda: not idle.rig["cn1"].pids(AGENT))
+    assert job.job.queued()[0]["JobStatus"] == 2
+    job.finish(starts=2)
+    assert job.job.read() == "done on cn2\n"
+    configure()
+    idle.renew_allocations()
+
+
+@pytest.mark.parametrize("fault", ["cut_link", "frozen_link"])
+def test_without_a_link_jobs_go_on_and_no_new_ones_match(idle, faults, fault):
+    running, ending = Gated(idle), Gated(idle)
+    running.running(), ending.running()
+    with getattr(faults, fault)():
+        wait_for_problem(idle, "out of reach")
+        ending.open()
+        new = Gated(idle)
+        outlast(idle, 22)  # two heartbeat timeouts
+        assert new.job.count(EXECUTE) == 0
+    for job in (running, ending, new):
+        job.finish()
+
+
+def test_transfers_resume_where_they_stopped_while_sshd_is_killed_again_and_again(idle, faults):
+    iwd = idle.prepare({"job.sh": "#!/bin/sh\ncp big copy\n"})
+    idle.ap.shell(f"head -c 150M /dev/urandom >{iwd}/big", user="alice")
+    # Each way takes over 7 s, and no connection lives for 3.
+    with faults.slow_link(20 << 20) as traffic, faults.sshd_killed_every(3):
+        job = idle.submit_from(iwd, "transfer_input_files = big")
+        job.wait(timeout=180)
+        sent = traffic()
+    digests = [hashlib.sha256((job.folder / name).read_bytes()).digest() for name in ("big", "copy")]
+    assert digests[0] == digests[1]
+    assert sent < 2 * (300 << 20)
+    idle.ap.run("rm", "-r", iwd)
+
+
+def test_the_next_login_host_takes_over(configure, idle):
+    login = idle.login
+    login.shell("/usr/sbin/sshd -p 2222 -o PidFile=/run/sshd2.pid -o HostKey=/etc/ssh/ssh_host_ed25519_key")
+    try:
+        configure(LOGIN_HOSTS="hpcuser@login:2222, hpcuser@login")
+        job = Gated(idle)
+        job.running()
+        assert "connected to hpcuser@login:2222" in idle.bridge_log()
+        idle.bridge.run("nft", "add rule inet testbed cut tcp sport 2222 drop")
+        before = idle.bridge_log().count("connected to hpcuser@login\n")
+        job.finish()
+        wait_for("the other host", lambda: idle.bridge_log().count("connected to hpcuser@login\n") > before)
+    finally:
+        idle.rig.heal()
+        login.shell("kill $(cat /run/sshd2.pid)")
+
+
+def test_a_node_that_hears_nothing_for_its_lease_stops(configure, idle, faults):
+    configure(LEASE="6s")
+    idle.renew_allocations()
+    job = Gated(idle)
+    job.running()
+    with faults.cut_link():
+        wait_for("the allocations to end", lambda: not idle.allocations())
+        assert not idle.rig["cn1"].pids("job.sh")
+        job.job.wait(EVICTED)  # the bridge can work that out without the link
+        configure()
+    job.finish(starts=2)
+
+
+@pytest.mark.parametrize("upset", ["kill", "reconfigure", "restart"])
+def test_a_new_bridge_daemon_adopts_allocations_and_jobs(configure, idle, faults, upset):
+    allocations = idle.allocations()
+    running, ending = Gated(idle), Gated(idle)
+    running.running(), ending.running()
+    ending.open()
+    if upset == "kill":
+        faults.kill_daemon()
+    elif upset == "reconfigure":
+        configure(TAIL_SIZE=100)
+    else:
+        (before,) = idle.bridge.pids("condor_hooks daemon bridge")
+        idle.bridge.run("condor_restart", "-daemon", "CONDOR_HOOKS_BRIDGE")
+        wait_for("a new daemon", lambda: set(idle.bridge.pids("condor_hooks daemon bridge")) - {before})
+    ending.finish()
+    running.finish()
+    assert idle.allocations() == allocations
+
+
+@pytest.mark.both_series
+def test_after_a_reboot_the_bridge_cleans_up_and_its_jobs_rerun(idle, faults):
+    allocations = idle.allocations()
+    job = Gated(idle)
+    job.running()
+    _, attempt = job.attempt()
+    faults.reboot_bridge()
+    job.running(2, timeout=120)
+    wait_for(
+        "the first attempt's traces to go",
+        lambda: not idle.rig["cn1"].run("find", "/scratch", "/gpfs", "-name", f"{attempt}*"),
+    )
+    job.finish(starts=2)
+    assert idle.allocations() == allocations
+
+
+def test_a_full_shared_filesystem_pauses_the_site_and_loses_nothing(idle, faults):
+    running, ending = Gated(idle), Gated(idle, then="head -c 5M /dev/zero >big")
+    running.running(), ending.running()
+    with faults.full_shared_filesystem():
+        wait_for_problem(idle, "full")
+        ending.open()
+        outlast(idle, 12)
+    ending.finish()
+    running.finish()
+    assert (ending.job.folder / "big").stat().st_size == 5 << 20
+
+
+@pytest.mark.both_series
+def test_a_job_that_lost_writes_to_a_full_scratch_reruns(idle, faults):
+    job = Gated(idle, then="head -c 1M /dev/zero >big")
+    assert job.running() == "cn1"
+    with faults.full_scratch("cn1"):
+        wait_for_problem(idle, "scratch space is full", ["cn1"])
+        job.finish(starts=2)
+    assert (job.job.folder / "big").stat().st_size == 1 << 20
+
+
+@contextlib.contextmanager
+def hold_back(idle, faults, job, which):
+    """Release the job, and keep its input or output archive from being read. Yields the archive's path."""
+    if which == "input":
+        with faults.frozen_node("cn1"):
+            job.job.command("condor_release")
+            wait_for("orders", lambda: list(idle.login.path(ROOT).glob("*/cn1.orders/*[0-9]")), every=0.02)
+            (path,) = idle.login.path(ROOT).glob("*/cn1.data/*.in")
+            yield path
+    else:
+        job.job.command("condor_release")
+        job.running()
+        node, attempt = job.attempt()
+        path = idle.login.path(f"{ROOT}/{node.output(attempt)}")
+        with faults.frozen_link():
+            job.open()
+            wait_for("the output", path.exists, every=0.02)
+            yield path
+
+
+@pytest.mark.parametrize("which", ["input", "output"])
+@pytest.mark.parametrize("damage", ["truncated", "altered", "missing"])
+def test_a_damaged_archive_is_never_a_success_and_the_job_reruns(idle, faults, which, damage):
+    job = Gated(idle, "hold = true")
+    with hold_back(idle, faults, job, which) as path:
+        data = path.read_bytes()
+        if damage == "missing":
+            path.unlink()
+        else:
+            path.write_bytes(data[:-1500] if damage == "truncated" else data.replace(b"done on", b"DONE on"))
+    job.finish(starts=None)
+    assert job.job.count(EVICTED) == 1
+
+
+@pytest.mark.parametrize("which", ["input", "output"])
+def test_an_archive_that_appears_late_is_waited_for(configure, idle, faults, which):
+    configure(HEARTBEAT_INTERVAL="3s")
+    if which == "input":
+        idle.renew_allocations()
+    job = Gated(idle, "hold = true")
+    with hold_back(idle, faults, job, which) as path:
+        whole = path.read_bytes()
+        path.write_bytes(whole[:600])
+        os.utime(path, (0, path.stat().st_mtime))
+    wait_for("the damaged archive to be read", lambda: path.stat().st_atime, every=0.02)
+    path.write_bytes(whole)
+    job.finish()
+    configure()
+    idle.renew_allocations()
+
+
+@pytest.mark.parametrize("pattern", ["*/*/*.orders/*[0-9]", "*/reports/*[0-9]"], ids=["orders", "reports"])
+def test_truncated_orders_and_reports_are_made_up_for(idle, faults, pattern):
+    with faults.damaged_files(pattern, most=3) as hit:
+        for _ in range(20):  # the reader may be quicker than the fault
+            Gated(idle).finish()
+            if len(hit) == 3:
+                break
+    assert len(hit) == 3
+
+
+@pytest.mark.parametrize("hours", [-1, 1])
+def test_clocks_may_differ_by_an_hour(configure, idle, faults, hours):
+    configure(PYTHON=faults.skewed_python(hours))
+    idle.renew_allocations()
+    job = Gated(idle, "transfer_input_files = in", then="echo NEW >in", files={"in": "old\n"})
+    job.running()
+    node, _ = job.attempt()
+    stamp = idle.login.path(f"{ROOT}/{node.allocation}/log").read_text()[:19]
+    assert (
+        abs(
+            time.mktime(time.strptime(stamp + " UTC", "%Y-%m-%d %H:%M:%S %Z"))
+            - time.mktime(time.gmtime())
+            - 3600 * hours
+        )
+        < 300
+    )
+    outlast(idle, 11)
+    job.finish()
+    assert job.job.read("in") == "NEW\n"
+    configure()
+    idle.renew_allocations()
+
+
+def test_a_node_that_fails_job_after_job_stops_matching_and_says_why(configure, idle):
+    configure(MAX_NODE_FAILURES=4)
+    job = idle.submit("[ $(hostname -s) = cn2 ]", "max_retries = 30\nrequest_cpus = 4", jobs=8)
+    wait_for_problem(idle, "failed 4 or more jobs in a row; the last: exited with 1", ["cn1"])
+    assert problems(idle)["cn2"] == ""
+    assert [ad["ExitCode"] for ad in job.history(8)] == [0] * 8
+
+
+def test_jobs_that_fail_everywhere_stop_no_node(configure, idle):
+    configure(MAX_NODE_FAILURES=2)
+    idle.submit("exit 1", "request_cpus = 2", jobs=24).wait(times=24)
+    assert set(problems(idle).values()) == {""}
+
+
+@pytest.mark.parametrize("knobs", ["sshfs"], indirect=True)
+def test_a_dead_mount_is_a_link_that_is_down_and_not_jobs_that_are_gone(idle, faults):
+    job = Gated(idle)
+    job.running()
+    faults.unmount()
+    wait_for_problem(idle, "Is it mounted")
+    outlast(idle, 11)
+    assert not list(idle.bridge.path(MOUNT).iterdir())
+    faults.mount()
+    job.finish()
+
+
+def test_nothing_is_left_when_the_last_allocation_has_gone(configure, idle, faults):
+    configure(ALLOCATIONS=0)
+    with contextlib.suppress(Exception):
+        wait_for("nothing to be left", lambda: not faults.leftovers())
+    assert faults.leftovers() == []

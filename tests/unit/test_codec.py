@@ -1,0 +1,94 @@
+import contextlib
+import json
+import zlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import NODE
+
+from condor_hooks.rendezvous import Damaged, Refused, codec, layout
+from condor_hooks.rendezvous.messages import Blob, Chirp, Outcome, Progress, Report, Tail, Usage, bytes_of, text_of
+
+numbers = st.integers(0, 2**62)
+texts = st.binary(max_size=20).map(text_of)
+progresses = st.builds(
+    Progress,
+    st.builds(Usage, st.floats(0, 1e9), st.floats(0, 1e9), numbers, numbers),
+    st.none() | st.builds(Tail, numbers, texts),
+    st.none(),
+    st.none() | st.dictionaries(texts, st.builds(Chirp, texts, st.booleans()), max_size=3),
+    st.none()
+    | st.builds(Outcome, texts, numbers, texts, st.floats(0, 1e9), st.none() | st.builds(Blob, numbers, numbers)),
+)
+reports = st.builds(
+    Report, st.just(NODE), numbers, st.dictionaries(texts, progresses, max_size=3), texts, st.booleans()
+)
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["usage", "size", "x"]), inner, max_size=3)
+    ),
+)
+
+
+def sealed(body):
+    return b"condor-hooks 1 %d %08x\n" % (len(body), zlib.crc32(body)) + body
+
+
+@given(reports)
+def test_a_report_reads_back_as_written(report):
+    assert codec.unseal(Report, codec.seal(report)) == report
+
+
+@given(reports, st.data())
+def test_a_truncated_file_is_damaged(report, data):
+    whole = codec.seal(report)
+    with pytest.raises(Damaged):
+        codec.unseal(Report, whole[: data.draw(st.integers(0, len(whole) - 1))])
+
+
+@given(reports, st.data())
+def test_a_file_with_any_byte_changed_is_refused(report, data):
+    whole = bytearray(codec.seal(report))
+    whole[data.draw(st.integers(0, len(whole) - 1))] ^= data.draw(st.integers(1, 255))
+    with pytest.raises(Refused):
+        codec.unseal(Report, bytes(whole))
+
+
+@given(reports, st.sampled_from(Report._fields), json_values)
+def test_any_value_in_any_field_is_refused_or_has_the_declared_type(report, field, value):
+    body = json.dumps({**json.loads(codec.dumps(report)), field: value}).encode()
+    with contextlib.suppress(Refused):
+        read = codec.unseal(Report, sealed(body))
+        assert type(getattr(read, field)) is type(getattr(report, field))
+        assert all(type(progress) is Progress for progress in read.attempts.values())
+
+
+@given(st.binary())
+def test_arbitrary_bytes_are_refused(body):
+    with pytest.raises(Refused):
+        codec.unseal(Report, sealed(body))
+
+
+@pytest.mark.parametrize("value", ["-1", "NaN", "Infinity", "1e300", "true", '"1"', "9" * 5000])
+def test_impossible_numbers_are_refused(value):
+    with pytest.raises(Refused):
+        codec.loads(Usage, b'{"user_cpu": %s}' % value.encode())
+
+
+def test_a_field_that_an_older_writer_lacks_gets_its_default():
+    assert codec.loads(Outcome, b'{"kind": "exited"}') == Outcome("exited", 0, "", 0.0, None)
+
+
+@given(st.binary())
+def test_any_file_name_survives_as_text(name):
+    assert bytes_of(codec.loads(Outcome, codec.dumps(Outcome(text_of(name)))).kind) == name
+
+
+@pytest.mark.parametrize(
+    "name", ["0123abcd.cn1.1.partial", "0123abcd...1", "0123abcd.a b.1", "0123abcd.cn1.1\n", "x.cn1.1"]
+)
+def test_only_well_formed_names_are_reports(name):
+    assert layout.parse_report_name("0123abcd.cn1.17") == (("0123abcd", "cn1"), 17)
+    assert layout.parse_report_name(name) is None

@@ -1,0 +1,27 @@
+"""The shape of the package."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import condor_hooks
+
+PACKAGE = Path(condor_hooks.__file__).parent
+MAY_IMPORT = {
+    "rendezvous": set(),
+    "node": {"rendezvous"},
+    "batch": set(),
+    "condor": {"rendezvous"},
+    "ssh": {"rendezvous"},
+    "provision": {"batch", "rendezvous", "ssh"},
+    "bridge": {"batch", "condor", "node", "provision", "rendezvous", "ssh"},
+}
+
+
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_imports_point_one_way(part):
+    nodes = [node for path in (PACKAGE / part).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert modules
+    assert {name.split(".")[1] for name in modules if name.startswith("condor_hooks.")} <= {part, *MAY_IMPORT[part]}

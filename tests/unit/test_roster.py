@@ -1,0 +1,109 @@
+import pytest
+from samples import NODE, Clock, bridge
+
+from condor_hooks import Error
+from condor_hooks.bridge.roster import Lost, Roster
+from condor_hooks.bridge.state import State
+from condor_hooks.bridge.uids import Uids
+from condor_hooks.provision.allocation import Allocation
+from condor_hooks.rendezvous.layout import NodeId
+from condor_hooks.rendezvous.messages import Blob, Order, Orders, Outcome, Progress, Report
+
+CN1, CN2 = NodeId("0123abcd", "cn1"), NodeId("0123abcd", "cn2")
+UID, ATTEMPT, INPUT = 1900000000, "a" * 24, Blob(1024, 7)
+DONE = Report(NODE, 0, {ATTEMPT: Progress(outcome=Outcome("exited", output=INPUT))})
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def start(tmp_path, clock):
+    def start(run):
+        settings = bridge({"CONDOR_HOOKS_STATE_DIR": "/nonexistent"})
+        state = State(tmp_path / "state")
+        return Roster(settings, settings.hpc_sites["MN"], state, Uids(settings.job_uids), run, clock)
+
+    return start
+
+
+@pytest.fixture
+def roster(start):
+    roster = start(1)
+    roster.allocations[CN1.allocation] = Allocation(2, 0.0, "1")
+    roster.hear(CN1, Report(NODE, 0, {}))
+    roster.begin(str(CN1), UID, ATTEMPT, "ap#1.0#0")
+    roster.announce(UID, ATTEMPT, 0, INPUT)
+    return roster
+
+
+def test_a_restart_keeps_everything_and_its_orders_are_newer(roster, start):
+    (before,) = roster.take_orders()[0]
+    again = start(2)
+    ((after, orders),) = again.take_orders()[0].items()
+    assert orders == Orders({ATTEMPT: Order(INPUT)})
+    assert int(after.rpartition("/")[2]) > int(before.rpartition("/")[2])
+    assert again.slots("") == roster.slots("")
+
+
+def test_a_result_outlives_a_restart_and_its_node(roster, start):
+    roster.hear(CN1, DONE)
+    roster.evict(CN1.allocation, "ended")
+    again = start(2)
+    assert again.find(UID, ATTEMPT)[1].progress.outcome.output == INPUT
+    assert not again.release(CN1.allocation)
+
+
+def test_a_result_from_a_node_that_was_given_up_is_discarded(roster):
+    roster.age(301)
+    roster.hear(CN1, DONE)
+    with pytest.raises(Lost, match="silent"):
+        roster.find(UID, ATTEMPT)
+    assert [orders.leave for orders in roster.take_orders()[0].values()] == [True]
+
+
+def test_a_result_counts_only_from_the_attempts_own_node(roster):
+    roster.hear(CN2, DONE)
+    assert roster.find(UID, ATTEMPT)[1].progress.outcome is None
+
+
+def test_time_without_a_link_is_not_silence_until_the_lease_is_over(roster, clock):
+    clock.now += 3800
+    roster.age(0)
+    assert len(roster.slots("")) == 1
+    clock.now += 200
+    roster.age(0)
+    assert roster.slots("") == []
+
+
+def test_orders_are_written_again_only_if_the_node_has_missed_them(roster, clock):
+    (name,) = roster.take_orders()[0]
+    clock.now += 30
+    roster.hear(CN1, Report(NODE, int(name.rpartition("/")[2]), {ATTEMPT: Progress()}))
+    assert roster.take_orders() == ({}, [])
+    roster.hear(CN1, Report(NODE, 0, {}))
+    assert len(roster.take_orders()[0]) == 1
+
+
+def test_an_attempt_without_a_hook_is_dropped_with_its_files(roster):
+    roster.call_hooks()
+    orders, litter = roster.take_orders()
+    assert ([*orders.values()], litter) == ([Orders({})], [CN1.input(ATTEMPT), CN1.output(ATTEMPT)])
+
+
+def test_blocks_of_uids_never_overlap_and_a_freed_one_rests():
+    uids = Uids(range(1000, 1010))
+    assert [uids.take(4, "a"), uids.take(2, "b")] == [1000, 1004]
+    uids.give_back(1000, 4)
+    assert [uids.take(3, "c"), uids.take(3, "d")] == [1006, 1000]
+    with pytest.raises(Error, match="JOB_UIDS has no room"):
+        uids.take(2, "e")
+
+
+def test_state_of_a_later_format_is_refused_and_left_alone(tmp_path):
+    State(tmp_path / "state").execute("PRAGMA user_version = 2")
+    for _ in range(2):
+        with pytest.raises(Error, match="has format 2"):
+            State(tmp_path / "state")
