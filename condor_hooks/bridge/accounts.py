@@ -11,11 +11,11 @@ from condor_hooks.bridge.settings import PREFIX, Bridge, site_prefix
 
 
 def check(bridge: Bridge) -> pwd.struct_passwd:
-    """Return the bridge's account, or raise an Error with one line for each knob that is wrong."""
+    """Return HTCondor's account, or raise an Error with one line for each knob that is wrong."""
     try:
-        account = pwd.getpwnam(bridge.bridge_user)
-    except KeyError:
-        raise Error(f"{PREFIX}BRIDGE_USER = {bridge.bridge_user!r}: expected an account that exists") from None
+        account = pwd.getpwuid(int(bridge.condor_ids.split(".")[0])) if bridge.condor_ids else pwd.getpwnam("condor")
+    except (KeyError, ValueError):
+        raise Error("HTCondor's user, which is condor unless CONDOR_IDS is set, needs an account for ssh") from None
     problems = []
     uids = bridge.job_uids
     taken = [user.pw_name for user in (account, *pwd.getpwall()) if user.pw_uid in uids or user.pw_gid in uids]

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import pwd
+import shutil
 import signal
 import sys
 import time
@@ -29,6 +30,7 @@ from condor_hooks.rendezvous.files import publish
 
 log = logging.getLogger(__name__)
 LOG_KNOB = "CONDOR_HOOKS_BRIDGE_LOG"
+_RESERVE = 256 << 20
 _STEP = 0.2
 _HOOK_CHECK_INTERVAL = 5.0
 
@@ -113,23 +115,31 @@ class _Daemon:
             self._step()
 
     def _step(self) -> None:
+        try:
+            self._do_chores()
+        except OSError as error:  # such as a full disk, which the jobs that end will relieve
+            log.error("ERROR: %s", error)
+            time.sleep(2)
+        time.sleep(_STEP)
+
+    def _do_chores(self) -> None:
         now = time.monotonic()
         if now >= self._next_hook_check:
             for station in self._stations.values():
                 station.roster.call_hooks()
-            self._write_statistics(self._bridge.daemon_dir / "statistics.json")
             self._next_hook_check = _after(now, _HOOK_CHECK_INTERVAL)
+            self._write_statistics(self._bridge.daemon_dir / "statistics.json")
         if now >= self._next_publication:
             now = time.monotonic()
             self._publish()
             self._next_publication = _after(now, 0)
-        time.sleep(_STEP)
 
     def _publish(self) -> None:
         slots = SlotList([])
+        cramped = "the bridge's disk is full" if shutil.disk_usage(self._bridge.daemon_dir).free < _RESERVE else ""
         for station in self._stations.values():
             station.roster.age(station.exchange.take_listened())
-            slots.slots.extend(station.roster.slots(station.exchange.problem))
+            slots.slots.extend(station.roster.slots(station.exchange.problem or cramped))
         if slots != self._published:
             publish(str(self._bridge.slot_list), [codec.seal(slots)])
             self._published = slots
@@ -147,9 +157,8 @@ class _Daemon:
         try:
             new = settings.load(config.read())
             accounts.check(new)
-            for name in ("state_dir", "bridge_user"):
-                if getattr(new, name) != getattr(self._bridge, name):
-                    raise Error(f"{settings.PREFIX}{name.upper()} changes only at condor_restart")
+            if new.state_dir != self._bridge.state_dir:
+                raise Error(f"{settings.PREFIX}STATE_DIR changes only at condor_restart")
         except Error as error:
             log.error("ERROR: the new configuration is refused, and the old one stays:\n%s", error)
             return False

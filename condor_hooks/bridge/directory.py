@@ -7,14 +7,14 @@ import errno
 import itertools
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import BinaryIO, Protocol
 
 from condor_hooks.rendezvous.archive import CHUNK
 from condor_hooks.rendezvous.layout import PARTIAL
 from condor_hooks.ssh import LinkDown
 
-_DEAD_MOUNT = (errno.ENOTCONN, errno.ESTALE, errno.ECONNABORTED, errno.EIO)
+_DEAD_MOUNT = (errno.ENOTCONN, errno.ESTALE, errno.ECONNABORTED)
 
 
 class Directory(Protocol):
@@ -95,7 +95,8 @@ class MountedDirectory:
         confirmed(offset)
 
     def download(self, name: str, offset: int, size: int, deliver: Callable[[bytes], None]) -> None:
-        with self._open(name, os.O_RDONLY) as source:
+        # sshfs says EIO for a lost connection, and when writing also for a full disk.
+        with self._open(name, os.O_RDONLY, (*_DEAD_MOUNT, errno.EIO)) as source:
             source.seek(offset)
             while size:
                 data = source.read(min(size, CHUNK))
@@ -105,9 +106,9 @@ class MountedDirectory:
                 size -= len(data)
 
     @contextlib.contextmanager
-    def _open(self, name: str, flags: int) -> Iterator[BinaryIO]:
+    def _open(self, name: str, flags: int, dead: Container[int] = _DEAD_MOUNT) -> Iterator[BinaryIO]:
         folder, base = os.path.split(name)
-        with self._folder(folder) as parent:
+        with self._folder(folder, dead) as parent:
             descriptor = os.open(base, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=parent)
             with open(descriptor, "wb" if flags & os.O_WRONLY else "rb") as file:
                 if not stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -115,7 +116,7 @@ class MountedDirectory:
                 yield file
 
     @contextlib.contextmanager
-    def _folder(self, folder: str) -> Iterator[int]:
+    def _folder(self, folder: str, dead: Container[int] = _DEAD_MOUNT) -> Iterator[int]:
         self.operations += 1
         with contextlib.ExitStack() as opened:
 
@@ -133,6 +134,6 @@ class MountedDirectory:
                     descriptor = enter(part, os.O_NOFOLLOW, descriptor)
                 yield descriptor
             except OSError as error:
-                if error.errno in _DEAD_MOUNT:
+                if error.errno in dead:
                     raise LinkDown(f"{self._mount} failed: {error.strerror}") from None
                 raise

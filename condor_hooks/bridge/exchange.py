@@ -68,7 +68,8 @@ class Exchange:
             self._read_reports()
             self._probe()
         except (LinkDown, OSError) as error:
-            if str(error) != self._failure and not isinstance(error, FileNotFoundError):
+            # At the first start, the provisioner has yet to make the folder.
+            if str(error) != self._failure and (self.ticks or not isinstance(error, FileNotFoundError)):
                 log.warning("%s: cannot reach the rendezvous directory: %s", self._site.id, error)
             self._failure = str(error)
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass, field
 
-from condor_hooks.rendezvous.messages import EXITED, RETRY, SIGNALLED, Outcome
+from condor_hooks.rendezvous.messages import EXITED, RETRY, SIGNALLED, STOPPED, Outcome
 
 QUICK = 60.0  # a job that runs for longer has shown that it can start
 _REMEMBERED = 10000
@@ -37,9 +37,9 @@ class Health:
         if ran and (outcome.code == 0 or outcome.seconds > QUICK):
             self.worked(node, job)
             self.forget(node)
-        elif ran or outcome.kind == RETRY:
+        elif outcome.kind != STOPPED:
             streak = self._streaks.setdefault(node, _Streak())
-            streak.clusters.append(_cluster(job) if ran else None)
+            streak.clusters.append(None if outcome.kind == RETRY else _cluster(job))
             streak.last = outcome.reason or f"{outcome.kind} with {outcome.code}, though such jobs work elsewhere"
             blamed = sum(
                 cluster is None or bool(self._worked_on.get(cluster, set()) - {node}) for cluster in streak.clusters

@@ -29,7 +29,7 @@ from condor_hooks.rendezvous.messages import KINDS, RETRY, Blob, Order, Orders, 
 
 log = logging.getLogger(__name__)
 F = TypeVar("F", bound=Callable[..., Any])
-_LINGER = 5.0  # after its last result is fetched, a lost node's slot stays for the starter to finish
+_LINGER = 5.0  # after its last attempt, a lost node's slot stays for the starters to finish
 
 
 class Lost(Error):
@@ -255,7 +255,7 @@ class Roster:
         now, slots = self._clock(), []
         for name, node in self._nodes.items():
             record = node.record
-            if record.lost and any(attempt.record.final for attempt in node.attempts.values()):
+            if record.lost and node.attempts:
                 node.slot_until = now + _LINGER
             if record.lost and now >= node.slot_until:
                 continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from condor_hooks.rendezvous.messages import AgentSettings, Policy
 
 PREFIX = "CONDOR_HOOKS_"
 MAX_CPUS = 4096
+_MAX_STARTER_UPDATES = 15000
 # condor_master's own knobs for the two daemons.
 _MASTER_KNOBS = [
     PREFIX + daemon + ending for daemon in ("BRIDGE", "SLOTS") for ending in ("", "_ARGS", "_ENVIRONMENT", "_LOG")
@@ -45,7 +47,7 @@ class Site:
     login_hosts: tuple[str, ...] = knob(
         list_of(_HOST, "a list of [user@]host[:port]", least=1), None, "The login hosts, tried in turn."
     )
-    ssh_key: str = knob(PATH, "", "The private key, which only the bridge's user may read.")
+    ssh_key: str = knob(PATH, "", "The private key, which only HTCondor's user may read.")
     ssh_known_hosts: str = knob(PATH, "", "The login hosts' keys. A host with an unknown key is refused.")
     ssh_options: tuple[str, ...] = knob(WORDS, "", "More options for ssh, such as -F FILE or -J HOST.")
     link_timeout: float = knob(
@@ -75,10 +77,11 @@ class Site:
     heartbeat_interval: float = knob(
         duration(0.1), "20s", "How often a node reports, with its jobs' usage and the ends of their output."
     )
+    usage_interval: float = knob(duration(1), "5m", "How often a starter passes its job's usage on to the schedd.")
     heartbeat_timeout: float = knob(
         duration(1), "5m", "A node that is silent for this long while the link works is lost, and its jobs rerun."
     )
-    lease: float = knob(duration(1), "1h", "A node that hears nothing from the bridge for this long stops.")
+    lease: float = knob(duration(1), "2h", "A node that hears nothing from the bridge for this long stops.")
     max_node_failures: int = knob(count(1, 10**6), "8", "A node that fails this many jobs in a row rests.")
     node_rest: float = knob(duration(1), "30m", "How long it rests. One more failure then rests it again.")
 
@@ -122,6 +125,11 @@ class Site:
     max_report_size: int = knob(size("MB"), "16MB", "The largest report from a node that is read.")
 
     @property
+    def starter_updates(self) -> int:
+        """The most in one job's life. Each costs the starter a file descriptor, which it never closes."""
+        return int(self.lifetime / self.usage_interval)
+
+    @property
     def agent_settings(self) -> AgentSettings:
         return AgentSettings(self.heartbeat_interval, self.lease, self.scratch, self.container_runtime)
 
@@ -144,6 +152,7 @@ class Site:
 class Bridge:
     hpc_sites: Mapping[str, Site]
     thread_variables: tuple[str, ...]
+    condor_ids: str
 
     sites: tuple[str, ...] = knob(
         list_of(matching(r"[A-Za-z]\w{0,23}", ""), "a list of short names of letters, digits and _"),
@@ -155,9 +164,6 @@ class Bridge:
         matching(r"(\w[\w.-]{0,99})?", "a name of letters, digits, _, . and -"),
         "",
         "What sets this bridge's files and allocations apart from another's. If empty, the host's full name.",
-    )
-    bridge_user: str = knob(
-        matching(r"\w[\w.-]*", "an account's name"), "condor", "The account that holds the SSH keys."
     )
     job_uids: range = knob(
         Kind("a range FIRST-LAST, from 1000 up", _uid_range),
@@ -214,6 +220,7 @@ def load(config: Mapping[str, str]) -> Bridge:
     bridge = Bridge(
         hpc_sites={site: Site(id=site, **sites[site]) for site in ids},
         thread_variables=tuple(re.findall(r"\w+", config.get("STARTER_NUM_THREADS_ENV_VARS", ""))),
+        condor_ids=config.get("CONDOR_IDS") or os.environ.get("CONDOR_IDS", ""),
         **values,
     )
     problems = [problem for site in bridge.hpc_sites.values() for problem in _contradictions(site)]
@@ -235,6 +242,11 @@ def _contradictions(site: Site) -> list[str]:
         if seconds < 3 * site.heartbeat_interval:
             least = f"{3 * site.heartbeat_interval:g} s"
             problems.append(f"{prefix}{name} = {seconds:g}: expected at least three heartbeat intervals, {least}")
+    if site.starter_updates > _MAX_STARTER_UPDATES:
+        least = f"{site.lifetime / _MAX_STARTER_UPDATES:.0f} s"
+        problems.append(
+            f"{prefix}USAGE_INTERVAL = {site.usage_interval:g}: expected at least {least} for this LIFETIME"
+        )
     if site.token_directory and not site.collector:
         problems.append(f"{prefix}TOKEN_DIRECTORY = {site.token_directory!r}: expected {prefix}COLLECTOR with it")
     return problems

@@ -191,12 +191,11 @@ class Agent:
 
     def _report(self) -> None:
         self._next_report = time.monotonic() + self._place.settings.heartbeat_interval
-        full = free_bytes(self._place.scratch) < _MIN_SCRATCH
         report = Report(
             self._description,
             self._orders_seen,
             {name: attempt.progress for name, attempt in self._attempts.items()},
-            problem=self._leaving or ("the node's scratch space is full" if full else ""),
+            problem=self._leaving or self._problem(),
             leaving=bool(self._leaving),
         )
         self._serial += 1
@@ -214,6 +213,13 @@ class Agent:
             except OSError as error:
                 log.warning("cannot remove a report: %s", error)
         self._last_report = path
+
+    def _problem(self) -> str:
+        if free_bytes(self._place.scratch) < _MIN_SCRATCH:
+            return "the node's scratch space is full"
+        if not os.access(os.path.join(self._place.tools.bin, "condor_chirp"), os.X_OK):
+            return "programs cannot run from the node's scratch space: set SCRATCH to a folder without noexec"
+        return ""
 
     def _leave(self) -> None:
         self._leaving = self._leaving or "the agent failed"

@@ -9,13 +9,13 @@ import signal
 import subprocess
 from typing import IO, Any, Dict, List, NamedTuple, Optional, Tuple
 
-from condor_hooks.node import JobFault, NodeFault
+from condor_hooks.node import JobFault, NodeFault, blame
 from condor_hooks.node.sandbox import Sandbox, native
+from condor_hooks.node.starter import Starter
 from condor_hooks.rendezvous.messages import EXITED, SIGNALLED, Job
 
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _SETUP_TIMEOUT = 300
-_NODE_ERRORS = (errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE)
 
 
 class Tools(NamedTuple):
@@ -35,7 +35,9 @@ class Launch:
 
     def __init__(self, job: Job, sandbox: Sandbox, tools: Tools) -> None:
         self._job, self._sandbox, self._tools = job, sandbox, tools
-        self._result_ad = os.path.join(sandbox.home, "result.ad")
+        self._starter = (
+            Starter(native(job.policy.starter), sandbox.home, sandbox.scratch) if job.policy.starter else None
+        )
         command = Command([sandbox.expand(job.executable), *map(native, job.arguments)], self._environment())
         image = job.image or job.policy.default_image
         if image:
@@ -44,40 +46,31 @@ class Launch:
         with contextlib.ExitStack() as files:
             mode = "ab" if job.append else "wb"
             outputs = {name: files.enter_context(self._open_stream(name, mode)) for name in {job.stdout, job.stderr}}
-            streams = [
-                files.enter_context(self._open_stream(job.stdin, "rb")),
-                outputs[job.stdout],
-                outputs[job.stderr],
-            ]
-            if job.policy.starter:
-                self._check_executable()
-                self._process = self._spawn(self._under_starter(command), [subprocess.DEVNULL] * 3)
+            stdin = files.enter_context(self._open_stream(job.stdin, "rb"))
+            if self._starter is None:
+                self._process = self._spawn(command, [stdin, outputs[job.stdout], outputs[job.stderr]])
             else:
-                self._process = self._spawn(command, streams)
+                self._process = self._spawn(self._under_starter(self._starter, command), [subprocess.DEVNULL] * 3)
         self.pid = self._process.pid
 
     def stop(self) -> None:
         """Deliver the job's kill signal. A starter passes its own SIGTERM on as that signal."""
-        wanted = signal.SIGTERM if self._job.policy.starter else self._kill_signal()
+        wanted = signal.SIGTERM if self._starter else self._kill_signal()
         with contextlib.suppress(OSError):
             os.kill(self.pid, wanted)
 
     def ending(self, status: int) -> Tuple[str, int]:
         """How the job ended, given the wait status of the process that was started."""
-        if not self._job.policy.starter:
+        if self._starter is None:
             return (SIGNALLED, os.WTERMSIG(status)) if os.WIFSIGNALED(status) else (EXITED, os.WEXITSTATUS(status))
-        text = ""
-        with contextlib.suppress(OSError), open(self._result_ad, encoding="latin-1") as ad:
-            text = ad.read()
-        by_signal = re.search(r"^ExitBySignal = true$", text, re.MULTILINE)
-        code = re.search(r"^%s = (\d+)$" % ("ExitSignal" if by_signal else "ExitCode"), text, re.MULTILINE)
-        if code is None:
-            raise NodeFault("%s ended with status %d and no result" % (self._job.policy.starter, status))
-        return SIGNALLED if by_signal else EXITED, int(code.group(1))
+        number = self._starter.exec_errno()
+        if number is not None:
+            raise self._cannot_execute(number)
+        return self._starter.ending(status)
 
-    def _kill_signal(self) -> int:
+    def _kill_signal(self) -> signal.Signals:
         name = self._job.kill_signal.upper()
-        return int(name) if name.isdigit() else getattr(signal.Signals, name, signal.SIGTERM)
+        return next((known for known in signal.Signals if name in (known.name, str(known.value))), signal.SIGTERM)
 
     def _environment(self) -> Dict[str, str]:
         environment = {native(name): self._sandbox.expand(value) for name, value in self._job.environment.items()}
@@ -127,36 +120,11 @@ class Launch:
             raise fault("Cannot start a container from %s: %s" % (image, complaint))
         return Command(prefix + command.argv, outside)
 
-    def _under_starter(self, command: Command) -> Command:
-        job, home = self._job, self._sandbox.home
-        attributes = {
-            "Cmd": command.argv[0],
-            "Arguments": _join(command.argv[1:]),
-            "Environment": _join(["%s=%s" % pair for pair in command.environment.items()]),
-            "Iwd": self._sandbox.scratch,
-            "In": self._stream_path(job.stdin),
-            "Out": self._stream_path(job.stdout),
-            "Err": self._stream_path(job.stderr),
-            "KillSig": signal.Signals(self._kill_signal()).name,
-            "WhenToTransferOutput": "ON_EXIT_OR_EVICT" if job.append else "ON_EXIT",
-        }
-        lines = ['%s = "%s"\n' % (name, value.replace('"', '\\"')) for name, value in attributes.items()]
-        job_ad = os.path.join(home, "job.ad")
-        with open(job_ad, "wb") as ad:
-            ad.write(os.fsencode("".join(lines)) + b"JobUniverse = 5\nTransferExecutable = false\n")
-        knobs = {"LOG": home, "EXECUTE": self._sandbox.scratch, "USE_PROCD": "false", "USE_SHARED_PORT": "false"}
-        environment = {**os.environ, "CONDOR_CONFIG": "ONLY_ENV"}
-        environment.update(("_condor_" + name, value) for name, value in knobs.items())
-        options = ["-f", "-gridshell", "-job-input-ad", job_ad, "-job-output-ad", self._result_ad]
-        return Command([native(job.policy.starter), *options], environment)
-
-    def _check_executable(self) -> None:
-        """A starter that cannot start the job leaves no result, which would be taken for the node's fault."""
-        if not os.access(self._program, os.X_OK) or self._missing_interpreter():
-            raise self._cannot_execute(errno.EACCES if self._not_executable() else errno.ENOENT)
-
-    def _not_executable(self) -> bool:
-        return os.path.exists(self._program) and not os.access(self._program, os.X_OK)
+    def _under_starter(self, starter: Starter, command: Command) -> Command:
+        streams = {"In": self._job.stdin, "Out": self._job.stdout, "Err": self._job.stderr}
+        attributes = {attribute: self._stream_path(name) for attribute, name in streams.items()}
+        attributes["KillSig"] = self._kill_signal().name
+        return Command(*starter.prepare(command.argv, command.environment, attributes, self._job.append))
 
     def _stream_path(self, name: str) -> str:
         return self._sandbox.path(name) if name else os.devnull
@@ -165,8 +133,7 @@ class Launch:
         try:
             return open(self._stream_path(name), mode)
         except OSError as error:
-            fault = NodeFault if error.errno in _NODE_ERRORS else JobFault
-            raise fault("Failed to open a standard stream: %s" % error) from None
+            raise blame(error)("Failed to open a standard stream: %s" % error) from None
 
     def _spawn(self, command: Command, streams: List[Any]) -> "subprocess.Popen[bytes]":
         _, ceiling = resource.getrlimit(resource.RLIMIT_CORE)
@@ -187,7 +154,7 @@ class Launch:
         except ValueError as error:
             raise JobFault("Failed to execute '%s': %s" % (self._program, error)) from None
         except OSError as error:
-            if error.errno in _NODE_ERRORS or command.argv[0] != self._program:
+            if blame(error) is NodeFault or command.argv[0] != self._program:
                 raise NodeFault("Cannot start %s: %s" % (command.argv[0], error.strerror)) from None
             raise self._cannot_execute(error.errno or 0) from None
 
@@ -222,8 +189,3 @@ class Launch:
             raise fault("Cannot start %s: %s" % (command.argv[0], error)) from None
         said = done.stderr.decode("utf-8", "replace").strip()[-300:]
         return done.returncode, done.stdout, said or "exit status %d" % done.returncode
-
-
-def _join(words: List[str]) -> str:
-    """HTCondor's second syntax for arguments and environments."""
-    return " ".join("'%s'" % word.replace("'", "''") for word in words)

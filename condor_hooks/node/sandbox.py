@@ -8,13 +8,14 @@ import stat
 import time
 from typing import Callable, Dict, Iterator, List, Optional, Set, Tuple
 
-from condor_hooks.node import JobFault
+from condor_hooks.node import JobFault, blame
 from condor_hooks.rendezvous import Refused, archive, codec
 from condor_hooks.rendezvous.archive import Archive, Member
 from condor_hooks.rendezvous.files import discard, publish
 from condor_hooks.rendezvous.messages import RESERVED, SCRATCH, Blob, Changes, Job, Tail, bytes_of, text_of
 
 ADS = (".job.ad", ".machine.ad")
+_HUGE = 1 << 60  # a sparse file can be larger than a message can say
 CHIRP_CONFIG = ".chirp.config"
 
 
@@ -69,11 +70,11 @@ class Sandbox:
                 for name in names:
                     with contextlib.suppress(OSError):
                         total += os.lstat(os.path.join(parent, name)).st_size
-        return (total + 1023) // 1024
+        return min(total + 1023, _HUGE) // 1024
 
     def size(self, name: str) -> int:
         try:
-            return os.stat(self.path(name)).st_size if name else 0
+            return min(os.stat(self.path(name)).st_size, _HUGE) if name else 0
         except OSError:
             return 0
 
@@ -98,7 +99,7 @@ class Sandbox:
             removed = [text_of(os.fsencode(name)) for name in wanted if not self._exists(name)]
             members = list(itertools.islice(self._members(wanted), job.policy.max_files + 1))
         except (OSError, Refused) as error:
-            raise JobFault("Cannot read the job's output: %s" % error) from None
+            raise blame(error)("Cannot read the job's output: %s" % error) from None
         if len(members) > job.policy.max_files:
             raise JobFault("The output has more than the site's limit of %d files" % job.policy.max_files)
         result = Archive(codec.seal(Changes(removed)), members)

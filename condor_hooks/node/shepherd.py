@@ -46,7 +46,7 @@ class Shepherd:
         self._place, self._attempt, self._order, self._agent = place, attempt, order, agent
         self._sandbox = Sandbox(os.path.join(place.scratch, attempt))
         self._progress = Progress()
-        self._memory_kb = 0
+        self._memory_kb = self._disk_kb = 0
         self._credentials_serial = 0
         self._scratch_was_full = False
         self._signals: Dict[int, float] = {}
@@ -63,7 +63,7 @@ class Shepherd:
             try:
                 outcome = self._run()
             except Failure as failure:
-                outcome = Outcome(failure.kind, reason=str(failure)[:1000])
+                outcome = Outcome(NodeFault.kind if self._was_cramped() else failure.kind, reason=str(failure)[:1000])
             except OSError as error:
                 outcome = Outcome(NodeFault.kind, reason=str(error)[:1000])
             self._wait_out_ending()
@@ -76,6 +76,7 @@ class Shepherd:
 
     def _run(self) -> Outcome:
         job = self._receive(self._place.node.input(self._attempt), self._order.input, self._sandbox.unpack)
+        self._disk_kb = job.disk_kb
         if self._order.stop:
             return Outcome(STOPPED)
         chirp = ChirpServer(job.policy.chirp_attributes)
@@ -92,13 +93,18 @@ class Shepherd:
             used = resource.getrusage(resource.RUSAGE_CHILDREN)
             usage = Usage(used.ru_utime, used.ru_stime, used.ru_maxrss, self._progress.usage.disk_kb)
             self._progress = self._progress._replace(usage=usage, stdout=None, stderr=None)
-        if self._scratch_was_full and usage.disk_kb <= job.disk_kb:
+        if self._was_cramped():
             # Whatever its exit code says, the job may have lost writes, and through no fault of its own.
             raise NodeFault("The node's scratch space filled up while the job ran")
         if self._order.stop:
             return Outcome(STOPPED, output=self._deliver(job) if job.output_on_stop else None)
         kind, code = launch.ending(status)
         return Outcome(kind, code, seconds=seconds, output=self._deliver(job))
+
+    def _was_cramped(self) -> bool:
+        """Whether the scratch space has been full, and not because this job took more than its share."""
+        self._scratch_was_full |= free_bytes(self._place.scratch) < FULL
+        return self._scratch_was_full and self._progress.usage.disk_kb <= self._disk_kb
 
     def _watch(self, job: Job, launch: Launch, chirp: ChirpServer) -> int:
         """Serve the running job until its main process ends, and return the wait status."""
@@ -134,7 +140,7 @@ class Shepherd:
                 )
 
     def _look(self, job: Job, chirp: ChirpServer) -> None:
-        self._scratch_was_full |= free_bytes(self._place.scratch) < FULL
+        self._was_cramped()
         tails = [self._tail(0, job.stdout, job), self._tail(1, job.stderr, job) if job.stderr != job.stdout else None]
         usage = Usage(disk_kb=max(self._sandbox.disk_kb(), self._progress.usage.disk_kb))
         self._progress = Progress(usage, tails[0], tails[1], dict(chirp.attributes) or None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import posixpath
 import re
@@ -20,6 +21,7 @@ from condor_hooks.ssh.link import Link
 
 log = logging.getLogger(__name__)
 _MAX_SUBMISSIONS = 20  # in one cycle
+_MAX_REMOVALS = 10
 _LONGEST_PAUSE = 3600
 
 
@@ -72,6 +74,7 @@ class Provisioner:
         self._allocations = allocations
         self._absent_since: dict[str, float] = {}
         self._running_since: dict[str, float] = {}
+        self._removals: dict[str, int] = {}
         self._failures = 0
         self._not_before = 0.0
         self._swept = False
@@ -91,12 +94,14 @@ class Provisioner:
     def cycle(self) -> None:
         if not self._swept:
             self._sweep()
+        elif not self._tenant.can_hear():  # as when a purge of the filesystem has taken the folder
+            with contextlib.suppress(Error):
+                self._make_folder(layout.REPORTS)
         listing = self._list()
         nodes = self._tenant.nodes()
         self._carry_out(decide(self._shape.wanted, self._held(listing, nodes), listing), listing, nodes)
         for name, allocation in [*self._allocations.items()]:
-            if allocation.ended and self._tenant.release(name):
-                self._command("rm", "-rf", "--", self._folder(name))
+            if allocation.ended and self._tenant.release(name) and self._remove_folder(name):
                 del self._allocations[name]
                 self._absent_since.pop(name, None)
                 self._running_since.pop(name, None)
@@ -106,7 +111,7 @@ class Provisioner:
         self._make_folder(layout.REPORTS)
         found = re.findall(r"^[0-9a-f]{8}$", self._command("ls", "-1", self._shape.directory), re.MULTILINE)
         for name in set(found) - set(self._allocations):
-            self._command("rm", "-rf", "--", self._folder(name))
+            self._remove_folder(name)
         self._swept = True
 
     def _list(self) -> dict[str, Listed]:
@@ -187,6 +192,17 @@ class Provisioner:
 
     def _make_folder(self, name: str) -> None:
         self._command("mkdir", "-p", "-m", "700", self._shape.directory, self._folder(name))
+
+    def _remove_folder(self, name: str) -> bool:
+        """Returns whether there is no point in trying again. An agent that is leaving may still write there."""
+        done = self._link.run(["rm", "-rf", "--", self._folder(name)])
+        tries = self._removals[name] = self._removals.get(name, 0) + 1
+        if done.returncode and tries < _MAX_REMOVALS:
+            return False
+        if done.returncode:
+            log.warning("%s: cannot remove %s: %r", self._shape.site, self._folder(name), done.stderr[-300:])
+        del self._removals[name]
+        return True
 
     def _command(self, *argv: str) -> str:
         done = self._link.run(argv)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # A default sshd allows ten sessions on a link. The rest are left to SFTP.
 _MAX_COMMANDS = 3
 # A few failed logins get the bridge's address blocked.
-_AFTER_REFUSAL = 3600
+_AFTER_REFUSAL = 1800
 
 
 @dataclass
@@ -49,6 +49,7 @@ class Link:
         self._master: subprocess.Popen[bytes] | None = None
         self._commands = threading.BoundedSemaphore(_MAX_COMMANDS)
         self._closed = False
+        self._since = 0.0
 
     @property
     def timeout(self) -> float:
@@ -67,6 +68,7 @@ class Link:
                     timeout=timeout,
                 )
             except subprocess.TimeoutExpired:
+                self.give_up()
                 raise LinkDown(f"{argv[0]} did not finish in {timeout:g} s") from None
         if done.returncode == 255 or done.returncode < 0:
             raise LinkDown(f"the link was lost during {argv[0]}")
@@ -80,6 +82,13 @@ class Link:
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
             ends = theirs.fileno()
             return subprocess.Popen(argv, stdin=ends, stdout=ends, stderr=subprocess.DEVNULL), ours
+
+    def give_up(self) -> None:
+        """Leave a host whose sshd answers but whose filesystem or batch system hangs."""
+        with self._login.lock:
+            if self._connected() and time.monotonic() - self._since > self._login.timeout:
+                self._hang_up()
+                self._login.current = (self._login.current + 1) % len(self._login.hosts)
 
     def close(self) -> None:
         self._closed = True
@@ -111,11 +120,11 @@ class Link:
             complaint = self._try(host)
             if complaint is None:
                 log.info("%s: connected to %s", self.name, host)
-                login.failures = 0
+                login.failures, self._since = 0, time.monotonic()
                 return
             login.failure = f"ssh to {host} failed: {complaint}"
             if re.search(r"Permission denied \(|Too many authentication failures", complaint):
-                login.failure += "; the next try is in an hour, or at condor_reconfig"
+                login.failure += "; the next try is in 30 minutes, or at condor_reconfig"
                 login.not_before = time.monotonic() + _AFTER_REFUSAL
                 raise LinkDown(login.failure)
             login.current = (login.current + 1) % len(login.hosts)

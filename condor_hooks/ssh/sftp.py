@@ -110,7 +110,7 @@ class SftpDirectory:
                     asked.extend(self._ask(wire.CMD_READDIR, handle) for _ in range(4))
                 for _ in range(message.get_int()):
                     name, _ = message.get_binary().decode("utf-8", "surrogateescape"), message.get_binary()
-                    status = paramiko.SFTPAttributes._from_msg(message)  # type: ignore[attr-defined]
+                    status = _status(message)
                     entries[name] = status.st_size if stat.S_ISREG(status.st_mode or 0) else -1
         finally:
             self._let_go(handle)
@@ -178,6 +178,9 @@ class SftpDirectory:
         confirm(0)
 
     def download(self, name: str, offset: int, size: int, deliver: Callable[[bytes], None]) -> None:
+        # Opening a pipe would hang the server.
+        if not stat.S_ISREG(_status(self._answer(self._ask(wire.CMD_LSTAT, self._path(name)))).st_mode or 0):
+            raise OSError(errno.EINVAL, "not a plain file")
         handle = self._handle(self._open(name, wire.SFTP_FLAG_READ))
         end, asked_to = offset + size, offset
         flying: collections.deque[tuple[_Reply, int]] = collections.deque()
@@ -275,7 +278,13 @@ class SftpDirectory:
             if channel is not None:
                 channel.close()
             self.close()
+            if isinstance(error, socket.timeout):
+                self._link.give_up()
             raise LinkDown(f"SFTP failed: {str(error.__context__ or error) or 'the link was lost'}") from None
+
+
+def _status(message: paramiko.Message) -> Any:
+    return paramiko.SFTPAttributes._from_msg(message)  # type: ignore[attr-defined]
 
 
 def _batches(names: Sequence[str]) -> Iterator[Sequence[str]]:

@@ -83,5 +83,11 @@ def _install_product(bridge: Host) -> None:
 
 
 def _pool_is_ready(ap: Host) -> bool:
-    slots = ap.attempt("condor_status", "-constraint", "PartitionableSlot", "-af", "Name").stdout.split()
+    slots = ap.attempt(
+        "condor_status",
+        "-constraint",
+        "PartitionableSlot && (CondorHooksNode is undefined || CondorHooksReady)",
+        "-af",
+        "Name",
+    ).stdout.split()
     return len(slots) == 1 + len(NODES) and bool(ap.attempt("condor_status", "-schedd", "-af", "Name").stdout)

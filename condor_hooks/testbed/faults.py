@@ -121,7 +121,8 @@ class Faults:
     @contextlib.contextmanager
     def damaged_files(self, pattern: str, late: bool = False, most: int = 3) -> Iterator[list[str]]:
         """Truncate rendezvous files as they appear, or hide them until the end. Yields the names of those hit."""
-        root, hit = self._pool.login.path(RENDEZVOUS), []
+        root = self._pool.login.path(RENDEZVOUS)
+        hit: list[str] = []
         hidden = {}
 
         def strike() -> None:
@@ -150,7 +151,8 @@ class Faults:
         command = f"/usr/local/bin/python-skewed{hours:+}"
         script = (
             "#!/bin/sh\nexport LD_PRELOAD=$(echo /usr/lib/*/faketime/libfaketime.so.1)\n"
-            f'export FAKETIME={hours:+}h FAKETIME_DONT_FAKE_MONOTONIC=1 FAKETIME_DISABLE_SHM=1\nexec /usr/bin/python3 "$@"\n'
+            f"export FAKETIME={hours:+}h FAKETIME_DONT_FAKE_MONOTONIC=1 FAKETIME_DISABLE_SHM=1\n"
+            'exec /usr/bin/python3 "$@"\n'
         )
         for node in NODES:
             self._rig[node].write(command, script, 0o755)

@@ -68,6 +68,11 @@ class Cluster:
     def command(self, tool: str, *options: str) -> str:
         return self.ap.run(tool, self.id, *options, user=self.user)
 
+    def tail(self, *options: str) -> str | None:
+        """What condor_tail shows of the first job, or None while it cannot reach the starter."""
+        done = self.ap.attempt("timeout", "5", "condor_tail", *options, f"{self.id}.0", user=self.user)
+        return None if done.returncode else done.stdout
+
     def queued(self) -> list[Ad]:
         return _ads(self.command("condor_q", "-json"))
 
@@ -124,11 +129,8 @@ class Pool:
         said = self.ap.run("env", "-C", iwd, "condor_submit", "-terse", "-", user=user, stdin=description)
         return Cluster(self.ap, user, said.split(".")[0], iwd)
 
-    def slots(self, constraint: str = "PartitionableSlot && CondorHooksNode isnt undefined") -> list[Ad]:
+    def slots(self, constraint: str = "PartitionableSlot && CondorHooksReady isnt undefined") -> list[Ad]:
         return _ads(self.ap.run("condor_status", "-json", "-constraint", constraint))
-
-    def ready_slots(self) -> list[Ad]:
-        return [slot for slot in self.slots() if slot["CondorHooksReady"]]
 
     def allocations(self) -> list[str]:
         """The ids of the Slurm jobs that are pending or running."""
@@ -137,7 +139,7 @@ class Pool:
     def bridge_log(self) -> str:
         return self.bridge.path(BRIDGE_LOG).read_text(errors="replace")
 
-    def configure(self, knobs: str = "", **site_knobs: object) -> None:
+    def configure(self, knobs: str = "", /, **site_knobs: object) -> None:
         """Replace what was configured here before, and wait until the bridge daemon has taken it."""
         for name, value in site_knobs.items():
             knobs += f"\nCONDOR_HOOKS_SITE_DEMO_{name} = {value}"

@@ -27,6 +27,8 @@ UNSUPPORTED = {
     "checkpoint_exit_code = 85": "SuccessCheckpointExitCode",
     "success_exit_code = 3": "JobSuccessExitCode",
     "input = mark\nstream_input = true": "StreamIn",
+    "remote_initialdir = /tmp": "RemoteIwd",
+    '+TransferInputRemaps = "mark = /tmp/mark"': "TransferInputRemaps",
     "manifest = true": "ManifestDesired",
     "transfer_output_files = a, /etc/hostname": "TransferOutput",
     "transfer_output_files = a/../../b": "TransferOutput",
@@ -60,6 +62,7 @@ def test_what_cannot_be_carried_over_does_not_match_and_the_analysis_shows_the_c
 @pytest.mark.both_series
 def test_attributes_that_hide_from_start_still_run_nothing_on_the_bridge(idle):
     commands = [f"+{name} = {only_in_the_starter('mark')}" for name in ("PreCmd", "PostCmd", "ToolDaemonCmd")]
+    commands += [f"+TransferInputRemaps = {only_in_the_starter('mark = /tmp/ran-here')}"]
     commands += ["transfer_input_files = mark, id, awk, find, json.py, sitecustomize.py", '+HookKeyword = "MINE"']
     commands += ['environment = "PATH=.:/usr/bin:/bin ENV=mark PYTHONPATH=. PYTHONSTARTUP=json.py"']
     python = "open('/tmp/ran-here', 'w')"

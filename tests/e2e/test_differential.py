@@ -10,13 +10,17 @@ from condor_hooks.testbed.pool import HELD, ORDINARY, TERMINATED
 pytestmark = pytest.mark.both_series
 
 SHOW_ARGUMENTS = 'printf "[%s]\\n" "$@"'
-SHOW_TREE = "find . -mindepth 1 ! -name '.*' ! -name '_condor_*' -printf '%p %y %m\\n' | sort; cat $(find . -name '*.txt' | sort)"
+SHOW_TREE = (
+    "find . -mindepth 1 ! -name '.*' ! -name '_condor_*' -printf '%p %y %m\\n' | sort\n"
+    "cat $(find . -name '*.txt' | sort)"
+)
 TREE = {"data/a.txt": "a\n", "data/sub/b.txt": "b\n", "top.txt": "top\n"}
 MAKE_TREE = "mkdir -p res/sub res/empty; echo a >res/a; echo b >res/sub/b; echo top >top; echo other >other"
 ODD_NAMES = ["with space", "quo'te", 'dou"ble', "$HOME", "st*r", "-rf", "naïve-名前"]
 # These name the bridge's or the machine's processes, devices and tools.
 NOT_COMPARABLE = "_CONDOR_ANCESTOR|_CONDOR_BIN|_CONDOR_AssignedGPUs|_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|^PATH="
-SHOW_ENVIRONMENT = f"env | grep -Ev '{NOT_COMPARABLE}' | sort | sed -E \"s|$PWD|SCRATCH|; s/^(_CONDOR_SLOT=slot1_|HOME=|CONDOR_STARTER_PID=|_CONDOR_CHIRP_CONFIG=).*/\\1/\""
+ONLY_SET = "_CONDOR_SLOT=slot1_|HOME=|CONDOR_STARTER_PID=|_CONDOR_CHIRP_CONFIG="
+SHOW_ENVIRONMENT = f"env | grep -Ev '{NOT_COMPARABLE}' | sort | sed -E \"s|$PWD|SCRATCH|; s/^({ONLY_SET}).*/\\1/\""
 
 
 @dataclass
@@ -76,7 +80,8 @@ CASES = {
         expect={"out": 'Answer = 42\nOwner = "alice"\nCpus = 3'},
     ),
     "proxy": Case(
-        'echo "${X509_USER_PROXY#$PWD}"; stat -c %a "$X509_USER_PROXY"; openssl x509 -noout -issuer <"$X509_USER_PROXY"',
+        'echo "${X509_USER_PROXY#$PWD}"; stat -c %a "$X509_USER_PROXY"\n'
+        'openssl x509 -noout -issuer <"$X509_USER_PROXY"',
         "x509userproxy = ../proxy.pem",
         expect={"out": "/proxy.pem\n600\nissuer=CN=alice"},
     ),
@@ -133,7 +138,8 @@ CASES = {
         {name: name for name in ODD_NAMES},
     ),
     "new and changed files return, folders do not": Case(
-        f"{MAKE_TREE}; echo TOP >top.txt; rm a.txt; echo h >.hidden; ln -s top link; ln -s nowhere dangling; touch empty",
+        f"{MAKE_TREE}; echo TOP >top.txt; rm a.txt; echo h >.hidden\n"
+        "ln -s top link; ln -s nowhere dangling; touch empty",
         "transfer_input_files = top.txt, data/a.txt, data/sub/b.txt",
         TREE,
         {"top.txt": "TOP", "link": "top", ".hidden": "h"},

@@ -55,7 +55,9 @@ def outlast(pool, seconds):
 )
 def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(configure, idle, faults, fault):
     configure(HEARTBEAT_TIMEOUT="1h")  # so that only the news from Slurm or the agent can do it
-    jobs = [Gated(idle) for _ in range(3)]
+    # At a graceful eviction, the last would be held for want of its output.
+    at_eviction = "when_to_transfer_output = ON_EXIT_OR_EVICT\nshould_transfer_files = YES\ntransfer_output_files = x"
+    jobs = [Gated(idle), Gated(idle), Gated(idle, at_eviction, then="touch x")]
     assert [job.running() for job in jobs] == ["cn1"] * 3
     (slot,) = idle.slots('PartitionableSlot && CondorHooksNode == "cn1"')
     getattr(faults, fault)("cn1")
@@ -99,6 +101,16 @@ def test_without_a_link_jobs_go_on_and_no_new_ones_match(idle, faults, fault):
         job.finish()
 
 
+@pytest.mark.parametrize("knobs", ["sftp"], indirect=True)
+def test_a_job_outlives_a_link_that_is_cut_for_two_minutes(configure, idle, faults):
+    idle.configure()  # the testbed's usual timeouts
+    job = Gated(idle)
+    job.running()
+    with faults.cut_link():
+        outlast(idle, 125)
+    job.finish()
+
+
 def test_transfers_resume_where_they_stopped_while_sshd_is_killed_again_and_again(idle, faults):
     iwd = idle.prepare({"job.sh": "#!/bin/sh\ncp big copy\n"})
     idle.ap.shell(f"head -c 150M /dev/urandom >{iwd}/big", user="alice")
@@ -130,6 +142,42 @@ def test_the_next_login_host_takes_over(configure, idle):
         login.shell("kill $(cat /run/sshd2.pid)")
 
 
+@pytest.mark.parametrize("knobs", ["sftp"], indirect=True)
+def test_a_login_host_whose_filesystem_hangs_is_left_for_the_next(configure, idle):
+    configure(LOGIN_HOSTS="hpcuser@login, hpcuser@login:22")
+    job = Gated(idle)
+    job.running()
+    servers = idle.login.pids("sftp-server")
+    idle.login.kill("STOP", servers)
+    try:
+        wait_for("the other host", lambda: "connected to hpcuser@login:22\n" in idle.bridge_log())
+        job.finish()
+    finally:
+        idle.login.kill("KILL", servers)
+
+
+def test_a_purged_folder_is_made_again(idle):
+    job = Gated(idle)
+    job.running()
+    idle.login.shell(f"mv {ROOT}/reports /gpfs/purged; rm -r /gpfs/purged")
+    job.finish()
+
+
+@pytest.mark.both_series
+@pytest.mark.parametrize("knobs", ["sftp"], indirect=True)
+def test_output_that_the_bridges_disk_cannot_hold_makes_the_job_rerun(idle):
+    (execute,) = idle.bridge.run("find", "/var/lib/condor-hooks/slots", "-path", "*/cn1-*/execute").split()
+    idle.bridge.run("mount", "-t", "tmpfs", "-o", "size=2m,mode=755,uid=condor", "small", execute)
+    try:
+        job = Gated(idle, then="head -c 5M /dev/zero >big")
+        job.open()
+        job.job.wait(EVICTED)
+    finally:
+        idle.bridge.run("umount", "--lazy", execute)
+    job.finish(starts=None)
+    assert (job.job.folder / "big").stat().st_size == 5 << 20
+
+
 def test_a_node_that_hears_nothing_for_its_lease_stops(configure, idle, faults):
     configure(LEASE="6s")
     idle.renew_allocations()
@@ -154,9 +202,9 @@ def test_a_new_bridge_daemon_adopts_allocations_and_jobs(configure, idle, faults
     elif upset == "reconfigure":
         configure(TAIL_SIZE=100)
     else:
-        (before,) = idle.bridge.pids("condor_hooks daemon bridge")
-        idle.bridge.run("condor_restart", "-daemon", "CONDOR_HOOKS_BRIDGE")
-        wait_for("a new daemon", lambda: set(idle.bridge.pids("condor_hooks daemon bridge")) - {before})
+        idle.bridge.run("condor_off", "-daemon", "CONDOR_HOOKS_BRIDGE")
+        wait_for_problem(idle, "the bridge daemon is not running")
+        idle.bridge.run("condor_on", "-daemon", "CONDOR_HOOKS_BRIDGE")
     ending.finish()
     running.finish()
     assert idle.allocations() == allocations
@@ -165,7 +213,7 @@ def test_a_new_bridge_daemon_adopts_allocations_and_jobs(configure, idle, faults
 @pytest.mark.both_series
 def test_after_a_reboot_the_bridge_cleans_up_and_its_jobs_rerun(idle, faults):
     allocations = idle.allocations()
-    job = Gated(idle)
+    job = Gated(idle, "job_lease_duration = 20")  # as for any execute host, the shadow waits that long
     job.running()
     _, attempt = job.attempt()
     faults.reboot_bridge()

@@ -96,6 +96,18 @@ def test_usage_is_the_jobs_own_while_it_runs_and_when_it_has_ended(idle, where):
     assert 200 << 10 < ad["ResidentSetSize"] < 600 << 10
 
 
+def test_the_starter_may_open_a_descriptor_for_every_update_in_an_allocations_life(idle):
+    Gated(idle).running()
+    (starter,) = idle.bridge.pids("^condor_starter")
+    limit = idle.bridge.run("prlimit", f"--pid={starter}", "--nofile", "--noheadings", "--output=SOFT")
+    assert int(limit) > 8 * 3600 / 2
+
+    def leaked():
+        return idle.bridge.run("ls", "-l", f"/proc/{starter}/fd").count(".job.ad.out")
+
+    wait_for("the leak that this guards against", lambda: leaked() >= 2)
+
+
 def test_a_job_too_short_to_be_sampled_still_has_its_usage(idle):
     job = idle.submit("python3 -c 'x = b\"x\" * (300 << 20)'", "request_memory = 1000")
     job.wait()
@@ -108,12 +120,8 @@ def test_condor_tail_shows_both_streams_and_the_result_is_whole(idle, where):
         "seq 20000; printf '%s\\n' 'a\\n $x é'; echo oops >&2; touch \"$1\"; until [ -s \"$1\" ]; do sleep 0.2; done"
     )
     job = submit_witnessed(idle, where, script)
-
-    def tail(*options):
-        return idle.ap.attempt("condor_tail", *options, f"{job.id}.0", user="alice").stdout
-
-    wait_for("stdout", lambda: tail().endswith("19999\n20000\na\\n $x é\n"), timeout=30)
-    assert tail("-no-stdout", "-stderr") == "oops\n"
+    wait_for("stdout", lambda: (job.tail() or "").endswith("19999\n20000\na\\n $x é\n"), timeout=30)
+    assert job.tail("-no-stdout", "-stderr") == "oops\n"
     witness(idle, where, job).write_text("end")
     job.wait()
     assert job.read() == "".join(f"{number}\n" for number in range(1, 20001)) + "a\\n $x é\n"
@@ -192,10 +200,7 @@ def test_a_new_proxy_reaches_the_job_and_none_is_left_or_logged(idle, credential
 def test_a_job_outlives_a_restart_of_its_schedd(idle):
     job = Gated(idle)
     job.running()
-    wait_for(
-        "the starter to be known",
-        lambda: idle.ap.attempt("condor_tail", f"{job.job.id}.0", user="alice").returncode == 0,
-    )
+    wait_for("the starter to be known", lambda: job.job.tail() is not None)
     idle.ap.run("condor_restart", "-fast", "-schedd")
     wait_for("the reconnection", lambda: "Job reconnected" in job.job.log)
     job.finish()

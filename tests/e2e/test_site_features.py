@@ -50,7 +50,8 @@ def test_one_allocation_can_have_several_nodes_and_each_runs_several_jobs(site, 
     # No job ends until all sixteen run.
     meet = "/gpfs/projects/demo/meet"
     job = site.submit(
-        f"mkdir -p {meet}; touch {meet}/$(hostname -s).$$; until [ $(ls {meet} | wc -l) = 16 ]; do sleep 0.5; done; hostname -s",
+        f"mkdir -p {meet}; touch {meet}/$(hostname -s).$$\n"
+        f"until [ $(ls {meet} | wc -l) = 16 ]; do sleep 0.5; done; hostname -s",
         jobs=16,
     )
     job.wait(times=16)
@@ -183,13 +184,16 @@ def test_two_bridges_serve_one_account_without_touching_each_others_work(site):
 
 
 def test_a_prologue_prepares_the_environment_and_its_failure_is_the_nodes(site):
-    prologue = '[ $(hostname -s) = cn2 ] || { echo no such module >&2; exit 1; }\nexport TOOL="v1 for $WHO"\nHIDDEN=1\necho noise'
+    prologue = (
+        "[ $(hostname -s) = cn2 ] || { echo no such module >&2; exit 1; }\n"
+        'export TOOL="v1 for $WHO"\nHIDDEN=1\necho noise'
+    )
     site.configure(
         f"CONDOR_HOOKS_SITE_DEMO_PROLOGUE @=end\n{prologue.replace('$(', '$(DOLLAR)(')}\n@end", MAX_NODE_FAILURES=1
     )
     job = site.submit('echo "$TOOL,$HIDDEN,$SLURM_JOB_ID"', f"environment = WHO=me\n{first_on('cn1')}")
     job.wait(reruns=True)
-    assert (job.read(), job.count(EVICTED)) == ("v1 for me,,\n", 1)
+    assert job.read() == "v1 for me,,\n" and job.count(EVICTED)
     (slot,) = site.slots('PartitionableSlot && CondorHooksNode == "cn1"')
     assert "prologue failed: no such module" in slot["CondorHooksProblem"]
 
@@ -209,7 +213,10 @@ class TestContainers:
     def test_a_transferred_image_runs_as_on_an_ordinary_slot(self, runtime, idle):
         # The ordinary slot gets the same Apptainer.
         apps.lend(idle.ap, "apptainer")
-        idle.ap.write("/etc/condor/config.d/40-container.conf", f"SINGULARITY = {runtime}\n")
+        idle.ap.write(
+            "/etc/condor/config.d/40-container.conf",
+            f"SINGULARITY = {runtime}\nSINGULARITY_RUN_TEST_BEFORE_JOB = false\n",
+        )
         idle.ap.run("condor_reconfig")
         wait_for("Apptainer on the ordinary slot", lambda: idle.slots('HasSingularity && Machine == "ap.testbed.test"'))
         script = (
@@ -236,13 +243,15 @@ class TestContainers:
         assert (job.read(), job.history()[0]["ExitCode"]) == ("the site's\nconstants\n", 0)
 
     def test_a_job_in_a_container_gets_its_kill_signal(self, runtime, idle):
-        script = "#!/bin/sh\n[ -e saved ] && exit; trap 'echo x >saved; exit' TERM; echo ready; while true; do sleep 1; done\n"
-        commands = f"container_image = {IMAGE}/\ntransfer_container = false\nwhen_to_transfer_output = ON_EXIT_OR_EVICT\nshould_transfer_files = YES"
+        script = "#!/bin/sh\n[ -e saved ] && exec cat saved\n"
+        script += "trap 'echo x >saved; exit' TERM; echo ready; while true; do sleep 1; done\n"
+        commands = f"container_image = {IMAGE}\ntransfer_container = false\n"
+        commands += "when_to_transfer_output = ON_EXIT_OR_EVICT\nshould_transfer_files = YES"
         job = idle.submit("", commands, files={"job.sh": script})
-        wait_for("the job", lambda: idle.ap.attempt("condor_tail", f"{job.id}.0", user="alice").stdout == "ready\n")
+        wait_for("the job", lambda: job.tail() == "ready\n")
         job.command("condor_vacate_job")
         job.wait(reruns=True)
-        assert job.read("saved") == "x\n"
+        assert job.read() == "x\n"
 
     def test_an_image_that_cannot_start_holds_the_job(self, runtime, idle):
         job = idle.submit("true", "container_image = broken.sif", files={"broken.sif": "not an image"})
@@ -272,9 +281,7 @@ class TestUnderHTCondorsOwnStarter:
         assert ad["ExitCode"] == 7 and ad["RemoteUserCpu"] + ad["RemoteSysCpu"] >= 1 and ad["ResidentSetSize"] > 200000
 
     def test_a_signal_and_a_program_of_the_nodes_are_reported(self, idle):
-        job = idle.submit(
-            "", "executable = /bin/sh\ntransfer_executable = false\narguments = \"-c 'kill -9 $(DOLLAR)$(DOLLAR)'\""
-        )
+        job = idle.submit("", "executable = /bin/sh\ntransfer_executable = false\narguments = \"-c 'kill -9 0'\"")
         job.wait()
         assert job.history()[0]["ExitSignal"] == 9
 

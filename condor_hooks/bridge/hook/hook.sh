@@ -2,28 +2,40 @@
 # STARTER_REMOTE_CMD. Python does the work, and this shell does the waiting, in a fraction of the memory.
 #   hook submit_wait_stageout DIR ID JOB_AD STATUS_AD SANDBOX
 #   hook remove DIR ID
-own=@hooks@/$(id -u)
+own=@node@/hooks/$(id -u)
 
 if [ "$1" = remove ]; then
     # The first call asks the job to stop, and the second kills it. The starter blocks until we return.
-    echo >>"$own/stops"
+    [ -e "$own/stop.1" ] && true >"$own/stop.2"
+    true >"$own/stop.1"
     echo wake 1<>"$own/bell" &
     exit 0
 fi
 
-sandbox=$6
+# The starter's last argument is a folder that the job can choose. Our working directory is not.
+sandbox=$(pwd -P)
 exec 3<>"$own/bell"
 
+# A hook cannot give a job back. The supervisor tells our starter to shut down, which then calls remove.
+requeue() {
+    request=@node@/evictions/$PPID
+    until true >"$request"; do sleep 5; done
+    until [ ! -e "$request" ] && [ -e "$own/stop.1" ]; do sleep 0.2; done
+    exit 0
+}
+
 step() {
-    @python@ -IS @launcher@ "$own" "$sandbox" @socket@ 2>"$own/errors" 3<&-
+    @python@ -IS @node@/step.py "$own" "$sandbox" @socket@ 2>"$own/errors" 3<&-
     status=$?
-    [ $status = 75 ] && return # go on waiting
-    if [ $status != 0 ]; then
-        # The starter takes the hold reason from this file.
-        reason=$(tail -n 1 "$own/errors")
-        printf %s "${reason:-The condor-hooks starter hook ended with status $status}" >"$sandbox/.worker_stdout"
-    fi
-    exit $status
+    case $status in
+    0) exit 0 ;;
+    75) return ;; # go on waiting
+    76 | 137) requeue ;; # 137 is the bridge running out of memory
+    esac
+    # The starter takes the hold reason from this file.
+    reason=$(tail -n 1 "$own/errors")
+    printf %s "${reason:-The condor-hooks starter hook ended with status $status}" >.worker_stdout
+    exit "$status"
 }
 
 # The daemon's lines: "ad TEXT" replaces .job.ad.out, "out TEXT" and "err TEXT" extend what
@@ -41,5 +53,4 @@ while read -r verb text <&3; do
     *) step ;;
     esac
 done
-echo "The condor-hooks starter hook lost its pipe" >"$sandbox/.worker_stdout"
-exit 1
+requeue

@@ -1,17 +1,21 @@
 #!/bin/sh
 # HOOK_PREPARE_JOB_BEFORE_TRANSFER. It reads the job ad, and what it prints changes the starter's copy.
-set -e
-own=@hooks@/$(id -u)
-cd "$_CONDOR_SCRATCH_DIR"
-find "$own" -mindepth 1 ! -name bell -delete
+own=@node@/hooks/$(id -u)
 
-# An input file could take the place of this one, and with it raise the job's limits.
-cp .machine.ad "$own/"
+lay_out() {
+    cd "$_CONDOR_SCRATCH_DIR" && find "$own" -mindepth 1 ! -name bell -delete || return
+    # An input file could take the place of this one, and with it raise the job's limits.
+    cp .machine.ad "$own/" || return
+    # The starter sends back every file that is new or whose size or time has changed. The hook keeps
+    # both for this one, which so stays out of the user's folder.
+    printf '%1023s\n' '' >.job.ad.out && touch -d @1 .job.ad.out
+}
 
-# The starter sends back every file that is new or whose size or time has changed. The hook keeps
-# both for this one, which so stays out of the user's folder.
-printf '%1023s\n' '' >.job.ad.out
-touch -d @1 .job.ad.out
+if ! lay_out; then
+    # From 300 up, the job goes back to the queue and is not held.
+    printf 'HookStatusCode = 300\nHookStatusMessage = "The bridge cannot write to its disk"\n'
+    exit 0
+fi
 
 exec awk '
     { value[tolower($1)] = substr($0, length($1) + 4) }
@@ -25,6 +29,8 @@ exec awk '
         }
         print "PreCmd = undefined\nPostCmd = undefined\nToolDaemonCmd = undefined"
         print "TransferPlugins = undefined\nWantDocker = false\nDockerImage = undefined"
+        # With this one, an input could land in the folder of the hook.
+        print "TransferInputRemaps = undefined"
 
         # Under a remote command the starter neither streams nor transfers a streamed file.
         # So each stream gets the name of one that is not streamed, which the shadow knows too.

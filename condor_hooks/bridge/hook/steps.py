@@ -5,6 +5,7 @@ after it has written how the job ended, or after the starter itself has asked fo
 """
 
 import contextlib
+import errno
 import os
 import sys
 import time
@@ -17,10 +18,11 @@ from condor_hooks.bridge.hook.sandbox import RESULT, Sandbox
 from condor_hooks.bridge.records import Terms, printable, usage_attributes
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.rendezvous import Damaged, Refused, codec
-from condor_hooks.rendezvous.files import discard, publish
+from condor_hooks.rendezvous.files import publish
 from condor_hooks.rendezvous.messages import EXITED, HOLD, RETRY, SIGNALLED, Blob, Chirp, Job, Outcome, Progress
 
-DONE, FAILED, WAIT = 0, 1, 75
+DONE, FAILED, WAIT, REQUEUE = 0, 1, 75, 76  # as hook.sh knows them
+_BRIDGE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.ENFILE)
 _LINGER = (0.5,) * 4  # a short job is seen through without a second start of Python
 _FAREWELL = 3.0
 
@@ -50,23 +52,21 @@ class Step:
         self._stops_to_bear = 1 if self._memory else 0  # a job that has not begun needs no signal
 
     def run(self) -> int:
-        if os.path.exists(self._own("requeued")):
-            return self._stopped() if self._stops() else WAIT
         try:
             if self._memory is None:
                 return self._follow(self._begin(), _LINGER)
             return self._follow(self._memory, (0,))
         except _Stopped:
-            self._take_back_tails()
-            self._end()
+            self._give_up()
             return self._stopped()
         except Requeue as reason:
-            return self._requeue(str(reason))
-        except BaseException:
-            self._take_back_tails()
-            with contextlib.suppress(OSError):
-                self._sandbox.report(self._usage)
-            self._end()
+            self._give_up(str(reason))
+            return REQUEUE
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in _BRIDGE_FAULTS:
+                self._give_up(f"On the bridge: {error}")
+                return REQUEUE
+            self._give_up()
             raise
 
     def _begin(self) -> Memory:
@@ -81,7 +81,7 @@ class Step:
         publish(self._own("sent"), [])
         try:
             self._client.send(sandbox.input(job, job_ad, machine_ad), 0, terms.lease)
-        except (OSError, Refused) as error:
+        except (PermissionError, FileNotFoundError, Refused) as error:
             raise Error(f"Cannot read the job's input on the bridge: {error}") from None
         self._stops_to_bear = 1
 
@@ -169,14 +169,6 @@ class Step:
             memory = self._remember(memory._replace(credentials_serial=memory.credentials_serial + 1))
             self._client.send(self._sandbox.credentials(memory.job), memory.credentials_serial, memory.terms.lease)
 
-    def _requeue(self, reason: str) -> int:
-        """A hook cannot give a job back. The startd evicts it on seeing this attribute, and calls `remove`."""
-        self._take_back_tails()
-        publish(self._own("requeued"), [])
-        self._sandbox.report("CondorHooksRequeue = true\n")
-        self._end(reason)
-        return self._stopped() if self._stops() else WAIT
-
     def _stopped(self) -> int:
         if self._memory is not None and self._memory.job.output_on_stop:
             self._sandbox.mirror(self._memory.job)
@@ -184,13 +176,13 @@ class Step:
         self._sandbox.report(f"{self._usage}ExitBySignal = true\nExitSignal = 9\n")
         return DONE
 
-    def _take_back_tails(self) -> None:
-        """What condor_tail was shown has gaps, and must not be kept as the job's output."""
-        for link in ("ad", "out", "err"):
-            discard(self._own(link))
-        for name, size in self._memory.stream_sizes.items() if self._memory else ():
-            with contextlib.suppress(OSError):
+    def _give_up(self, fault: str = "") -> None:
+        with contextlib.suppress(OSError):
+            self._sandbox.report(self._usage)
+            # What condor_tail was shown has gaps, and must not be kept as the job's output.
+            for name, size in self._memory.stream_sizes.items() if self._memory else ():
                 os.truncate(self._sandbox.file(name), size)
+        self._end(fault)
 
     def _end(self, fault: str = "") -> None:
         """A courtesy: the daemon also notices by itself that a hook is gone."""
@@ -208,10 +200,7 @@ class Step:
             raise _Stopped
 
     def _stops(self) -> int:
-        try:
-            return os.stat(self._own("stops")).st_size
-        except FileNotFoundError:
-            return 0
+        return os.path.exists(self._own("stop.1")) + os.path.exists(self._own("stop.2"))
 
     def _remember(self, memory: Memory) -> Memory:
         publish(self._own("memory"), [codec.seal(memory)])

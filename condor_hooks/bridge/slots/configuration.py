@@ -34,11 +34,13 @@ class Host:
     full_name: str
     logs: Path
     startd: str
+    advertise: str
 
     @classmethod
     def of(cls, knobs: Mapping[str, str], customised: Collection[str]) -> Host:
         inherited = {name: knobs[name] for name in knobs if name in customised and _INHERITED.fullmatch(name)}
-        return cls(inherited, knobs["FULL_HOSTNAME"], Path(knobs["LOG"], "condor-hooks"), knobs["STARTD"])
+        logs, advertise = Path(knobs["LOG"], "condor-hooks"), f"{knobs['SBIN']}/condor_advertise"
+        return cls(inherited, knobs["FULL_HOSTNAME"], logs, knobs["STARTD"], advertise)
 
 
 def render(bridge: Bridge, host: Host, slot: Slot) -> str:
@@ -52,7 +54,8 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         "LOG": host.logs / str(slot.node),
         "EXECUTE": folder / "execute",
         "SPOOL": folder / "spool",
-        "STARTER_UPDATE_INTERVAL": max(1, round(site.heartbeat_interval)),
+        "STARTER_UPDATE_INTERVAL": round(site.usage_interval),
+        "STARTER_MAX_FILE_DESCRIPTORS": site.starter_updates + 2048,
         "CHIRP_DELAYED_UPDATE_PREFIX": ",".join(site.chirp_attrs),
         # HTCondor takes users from this map without asking the system, so they need no accounts.
         "USERID_MAP": " ".join(f"{name}={uid},{uid}" for name, uid in users.items()),
@@ -72,8 +75,6 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         "CondorHooksNode": quoted(slot.node.host),
         "CondorHooksAllocation": quoted(slot.node.allocation),
         "CondorHooksBatchId": quoted(slot.batch_id),
-        "CondorHooksReady": not slot.problem,
-        "CondorHooksProblem": quoted(slot.problem),
     }
     knobs.update(attributes, STARTD_ATTRS=" ".join(attributes))
     parts = [

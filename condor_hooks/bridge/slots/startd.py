@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import pwd
 import shlex
 import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from condor_hooks.bridge import bell
 from condor_hooks.bridge.records import Slot
 from condor_hooks.bridge.settings import Bridge
 from condor_hooks.bridge.slots.configuration import Host, render
+from condor_hooks.bridge.slots.description import quoted
 from condor_hooks.rendezvous.files import discard, publish
 from condor_hooks.rendezvous.messages import bytes_of
 
@@ -27,24 +29,19 @@ _RESTART_DELAY = 10
 _SHUTDOWN = ((signal.SIGTERM, 1800), (signal.SIGQUIT, 60), (signal.SIGKILL, float("inf")))
 
 
-@dataclass(frozen=True)
-class Owners:
-    condor_uid: int
-    condor_gid: int
-    bridge_gid: int
-
-
 class Startd:
-    def __init__(self, bridge: Bridge, host: Host, slot: Slot, owners: Owners) -> None:
+    def __init__(self, bridge: Bridge, host: Host, slot: Slot, account: pwd.struct_passwd) -> None:
         self.slot = slot
         self.uids = range(slot.first_uid, slot.first_uid + slot.description.cpus)
         self._folder, self._logs = bridge.slots_dir / str(slot.node), host.logs / str(slot.node)
-        self._binary = host.startd
+        self._host = host
+        self._withdrawal: subprocess.Popen[bytes] | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._configuration = ""
         self._stage = -1  # of the shutdown
         self._due = 0.0
-        self._lay_out(bridge, owners)
+        self._lay_out(bridge, account)
+        self._readiness = os.open(self._folder / "readiness", os.O_RDWR | os.O_NONBLOCK)
         self.configure(bridge, host, slot)
 
     @property
@@ -52,13 +49,13 @@ class Startd:
         return self._stage >= 0
 
     def configure(self, bridge: Bridge, host: Host, slot: Slot, force: bool = False) -> None:
-        self.slot = slot
         text = render(bridge, host, slot)
         if text != self._configuration or force:
-            self._configuration = text
             publish(str(self._folder / "condor_config"), [bytes_of(text)], 0o644)
-            if self._process is not None:
+            if self._process is not None and not self.stopping:
                 self._process.send_signal(signal.SIGHUP)
+        self.slot, self._configuration = slot, text
+        self._tell_readiness()
 
     def stop(self, fast: bool = False) -> None:
         if self._stage < int(fast):
@@ -66,26 +63,61 @@ class Startd:
 
     def tend(self) -> bool:
         """Keep the process running, or see it out. Returns False once all is cleaned up."""
+        self._evict()
         if self._process is not None and self._process.poll() is not None:
             if not self.stopping:
                 log.error(
-                    "ERROR: the startd of %s ended with %d: see %s",
-                    self.slot.node,
-                    self._process.returncode,
-                    self._logs,
+                    "ERROR: the startd of %s has ended: see %s and %s/stderr", self.slot.node, self._logs, self._folder
                 )
-                self._due = time.monotonic() + _RESTART_DELAY
             self._process = None
         if self.stopping and self._process is None:
-            discard(str(self._folder))
-            os.utime(self._logs)
-            return False
+            return self._wind_up()
         if time.monotonic() >= self._due:
             if self.stopping:
                 self._enter(self._stage + 1)
             elif self._process is None:
-                self._start()
+                self._due = time.monotonic() + _RESTART_DELAY
+                self._process = self._spawn([self._host.startd, "-f"])
+                self._tell_readiness()
         return True
+
+    def _wind_up(self) -> bool:
+        if self._withdrawal is None:
+            # A startd that was killed, or that exits with an update under way, leaves its slots in the collector.
+            node = self.slot.node
+            query = self._folder / "withdrawal"
+            with contextlib.suppress(OSError):
+                query.write_text(
+                    'MyType = "Query"\nTargetType = "Machine"\n'
+                    f'Requirements = CondorHooksAllocation == "{node.allocation}" && CondorHooksNode == "{node.host}"\n'
+                )
+            self._withdrawal = self._spawn([self._host.advertise, "INVALIDATE_STARTD_ADS", str(query)])
+        if self._withdrawal.poll() is None:
+            return True
+        os.close(self._readiness)
+        discard(str(self._folder))
+        with contextlib.suppress(OSError):
+            os.utime(self._logs)
+        return False
+
+    def _tell_readiness(self) -> None:
+        problem = self.slot.problem
+        ad = f"CondorHooksReady = {not problem}\nCondorHooksProblem = {quoted(problem)}\n- update:true\n"
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._readiness, 1 << 16)  # what no startd has taken is out of date
+        os.write(self._readiness, ad.encode())
+
+    def _evict(self) -> None:
+        """Shut down the starters whose hooks ask for it. Being fast, that requeues a job and transfers nothing."""
+        for request in os.scandir(self._folder / "evictions"):
+            with contextlib.suppress(OSError, ValueError):
+                pid, asker = int(request.name), request.stat(follow_symlinks=False).st_uid
+                sandbox = self._folder / "execute" / f"dir_{pid}"
+                owners = {folder.lstat().st_uid for folder in (sandbox, sandbox / "scratch") if folder.exists()}
+                parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+                if asker in owners and self._process is not None and parent == self._process.pid:
+                    os.kill(pid, signal.SIGQUIT)
+            discard(request.path)
 
     def _enter(self, stage: int) -> None:
         number, seconds = _SHUTDOWN[stage]
@@ -93,7 +125,7 @@ class Startd:
         if self._process is not None:
             self._process.send_signal(number)
 
-    def _start(self) -> None:
+    def _spawn(self, argv: list[str]) -> subprocess.Popen[bytes]:
         # Without the master's inheritance, the startd does not take our parent for its own.
         environment = {
             name: value
@@ -102,45 +134,40 @@ class Startd:
             and (not name.upper().startswith("_CONDOR_") or name.startswith("_CONDOR_ANCESTOR_"))
         }
         environment["CONDOR_CONFIG"] = str(self._folder / "condor_config")
-        # A fixed socket name keeps the address across a restart, so a shadow learns at once that its job is gone.
-        name = f"split_{self.slot.first_uid}"
-        with open(self._logs / "stderr", "ab") as errors:
-            self._process = subprocess.Popen(
-                ["condor_startd", "-f", "-sock", name],
-                executable=self._binary,
+        with open(self._folder / "stderr", "ab") as errors:
+            return subprocess.Popen(
+                [os.path.basename(argv[0]), *argv[1:]],
+                executable=argv[0],
                 env=environment,
                 stdin=subprocess.DEVNULL,
-                stdout=errors,
+                stdout=subprocess.DEVNULL,
                 stderr=errors,
                 # Until the startd has its handlers, a reconfiguration would kill it.
                 preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP}),
             )
 
-    def _lay_out(self, bridge: Bridge, owners: Owners) -> None:
+    def _lay_out(self, bridge: Bridge, account: pwd.struct_passwd) -> None:
         discard(str(self._folder))
-        condor = owners.condor_uid, owners.condor_gid
+        condor = account.pw_uid, account.pw_gid
         _make(self._folder, 0o755, 0, 0)
         _make(self._logs, 0o700, *condor)
-        for name, mode in (("execute", 0o755), ("spool", 0o700), ("hooks", 0o711)):
+        for name, mode in (("execute", 0o755), ("spool", 0o700), ("hooks", 0o711), ("evictions", 0o1733)):
             _make(self._folder / name, mode, *condor)
+        os.mkfifo(self._folder / "readiness", 0o640)
+        os.chown(self._folder / "readiness", 0, account.pw_gid)
         for uid in self.uids:
             folder = bell.hook_folder(bridge.slots_dir, self.slot.node, uid)
             _make(folder, 0o700, 0, 0)
             os.mkfifo(folder / "bell")
             os.chmod(folder / "bell", 0o620)
-            os.chown(folder / "bell", uid, owners.bridge_gid)
-            _make(folder, 0o710, uid, owners.bridge_gid)
+            os.chown(folder / "bell", uid, account.pw_gid)
+            _make(folder, 0o710, uid, account.pw_gid)
 
         # Without the site module the hook starts sooner, so it is told where the packages are.
         paths = [str(Path(condor_hooks.__file__).parent.parent), *(path for path in sys.path if "-packages" in path)]
         launcher = f"import sys\n\nsys.path += {paths!r}\nfrom condor_hooks.bridge.hook.steps import main\n\nmain()\n"
         publish(str(self._folder / "step.py"), [launcher.encode()], 0o644)
-        places = {
-            "@hooks@": self._folder / "hooks",
-            "@launcher@": self._folder / "step.py",
-            "@python@": sys.executable,
-            "@socket@": bridge.socket,
-        }
+        places = {"@node@": self._folder, "@python@": sys.executable, "@socket@": bridge.socket}
         for name in ("hook.sh", "prepare.sh"):
             script = (resources.files("condor_hooks.bridge.hook") / name).read_text()
             for mark, place in places.items():

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import logging
 import os
-import pwd
 import re
+import resource
 import time
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ from condor_hooks import Error
 from condor_hooks.bridge import accounts, settings
 from condor_hooks.bridge.records import Slot, SlotList
 from condor_hooks.bridge.slots.configuration import Host
-from condor_hooks.bridge.slots.startd import Owners, Startd
+from condor_hooks.bridge.slots.startd import Startd
 from condor_hooks.condor import config
 from condor_hooks.condor.daemon import Signals, start_log
 from condor_hooks.rendezvous import Refused, codec, layout
@@ -35,11 +35,16 @@ def main() -> None:
     if os.geteuid() != 0:
         raise Error("the slots need a condor_master that runs as root, to give each job a uid of its own")
     os.umask(0o022)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # a pipe a node
     supervisor = Supervisor(knobs)
     while not signals.stop:
-        if signals.take_reconfigure():
-            supervisor.reconfigure()
-        supervisor.step()
+        try:
+            if signals.take_reconfigure():
+                supervisor.reconfigure()
+            supervisor.step()
+        except OSError as error:  # such as a full disk. Were we to die, every job would be evicted.
+            log.error("ERROR: %s", error)
+            time.sleep(2)
         time.sleep(0.1)
     while supervisor.stop(signals.fast):
         time.sleep(0.1)
@@ -69,10 +74,12 @@ class Supervisor:
             log.error("ERROR: the new configuration is refused, and the old one stays:\n%s", error)
             return
         for startd in self._startds.values():
-            if startd.slot.site in self._bridge.hpc_sites:
-                startd.configure(self._bridge, self._host, startd.slot, force=True)
+            site = self._bridge.hpc_sites.get(startd.slot.site)
+            if site is not None:  # the site's own file may have changed unseen
+                startd.configure(self._bridge, self._host, startd.slot, force=bool(site.startd_config))
 
     def step(self) -> None:
+        self._tend()
         self._read_list()
         wanted = self._wanted()
         for name, startd in self._startds.items():
@@ -84,7 +91,6 @@ class Supervisor:
                 startd.configure(self._bridge, self._host, wanted[name])
         for name in [name for name in wanted if name not in self._startds][:_STARTS_PER_STEP]:
             self._start(wanted[name])
-        self._tend()
         self._sweep_logs()
 
     def stop(self, fast: bool) -> bool:
@@ -98,9 +104,7 @@ class Supervisor:
         bridge = settings.load(knobs)
         account = accounts.check(bridge)
         self._host = Host.of(knobs, config.customised())
-        ids = knobs.get("CONDOR_IDS") or os.environ.get("CONDOR_IDS")
-        condor_uid, condor_gid = map(int, ids.split(".")) if ids else pwd.getpwnam("condor")[2:4]
-        self._bridge, self._owners = bridge, Owners(condor_uid, condor_gid, account.pw_gid)
+        self._bridge, self._account = bridge, account
         log.info("Configuration read")
 
     def _list_version(self) -> tuple[int, int] | None:
@@ -141,7 +145,7 @@ class Supervisor:
             self._listed = [other for other in self._listed if other.node != slot.node]
         elif not any(first <= one.uids[-1] and one.uids[0] <= last for one in self._startds.values()):
             log.info("Starting the slot of %s", slot.node)
-            self._startds[str(slot.node)] = Startd(self._bridge, self._host, slot, self._owners)
+            self._startds[str(slot.node)] = Startd(self._bridge, self._host, slot, self._account)
 
     def _tend(self) -> None:
         self._startds = {name: startd for name, startd in self._startds.items() if startd.tend()}

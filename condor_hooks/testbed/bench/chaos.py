@@ -15,7 +15,7 @@ from condor_hooks.testbed.bench import Figure
 from condor_hooks.testbed.boot import NODES
 from condor_hooks.testbed.faults import BRISK, Faults
 from condor_hooks.testbed.host import wait_for
-from condor_hooks.testbed.pool import EVICTED, HELD, TERMINATED, Cluster, Pool
+from condor_hooks.testbed.pool import EVICTED, EXECUTE, HELD, TERMINATED, Cluster, Pool
 
 # The job hides every failure, and even its death, behind the exit code that it was given.
 _SCRIPT = """trap 'exit $2' TERM
@@ -24,7 +24,7 @@ for _ in $(seq $4); do cat input; echo $1; done >result
 echo $1 $(sha256sum <input)
 exit $2"""
 _INPUT = "".join(f"line {number} of the input\n" for number in range(2000))
-_COMMANDS = """number = $(Process)
+_COMMANDS = """output = out.$(Process)
 code = $(Process) % 7 == 3 ? 3 : 0
 seconds = $(Process) % 5
 copies = $(Process) % 20 == 0 ? 40 : 1
@@ -32,6 +32,7 @@ arguments = $(Cluster).$(Process) $INT(code) $INT(seconds) $INT(copies)
 transfer_input_files = input
 transfer_output_files = result
 request_disk = 10MB
+job_lease_duration = 40
 transfer_output_remaps = "result = result.$(Process)"
 """
 
@@ -69,15 +70,14 @@ class Chaos:
         pool.configure(**self._knobs)
         pool.renew_allocations()
         plan = [kind for _ in range(rounds) for kind in self._random.sample([*self._kinds], len(self._kinds))]
+        if jobs < len(plan):
+            raise Error(f"--jobs is {jobs}: expected at least one for each of the {len(plan)} faults")
         clusters: dict[Cluster, int] = {}
         for number, kind in enumerate(plan):
             share = jobs * (number + 1) // len(plan) - jobs * number // len(plan)
             self._progress(f"Fault {number + 1} of {len(plan)}: {kind}")
             pool.settle(timeout=300)
-            if share:
-                before = pool.bridge_log().count(" begins on ")
-                clusters[pool.submit(_SCRIPT, _COMMANDS, jobs=max(share, 2), files={"input": _INPUT})] = max(share, 2)
-                wait_for("a job to begin", lambda n=before: pool.bridge_log().count(" begins on ") != n, 300, 0.05)  # type: ignore[misc]
+            clusters[self._submit(share)] = share
             self._kinds[kind](self._random.choice(NODES))
 
         self._progress("Waiting for the last jobs")
@@ -91,6 +91,11 @@ class Chaos:
         with contextlib.suppress(Error):
             wait_for("the clean-up", lambda: not self._faults.leftovers())
         yield from self._verdict(clusters, len(plan))
+
+    def _submit(self, jobs: int) -> Cluster:
+        cluster = self._pool.submit(_SCRIPT, _COMMANDS, jobs=jobs, files={"input": _INPUT})
+        wait_for("a job to begin", lambda: cluster.count(EXECUTE), 300, 0.05)
+        return cluster
 
     def _verdict(self, clusters: dict[Cluster, int], strikes: int) -> Iterator[Figure]:
         wrong: collections.Counter[str] = collections.Counter()

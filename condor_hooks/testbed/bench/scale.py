@@ -29,40 +29,33 @@ class _Load:
     operations: float
 
 
-def run(pool: Pool, sizes: tuple[tuple[int, int], ...] = SIZES) -> Iterator[Figure]:
+def run(pool: Pool) -> Iterator[Figure]:
     _replace_slurm_and_slots(pool)
-    for nodes, jobs in sizes:
-        pool.configure(
-            ALLOCATIONS=nodes,
-            HEARTBEAT_INTERVAL=_HEARTBEAT,
-            HEARTBEAT_TIMEOUT="5m",
-            LINK_TIMEOUT="60s",
-            BATCH_POLL_INTERVAL="0.1s",
-        )
-        wait_for(f"{nodes} nodes", lambda nodes=nodes: _slots(pool) == nodes, 1200, 1)  # type: ignore[misc]
-        pool.configure(
-            ALLOCATIONS=nodes,
-            HEARTBEAT_INTERVAL=_HEARTBEAT,
-            HEARTBEAT_TIMEOUT="5m",
-            LINK_TIMEOUT="60s",
-            BATCH_POLL_INTERVAL="20s",
-        )
-        empty = _measure(pool)
-        pool.bridge.run("python3", "-m", _SYNTHETIC, "hooks", str(jobs), timeout=1800)
-        count = pool.login.path("/run/synthetic-jobs")
-        wait_for(f"{jobs} jobs", lambda jobs=jobs: count.read_text() == str(jobs), 300, 1)  # type: ignore[misc]
-        busy = _measure(pool)
-        lost = pool.bridge_log().count("is gone: it has been silent")
-        pool.bridge.kill("KILL", pool.bridge.pids(_SYNTHETIC))
-        wait_for("the jobs to go", lambda: count.read_text() == "0", 600, 1)
+    for nodes, jobs in SIZES:
+        yield from _hold(pool, nodes, jobs)
 
-        label = f"{nodes} allocations, {jobs} jobs"
-        yield Figure(f"{label}: daemon and ssh CPU", 100 * busy.cpu, "% of a core")
-        yield Figure(f"{label}: daemon memory", busy.memory_mb, "MB")
-        yield Figure(f"{label}: time per tick", busy.tick_ms, "ms")
-        yield Figure(f"{label}: remote operations", busy.operations, "/s")
-        yield Figure(f"{label}: remote operations", busy.operations / empty.operations, "x those with no job", 1.1)
-        yield Figure(f"{label}: nodes given up by mistake", lost, at_most=0)
+
+def _hold(pool: Pool, nodes: int, jobs: int) -> Iterator[Figure]:
+    knobs = {"ALLOCATIONS": nodes, "HEARTBEAT_INTERVAL": _HEARTBEAT, "HEARTBEAT_TIMEOUT": "5m", "LINK_TIMEOUT": "60s"}
+    pool.configure(**knobs, BATCH_POLL_INTERVAL="0.1s")
+    wait_for(f"{nodes} nodes", lambda: _slots(pool) == nodes, 1200, 1)
+    pool.configure(**knobs, BATCH_POLL_INTERVAL="20s")
+    empty = _measure(pool)
+    pool.bridge.run("python3", "-m", _SYNTHETIC, "hooks", str(jobs), timeout=1800)
+    running = pool.login.path("/run/synthetic-jobs")
+    wait_for(f"{jobs} jobs", lambda: running.read_text() == str(jobs), 300, 1)
+    busy = _measure(pool)
+    lost = pool.bridge_log().count("is gone: it has been silent")
+    pool.bridge.kill("KILL", pool.bridge.pids(_SYNTHETIC))
+    wait_for("the jobs to go", lambda: running.read_text() == "0", 600, 1)
+
+    label = f"{nodes} allocations, {jobs} jobs"
+    yield Figure(f"{label}: daemon and ssh CPU", 100 * busy.cpu, "% of a core")
+    yield Figure(f"{label}: daemon memory", busy.memory_mb, "MB")
+    yield Figure(f"{label}: time per tick", busy.tick_ms, "ms")
+    yield Figure(f"{label}: remote operations", busy.operations, "/s")
+    yield Figure(f"{label}: those against no job at all", busy.operations / empty.operations, "x", at_most=1.1)
+    yield Figure(f"{label}: nodes given up by mistake", lost, at_most=0)
 
 
 def _replace_slurm_and_slots(pool: Pool) -> None:
@@ -90,7 +83,8 @@ def _measure(pool: Pool) -> _Load:
     def sample() -> tuple[float, float, dict[str, float]]:
         path = pool.bridge.path("/var/lib/condor-hooks/bridge/statistics.json")
         last = path.read_text()
-        counts = json.loads(wait_for("statistics", lambda: path.read_text() != last and path.read_text(), every=0.05))
+        wait_for("new statistics", lambda: path.read_text() != last, every=0.05)
+        counts = json.loads(path.read_text())
         stats = [pool.bridge.path(f"/proc/{pid}/stat").read_text() for pid in pool.bridge.pids(f"{_DAEMON}|^ssh ")]
         ticks = sum(int(field) for stat in stats for field in stat.rpartition(")")[2].split()[11:15])
         return counts["time"], ticks / os.sysconf("SC_CLK_TCK"), counts["sites"]["DEMO"]
