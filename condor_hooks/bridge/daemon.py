@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
 import logging
@@ -37,6 +38,7 @@ _HOOK_CHECK_INTERVAL = 5.0
 
 def main() -> None:
     signals = Signals()
+    _reap()
     knobs = config.read()
     log_path = knobs.get(LOG_KNOB) or os.path.join(knobs["LOG"], "CondorHooksBridgeLog")
     start_log(log_path)
@@ -58,6 +60,15 @@ def main() -> None:
         # Starting afresh adopts everything, just as after a crash: one path serves both.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT})
         os.execv(sys.executable, [sys.executable, "-m", "condor_hooks", "daemon", "bridge"])
+
+
+def _reap() -> None:
+    """Collect the ssh processes of this process's former self, which end as their link has."""
+    deadline = time.monotonic() + 2
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                time.sleep(0.01)
 
 
 def _become(account: pwd.struct_passwd, bridge: Bridge, log_path: str) -> None:

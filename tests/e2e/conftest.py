@@ -1,4 +1,4 @@
-"""One rig serves all tests. Its first node has the oldest Python that the agent supports, its second the newest."""
+"""One rig serves many tests. Its first node has the oldest Python that the agent supports, its second the newest."""
 
 import os
 import re
@@ -12,6 +12,14 @@ from condor_hooks.testbed.faults import Faults
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import Pool
 from condor_hooks.testbed.rig import Rig
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each worker has a rig of its own. Tests that share a module's set-up stay on one worker."""
+    for item in items:
+        access = getattr(item, "callspec", None) and item.callspec.params.get("knobs")
+        item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{access}"))
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,7 @@ def test_attributes_that_hide_from_start_still_run_nothing_on_the_bridge(idle):
     files = {**dict.fromkeys(("mark", "id", "awk", "find"), MARK), "json.py": python, "sitecustomize.py": python}
     idle.submit("true", "\n".join(commands), files=files).wait()
 
-    plugin = f"+TransferPlugins = {only_in_the_starter('http=mark')}\ntransfer_input_files = mark, http://ap:1/x"
+    plugin = f"+TransferPlugins = {only_in_the_starter('mine=mark')}\ntransfer_input_files = mark, mine://x/y"
     idle.submit("true", f"{plugin}\n+Requirements = true", files={"mark": MARK}).wait(HELD)
     assert not idle.bridge.path("/tmp/ran-here").exists()
 

@@ -62,9 +62,11 @@ def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(configure, idl
     (slot,) = idle.slots('PartitionableSlot && CondorHooksNode == "cn1"')
     getattr(faults, fault)("cn1")
     wait_for("Slurm to end it", lambda: slot["CondorHooksBatchId"] not in idle.allocations(), timeout=90)
-    for job in jobs:
-        job.running(2, timeout=30)
-    assert slot["Name"] not in [slot["Name"] for slot in idle.slots()]
+
+    def moved_on():
+        return all(len(job.starts) == 2 for job in jobs) and not idle.slots(f'Name == "{slot["Name"]}"')
+
+    wait_for("the slot to go and the jobs to rerun", moved_on, timeout=30)
     for job in jobs:
         job.finish(starts=2)
 

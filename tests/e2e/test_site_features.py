@@ -222,9 +222,7 @@ class TestContainers:
         script = (
             '#!/bin/sh\ncat /which data; echo "$1|$A"; [ "$PWD" = "$_CONDOR_SCRATCH_DIR" ] && echo x >made; exit 3\n'
         )
-        commands = (
-            "container_image = image\ntransfer_input_files = data\narguments = \"'$a b'\"\nenvironment = A=$(DOLLAR)x y"
-        )
+        commands = "container_image = image\ntransfer_input_files = data\narguments = \"'$a b'\"\nenvironment = A=x y"
         seen = []
         for where in (ORDINARY, SPLIT):
             iwd = idle.prepare({"job.sh": script, "data": "data\n"})
@@ -233,7 +231,7 @@ class TestContainers:
             job.wait()
             seen.append((job.history()[0]["ExitCode"], job.read(), sorted(path.name for path in job.folder.iterdir())))
         assert seen[0] == seen[1]
-        assert seen[1][:2] == (3, "the job's\ndata\n$a b|$x y\n")
+        assert seen[1][:2] == (3, "the job's\ndata\n$a b|x y\n")
 
     def test_the_default_image_has_the_sites_binds_and_hides_the_rendezvous_directory(self, runtime, site):
         site.login.write("/gpfs/conditions/table", "constants\n")

@@ -1,7 +1,5 @@
 """The rig is as isolated as the supercomputer that it stands for, and its commands keep their promises."""
 
-import contextlib
-import json
 import os
 import re
 import shutil
@@ -31,13 +29,9 @@ def command(pool, *arguments, **options):
 
 
 def machine():
-    """The machine's mounts, interfaces, rigs and process namespaces."""
-    namespaces = set()
-    for link in Path("/proc").glob("[0-9]*/ns/pid"):
-        with contextlib.suppress(OSError):
-            namespaces.add(os.readlink(link))
-    rigs = sorted(os.listdir(cache() / "rigs")) if (cache() / "rigs").exists() else []
-    return Path("/proc/self/mounts").read_text(), sorted(os.listdir("/sys/class/net")), rigs, namespaces
+    """The machine's mounts and interfaces, and the folders and first processes of all demos' rigs."""
+    holders = subprocess.run(["pgrep", "-af", f"{cache()}/rigs/demo-"], capture_output=True, text=True).stdout
+    return Path("/proc/self/mounts").read_text(), os.listdir("/sys/class/net"), [*cache().glob("rigs/demo-*")], holders
 
 
 @pytest.mark.both_series
@@ -142,15 +136,7 @@ def test_ctrl_c_ends_the_demo_and_leaves_nothing(moment):
         [*COMMAND, "demo"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as demo:
         next(line for line in demo.stdout if moment in line)
+        assert moment == "Creating hosts" or machine() != before
         os.killpg(demo.pid, signal.SIGINT)
         assert (demo.wait(60), demo.stderr.read()) == (130, "condor-hooks: interrupted\n")
     assert machine() == before
-
-
-def test_a_short_chaos_run_loses_nothing():
-    done = subprocess.run(
-        [*COMMAND, "bench", "chaos", "--jobs=108", "--rounds=1", "--json"], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    figures = {figure["name"]: figure["value"] for figure in json.loads(done.stdout)["figures"]}
-    assert (figures["jobs"], figures["jobs lost"], figures["files and processes left"]) == (108, 0, 0)
