@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
@@ -25,7 +24,7 @@ from condor_hooks.bridge.state import State, Table
 from condor_hooks.bridge.station import Station
 from condor_hooks.bridge.uids import Uids
 from condor_hooks.condor import config
-from condor_hooks.condor.daemon import Signals, start_log, start_thread
+from condor_hooks.condor.daemon import Signals, claim, start_log, start_thread
 from condor_hooks.rendezvous import codec
 from condor_hooks.rendezvous.files import publish
 
@@ -44,22 +43,18 @@ def main() -> None:
     start_log(log_path)
     bridge = settings.load(knobs)
     _become(accounts.check(bridge), bridge, log_path)
-    with open(bridge.daemon_dir / "lock", "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Error(f"another bridge daemon is using {bridge.daemon_dir}") from None
-        stations = _start(bridge)
-        log.info("Configuration read: condor-hooks %s serves %s", __version__, ", ".join(stations) or "no site")
-        _Daemon(bridge, stations).run(signals)
-        for station in stations.values():
-            station.close()
-        if signals.stop:
-            log.info("Stopped. Allocations stay for the next start, or until their lease ends")
-            os._exit(0)  # a thread may be stuck in a dead mount
-        # Starting afresh adopts everything, just as after a crash: one path serves both.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT})
-        os.execv(sys.executable, [sys.executable, "-m", "condor_hooks", "daemon", "bridge"])
+    claim(bridge.daemon_dir / "lock")
+    stations = _start(bridge)
+    log.info("Configuration read: condor-hooks %s serves %s", __version__, ", ".join(stations) or "no site")
+    _Daemon(bridge, stations).run(signals)
+    for station in stations.values():
+        station.close()
+    if signals.stop:
+        log.info("Stopped. Allocations stay for the next start, or until their lease ends")
+        os._exit(0)  # a thread may be stuck in a dead mount
+    # Starting afresh adopts everything, just as after a crash: one path serves both.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT})
+    os.execv(sys.executable, [sys.executable, "-m", "condor_hooks", "daemon", "bridge"])
 
 
 def _reap() -> None:

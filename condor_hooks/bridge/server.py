@@ -58,6 +58,7 @@ class _Call(socketserver.StreamRequestHandler):
     def handle(self) -> None:
         self._uid = _peer(self.connection)
         self._confirmed = 0
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
         with contextlib.suppress(_HookGone, ConnectionError, socket.timeout):
             try:
                 reply = self._serve(codec.loads(Request, self.rfile.readline(_MAX_REQUEST)))

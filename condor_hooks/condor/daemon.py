@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import fcntl
 import logging
 import logging.handlers
 import os
 import signal
 import threading
 from collections.abc import Callable
+from pathlib import Path
+
+from condor_hooks import Error
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +51,14 @@ def start_log(path: str) -> None:
         datefmt="%m/%d/%y %H:%M:%S",
     )
     logging.getLogger("paramiko").setLevel(logging.WARNING)
+
+
+def claim(lock: Path) -> None:
+    """Be the only daemon that holds this lock, until this process ends or starts afresh."""
+    try:
+        fcntl.flock(os.open(lock, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Error(f"another daemon is using {lock.parent}: give each bridge its own STATE_DIR") from None
 
 
 def start_thread(name: str, loop: Callable[[], None]) -> None:

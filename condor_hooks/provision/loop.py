@@ -75,6 +75,7 @@ class Provisioner:
         self._absent_since: dict[str, float] = {}
         self._running_since: dict[str, float] = {}
         self._removals: dict[str, int] = {}
+        self._reported: set[str] = set()
         self._failures = 0
         self._not_before = 0.0
         self._swept = False
@@ -140,6 +141,9 @@ class Provisioner:
         return held
 
     def _carry_out(self, plan: Plan, listing: Mapping[str, Listed], nodes: Mapping[str, Nodes]) -> None:
+        if nodes.keys() - self._reported:
+            self._failures = 0
+        self._reported = {*nodes}
         self._tenant.drain(plan.drain)
         for name, reason in plan.ended.items():
             self._end(name, reason, failed=name not in nodes)
@@ -152,9 +156,6 @@ class Provisioner:
             # After a failure, one allocation shows whether the next would fare better.
             for _ in range(min(plan.submit, 1 if self._failures else _MAX_SUBMISSIONS)):
                 self._submit()
-        youngest = max(self._allocations, key=lambda name: self._allocations[name].submitted, default="")
-        if youngest in nodes:
-            self._failures = 0
 
     def _end(self, name: str, reason: str, failed: bool) -> None:
         allocation = self._allocations[name] = self._allocations[name]._replace(ended=reason)

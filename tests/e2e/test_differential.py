@@ -4,6 +4,7 @@ import stat
 from dataclasses import dataclass, field
 
 import pytest
+from apps import copy_htcondor
 
 from condor_hooks.testbed.pool import HELD, ORDINARY, TERMINATED
 
@@ -203,9 +204,11 @@ def web(pool):
     pool.ap.kill("TERM", pool.ap.pids("^busybox httpd"))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", params=["plain", "prologue and starter"])
 def runs(request, pool, credentials, web):
     """Submits all selected cases at once."""
+    if request.param != "plain":
+        pool.configure(PROLOGUE="echo noise", NODE_STARTER=f"{copy_htcondor(pool)}/condor_starter")
     pool.settle()
     selected = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
     places = {"ordinary": (ORDINARY, ""), **{node: ("T3_DEMO_HPC", node) for node in ("cn1", "cn2")}}
@@ -220,6 +223,7 @@ def runs(request, pool, credentials, web):
             submitted[name, place] = pool.submit_from(iwd, case.commands + where, site=site)
     yield submitted
     pool.ap.attempt("condor_rm", "-all")
+    pool.configure()
 
 
 def seen_by_user(job, case):

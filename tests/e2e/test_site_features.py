@@ -278,16 +278,6 @@ class TestUnderHTCondorsOwnStarter:
         assert sorted(path.name for path in job.folder.iterdir()) == ["err", "in", "job.sh", "made", "out"]
         assert ad["ExitCode"] == 7 and ad["RemoteUserCpu"] + ad["RemoteSysCpu"] >= 1 and ad["ResidentSetSize"] > 200000
 
-    def test_a_signal_and_a_program_of_the_nodes_are_reported(self, idle):
-        job = idle.submit("", "executable = /bin/sh\ntransfer_executable = false\narguments = \"-c 'kill -9 0'\"")
-        job.wait()
-        assert job.history()[0]["ExitSignal"] == 9
-
-    def test_a_program_that_cannot_start_holds_the_job(self, idle):
-        job = idle.submit("", files={"job.sh": "\x7fELF nonsense"})
-        job.wait(HELD)
-        assert "Exec format error" in job.held()["HoldReason"]
-
     def test_removal_delivers_the_kill_signal(self, idle):
         witness = idle.login.path("/gpfs/projects/demo/signalled")
         job = idle.submit(

@@ -117,10 +117,12 @@ def test_an_allocation_whose_node_never_reports_is_cancelled():
 
 def test_allocations_that_fail_at_once_are_retried_ever_more_slowly():
     site = Site(wanted=5)
+    site.cycle()
+    site.start_all()
     for _ in range(360):
         site.cycle()
-        site.queue.update(dict.fromkeys(site.queue, "FAILED"))
-    assert 6 <= len(site.queue) <= 15
+        site.queue.update(dict.fromkeys([*site.queue][1:], "FAILED"))  # an old one runs on
+    assert 10 <= len(site.queue) <= 20
 
 
 def test_only_this_bridges_forgotten_allocations_are_cancelled():

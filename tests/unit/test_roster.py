@@ -70,7 +70,7 @@ def test_a_result_counts_only_from_the_attempts_own_node(roster):
 
 
 def test_time_without_a_link_is_not_silence_until_the_lease_is_over(roster, clock):
-    clock.now += 3800
+    clock.now += 7400
     roster.age(0)
     assert len(roster.slots("")) == 1
     clock.now += 200

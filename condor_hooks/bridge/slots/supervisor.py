@@ -19,7 +19,7 @@ from condor_hooks.bridge.records import Slot, SlotList
 from condor_hooks.bridge.slots.configuration import Host
 from condor_hooks.bridge.slots.startd import Startd
 from condor_hooks.condor import config
-from condor_hooks.condor.daemon import Signals, start_log
+from condor_hooks.condor.daemon import Signals, claim, start_log
 from condor_hooks.rendezvous import Refused, codec, layout
 from condor_hooks.rendezvous.files import discard
 
@@ -60,8 +60,10 @@ class Supervisor:
         # A list from before our start counts only once the bridge daemon has touched it again.
         self._version, self._touched = self._list_version(), time.monotonic()
         self._data = b""
+        self._bridge.slots_dir.parent.mkdir(parents=True, exist_ok=True)
+        claim(self._bridge.slots_dir.with_suffix(".lock"))
         discard(str(self._bridge.slots_dir))
-        self._bridge.slots_dir.mkdir(parents=True)
+        self._bridge.slots_dir.mkdir(exist_ok=True)
         self._host.logs.mkdir(exist_ok=True)
 
     def reconfigure(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import statistics
 import time
@@ -46,7 +47,8 @@ def idle(pool: Pool) -> Iterator[Figure]:
 
 
 def transfer(pool: Pool) -> Iterator[Figure]:
-    iwd = pool.prepare({"job.sh": "#!/bin/sh\nmv big returned\n"})
+    # The job's ballast is freed as its result is reported: see _warm_memory.
+    iwd = pool.prepare({"job.sh": "#!/bin/sh\nmv big returned\nmkdir warm\nhead -c 1500M /dev/zero >warm/ballast\n"})
     pool.ap.shell(f"head -c 1G /dev/urandom >{iwd}/big", user="alice")
     pool.bridge.shell("head -c 1G /dev/urandom >/tmp/big", user="condor")
     scp = ["scp", "-q", "-i", "/etc/condor/hpc/key", "-o", "UserKnownHostsFile=/etc/condor/hpc/known_hosts"]
@@ -55,13 +57,17 @@ def transfer(pool: Pool) -> Iterator[Figure]:
     times: dict[str, list[float]] = {name: [] for way in ways for name in (way, f"scp {way}")}
     for _ in range(3):
         for way, ends in ways.items():
-            if ends[1] != remote:
-                pool.bridge.run("rm", ends[1])
+            with _warm_memory(pool):
+                pool.bridge.shell("rm /tmp/big" if ends[0] == remote else ":")
             began = time.monotonic()
             pool.bridge.run(*scp, *ends, user="condor")
             times[f"scp {way}"].append(time.monotonic() - began)
         pool.login.run("rm", "/gpfs/projects/demo/big")
-        big = pool.submit_from(iwd, "transfer_input_files = big\nrequest_disk = 2GB")
+        with _warm_memory(pool):
+            big = pool.submit_from(iwd, "transfer_input_files = big\nrequest_disk = 2GB")
+            wait_for(
+                "the input on the bridge", functools.partial(_times, big, "Finished transferring input"), 300, 0.05
+            )
         big.wait(timeout=600)
         for way, seconds in zip(ways, _transfer_times(pool, big)):
             times[way].append(seconds)
@@ -73,6 +79,14 @@ def transfer(pool: Pool) -> Iterator[Figure]:
     yield from _beside_transfers(pool, iwd)
     pool.ap.run("rm", "-r", iwd)
     pool.bridge.run("rm", "/tmp/big")
+
+
+@contextlib.contextmanager
+def _warm_memory(pool: Pool) -> Iterator[None]:
+    """Frees used memory at its end. In a virtual machine, a first touch of memory costs more than any copy."""
+    pool.ap.shell("head -c 1500M /dev/zero >/tmp/ballast")
+    yield
+    pool.ap.run("rm", "/tmp/ballast")
 
 
 def _beside_transfers(pool: Pool, iwd: str) -> Iterator[Figure]:
@@ -176,7 +190,7 @@ def _transfer_times(pool: Pool, job: Cluster) -> list[float]:
 
 def _memory_kb(host: Host, pid: int, file: str, field: str) -> int:
     try:
-        return sum(map(int, re.findall(rf"^{field}: *\s(\d+)", host.path(f"/proc/{pid}/{file}").read_text(), re.M)))
+        return sum(map(int, re.findall(rf"^{field}:\s+(\d+)", host.path(f"/proc/{pid}/{file}").read_text(), re.M)))
     except OSError:  # it has ended
         return 0
 
