@@ -72,10 +72,11 @@ def test_a_result_counts_only_from_the_attempts_own_node(roster):
 def test_time_without_a_link_is_not_silence_until_the_lease_is_over(roster, clock):
     clock.now += 7400
     roster.age(0)
-    assert len(roster.slots("")) == 1
+    assert [slot.problem for slot in roster.slots("")] == [""]
     clock.now += 200
     roster.age(0)
-    assert roster.slots("") == []
+    with pytest.raises(Lost, match="longer than its lease"):
+        roster.find(UID, ATTEMPT)
 
 
 def test_orders_are_written_again_only_if_the_node_has_missed_them(roster, clock):
