@@ -204,9 +204,9 @@ class Roster:
     def call_hooks(self) -> None:
         """Drop the attempts whose hook was killed, as by a reboot. Their nodes then kill the jobs."""
         with self._lock:
-            attempts = [attempt for node in self._nodes.values() for attempt in node.attempts.values()]
-        for attempt in attempts:
-            if not attempt.hook_is_there():
+            attempts = [(node, attempt) for node in self._nodes.values() for attempt in node.attempts.values()]
+        for node, attempt in attempts:
+            if not attempt.hook_is_there(bool(node.record.lost)):
                 self.end(attempt.record.uid, attempt.name, "")
 
     # What the provisioner and the slots see.

@@ -49,7 +49,9 @@ class Site:
     )
     ssh_key: str = knob(PATH, "", "The private key, which only HTCondor's user may read.")
     ssh_known_hosts: str = knob(PATH, "", "The login hosts' keys. A host with an unknown key is refused.")
-    ssh_options: tuple[str, ...] = knob(WORDS, "", "More options for ssh, such as -F FILE or -J HOST.")
+    ssh_options: tuple[str, ...] = knob(
+        WORDS, "", "More options for ssh. A jump host needs -F FILE, with its own key and known hosts."
+    )
     link_timeout: float = knob(
         duration(2), "60s", "After this long without an answer, a link is replaced and slots take no jobs."
     )

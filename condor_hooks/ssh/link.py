@@ -123,11 +123,11 @@ class Link:
                 login.failures, self._since = 0, time.monotonic()
                 return
             login.failure = f"ssh to {host} failed: {complaint}"
+            login.current = (login.current + 1) % len(login.hosts)
             if re.search(r"Permission denied \(|Too many authentication failures", complaint):
                 login.failure += "; the next try is in 30 minutes, or at condor_reconfig"
                 login.not_before = time.monotonic() + _AFTER_REFUSAL
                 raise LinkDown(login.failure)
-            login.current = (login.current + 1) % len(login.hosts)
         login.failures += 1
         login.not_before = time.monotonic() + min(2.0 ** min(login.failures - 2, 10), login.timeout / 2)
         raise LinkDown(login.failure)

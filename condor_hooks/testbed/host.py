@@ -27,6 +27,7 @@ class Host:
         return [
             *("nsenter", f"--target={self.pid}", "--mount", "--pid", "--uts", "--net", "--ipc"),
             *("/usr/bin/setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", "--reset-env"),
+            *("/usr/bin/env", "--default-signal"),  # what our caller ignores would reach even the jobs
             *("/bin/sh", "-c", f'export PATH={PATH} LANG=C.UTF-8; umask 022; cd; exec "$@"', self.name),
             *command,
         ]

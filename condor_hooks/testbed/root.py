@@ -38,7 +38,7 @@ def ensure_root(series: int, progress: Callable[[str], None]) -> Path:
 
 
 def _ensure_mmdebstrap(progress: Callable[[str], None]) -> None:
-    if shutil.which("mmdebstrap"):
+    if shutil.which("mmdebstrap") and any(Path("/usr/share/keyrings").glob("debian-archive-keyring.*")):
         return
     if not shutil.which("apt-get"):
         raise Error("the testbed needs mmdebstrap and apt, which Debian and Ubuntu provide")
@@ -65,6 +65,10 @@ def _run(argv: list[str]) -> str:
     env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
     done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env)
     if done.returncode:
-        hint = "\nInstall a newer debian-archive-keyring." if "NO_PUBKEY" in done.stderr else ""
+        hint = (
+            "\nThis needs debian-archive-keyring 2023 or newer, as in Debian 12 and Ubuntu 24.04."
+            if "NO_PUBKEY" in done.stderr
+            else ""
+        )
         raise Error(f"{' '.join(argv[:3])} failed:\n{done.stderr[-2000:].strip()}{hint}")
     return done.stdout

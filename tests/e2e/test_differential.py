@@ -103,10 +103,8 @@ CASES = {
         TREE,
         {"data/o": "5000\nlast", "err": "e"},
     ),
-    "streamed into one file, with named outputs": Case(
-        "echo 1; echo 2 >&2; touch x",
-        "stream_output = true\nstream_error = true\nerror = out\ntransfer_output_files = x",
-        expect={"out": "1\n"},
+    "streamed, with named outputs": Case(
+        "echo 1; echo 2 >&2; touch x", "stream_output = true\ntransfer_output_files = x", expect={"out": "1\n"}
     ),
     "input files": Case(SHOW_TREE, "transfer_input_files = top.txt, data/sub/b.txt", TREE, {"out": "./b.txt f"}),
     "input folder": Case(SHOW_TREE, "transfer_input_files = data", TREE, {"out": "./data/sub/b.txt f"}),

@@ -158,6 +158,18 @@ def test_a_login_host_whose_filesystem_hangs_is_left_for_the_next(configure, idl
         idle.login.kill("KILL", servers)
 
 
+@pytest.mark.both_series
+@pytest.mark.parametrize("knobs", ["sftp"], indirect=True)
+def test_a_startd_that_dies_leaves_no_starter_beside_its_successor(idle):
+    job = Gated(idle, "job_lease_duration = 20")
+    job.running()
+    (starter,) = idle.bridge.pids("^condor_starter")
+    idle.bridge.kill("KILL", [int(idle.bridge.run("ps", "-o", "ppid=", "-p", str(starter)))])
+    job.running(2)
+    assert starter not in idle.bridge.pids("^condor_starter")
+    job.finish(starts=2)
+
+
 def test_a_purged_folder_is_made_again(idle):
     job = Gated(idle)
     job.running()

@@ -177,21 +177,22 @@ def test_memory_that_processes_share_counts_once(idle):
     assert job.history()[0]["ExitCode"] == 0
 
 
-def test_a_new_proxy_reaches_the_job_and_none_is_left_or_logged(idle, credentials):
+def test_a_new_proxy_and_token_reach_the_job_and_none_is_left_or_logged(idle, credentials):
     script = (
-        'touch "$1"; until grep -q renewed-secret $X509_USER_PROXY; do sleep 0.2; done\n'
+        'touch "$1"; for f in $X509_USER_PROXY $_CONDOR_CREDS/*; do until grep -q renewed $f; do sleep 1; done; done\n'
         "stat -c %a $X509_USER_PROXY $_CONDOR_CREDS $_CONDOR_CREDS/demo.use"
     )
     idle.ap.run("cp", "proxy.pem", "renewed.pem", user="alice")
     job = submit_witnessed(idle, SPLIT, script, "x509userproxy = ../renewed.pem\nuse_oauth_services = demo")
     idle.ap.shell("echo renewed-secret >>renewed.pem", user="alice")
+    idle.ap.write("/var/lib/condor/oauth/alice/demo.use", '{"access_token": "renewed-secret"}', 0o600)
     job.wait(timeout=120)  # the shadow looks at the proxy once a minute
     assert job.read() == "600\n700\n600\n"
 
     places = {"bridge": "/var/lib/condor-hooks /var/log/condor", "login": "/gpfs", "cn1": "/scratch", "cn2": "/scratch"}
 
     def copies():
-        search = "grep -rlsD skip -E 'BEGIN PRIVATE KEY|first-secret' {} || true"
+        search = "grep -rlsD skip -E 'BEGIN PRIVATE KEY|(first|renewed)-secret' {} || true"
         return "".join(idle.rig[host].shell(search.format(folders)) for host, folders in places.items())
 
     wait_for("every copy to go", lambda: not copies(), timeout=20)

@@ -251,6 +251,11 @@ class TestContainers:
         job.wait(reruns=True)
         assert job.read() == "x\n"
 
+    def test_an_image_in_a_registry_does_not_match(self, runtime, idle):
+        remote = idle.submit("true", "container_image = docker://debian")
+        idle.submit("true", "priority = -1").wait()
+        assert remote.count(EXECUTE) == 0
+
     def test_an_image_that_cannot_start_holds_the_job(self, runtime, idle):
         job = idle.submit("true", "container_image = broken.sif", files={"broken.sif": "not an image"})
         job.wait(HELD)

@@ -1,5 +1,6 @@
 """The rig is as isolated as the supercomputer that it stands for, and its commands keep their promises."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -30,7 +31,10 @@ def command(pool, *arguments, **options):
 
 def machine():
     """The machine's mounts and interfaces, and the folders and first processes of all demos' rigs."""
-    holders = subprocess.run(["pgrep", "-af", f"{cache()}/rigs/demo-"], capture_output=True, text=True).stdout
+    holders = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            holders += [path] if bytes(cache() / "rigs/demo-") in path.read_bytes() else []
     return Path("/proc/self/mounts").read_text(), os.listdir("/sys/class/net"), [*cache().glob("rigs/demo-*")], holders
 
 

@@ -3,11 +3,12 @@
 #   hook submit_wait_stageout DIR ID JOB_AD STATUS_AD SANDBOX
 #   hook remove DIR ID
 own=@node@/hooks/$(id -u)
+stop=$own/stop.$PPID # no other starter's call may pass for our own's
 
 if [ "$1" = remove ]; then
     # The first call asks the job to stop, and the second kills it. The starter blocks until we return.
-    [ -e "$own/stop.1" ] && true >"$own/stop.2"
-    true >"$own/stop.1"
+    [ -e "$stop.1" ] && true >"$stop.2"
+    true >"$stop.1"
     echo wake 1<>"$own/bell" &
     exit 0
 fi
@@ -20,12 +21,12 @@ exec 3<>"$own/bell"
 requeue() {
     request=@node@/evictions/$PPID
     until true >"$request"; do sleep 5; done
-    until [ ! -e "$request" ] && [ -e "$own/stop.1" ]; do sleep 0.2; done
+    until [ ! -e "$request" ] && [ -e "$stop.1" ]; do sleep 0.2; done
     exit 0
 }
 
 step() {
-    @python@ -IS @node@/step.py "$own" "$sandbox" @socket@ 2>"$own/errors" 3<&-
+    @python@ -IS @node@/step.py "$own" "$sandbox" @socket@ "$PPID" 2>"$own/errors" 3<&-
     status=$?
     case $status in
     0) exit 0 ;;

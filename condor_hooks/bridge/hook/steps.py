@@ -41,7 +41,8 @@ class _Stopped(Exception):
 
 
 class Step:
-    def __init__(self, folder: str, sandbox: str, socket: str) -> None:
+    def __init__(self, folder: str, sandbox: str, socket: str, starter: str) -> None:
+        self._starter = starter
         self._folder, self._sandbox, self._socket = folder, Sandbox(sandbox), socket
         self._usage = ""
         self._memory: Optional[Memory] = None
@@ -200,7 +201,7 @@ class Step:
             raise _Stopped
 
     def _stops(self) -> int:
-        return os.path.exists(self._own("stop.1")) + os.path.exists(self._own("stop.2"))
+        return sum(os.path.exists(self._own(f"stop.{self._starter}.{call}")) for call in (1, 2))
 
     def _remember(self, memory: Memory) -> Memory:
         publish(self._own("memory"), [codec.seal(memory)])
@@ -212,7 +213,7 @@ class Step:
 
 
 def main() -> None:
-    """usage: FOLDER SANDBOX SOCKET. The last line on stderr becomes the hold reason."""
+    """usage: FOLDER SANDBOX SOCKET STARTER_PID. The last line on stderr becomes the hold reason."""
     try:
         status = Step(*sys.argv[1:]).run()
     except Exception as error:

@@ -40,6 +40,7 @@ class Startd:
         self._configuration = ""
         self._stage = -1  # of the shutdown
         self._due = 0.0
+        self._orphaned: float | None = None
         self._lay_out(bridge, account)
         self._readiness = os.open(self._folder / "readiness", os.O_RDWR | os.O_NONBLOCK)
         self.configure(bridge, host, slot)
@@ -69,7 +70,13 @@ class Startd:
                 log.error(
                     "ERROR: the startd of %s has ended: see %s and %s/stderr", self.slot.node, self._logs, self._folder
                 )
+            if self._process.returncode:
+                self._orphaned = time.monotonic()
             self._process = None
+        if self._orphaned is not None:
+            if self._end_orphans(patient=time.monotonic() - self._orphaned < _RESTART_DELAY):
+                return True
+            self._orphaned = None
         if self.stopping and self._process is None:
             return self._wind_up()
         if time.monotonic() >= self._due:
@@ -80,6 +87,19 @@ class Startd:
                 self._process = self._spawn([self._host.startd, "-f"])
                 self._tell_readiness()
         return True
+
+    def _end_orphans(self, patient: bool) -> bool:
+        """A dead startd's starters and hooks would share uids with the next one's. Returns whether any are left."""
+        mark, found = b"CONDOR_CONFIG=" + bytes(self._folder / "condor_config"), False
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if mark in (process / "environ").read_bytes().split(b"\0"):
+                    found = True
+                    if not patient:
+                        os.kill(int(process.name), signal.SIGKILL)
+                    elif (process / "comm").read_text() in ("condor_starter\n", "cat\n"):
+                        os.kill(int(process.name), signal.SIGQUIT)
+        return found
 
     def _wind_up(self) -> bool:
         if self._withdrawal is None:

@@ -150,7 +150,12 @@ class Supervisor:
             self._startds[str(slot.node)] = Startd(self._bridge, self._host, slot, self._account)
 
     def _tend(self) -> None:
-        self._startds = {name: startd for name, startd in self._startds.items() if startd.tend()}
+        for name, startd in [*self._startds.items()]:
+            try:
+                if not startd.tend():
+                    del self._startds[name]
+            except OSError as error:
+                log.error("ERROR: the slot of %s: %s", name, error)
 
     def _sweep_logs(self) -> None:
         if time.monotonic() >= self._next_log_sweep:

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from condor_hooks.testbed.bench import Figure
@@ -29,9 +29,9 @@ class _Load:
     operations: float
 
 
-def run(pool: Pool) -> Iterator[Figure]:
+def run(pool: Pool, sizes: Sequence[tuple[int, int]] = SIZES) -> Iterator[Figure]:
     _replace_slurm_and_slots(pool)
-    for nodes, jobs in SIZES:
+    for nodes, jobs in sizes:
         yield from _hold(pool, nodes, jobs)
 
 

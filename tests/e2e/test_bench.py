@@ -1,0 +1,27 @@
+import json
+import os
+import subprocess
+import sys
+
+from condor_hooks.testbed.bench import scale
+from condor_hooks.testbed.pool import Pool
+from condor_hooks.testbed.rig import Rig
+
+
+def test_a_short_chaos_run_loses_nothing():
+    done = subprocess.run(
+        [sys.executable, "-m", "condor_hooks", "bench", "chaos", "--jobs=108", "--rounds=1", "--json"],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    figures = {figure["name"]: figure["value"] for figure in json.loads(done.stdout)["figures"]}
+    assert (figures["jobs"], figures["jobs lost"], figures["files and processes left"]) == (108, 0, 0)
+
+
+def test_remote_operations_do_not_grow_with_running_jobs():
+    with Rig(f"scale-{os.getpid()}").running() as rig:
+        figures = {figure.name.partition(": ")[2]: figure.value for figure in scale.run(Pool(rig), [(20, 600)])}
+    assert figures["remote operations"] > 0
+    assert figures["those against no job at all"] < 2  # one operation a heartbeat for each job would triple them
+    assert figures["nodes given up by mistake"] == 0
