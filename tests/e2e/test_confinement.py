@@ -110,9 +110,9 @@ def test_each_job_has_a_uid_of_its_own_that_opens_none_of_these(idle):
     jobs = [Gated(idle, user="alice"), Gated(idle, user="bob"), Gated(idle, user="alice", first="cn2")]
     for job in jobs:
         job.running()
-    sandboxes = idle.bridge.run("find", "/var/lib/condor-hooks", "-name", "job.sh", "-printf", "%U %p\n").splitlines()
-    owners = dict(line.split() for line in sandboxes)
-    assert len(owners) == 3 and all(int(uid) >= 1900000000 for uid in owners)
+    search = ["grep", "-rl", "--include=job.sh", *(f"-e{job.marks}" for job in jobs), "/var/lib/condor-hooks"]
+    owners = {idle.bridge.path(path).stat().st_uid: path for path in idle.bridge.run(*search).split()}
+    assert len(owners) == 3 and all(uid >= 1900000000 for uid in owners)
     (daemon,) = idle.bridge.pids("condor_hooks daemon bridge")
     assert idle.bridge.run("ps", "-o", "user=", "-p", str(daemon)).strip() == "condor"
     logs = idle.bridge.run("find", "/var/log/condor/condor-hooks", "-name", "StarterLog.slot*").split()
