@@ -2,54 +2,62 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
-from importlib import resources
+from collections.abc import Collection
 
-from condor_hooks.batch import Listed, Request, State
+from condor_hooks.batch import Ask, BatchId, Listed, Request, State, states, the_only
 
-_WORDS = {
-    State.PENDING: "PENDING CONFIGURING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD",
-    State.RUNNING: "RUNNING RESIZING SIGNALING",
-    State.ENDED: "BOOT_FAIL CANCELLED COMPLETED COMPLETING DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED "
-    "STAGE_OUT TIMEOUT",
-}
-_STATES = {word: state for state, words in _WORDS.items() for word in words.split()}
+_STATES = states(
+    {
+        State.PENDING: "PENDING PD CONFIGURING CF REQUEUED RQ REQUEUE_FED RF REQUEUE_HOLD RH RESV_DEL_HOLD RD",
+        State.RUNNING: "RUNNING R RESIZING RS SIGNALING SI",
+        State.ENDED: "BOOT_FAIL BF CANCELLED CA COMPLETED CD COMPLETING CG DEADLINE DL FAILED F NODE_FAIL NF "
+        "OUT_OF_MEMORY OOM PREEMPTED PR STAGE_OUT SO TIMEOUT TO",
+    }
+)
 # Marks at both ends tell our lines from a login banner, and a whole line from one cut short.
-_FORMAT = "allocation|%i|%T|%j|end"
-_LINE = re.compile(r"allocation\|(\d+)\|([^|\n]+)\|([^|\n]*)\|end")
-_ID = re.compile(r"^(\d+)(?:;[\w.-]+)?\s*$|Submitted batch job (\d+)", re.MULTILINE)
+_FORMAT = "allocation:%i:%T:%j:end"
+_LINE = re.compile(r"allocation:(\d+):([^:\n]+):([^:\n]*):end")
+_SPOKEN_ID = re.compile(r"Submitted batch job (\d+)(?: on cluster ([\w.-]+))?")
+_BARE_ID = re.compile(r"^(\d+)(?:;([\w.-]+))?\s*$", re.MULTILINE)
 
 
 class Slurm:
-    def script(self) -> bytes:
-        return (resources.files("condor_hooks.batch") / "slurm.sh").read_bytes()
+    launcher = "slurm.sh"
 
-    def submit_command(self, request: Request) -> list[str]:
+    def submit_commands(self, request: Request) -> list[list[str]]:
         # Of two values for an option sbatch takes the last: the site may change those before its own.
         return [
-            *("sbatch", "--parsable", "--exclusive", "--no-kill"),
-            *request.options,
-            f"--job-name={request.name}",
-            f"--nodes={request.nodes}",
-            f"--time={math.ceil(request.seconds / 60)}",
-            f"--chdir={request.folder}",
-            f"--output={request.log}",
-            "--no-requeue",
-            *request.script,
+            [
+                *("sbatch", "--exclusive", "--no-kill"),
+                *([f"--gres=gpu:{request.gpus}"] if request.gpus else []),
+                *request.options,
+                *([f"--partition={request.partition}"] if request.partition else []),
+                *_on(request.cluster),
+                f"--job-name={request.name}",
+                f"--nodes={request.nodes}",
+                f"--time={math.ceil(request.seconds / 60)}",
+                f"--chdir={request.folder}",
+                f"--output={request.log.replace('%', '%%')}",
+                "--no-requeue",
+                request.script,
+            ]
         ]
 
-    def submitted_id(self, output: str) -> str | None:
-        ids = {parsable or spoken for parsable, spoken in _ID.findall(output)}
-        return ids.pop() if len(ids) == 1 else None
+    def submitted_id(self, output: str) -> BatchId | None:
+        return the_only([BatchId(*found) for found in _SPOKEN_ID.findall(output) or _BARE_ID.findall(output)])
 
-    def list_command(self) -> list[str]:
-        return ["squeue", "--me", "--all", "--noheader", "--states=all", f"--format={_FORMAT}"]
-
-    def listed(self, output: str) -> list[Listed]:
+    def listing(self, ask: Ask, clusters: Collection[str]) -> list[Listed]:
+        """One cluster at a time, since squeue hides the failure of one among several."""
+        command = ["squeue", "--me", "--all", "--noheader", "--states=all", f"--format={_FORMAT}"]
         return [
-            Listed(batch_id, name, _STATES.get(word.partition(" ")[0], State.UNKNOWN), word)
-            for batch_id, word, name in _LINE.findall(output)
+            Listed(BatchId(number, cluster), name, _STATES.get(word.partition(" ")[0], State.UNKNOWN), word)
+            for cluster in sorted(clusters)
+            for number, word, name in _LINE.findall(ask(*command, *_on(cluster)))
         ]
 
-    def cancel_command(self, ids: Sequence[str]) -> list[str]:
-        return ["scancel", *ids]
+    def cancel_command(self, batch_id: BatchId) -> list[str]:
+        return ["scancel", *_on(batch_id.cluster), batch_id.id]
+
+
+def _on(cluster: str) -> list[str]:
+    return [f"--clusters={cluster}"] if cluster else []

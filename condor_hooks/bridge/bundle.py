@@ -16,7 +16,7 @@ def agent() -> bytes:
     sources = [package / "__init__.py", *package.glob("rendezvous/*.py"), *package.glob("node/*.*")]
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as bundle:
-        bundle.writestr("__main__.py", "from condor_hooks.node.agent import main\n\nmain()\n")
+        bundle.writestr("__main__.py", "from condor_hooks.node.main import main\n\nmain()\n")
         for source in sources:
             bundle.writestr(str(source.relative_to(package.parent)), source.read_bytes())
     return buffer.getvalue()

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from condor_hooks import Error, __version__
-from condor_hooks.bridge import accounts, settings
+from condor_hooks.bridge import accounts, loading, settings
 from condor_hooks.bridge.records import Run, SlotList
 from condor_hooks.bridge.roster import Roster
 from condor_hooks.bridge.server import Server
@@ -41,7 +41,7 @@ def main() -> None:
     knobs = config.read()
     log_path = knobs.get(LOG_KNOB) or os.path.join(knobs["LOG"], "CondorHooksBridgeLog")
     start_log(log_path)
-    bridge = settings.load(knobs)
+    bridge = loading.load(knobs)
     _become(accounts.check(bridge), bridge, log_path)
     claim(bridge.daemon_dir / "lock")
     stations = _start(bridge)
@@ -75,14 +75,8 @@ def _become(account: pwd.struct_passwd, bridge: Bridge, log_path: str) -> None:
         for path in (bridge.daemon_dir, log_path):
             os.chown(path, account.pw_uid, account.pw_gid, follow_symlinks=False)
         os.chmod(log_path, 0o600)
-        os.initgroups(account.pw_name, account.pw_gid)
-        os.setgid(account.pw_gid)
-        os.setuid(account.pw_uid)
-    elif os.geteuid() != account.pw_uid:
-        raise Error(f"the bridge daemon must be started by root, to become {account.pw_name}")
-    os.umask(0o077)
-    os.chdir("/")
-    (bridge.daemon_dir / "links").mkdir(exist_ok=True)
+    accounts.become(account)
+    bridge.links_dir.mkdir(exist_ok=True)
 
 
 def _start(bridge: Bridge) -> dict[str, Station]:
@@ -91,7 +85,7 @@ def _start(bridge: Bridge) -> dict[str, Station]:
     run = runs["last"] = Run(runs.get("last", Run(0)).number + 1)
     uids: Uids[tuple[str, str]] = Uids(bridge.job_uids)
     stations = {
-        name: Station(bridge, site, Roster(bridge, site, state, uids, run.number))
+        name: Station(bridge, site, Roster(bridge, site, state, uids, run.number), state)
         for name, site in bridge.hpc_sites.items()
     }
     start_thread("the socket", Server(bridge.socket, stations, uids).serve_forever)
@@ -144,8 +138,8 @@ class _Daemon:
         slots = SlotList([])
         cramped = "the bridge's disk is full" if shutil.disk_usage(self._bridge.daemon_dir).free < _RESERVE else ""
         for station in self._stations.values():
-            station.roster.age(station.exchange.take_listened())
-            slots.slots.extend(station.roster.slots(station.exchange.problem or cramped))
+            station.roster.age(station.exchange.take_listened(), station.exchange.problem or cramped)
+            slots.slots.extend(station.roster.slots())
         if slots != self._published:
             publish(str(self._bridge.slot_list), [codec.seal(slots)])
             self._published = slots
@@ -161,7 +155,7 @@ class _Daemon:
 
     def _new_settings_are_good(self) -> bool:
         try:
-            new = settings.load(config.read())
+            new = loading.load(config.read())
             accounts.check(new)
             if new.state_dir != self._bridge.state_dir:
                 raise Error(f"{settings.PREFIX}STATE_DIR changes only at condor_restart")

@@ -38,8 +38,9 @@ class Exchange:
         self.seconds = 0.0
 
     @property
-    def can_hear(self) -> bool:
-        return not (self._failure or self.problem)
+    def deafness(self) -> str:
+        """Why a node's report would not arrive now."""
+        return self.problem or (self._failure and f"the shared filesystem is out of reach: {self._failure}")
 
     @property
     def problem(self) -> str:

@@ -7,13 +7,17 @@ A field that is added later needs a default.
 from typing import NamedTuple, Optional
 
 from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import Blob, Description, Order, Policy, Progress, Usage
+from condor_hooks.rendezvous.messages import Blob, Description, Order, Policy, Progress, Resources, Usage
 
 
 class NodeRecord(NamedTuple):
     id: NodeId
     description: Description
-    first_uid: int  # one for each core
+    gpus: int
+    first_uid: int  # one for each core; 0 for a connected node
+    began: float  # by the bridge's wall clock
+    dies: float
+    worked: bool = False  # it has had a job
     lost: str = ""  # why, once it is
 
 
@@ -21,6 +25,7 @@ class AttemptRecord(NamedTuple):
     node: str
     uid: int
     job: str  # its GlobalJobId
+    share: Resources  # its slot's
     order: Optional[Order] = None  # once the input is there
     final: Optional[Progress] = None
 
@@ -34,8 +39,13 @@ class Run(NamedTuple):
 class Slot(NamedTuple):
     site: str
     node: NodeId
+    node_type: str
+    site_name: str
     batch_id: str
     description: Description
+    gpus: int
+    retires: int
+    dies: int
     first_uid: int
     problem: str  # why it takes no jobs
 
@@ -57,6 +67,7 @@ class Request(NamedTuple):
     size: int = 0
     blob: Optional[Blob] = None
     seconds: float = 0.0
+    share: Resources = Resources()
 
 
 class Terms(NamedTuple):

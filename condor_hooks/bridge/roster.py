@@ -5,47 +5,38 @@ It does no remote I/O. All of its public methods may be called from any thread.
 
 from __future__ import annotations
 
+import collections
 import functools
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from condor_hooks import Error
 from condor_hooks.bridge import bell
 from condor_hooks.bridge.attempt import Attempt
 from condor_hooks.bridge.health import QUICK, Health
+from condor_hooks.bridge.node import Node, check, summary
 from condor_hooks.bridge.records import AttemptRecord, NodeRecord, Slot, printable
-from condor_hooks.bridge.settings import MAX_CPUS, Bridge, Site
+from condor_hooks.bridge.settings import Bridge, Site
 from condor_hooks.bridge.state import State, Table
 from condor_hooks.bridge.uids import Uids
-from condor_hooks.provision.allocation import Allocation
-from condor_hooks.provision.decide import Nodes
+from condor_hooks.provision.records import Allocation, Nodes
 from condor_hooks.rendezvous import Refused
 from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import KINDS, RETRY, Blob, Order, Orders, Outcome, Progress, Report
+from condor_hooks.rendezvous.messages import RETRY, Blob, Load, Order, Orders, Outcome, Progress, Report, Resources
 
 log = logging.getLogger(__name__)
 F = TypeVar("F", bound=Callable[..., Any])
 _LINGER = 5.0  # after its last attempt, a lost node's slot stays for the starters to finish
+_SETTLE = 3.0  # for a claim that was made just before the startd heard that it drains
+_DRAINING = "its allocation is draining"
 
 
 class Lost(Error):
     """The attempt cannot go on here."""
-
-
-@dataclass
-class _Node:
-    record: NodeRecord
-    heard: float
-    silence: float = 0.0  # counted only while a report could have arrived
-    problem: str = ""
-    attempts: dict[str, Attempt] = field(default_factory=dict)
-    orders_serial: int = 0
-    orders_time: float = 0.0
-    slot_until: float = 0.0
 
 
 def _locked(method: F) -> F:
@@ -71,34 +62,39 @@ class Roster:
         self._lock = threading.RLock()
         self._health = Health(site.max_node_failures, site.node_rest)
         self._serial = run << 32  # above that of all orders from earlier runs
-        self._draining: frozenset[str] = frozenset()
+        self._site_problem = ""
         self._litter: list[str] = []
         self.changed = threading.Event()  # there is something to send
         self.allocations = Table(state, f"{site.id}.allocation", Allocation)
         self._node_records = Table(state, f"{site.id}.node", NodeRecord)
         self._attempt_records = Table(state, f"{site.id}.attempt", AttemptRecord)
-        self._nodes = {name: _Node(record, clock()) for name, record in self._node_records.items()}
+        self._nodes = {name: Node(record, clock()) for name, record in self._node_records.items()}
         self._stale = set(self._nodes)  # nodes whose orders must be written
         for name, node in self._nodes.items():
-            uids.restore(node.record.first_uid, node.record.description.cpus, (site.id, name))
+            if not node.connected:
+                uids.restore(node.record.first_uid, node.record.description.cpus, (site.id, name))
         for name, record in self._attempt_records.items():
             self._adopt(name, record)
 
     # What hooks ask for.
 
     @_locked
-    def begin(self, node_name: str, uid: int, name: str, job: str) -> None:
+    def begin(self, node_name: str, uid: int, name: str, job: str, share: Resources) -> str:
+        """Returns the node's type."""
         node = self._nodes.get(node_name)
         if node is None or node.record.lost:
             raise Lost("The node is gone")
+        node_type = self._allocation(node).node_type
         if name in self._attempt_records:
             self.find(uid, name)
-            return
+            return node_type
         for earlier in [attempt for attempt in node.attempts.values() if attempt.record.uid == uid]:
             self._drop(earlier)
-        record = self._attempt_records[name] = AttemptRecord(node_name, uid, printable(job))
+        record = self._attempt_records[name] = AttemptRecord(node_name, uid, printable(job), share)
         self._adopt(name, record)
+        self._note_work(node)
         log.info("%s: job %s begins on %s as attempt %s", self._site.id, record.job, node_name, name)
+        return node_type
 
     @_locked
     def find(self, uid: int, name: str) -> tuple[NodeId, Attempt]:
@@ -156,7 +152,7 @@ class Roster:
     @_locked
     def hear(self, node_id: NodeId, report: Report) -> bool:
         """Take in a report, and return whether it had a result. Raises Refused for one that makes no sense."""
-        _check(report)
+        check(report)
         node = self._nodes.get(str(node_id)) or self._enrol(node_id, report)
         now = node.heard = self._clock()
         node.silence, node.problem = 0.0, printable(report.problem)
@@ -165,6 +161,8 @@ class Roster:
         if node.record.lost:  # its jobs run elsewhere by now
             return False
         results = [self._update(node, name, progress) for name, progress in report.attempts.items()]
+        if node.connected and report.load is not None:
+            self._weigh(node, report.load)
         if report.leaving:
             self._lose(node, node.problem)
         return any(results)
@@ -180,7 +178,7 @@ class Roster:
             self._serial += 1
             node.orders_serial, node.orders_time = self._serial, self._clock()
             orders = {name: one.record.order for name, one in node.attempts.items() if one.record.order}
-            files[f"{node.record.id.orders}/{self._serial}"] = Orders(orders, leave=bool(node.record.lost))
+            files[f"{node.record.id.orders}/{self._serial}"] = Orders(orders, bool(node.record.lost), *node.told)
         litter, self._litter, self._stale = self._litter, [], set()
         return files, litter
 
@@ -191,13 +189,27 @@ class Roster:
         self._litter += litter
 
     @_locked
-    def age(self, listened: float) -> None:
-        """Give up silent nodes. `listened` is for how long, since the last call, reports could arrive."""
-        now, site = self._clock(), self._site
-        for node in self._nodes.values():
+    def age(self, listened: float, site_problem: str) -> None:
+        """Give up silent nodes and drained ones. `listened` is for how long, since the last call, reports could arrive.
+
+        `site_problem` is why no split node should get a job.
+        """
+        now, site, self._site_problem = self._clock(), self._site, site_problem
+        for name, node in self._nodes.items():
+            if node.record.lost:
+                continue
             node.silence += listened
+            draining = self._allocation(node).draining
+            if not draining:
+                node.open = now
+            if site_problem and not node.connected:  # no job could have come
+                node.busy = now
             if node.silence > site.heartbeat_timeout:
                 self._lose(node, f"it has been silent for {site.heartbeat_timeout:g} s")
+            elif node.connected:  # it needs no link, and sees for itself when it has drained
+                self._tell(node, (_DRAINING if draining else self._health.problem(name, now), bool(draining)))
+            elif now - node.open > _SETTLE and not self._is_busy(node):
+                self._lose(node, "it has drained")
             elif now - node.heard > site.lease + site.heartbeat_timeout:
                 self._lose(node, "it could not be reached for longer than its lease")
 
@@ -213,20 +225,12 @@ class Roster:
 
     @_locked
     def nodes(self) -> Mapping[str, Nodes]:
-        found: dict[str, Nodes] = {}
-        recently = self._clock() - 2 * self._site.heartbeat_interval
+        now, found = self._clock(), collections.defaultdict(list)
         for node in self._nodes.values():
-            before, alive = found.get(node.record.id.allocation, Nodes()), not node.record.lost
-            found[node.record.id.allocation] = Nodes(
-                seen=before.seen + 1,
-                alive=before.alive + alive,
-                beating=before.beating or (alive and node.heard > recently),
-                attempts=before.attempts + len(node.attempts),
-            )
-        return found
-
-    def drain(self, allocations: frozenset[str]) -> None:
-        self._draining = allocations
+            if not node.record.lost and self._is_busy(node):
+                node.busy = now
+            found[node.record.id.allocation].append((node, not self._problem(node, now)))
+        return {name: summary(nodes, now, 2 * self._site.heartbeat_interval) for name, nodes in found.items()}
 
     @_locked
     def evict(self, allocation: str, reason: str) -> None:
@@ -240,7 +244,8 @@ class Roster:
         if any(node.attempts or self._clock() < node.slot_until for node in nodes):
             return False
         for record in (node.record for node in nodes):
-            self._uids.give_back(record.first_uid, record.description.cpus)
+            if record.first_uid:
+                self._uids.give_back(record.first_uid, record.description.cpus)
             self._health.forget(str(record.id))
             del self._node_records[str(record.id)], self._nodes[str(record.id)]
         return True
@@ -251,49 +256,100 @@ class Roster:
         return any(record.order and record.order.stop for record in self._attempt_records.values())
 
     @_locked
-    def slots(self, site_problem: str) -> list[Slot]:
+    def slots(self) -> list[Slot]:
         now, slots = self._clock(), []
-        for name, node in self._nodes.items():
+        for node in (node for node in self._nodes.values() if not node.connected):
             record = node.record
             if record.lost and node.attempts:
                 node.slot_until = now + _LINGER
             if record.lost and now >= node.slot_until:
                 continue
-            late = node.silence > 3 * self._site.heartbeat_interval
-            problem = (
-                record.lost
-                or site_problem
-                or node.problem
-                or ("the node's report is late" if late else "")
-                or ("its allocation is draining" if record.id.allocation in self._draining else "")
-                or self._health.problem(name, now)
+            allocation = self._allocation(node)
+            slot = Slot(
+                site=self._site.id,
+                node=record.id,
+                node_type=allocation.node_type,
+                site_name=allocation.site_name,
+                batch_id=allocation.batch_id,
+                description=record.description,
+                gpus=record.gpus,
+                retires=int(record.dies - allocation.drain),
+                dies=int(record.dies),
+                first_uid=record.first_uid,
+                problem=self._problem(node, now),
             )
-            batch_id = self.allocations[record.id.allocation].batch_id
-            slots.append(Slot(self._site.id, record.id, batch_id, record.description, record.first_uid, problem))
+            slots.append(slot)
         return slots
 
-    def _of(self, allocation: str) -> list[_Node]:
+    def _problem(self, node: Node, now: float) -> str:
+        """Why the node takes no jobs."""
+        return (
+            node.record.lost
+            or ("" if node.connected else self._site_problem)
+            or node.problem
+            or ("the node's report is late" if node.silence > 3 * self._site.heartbeat_interval else "")
+            or (_DRAINING if self._allocation(node).draining else "")
+            or self._health.problem(str(node.record.id), now)
+        )
+
+    def _is_busy(self, node: Node) -> bool:
+        """A starter transfers files before its attempt and after it, and has a sandbox meanwhile."""
+        if node.attempts or node.connected:
+            return bool(node.used.cpus or node.attempts)
+        try:
+            sandboxes = os.listdir(self._bridge.slots_dir / str(node.record.id) / "execute")
+        except OSError:
+            return False
+        return any(name.startswith("dir_") for name in sandboxes)
+
+    def _weigh(self, node: Node, load: Load) -> None:
+        node.load, node.busy = load.used, self._clock() - min(load.idle_for, self._allocation(node).lifetime)
+        if load.worked:
+            self._note_work(node)
+        for job, outcome in (ending for name, ending in load.endings.items() if name not in node.endings):
+            self._health.record(str(node.record.id), printable(job), outcome._replace(reason=""), self._clock())
+        node.endings = {*load.endings}
+
+    def _note_work(self, node: Node) -> None:
+        if not node.record.worked:
+            node.record = self._node_records[str(node.record.id)] = node.record._replace(worked=True)
+
+    def _tell(self, node: Node, told: tuple[str, bool]) -> None:
+        if told != node.told:
+            node.told = told
+            self._stale.add(str(node.record.id))
+            self.changed.set()
+
+    def _allocation(self, node: Node) -> Allocation:
+        return self.allocations[node.record.id.allocation]
+
+    def _of(self, allocation: str) -> list[Node]:
         return [node for node in self._nodes.values() if node.record.id.allocation == allocation]
 
     def _has_ended(self, name: str) -> bool:
         allocation = self.allocations.get(name)
         return allocation is None or bool(allocation.ended)
 
-    def _enrol(self, node_id: NodeId, report: Report) -> _Node:
+    def _enrol(self, node_id: NodeId, report: Report) -> Node:
         allocation = self.allocations.get(node_id.allocation)
         if allocation is None or allocation.ended or len(self._of(node_id.allocation)) >= allocation.size:
             raise Refused("its allocation has ended, or has no more nodes")
         site, name = self._site, str(node_id)
-        description = report.description._replace(
-            cpus=site.cpus or report.description.cpus, memory_mb=site.memory >> 20 or report.description.memory_mb
+        node_type, found = site.node_type(allocation.node_type), report.description
+        description = found._replace(
+            cpus=node_type.cpus or found.cpus, memory_mb=node_type.memory >> 20 or found.memory_mb
         )
-        first_uid = self._uids.take(description.cpus, (site.id, name))
-        record = self._node_records[name] = NodeRecord(node_id, description, first_uid)
-        node = self._nodes[name] = _Node(record, self._clock())
+        first_uid = 0 if allocation.connected else self._uids.take(description.cpus, (site.id, name))
+        # No time of day crosses from the node. Its report may have waited for a heartbeat.
+        written = time.time() - min(site.heartbeat_interval, report.age)
+        began, dies = max(written - report.age, 0), written + min(report.left, allocation.lifetime)
+        record = NodeRecord(node_id, description, node_type.node_gpus, first_uid, began, dies)
+        self._node_records[name] = record
+        node = self._nodes[name] = Node(record, self._clock())
         log.info("%s: node %s has %d cores and %d MB", site.id, name, description.cpus, description.memory_mb)
         return node
 
-    def _update(self, node: _Node, name: str, progress: Progress) -> bool:
+    def _update(self, node: Node, name: str, progress: Progress) -> bool:
         attempt = node.attempts.get(name)
         if attempt is None or attempt.record.order is None or attempt.record.final:
             return False
@@ -311,11 +367,11 @@ class Roster:
         bell.ring(attempt.folder, [bell.WAKE])
         return True
 
-    def _lose(self, node: _Node, reason: str) -> None:
+    def _lose(self, node: Node, reason: str) -> None:
         if node.record.lost:
             return
         name = str(node.record.id)
-        log.warning("%s: node %s is gone: %s", self._site.id, name, reason)
+        log.info("%s: node %s is gone: %s", self._site.id, name, reason)
         node.record = self._node_records[name] = node.record._replace(lost=reason or "it has left")
         self._stale.add(name)
         self.changed.set()
@@ -335,23 +391,10 @@ class Roster:
     def _drop(self, attempt: Attempt) -> None:
         node, order = self._nodes[attempt.record.node], attempt.record.order
         del self._attempt_records[attempt.name], node.attempts[attempt.name]
-        node_id = node.record.id
+        node_id, node.busy = node.record.id, self._clock()
         self._litter += [node_id.input(attempt.name), node_id.output(attempt.name)]
         for serial in range(1, 1 + min(order.credentials_serial if order else 0, 10000)):
             self._litter.append(node_id.credentials(attempt.name, serial))
         if order is not None:
             self._stale.add(attempt.record.node)
         self.changed.set()
-
-
-def _check(report: Report) -> None:
-    node = report.description
-    if not (1 <= node.cpus <= MAX_CPUS and 1 <= node.memory_mb < 2**31) or len(node.cpu_flags) > 200:
-        raise Refused("its cores or memory are out of range")
-    if any(
-        len(text) > 200 for text in (node.arch, node.kernel, node.os_id, node.os_version, node.os_name, *node.cpu_flags)
-    ):
-        raise Refused("its description is too long")
-    for outcome in (progress.outcome for progress in report.attempts.values()):
-        if outcome is not None and outcome.kind not in KINDS:
-            raise Refused("it has an unknown kind of outcome")

@@ -77,8 +77,7 @@ class _Call(socketserver.StreamRequestHandler):
         station, uid, name = self.server.stations[owner[0]], self._uid, request.attempt
         roster = station.roster
         if request.verb == "begin":
-            roster.begin(owner[1], uid, name, request.text)
-            return Reply(terms=station.terms)
+            return Reply(terms=station.terms(roster.begin(owner[1], uid, name, request.text, request.share)))
         if request.verb == "poll":
             attempt = roster.find(uid, name)[1]
             attempt.finished.wait(min(request.seconds, 5))

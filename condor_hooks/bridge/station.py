@@ -9,29 +9,35 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 
 from condor_hooks import Error
-from condor_hooks.batch.slurm import Slurm
-from condor_hooks.bridge import bundle
+from condor_hooks.batch.systems import SYSTEMS
+from condor_hooks.bridge import bundle, reach
+from condor_hooks.bridge.connected import outfit, tokens
 from condor_hooks.bridge.directory import Directory, MountedDirectory
 from condor_hooks.bridge.exchange import Exchange
 from condor_hooks.bridge.records import Terms
 from condor_hooks.bridge.roster import Roster
 from condor_hooks.bridge.settings import Bridge, Site
+from condor_hooks.bridge.state import State, Table
 from condor_hooks.condor.daemon import start_thread
-from condor_hooks.provision.decide import Nodes
-from condor_hooks.provision.loop import Provisioner, Shape
+from condor_hooks.provision.desk import Desk
+from condor_hooks.provision.loop import Brief, Provisioner
+from condor_hooks.provision.records import Allocation, Charge, Nodes
+from condor_hooks.provision.remote import Remote
 from condor_hooks.rendezvous import codec, layout
-from condor_hooks.ssh.link import Link, Login
+from condor_hooks.rendezvous.messages import AgentSettings
+from condor_hooks.ssh.link import Link, NoLink
 from condor_hooks.ssh.sftp import SftpDirectory
 
 SMALL = 1 << 20  # archives up to this size never wait behind large ones
-_SESSIONS = 4  # for each of the two sizes
+# With the exchange's session and the commands', these stay below sshd's ten even when all share one link.
+_SMALL_SESSIONS, _LARGE_SESSIONS = 4, 2
 
 
 class _Lane:
     """A few sessions that transfers take turns at."""
 
-    def __init__(self, connect: Callable[[], Directory]) -> None:
-        self.sessions = [connect() for _ in range(_SESSIONS)]
+    def __init__(self, connect: Callable[[], Directory], sessions: int) -> None:
+        self.sessions = [connect() for _ in range(sessions)]
         self._free: queue.LifoQueue[Directory] = queue.LifoQueue()
         self._turn = threading.Lock()  # keeps a transfer from taking back its session ahead of those that wait
         for session in self.sessions:
@@ -50,37 +56,33 @@ class _Lane:
 class Station:
     """A site's links, and the threads that use them."""
 
-    def __init__(self, bridge: Bridge, site: Site, roster: Roster) -> None:
-        self.site, self.roster = site, roster
-        self.terms = Terms(site.policy, list(bridge.thread_variables), 3 * site.heartbeat_interval, site.lease)
-        login = Login(site.login_hosts, _ssh_options(site), site.link_timeout)
+    def __init__(self, bridge: Bridge, site: Site, roster: Roster, state: State) -> None:
+        self._bridge, self.site, self.roster = bridge, site, roster
+        login = reach.login(bridge, site)
         # A login host kills a busy link for its CPU time, and that must not take the heartbeats along.
-        links = bridge.daemon_dir / "links"
-        self._control = Link(f"{site.id}.control", login, links)
-        self._bulk = Link(f"{site.id}.bulk", login, links, ["Ciphers=^aes128-gcm@openssh.com"])
-        root = bridge.rendezvous(site, site.directory)
+        self._control = Link(f"{site.id}.control", login)
+        self._bulk = Link(f"{site.id}.bulk", login, ["Ciphers=^aes128-gcm@openssh.com"])
+        root, mount = bridge.rendezvous(site, site.directory), site.mounted_directory
+        if not site.has_link:
+            mount = mount or site.directory
 
         def connect(link: Link) -> Directory:
-            if site.mounted_directory:
-                return MountedDirectory(site.mounted_directory, bridge.rendezvous(site, site.mounted_directory))
-            return SftpDirectory(link, root)
+            return MountedDirectory(mount, bridge.rendezvous(site, mount)) if mount else SftpDirectory(link, root)
 
-        self._small, self._large = _Lane(lambda: connect(self._control)), _Lane(lambda: connect(self._bulk))
+        self._small = _Lane(lambda: connect(self._control), _SMALL_SESSIONS)
+        self._large = _Lane(lambda: connect(self._bulk), _LARGE_SESSIONS)
         self._listener = connect(self._control)
         self.exchange = Exchange(site, roster, self._listener)
-        shape = Shape(
-            site=site.id,
-            prefix=f"condor-{hashlib.sha256(root.encode()).hexdigest()[:8]}-",
-            directory=root,
-            wanted=site.allocations,
-            nodes=site.nodes,
-            lifetime=site.lifetime,
-            options=site.submit_options,
-            python=site.python,
-            poll_interval=site.batch_poll_interval,
-            start_timeout=site.heartbeat_timeout,
+        prefix = f"condor-{hashlib.sha256(root.encode()).hexdigest()[:8]}-"
+        self._provisioner = Provisioner(
+            Brief(site.id, site.limits, site.types, site.batch_poll_interval, site.heartbeat_timeout),
+            Remote(self._control if site.has_link else NoLink(), SYSTEMS[site.batch_system], root, prefix),
+            self,
+            reach.queues(site),
+            Desk(bridge.daemon_dir, site.id),
+            roster.allocations,
+            Table(state, f"{site.id}.charge", Charge),
         )
-        self._provisioner = Provisioner(shape, Slurm(), self._control, roster.allocations, self)
 
     @property
     def operations(self) -> int:
@@ -98,38 +100,40 @@ class Station:
         """A session for moving a part of an archive of this size."""
         return (self._small if size <= SMALL else self._large).turn()
 
+    def terms(self, node_type: str) -> Terms:
+        site = self.site
+        policy = site.policy(site.node_type(node_type))
+        return Terms(policy, list(self._bridge.thread_variables), 3 * site.heartbeat_interval, site.lease)
+
     # The provisioner's tenant.
 
-    def can_hear(self) -> bool:
-        return self.exchange.can_hear
+    def deafness(self) -> str:
+        return self.exchange.deafness
 
     def nodes(self) -> Mapping[str, Nodes]:
         return self.roster.nodes()
 
-    def furnish(self, allocation: str, batch_script: bytes) -> None:
-        files = {
-            layout.AGENT: bundle.agent(),
-            layout.BATCH_SCRIPT: batch_script,
-            layout.SETTINGS: codec.seal(self.site.agent_settings),
-        }
+    def furnish(self, name: str, allocation: Allocation, batch_script: bytes) -> None:
+        site, node_type = self.site, self.site.node_type(allocation.node_type)
+        settings = AgentSettings(
+            site.heartbeat_interval, site.lease, node_type.scratch, node_type.container_runtime, allocation.lifetime
+        )
+        files = {layout.AGENT: bundle.agent(), layout.BATCH_SCRIPT: batch_script}
+        if allocation.connected:
+            settings = settings._replace(startd=outfit.startd(self._bridge, site, node_type, name))
+            files[layout.TOKEN] = tokens.issue(site, name, node_type.max_queue_wait + allocation.lifetime)
+        self._write(name, {**files, layout.SETTINGS: codec.seal(settings)})
+
+    def withdraw(self, name: str) -> None:
+        self._write(name, {layout.WITHDRAWN: b""})
+
+    def evict(self, name: str, reason: str) -> None:
+        self.roster.evict(name, reason)
+
+    def release(self, name: str) -> bool:
+        return self.roster.release(name)
+
+    def _write(self, folder: str, files: Mapping[str, bytes]) -> None:
         with self._small.turn() as directory:
-            for name, error in directory.write({f"{allocation}/{name}": files[name] for name in files}).items():
+            for name, error in directory.write({f"{folder}/{name}": files[name] for name in files}).items():
                 raise Error(f"cannot write {name} to the shared filesystem: {error}")
-
-    def drain(self, allocations: frozenset[str]) -> None:
-        self.roster.drain(allocations)
-
-    def evict(self, allocation: str, reason: str) -> None:
-        self.roster.evict(allocation, reason)
-
-    def release(self, allocation: str) -> bool:
-        return self.roster.release(allocation)
-
-
-def _ssh_options(site: Site) -> list[str]:
-    options = list(site.ssh_options)
-    if site.ssh_key:
-        options += ["-i", site.ssh_key, "-oIdentitiesOnly=yes"]
-    if site.ssh_known_hosts:
-        options.append(f'-oUserKnownHostsFile="{site.ssh_known_hosts}"')
-    return options

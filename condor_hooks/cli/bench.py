@@ -1,4 +1,4 @@
-"""Benchmarks. Each brings up a testbed of its own, and exits with 1 if a target is missed."""
+"""Benchmarks. Each exits with 1 if a target is missed."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _PARTS = ("latency", "idle", "transfer", "memory", "scale")
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    benchmarks = commands.add_parser("bench", help="measure on a throwaway testbed").add_subparsers(
+    benchmarks = commands.add_parser("bench", help="measure, on a throwaway testbed or in a simulation").add_subparsers(
         required=True, metavar="BENCHMARK"
     )
     split = benchmarks.add_parser("split", help="the split starter's speed and size, beside an ordinary slot")
@@ -31,8 +31,12 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     chaos.add_argument("--rounds", type=_positive, default=5, help="strikes of each kind of fault (default: 5)")
     chaos.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     chaos.set_defaults(run=_chaos)
+    provision = benchmarks.add_parser("provision", help="the policies over 48 simulated hours; needs no testbed")
+    provision.add_argument("--seed", type=int, default=1, help="default: %(default)s")
+    provision.set_defaults(run=_provision)
     for parser in (split, chaos):
         add_series(parser)
+    for parser in (split, chaos, provision):
         parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
@@ -50,28 +54,40 @@ def _split(arguments: argparse.Namespace) -> None:
             progress(f"Measuring: {name}")
             yield from PARTS[name](pool)
 
-    _report(arguments, measure)
+    _on_testbed(arguments, measure)
 
 
 def _chaos(arguments: argparse.Namespace) -> None:
     from condor_hooks.testbed.bench.chaos import Chaos
 
-    _report(arguments, lambda pool: Chaos(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds))
+    _on_testbed(arguments, lambda pool: Chaos(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds))
 
 
-def _report(arguments: argparse.Namespace, measure: Callable[[Pool], Iterable[Figure]]) -> None:
-    from condor_hooks.testbed.bench import hardware
+def _provision(arguments: argparse.Namespace) -> None:
+    from condor_hooks.testbed.bench import provision
+
+    _report(arguments, provision.run(arguments.seed), {})
+
+
+def _on_testbed(arguments: argparse.Namespace, measure: Callable[[Pool], Iterable[Figure]]) -> None:
     from condor_hooks.testbed.pool import Pool
     from condor_hooks.testbed.rig import Rig
 
     interrupt_once()
-    figures = []
     with Rig(f"bench-{os.getpid()}").running(arguments.condor, progress) as rig:
-        setting = {"hardware": hardware(), "htcondor": rig["ap"].run("condor_version").split()[1]}
-        for figure in measure(Pool(rig)):
-            figures.append(figure)
-            if not arguments.json:
-                print(_line(figure), flush=True)
+        pool = Pool(rig)
+        pool.hold_nodes()
+        _report(arguments, measure(pool), {"htcondor": pool.ap.run("condor_version").split()[1]})
+
+
+def _report(arguments: argparse.Namespace, measured: Iterable[Figure], setting: dict[str, str]) -> None:
+    from condor_hooks.testbed.bench import hardware
+
+    setting, figures = {"hardware": hardware(), **setting}, []
+    for figure in measured:
+        figures.append(figure)
+        if not arguments.json:
+            print(_line(figure), flush=True)
     if arguments.json:
         print(
             json.dumps(
@@ -79,7 +95,7 @@ def _report(arguments: argparse.Namespace, measure: Callable[[Pool], Iterable[Fi
             )
         )
     else:
-        print("HTCondor {htcondor} on {hardware}".format(**setting))
+        print("; ".join(f"{name}: {value}" for name, value in setting.items()))
     missed = [figure.name for figure in figures if not figure.met]
     if missed:
         raise Error("missed: " + "; ".join(missed))

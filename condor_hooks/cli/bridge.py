@@ -13,10 +13,10 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _check(_arguments: argparse.Namespace) -> None:
-    from condor_hooks.bridge import accounts, settings
+    from condor_hooks.bridge import accounts, loading
     from condor_hooks.condor import config
 
-    bridge = settings.load(config.read())
+    bridge = loading.load(config.read())
     accounts.check(bridge)
     print("The knobs are good. Sites:", ", ".join(bridge.sites) or "none")
 

@@ -32,11 +32,18 @@ def names(settings: type[Any], prefix: str) -> list[str]:
     return [prefix + field.name.upper() for field in _knobs(settings)]
 
 
-def load(settings: type[Any], prefix: str, config: Mapping[str, str], problems: list[str]) -> dict[str, Any]:
-    """The values of those knobs that are right. What is wrong with the others is added to `problems`."""
+def load(
+    settings: type[Any], prefix: str, config: Mapping[str, str], problems: list[str], parent: str = ""
+) -> dict[str, Any]:
+    """The values of those knobs that are right. What is wrong with the others is added to `problems`.
+
+    A knob that is not set has the value of its namesake with the prefix `parent`.
+    """
     values = {}
     for field in _knobs(settings):
         name, kind = prefix + field.name.upper(), field.metadata["kind"]
+        if parent and name not in config and parent + field.name.upper() in config:
+            name = parent + field.name.upper()
         given = config.get(name, "")
         text = (given if kind.verbatim else _unquote(given)) or field.metadata["default"]
         if text is None:
@@ -90,6 +97,11 @@ def matching(pattern: str, expected: str) -> Kind[str]:
     return Kind(expected, parse)
 
 
+def one_of(*choices: str) -> Kind[str]:
+    spelt = [choice.lower() for choice in choices]
+    return Kind(f"{', '.join(choices[:-1])} or {choices[-1]}", lambda text: choices[spelt.index(text.lower())])
+
+
 def list_of(item: Kind[T], expected: str, least: int = 0) -> Kind[tuple[T, ...]]:
     def parse(text: str) -> tuple[T, ...]:
         items = tuple(item.parse(_unquote(word)) for word in re.findall(r"[^,\s]+", text))
@@ -119,13 +131,13 @@ def duration(least: float) -> Kind[float]:
     return _quantity(units, least, f"a time of at least {least:g} s, in seconds or with s, m, h or d")
 
 
-def size(bare: str) -> Kind[int]:
+def size(bare: str, least: int = 0) -> Kind[int]:
     """A number of bytes. As in HTCondor, units are powers of 1024."""
     units = {"b": 1}
     for power, letter in enumerate("kmgt", 1):
         units.update({letter + ending: 1024**power for ending in ("", "b", "ib")})
     units[""] = units[bare.lower()]
-    quantity = _quantity(units, 0, f"a size, in {bare} or with B, KB, MB, GB or TB")
+    quantity = _quantity(units, least, f"a size{' above 0' * bool(least)}, in {bare} or with B, KB, MB, GB or TB")
     return Kind(quantity.expected, lambda text: int(quantity.parse(text)))
 
 

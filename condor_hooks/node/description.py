@@ -3,9 +3,13 @@
 import contextlib
 import os
 import shutil
-from typing import Dict, Iterator, Optional
+import time
+from typing import Dict, Iterator, Optional, Tuple
 
 from condor_hooks.rendezvous.messages import Description
+
+_MIN_SCRATCH = 16 << 20
+_LONGEST_PROLOG = 900  # a node that seems to start later than this has a wrong clock
 
 
 def describe(scratch: str, containers: bool) -> Description:
@@ -29,6 +33,24 @@ def describe(scratch: str, containers: bool) -> Description:
         ],
         containers=containers,
     )
+
+
+def term(lifetime: float) -> Tuple[float, float]:
+    """For how long the allocation has run, and for how long it was granted."""
+    for names in (("SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"), ("COBALT_STARTTIME", "COBALT_ENDTIME")):
+        start, end = map(_granted, names)
+        if 0 < start < end:
+            late = time.time() - start
+            return late if 0 < late < _LONGEST_PROLOG else 0, min(end - start, lifetime)
+    return 0, lifetime
+
+
+def scratch_problem(scratch: str, program: str) -> str:
+    if free_bytes(scratch) < _MIN_SCRATCH:
+        return "the node's scratch space is full"
+    if not os.access(program, os.X_OK):
+        return "programs cannot run from the node's scratch space: set SCRATCH to a folder without noexec"
+    return ""
 
 
 def find_container_runtime(configured: str) -> Optional[str]:

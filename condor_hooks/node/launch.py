@@ -24,6 +24,10 @@ class Tools(NamedTuple):
     bin: str
     container_runtime: Optional[str]
 
+    @property
+    def chirp(self) -> str:
+        return os.path.join(self.bin, "condor_chirp")
+
 
 class Command(NamedTuple):
     argv: List[str]

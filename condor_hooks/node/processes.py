@@ -8,7 +8,7 @@ from typing import Dict, Iterable, Iterator, List, NamedTuple
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE_KB = os.sysconf("SC_PAGE_SIZE") // 1024
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Process(NamedTuple):
@@ -61,10 +61,18 @@ def proportional_kb(process: Process) -> int:
 
 def adopt_orphans() -> None:
     """Keep every descendant below this process, even one that detaches itself."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def quit_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGQUIT))
+
+
+def _prctl(option: int, value: int) -> None:
     with contextlib.suppress(ImportError):  # some sites build Python without it
         import ctypes
 
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def kill(processes: Iterable[Process]) -> None:

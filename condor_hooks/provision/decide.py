@@ -1,69 +1,223 @@
-"""What to do about a site's allocations, given what the batch system and the nodes say."""
+"""One cycle's decisions for a site. Nothing here does I/O or reads a clock."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from condor_hooks.batch import Listed, State
-
-
-@dataclass(frozen=True)
-class Nodes:
-    """What the bridge knows of one allocation's nodes."""
-
-    seen: int = 0
-    alive: int = 0
-    beating: bool = False  # one has reported just now
-    attempts: int = 0
+from condor_hooks.batch import State
+from condor_hooks.provision import demand as packer
+from condor_hooks.provision import vacuum
+from condor_hooks.provision.allowance import Allowance, used
+from condor_hooks.provision.demand import Demand, Kind, kind_of
+from condor_hooks.provision.records import CANCEL, DRAIN, DRAINING, END, SUBMIT, Decision, Held, Situation
+from condor_hooks.provision.settings import DEMAND, FIXED, VACUUM, Limits, NodeType
 
 
-@dataclass(frozen=True)
-class Held:
-    """An allocation that was submitted and is not known to have ended."""
-
-    name: str
-    size: int
-    nodes: Nodes
-    missing: bool  # it has been absent from the listing for long enough to be believed
-    overdue: bool  # it has run for long enough that all of its nodes should have reported
-
-
-@dataclass(frozen=True)
+@dataclass
 class Plan:
-    ended: Mapping[str, str]  # each with the reason
-    cancel: Mapping[str, str]
-    drain: frozenset[str]
-    submit: int
+    decisions: list[Decision] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)  # by node type, why no more is submitted
+    spare: set[str] | None = None  # allocations that no idle job needs, if the queues were read
+    expired: set[str] = field(default_factory=set)  # node types of which one goes for want of jobs
+    futile: set[str] = field(default_factory=set)  # allocations that go unused, though jobs seem to match them
+    trusted: bool = True  # the listing made sense
+
+    def add(self, action: str, one: Held, reason: str) -> None:
+        self.decisions.append(Decision(action, one.allocation.node_type, one.name, reason))
+
+    def submit(self, node_type: NodeType, lifetime: float, reason: str) -> None:
+        short = f"; the budget cuts it to {lifetime / 3600:.1f} h" if lifetime < node_type.lifetime else ""
+        self.decisions.append(Decision(SUBMIT, node_type.id, "", reason + short, lifetime))
 
 
-def decide(wanted: int, held: Sequence[Held], listing: Mapping[str, Listed]) -> Plan:
-    """Keep `wanted` allocations. `held` is oldest first, and `listing` has only this bridge's allocations."""
-    ended = {
-        one.name: f"the batch system reports {listing[one.name].word}"
-        for one in held
-        if one.name in listing and listing[one.name].state is State.ENDED
-    }
-    if any(one.nodes.beating and one.name not in listing for one in held):
-        return Plan(ended, {}, frozenset(), 0)  # the listing is wrong, so it justifies no action
-    ended.update((one.name, "the batch system no longer lists it") for one in held if one.missing)
+def decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situation, demand: Demand | None) -> Plan:
+    """`demand` is None in a cycle that has not read the queues."""
+    plan = Plan()
+    if any(one.nodes.beating and one.state == State.ABSENT for one in situation.held):
+        for one in (one for one in situation.held if one.state == State.ENDED):
+            plan.add(END, one, _ending(one))
+        plan.notes = dict.fromkeys(node_types, "the batch system's listing lacks allocations whose nodes still report")
+        plan.trusted = False
+        return plan
 
-    known = {one.name for one in held}
-    cancel = {
-        name: "this bridge has no record of it"
-        for name, listed in listing.items()
-        if name not in known and listed.state is not State.ENDED
-    }
-    useful = []
-    for one in (one for one in held if one.name not in ended):
-        if one.name in listing and not one.nodes.alive and (one.overdue or one.nodes.seen >= one.size):
-            cancel[one.name] = "all of its nodes are gone" if one.nodes.seen else "none of its nodes reported"
+    held = [one for one in situation.held if not _ends(plan, one, demand)]
+    # One that is cancelled counts against the caps until the next cycle. One that has ended is not in the ledger yet.
+    ended = {one.allocation for one in plan.decisions if one.action == END}
+    spent = used(situation._replace(held=[one for one in situation.held if one.name in ended]), limits.budget_period)
+    counted = [one.allocation for one in situation.held if one.name not in ended]
+    active = _keep(plan, limits, node_types, situation, [one for one in held if not one.allocation.draining])
+    allowance = Allowance(limits, situation._replace(spent=spent), counted)
+    kept: list[Held] = []
+    new: list[packer.Bin] = []
+    for node_type in node_types.values():
+        own = sorted((one for one in active if one.allocation.node_type == node_type.id), key=_worth)
+        own = own[: node_type.allocations] + _release(plan, node_type, own[node_type.allocations :], demand)
+        kept += own
+        reason = f"ALLOCATIONS is {node_type.allocations}"
+        lifetimes = _submit(plan, allowance, node_type, node_type.allocations - len(own), reason)
+        for lifetime in lifetimes:
+            new += packer.new_bins(node_type, situation.slots[node_type.id], lifetime)
+        if node_type.policy == VACUUM:
+            _follow_use(plan, allowance, node_type, situation, held, own, len(lifetimes))
+        elif node_type.policy == FIXED:
+            plan.notes[node_type.id] = allowance.refusals.get(node_type.id, reason)
+    if demand is not None:
+        names = {one.name for one in kept}
+        _follow_demand(plan, allowance, node_types, situation, [one for one in held if one.name in names], new, demand)
+    return plan
+
+
+def _ending(one: Held) -> str:
+    return f"the batch system reports {one.word}" if one.word else "the batch system no longer lists it"
+
+
+def _ends(plan: Plan, one: Held, demand: Demand | None) -> bool:
+    nodes, draining = one.nodes, one.allocation.draining
+    if one.state == State.ENDED or one.missing:
+        plan.add(END, one, _ending(one))
+    elif one.state == State.ABSENT or nodes.alive:
+        return False
+    elif one.overdue or nodes.seen >= one.allocation.size:
+        plan.add(CANCEL, one, "all of its nodes are gone" if nodes.seen else "none of its nodes reported")
+    elif draining and one.state == State.PENDING:
+        # It was withdrawn before this listing, so it takes no job even if it starts before the cancellation arrives.
+        plan.add(CANCEL, one, draining)
+    else:
+        return False
+    if not draining:
+        _note_futility(plan, one, demand)
+    return True
+
+
+def _note_futility(plan: Plan, one: Held, demand: Demand | None) -> None:
+    if one.nodes.seen and not one.nodes.worked and demand is not None and demand.count(kind_of(one)):
+        plan.futile.add(one.name)
+
+
+def _worth(one: Held) -> tuple[bool, bool]:
+    return not one.nodes.busy, not one.nodes.alive
+
+
+def _keep(
+    plan: Plan, limits: Limits, node_types: Mapping[str, NodeType], situation: Situation, held: Sequence[Held]
+) -> list[Held]:
+    """Drain what must go whatever the policy, and return the rest."""
+    spent = limits.budget and used(situation, limits.budget_period) >= 3600 * limits.budget
+    active = []
+    for one in held:
+        allocation, node_type = one.allocation, node_types.get(one.allocation.node_type)
+        if situation.order == DRAINING:
+            plan.add(DRAIN, one, "the site is draining")
+        elif node_type is None:
+            plan.add(DRAIN, one, "its node type is not in NODE_TYPES")
+        elif spent:
+            plan.add(DRAIN, one, "the BUDGET is spent")
+        elif one.nodes.seen and situation.now >= one.nodes.dies - allocation.drain:
+            plan.add(DRAIN, one, "its DRAIN_PERIOD has begun")
+        elif allocation.connected and _waited(one, situation.now) > node_type.max_queue_wait:
+            plan.add(DRAIN, one, "it has waited for longer than MAX_QUEUE_WAIT, so its token would expire")
         else:
-            useful.append(one)
+            active.append(one)
 
-    useful.sort(key=lambda one: (not one.nodes.attempts, not one.nodes.alive))
-    surplus = useful[wanted:]
-    cancel.update(
-        (one.name, "it is no longer wanted") for one in surplus if one.name in listing and not one.nodes.attempts
+    # A cap can have been lowered.
+    allowance, surplus = Allowance(limits, situation, [one.allocation for one in active]), set()
+    for one in sorted(active, key=_worth)[::-1]:
+        if cap := allowance.exceeded(node_types[one.allocation.node_type]):
+            plan.add(DRAIN, one, cap)
+            allowance.give_back(one.allocation)
+            surplus.add(one.name)
+    return [one for one in active if one.name not in surplus]
+
+
+def _waited(one: Held, now: float) -> float:
+    return now - one.allocation.submitted if one.state == State.PENDING else 0.0
+
+
+def _release(plan: Plan, node_type: NodeType, held: Sequence[Held], demand: Demand | None) -> list[Held]:
+    """Of the allocations beyond ALLOCATIONS, drain the empty ones, and return the rest."""
+    kept = []
+    for one in held:
+        if node_type.policy == FIXED:
+            plan.add(DRAIN, one, f"ALLOCATIONS is {node_type.allocations}")
+        # Whether it was futile shows only in a cycle that has read the queues.
+        elif (
+            one.nodes.alive
+            and not one.nodes.busy
+            and one.nodes.idle_for >= node_type.idle_timeout
+            and (one.nodes.worked or demand is not None or node_type.policy != DEMAND)
+        ):
+            plan.add(DRAIN, one, f"it has had no job for {one.nodes.idle_for:.0f} s")
+            plan.expired.add(node_type.id)
+            _note_futility(plan, one, demand)
+        else:
+            kept.append(one)
+    return kept
+
+
+def _submit(plan: Plan, allowance: Allowance, node_type: NodeType, count: int, reason: str) -> list[float]:
+    lifetimes: list[float] = []
+    while len(lifetimes) < count and (lifetime := allowance.take(node_type)):
+        plan.submit(node_type, lifetime, reason)
+        lifetimes.append(lifetime)
+    return lifetimes
+
+
+def _follow_use(
+    plan: Plan,
+    allowance: Allowance,
+    node_type: NodeType,
+    situation: Situation,
+    held: Sequence[Held],
+    active: Sequence[Held],
+    submitted: int,
+) -> None:
+    names = {one.name for one in active}
+    retiring = sum(
+        one.allocation.node_type == node_type.id and one.name not in names and one.nodes.busy for one in held
     )
-    return Plan(ended, cancel, frozenset(one.name for one in surplus), max(0, wanted - len(useful)))
+    expired = situation.now if node_type.id in plan.expired else situation.expired.get(node_type.id, float("-inf"))
+    count, reason = vacuum.awaited(node_type, active, retiring, situation.now - expired)
+    if node_type.id in plan.expired and not count:
+        for one in (one for one in active[node_type.allocations :] if not one.nodes.seen):
+            plan.add(DRAIN, one, "another allocation has found no work")
+    waiting = submitted + sum(not one.nodes.seen for one in active)
+    _submit(plan, allowance, node_type, count - waiting, reason)
+    enough = f"{max(count, waiting)} wait in the batch queue" if count else reason
+    plan.notes[node_type.id] = allowance.refusals.get(node_type.id, enough)
+
+
+def _follow_demand(
+    plan: Plan,
+    allowance: Allowance,
+    node_types: Mapping[str, NodeType],
+    situation: Situation,
+    active: Sequence[Held],
+    new: Sequence[packer.Bin],
+    demand: Demand,
+) -> None:
+    followers = [node_type for node_type in node_types.values() if node_type.policy == DEMAND]
+    bins = [*packer.bins(active, situation.slots, situation.now), *new]
+    packing = packer.pack(demand, bins, followers, situation.slots, allowance.take)
+    idle = {one.id: demand.count(Kind(one.id, one.site_name)) for one in followers}
+    for node_type, lifetime, shape in packing.wanted:
+        size = "Cpus {}, Memory {}".format(*shape.size) + (f", GPUs {shape.size.gpus}" if shape.size.gpus else "")
+        plan.submit(node_type, lifetime, f"{_matching(idle[node_type.id])}, and no node has room for {size}")
+
+    plan.spare = set() if demand.unseen else {one.name for one in active} - packing.needed
+    for node_type in followers:
+        own = sorted((one for one in active if one.allocation.node_type == node_type.id), key=_worth)
+        for one in own[node_type.allocations :]:
+            unused = not one.nodes.worked and not one.nodes.busy
+            if unused and one.name in plan.spare and one.spare_for >= node_type.idle_timeout:
+                plan.add(DRAIN, one, f"no idle job has needed it for {one.spare_for:.0f} s")
+        note = _matching(idle[node_type.id])
+        if packing.unplaced[node_type.id]:
+            note += f", and there is no room for {packing.unplaced[node_type.id]}: {allowance.refusals[node_type.id]}"
+        elif idle[node_type.id]:
+            note += ", and the nodes that run or are awaited have room"
+        plan.notes[node_type.id] = "; ".join([note, *demand.unseen])
+
+
+def _matching(jobs: int) -> str:
+    return "1 idle job matches" if jobs == 1 else f"{jobs} idle jobs match"

@@ -7,6 +7,8 @@ REPORTS = "reports"
 AGENT = "agent.pyz"
 BATCH_SCRIPT = "allocation.sh"
 SETTINGS = "settings"
+TOKEN = "token"
+WITHDRAWN = "withdrawn"
 LOG = "log"
 PARTIAL = ".partial"
 

@@ -39,11 +39,32 @@ class Blob(NamedTuple):
     crc32: int
 
 
+class Resources(NamedTuple):
+    cpus: int = 0
+    memory_mb: int = 0
+    gpus: int = 0
+
+
+class StartdSettings(NamedTuple):
+    """For a connected node, where the agent runs a startd in place of jobs."""
+
+    configuration: str
+    condor_dir: str
+    image: str
+    binds: List[str]
+    prologue: str
+    slot: Resources  # 0 stands for the node's own
+    drain: float
+    idle_timeout: float
+
+
 class AgentSettings(NamedTuple):
     heartbeat_interval: float
     lease: float
     scratch: str
     container_runtime: str
+    lifetime: float
+    startd: Optional[StartdSettings] = None
 
 
 class Order(NamedTuple):
@@ -58,6 +79,8 @@ class Orders(NamedTuple):
 
     attempts: Dict[str, Order]
     leave: bool = False
+    problem: str = ""  # why a connected node should take no jobs
+    drain: bool = False  # it should leave once it is empty
 
 
 class Description(NamedTuple):
@@ -108,12 +131,29 @@ class Progress(NamedTuple):
     outcome: Optional[Outcome] = None
 
 
+class Ending(NamedTuple):
+    job: str  # its GlobalJobId
+    outcome: Outcome
+
+
+class Load(NamedTuple):
+    """What a connected node's startd is doing."""
+
+    used: Resources
+    idle_for: float
+    worked: bool  # it has had a job
+    endings: Dict[str, Ending]  # the last few, under serial numbers
+
+
 class Report(NamedTuple):
     description: Description
     orders_seen: int
     attempts: Dict[str, Progress]
     problem: str = ""
     leaving: bool = False
+    age: float = 0.0  # of the allocation, in seconds
+    left: float = 0.0  # until the agent stops
+    load: Optional[Load] = None
 
 
 class Policy(NamedTuple):
@@ -159,6 +199,11 @@ class Changes(NamedTuple):
     """The manifest of an output or credentials archive."""
 
     removed: List[str]
+
+
+def usable(lifetime: float) -> float:
+    """The part of an allocation in which jobs run. The rest lets the agent stop before the batch system does it."""
+    return lifetime - min(60, lifetime / 10)
 
 
 def text_of(data: bytes) -> str:

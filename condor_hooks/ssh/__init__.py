@@ -1,7 +1,17 @@
 """Supervised links to a login host, over the system's own OpenSSH client."""
 
+from typing import NamedTuple
+
 from condor_hooks import Error
 
 
 class LinkDown(Error):
     """The other side could not be asked, so nothing is known about what it did."""
+
+
+class Refusal(NamedTuple):
+    """The stored record of a failed authentication. The codec reads these annotations at run time."""
+
+    credentials: str  # a digest of those that were refused
+    time: float
+    reason: str

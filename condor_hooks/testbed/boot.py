@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import secrets
 import shutil
 from collections.abc import Callable, Mapping
@@ -14,14 +15,17 @@ from condor_hooks.testbed.host import Host, wait_for
 
 FILES = Path(__file__).parent / "files"
 PACKAGE = Path(condor_hooks.__file__).parent
+DROP_INS = PACKAGE / "share/etc/condor/config.d"
 NODES = ("cn1", "cn2")
-# Two networks that nothing routes between. Only the login host is on both.
+CONNECTED_NODE = "cn3"
+# Two networks that nothing routes between. Only the login host and the connected node are on both.
 ADDRESSES = {
     "ap": {"site": "10.77.1.10"},
     "bridge": {"site": "10.77.1.20"},
     "login": {"site": "10.77.1.30", "hpc": "10.77.2.30"},
     "cn1": {"hpc": "10.77.2.41"},
     "cn2": {"hpc": "10.77.2.42"},
+    "cn3": {"site": "10.77.1.43", "hpc": "10.77.2.43"},
 }
 
 
@@ -37,24 +41,27 @@ def boot(hosts: Mapping[str, Host], series: int, progress: Callable[[str], None]
         shutil.copytree(FILES, host.path("/opt/testbed"))
 
     progress(f"Starting HTCondor {version}, Slurm and sshd")
-    munge_key = secrets.token_hex(32)
+    munge_key, signing_key = secrets.token_hex(32), secrets.token_hex(32)
+    _drop_in(ap, "collector")
     with ThreadPoolExecutor() as threads:
         started = [
-            threads.submit(_step, ap, "ap"),
+            threads.submit(_step, ap, "ap", signing_key),
             threads.submit(_step, login, "login", munge_key),
             *(threads.submit(_step, hosts[name], "node", munge_key) for name in NODES),
+            threads.submit(_step, hosts[CONNECTED_NODE], "connected", munge_key),
         ]
-        _install_product(bridge)
+        install_product(bridge)
+        _drop_in(bridge, "bridge")
         token, host_key, *_ = (step.result() for step in started)
 
     progress("Starting the bridge from its drop-ins")
-    client_key = _step(bridge, "bridge", token, host_key)
+    client_key = _step(bridge, "bridge", token, host_key, signing_key)
     login.shell('echo "$1" >>.ssh/authorized_keys', client_key, user="hpcuser")
     bridge.run("condor_master")
 
-    progress("Waiting for the bridge's Slurm allocations to appear as slots")
+    progress("Waiting for the bridge to see the pool and Slurm")
     try:
-        wait_for("the pool", lambda: _pool_is_ready(ap), timeout=90)
+        wait_for("the pool", lambda: _pool_is_ready(ap, bridge), timeout=90)
     except Error as error:
         logs = bridge.attempt("sh", "-c", "tail -n 15 /var/log/condor/CondorHooks*Log").stdout
         raise Error(f"{error}\n{logs}") from None
@@ -72,22 +79,22 @@ def _hosts_file(viewer: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _install_product(bridge: Host) -> None:
-    """Do what `pip install` and a site administrator would, without a network."""
+def _drop_in(host: Host, role: str) -> None:
+    name = f"50-condor-hooks-{role}.conf"
+    host.write(f"/etc/condor/config.d/{name}", (DROP_INS / name).read_text())
+
+
+def install_product(bridge: Host) -> None:
+    """Do what `pip install` would, without a network."""
     packages = bridge.run("python3", "-c", "import site; print(site.getsitepackages()[0])").strip()
     target = f"{packages}/condor_hooks"
     shutil.copytree(PACKAGE, bridge.path(target), ignore=shutil.ignore_patterns("__pycache__"))
     bridge.shell('chmod -R a+rX,go-w "$1"; python3 -m compileall -q "$1"', target)
-    bridge.shell('cp "$1"/share/etc/condor/config.d/* /etc/condor/config.d/', target)
     bridge.write("/usr/local/bin/condor-hooks", '#!/bin/sh\nexec python3 -m condor_hooks "$@"\n', 0o755)
 
 
-def _pool_is_ready(ap: Host) -> bool:
-    slots = ap.attempt(
-        "condor_status",
-        "-constraint",
-        "PartitionableSlot && (CondorHooksNode is undefined || CondorHooksReady)",
-        "-af",
-        "Name",
-    ).stdout.split()
-    return len(slots) == 1 + len(NODES) and bool(ap.attempt("condor_status", "-schedd", "-af", "Name").stdout)
+def _pool_is_ready(ap: Host, bridge: Host) -> bool:
+    if not all(ap.attempt("condor_status", kind, "-af", "Name").stdout for kind in ("-startd", "-schedd")):
+        return False
+    (status,) = json.loads(bridge.run("condor-hooks", "status", "--json"))
+    return not status["problem"] and status["node_types"][0]["note"] == "0 idle jobs match"

@@ -22,11 +22,13 @@ def run(series: int | None) -> None:
 
     with Rig(f"demo-{os.getpid()}").running(series, step) as rig:
         pool = Pool(rig)
-        columns = ["Name", "GLIDEIN_CMSSite", "CondorHooksNode", "Cpus", "Memory"]
-        show("condor_status -af:h " + " ".join(columns), pool.ap.run("condor_status", "-af:h", *columns))
-        step(f'Submitting an ordinary job with +DESIRED_Sites = "{SPLIT}"')
+        columns = ["Name", "GLIDEIN_CMSSite", "CondorHooksNode", "TotalSlotCpus", "TotalSlotMemory"]
+        step(f'Submitting an ordinary job with +DESIRED_Sites = "{SPLIT}". The supercomputer runs nothing of ours yet')
         job = pool.submit_from(pool.prepare({"job.sh": (FILES / "demo-job.sh").read_text()}))
         job.wait()
+        show("condor-hooks decisions", pool.bridge.run("condor-hooks", "decisions"))
+        query = ["condor_status", "-constraint", "PartitionableSlot", "-af:h", *columns]
+        show(" ".join(query), pool.ap.run(*query))
         show("cat out", job.read())
         job.history()
         columns = ["ClusterId", "ExitCode", "LastRemoteHost"]

@@ -139,6 +139,17 @@ class Pool:
     def bridge_log(self) -> str:
         return self.bridge.path(BRIDGE_LOG).read_text(errors="replace")
 
+    def status(self) -> Ad:
+        return dict(json.loads(self.bridge.run("condor-hooks", "status", "DEMO", "--json"))[0])
+
+    def hold_nodes(self, held: bool = True) -> None:
+        """Keep an allocation on each isolated node whatever the demand, or go back to following it."""
+        knobs = "CONDOR_HOOKS_SITE_DEMO_POLICY = fixed\nCONDOR_HOOKS_SITE_DEMO_ALLOCATIONS = 2\n"
+        self.bridge.write("/etc/condor/config.d/95-held.conf", knobs if held else "")
+        self.configure()
+        if held:
+            self.settle()
+
     def configure(self, knobs: str = "", /, **site_knobs: object) -> None:
         """Replace what was configured here before, and wait until the bridge daemon has taken it."""
         for name, value in site_knobs.items():

@@ -34,7 +34,7 @@ def pool(series):
         for node, folder in pythons.items():
             rig[node].run("ln", "-s", f"{folder}/python3", "/usr/local/bin/python3")
         pool = Pool(rig)
-        pool.renew_allocations()
+        pool.hold_nodes()
         yield pool
 
 
@@ -65,6 +65,7 @@ def credentials(pool):
 def idle(pool):
     """A pool with no jobs and two ready nodes, before the test and after it."""
     pool.settle()
+    wait_for("earlier tests' starters to end", lambda: not pool.bridge.pids("^condor_starter"))
     yield pool
     pool.ap.attempt("condor_rm", "-all")
     wait_for("an empty queue", lambda: not pool.ap.run("condor_q", "-all", "-af", "ClusterId"))

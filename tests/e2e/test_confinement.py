@@ -75,7 +75,8 @@ def test_attributes_that_hide_from_start_still_run_nothing_on_the_bridge(idle):
     idle.submit("true", "\n".join(commands), files=files).wait()
 
     plugin = f"+TransferPlugins = {only_in_the_starter('mine=mark')}\ntransfer_input_files = mark, mine://x/y"
-    idle.submit("true", f"{plugin}\n+Requirements = true", files={"mark": MARK}).wait(HELD)
+    job = idle.submit("true", f"{plugin}\n+Requirements = true", files={"mark": MARK})
+    wait_for("the transfer to fail", lambda: "plugin for type mine not found" in job.log)  # 23 holds it, 25 retries
     assert not idle.bridge.path("/tmp/ran-here").exists()
 
 

@@ -217,7 +217,9 @@ def runs(request, pool, credentials, web):
             iwd = pool.prepare({"job.sh": f"#!/bin/bash\n{case.script}\n", **case.files})
             if case.setup:
                 pool.ap.shell(f"cd {iwd}; {case.setup}", user="alice")
-            where = f'\nrequirements = CondorHooksNode == "{node}"' if node else ""
+            where = f'\nrequirements = CondorHooksNode == "{node}"' if node else "\nrequirements = true"
+            # A schedd would also put the job into a larger slot that an earlier one has left.
+            where += " && (TARGET.PartitionableSlot =?= true || TARGET.Cpus == RequestCpus)"
             submitted[name, place] = pool.submit_from(iwd, case.commands + where, site=site)
     yield submitted
     pool.ap.attempt("condor_rm", "-all")

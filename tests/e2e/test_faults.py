@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import time
 
 import pytest
@@ -268,7 +269,7 @@ def hold_back(idle, faults, job, which):
     if which == "input":
         with faults.frozen_node("cn1"):
             job.job.command("condor_release")
-            wait_for("orders", lambda: list(idle.login.path(ROOT).glob("*/cn1.orders/*[0-9]")), every=0.02)
+            wait_for("the input", lambda: re.search(rf"#{job.job.id}\.0#\d+ is sent", idle.bridge_log()), every=0.02)
             (path,) = idle.login.path(ROOT).glob("*/cn1.data/*.in")
             yield path
     else:

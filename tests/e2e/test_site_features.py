@@ -115,7 +115,7 @@ def test_a_wrong_knob_is_refused_and_the_old_configuration_stays(site):
 def test_allocations_that_cannot_start_are_retried_ever_more_slowly_and_the_log_says_why(site):
     site.configure(PYTHON="/no/such/python", BATCH_POLL_INTERVAL="0.5s")
     site.login.run("scancel", "--user=hpcuser")
-    wait_for("a longer pause", lambda: "so the next waits 2 s" in site.bridge_log())
+    wait_for("a longer pause", lambda: "the next waits 2 s" in site.bridge_log())
     assert "/no/such/python: No such file or directory" in site.bridge_log()
 
 
@@ -143,6 +143,7 @@ def test_slots_join_another_pool_with_its_own_token_through_ccb(site):
         # The other pool cannot connect to the bridge, which answers only on its own pool's port.
         site.bridge.run("nft", "add rule inet testbed cut ip saddr 10.77.1.10 tcp flags == syn tcp dport != 9618 drop")
 
+        wait_for("the other schedd", lambda: site.ap.attempt(*other, "condor_q", user="alice").returncode == 0)
         iwd = site.prepare({"job.sh": "#!/bin/sh\nhostname -s\n"})
         description = f'executable = job.sh\noutput = out\nlog = {iwd}.log\n+DESIRED_Sites = "{SPLIT}"\nqueue'
         site.ap.run("env", "-C", iwd, *other, "condor_submit", "-", user="alice", stdin=description)

@@ -1,4 +1,4 @@
-from condor_hooks.bridge import settings
+from condor_hooks.bridge import loading
 from condor_hooks.rendezvous.messages import Description
 
 NODE = Description(4, 8000, 1 << 20, "x86_64", "5.14", "sles", "15.4", "SLES 15", ["avx2"], False)
@@ -8,11 +8,17 @@ KNOBS = {
     "CONDOR_HOOKS_SITES": "mn",
     SITE + "LOGIN_HOSTS": "login1",
     SITE + "DIRECTORY": "/gpfs/x",
+    SITE + "NODE_CPUS": "48",
+    SITE + "NODE_MEMORY": "96000",
 }
 
 
 def bridge(other=None, **site_knobs):
-    return settings.load({**KNOBS, **{SITE + name: value for name, value in site_knobs.items()}, **(other or {})})
+    return loading.load({**KNOBS, **{SITE + name: value for name, value in site_knobs.items()}, **(other or {})})
+
+
+def site(**knobs):
+    return bridge(**{name: str(value) for name, value in knobs.items()}).hpc_sites["MN"]
 
 
 class Clock:

@@ -8,7 +8,20 @@ from hypothesis import strategies as st
 from samples import NODE
 
 from condor_hooks.rendezvous import Damaged, Refused, codec, layout
-from condor_hooks.rendezvous.messages import Blob, Chirp, Outcome, Progress, Report, Tail, Usage, bytes_of, text_of
+from condor_hooks.rendezvous.messages import (
+    Blob,
+    Chirp,
+    Ending,
+    Load,
+    Outcome,
+    Progress,
+    Report,
+    Resources,
+    Tail,
+    Usage,
+    bytes_of,
+    text_of,
+)
 
 numbers = st.integers(0, 2**62)
 texts = st.binary(max_size=20).map(text_of)
@@ -21,9 +34,11 @@ progresses = st.builds(
     st.none()
     | st.builds(Outcome, texts, numbers, texts, st.floats(0, 1e9), st.none() | st.builds(Blob, numbers, numbers)),
 )
-reports = st.builds(
-    Report, st.just(NODE), numbers, st.dictionaries(texts, progresses, max_size=3), texts, st.booleans()
-)
+seconds = st.floats(0, 1e9)
+endings = st.dictionaries(texts, st.builds(Ending, texts, st.just(Outcome("exited"))), max_size=2)
+loads = st.none() | st.builds(Load, st.builds(Resources, numbers, numbers, numbers), seconds, st.booleans(), endings)
+attempts = st.dictionaries(texts, progresses, max_size=3)
+reports = st.builds(Report, st.just(NODE), numbers, attempts, texts, st.booleans(), seconds, seconds, loads)
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (

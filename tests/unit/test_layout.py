@@ -14,7 +14,7 @@ MAY_IMPORT = {
     "batch": set(),
     "condor": {"rendezvous"},
     "ssh": {"rendezvous"},
-    "provision": {"batch", "rendezvous", "ssh"},
+    "provision": {"batch", "condor", "rendezvous", "ssh"},
     "bridge": {"batch", "condor", "node", "provision", "rendezvous", "ssh"},
 }
 

@@ -3,91 +3,144 @@
 import subprocess
 
 import pytest
-from samples import Clock
+import samples
 
-from condor_hooks import Error
 from condor_hooks.batch.slurm import Slurm
-from condor_hooks.provision.decide import Nodes
-from condor_hooks.provision.loop import Provisioner, Shape
+from condor_hooks.provision.demand import Demand, Kind, Shape
+from condor_hooks.provision.desk import Desk
+from condor_hooks.provision.loop import Brief, Provisioner
+from condor_hooks.provision.records import Control, Nodes, Room
+from condor_hooks.provision.remote import Remote
+from condor_hooks.rendezvous.messages import Resources
+from condor_hooks.testbed.bench import provision as bench
+
+JOB = Shape(Resources(48, 1024), 0, frozenset([Kind("DEFAULT", "MN")]))
 
 
 class Site:
-    """Both the link and the tenant."""
+    """The link, the tenant and the queues. Each idle job needs a whole node."""
 
-    def __init__(self, wanted):
-        self.queue, self.cancelled, self.seen, self.evicted = {}, [], {}, []
+    def __init__(self, folder, idle=0, **knobs):
+        self.queue, self.cancelled, self.seen, self.evicted, self.withdrawn = {}, [], {}, [], []
         self.squeue = self.sbatch = None  # (status, text) in place of the truth
-        self.clock, self.allocations = Clock(), {}
-        shape = Shape("MN", "ours-", "/d", wanted, 1, 3600, [], "python3", poll_interval=10, start_timeout=60)
-        self.provisioner = Provisioner(shape, Slurm(), self, self.allocations, self, self.clock)
+        self.queues_it, self.idle, self.unseen, self.specimens = True, idle, [], {}
+        self.clock, self.allocations, self.charges, self.desk = samples.Clock(), {}, {}, Desk(folder, "MN")
+        self.knobs = samples.site(**knobs)
+        self.restart()
+
+    def restart(self):
+        brief = Brief("MN", self.knobs.limits, self.knobs.types, poll_interval=10, start_timeout=60)
+        remote = Remote(self, Slurm(), "/d", "ours-")
+        self.provisioner = Provisioner(brief, remote, self, self, self.desk, self.allocations, self.charges, self.clock)
 
     def cycle(self, times=1):
+        """Returns the last cycle's problem."""
         for _ in range(times):
             self.clock.now += 10
-            self.provisioner.cycle()
+            self.seen = {name: one._replace(idle_for=one.idle_for + 10) for name, one in self.seen.items()}
+            problem = self.provisioner.tend()
+        return problem
 
-    def start_all(self):
+    @property
+    def note(self):
+        return self.desk.status().notes["DEFAULT"]
+
+    def start_all(self, busy=False):
+        room = Room(Resources(48, 96000), Resources(48 * busy))
         for name in self.allocations:
-            self.queue[f"ours-{name}"] = "RUNNING"
-            self.seen[name] = Nodes(seen=1, alive=1, beating=True)
+            if self.queue.get(f"ours-{name}") == "PENDING":
+                self.queue[f"ours-{name}"] = "RUNNING"
+                self.seen[name] = Nodes([room], 1, 1, True, busy, busy, 0, self.clock.now, self.clock.now + 86340)
 
     def run(self, argv):
         status, text = 0, ""
         if argv[0] == "sbatch":
-            self.queue[next(word for word in argv if word.startswith("--job-name=")).split("=")[1]] = "PENDING"
-            status, text = self.sbatch or (0, f"{len(self.queue)}\n")
+            if self.queues_it:
+                self.queue[next(word for word in argv if word.startswith("--job-name=")).split("=")[1]] = "PENDING"
+            status, text = self.sbatch or (0, f"Submitted batch job {len(self.queue)}\n")
         elif argv[0] == "squeue":
-            lines = (f"allocation|{n}|{state}|{name}|end\n" for n, (name, state) in enumerate(self.queue.items(), 1))
+            lines = (f"allocation:{n}:{state}:{name}:end\n" for n, (name, state) in enumerate(self.queue.items(), 1))
             status, text = self.squeue or (0, "".join(lines))
         elif argv[0] == "scancel":
             self.cancelled.append(argv[1])
             self.queue[[*self.queue][int(argv[1]) - 1]] = "CANCELLED"
+        elif argv[0] == "tail":
+            text = "python3: not found"
         return subprocess.CompletedProcess(argv, status, text, "")
 
-    def can_hear(self):
-        return True
+    def deafness(self):
+        return ""
 
     def nodes(self):
         return self.seen
 
-    def furnish(self, allocation, script):
+    def furnish(self, name, allocation, script):
         pass
 
-    def drain(self, allocations):
-        pass
+    def withdraw(self, name):
+        self.withdrawn.append(name)
 
-    def evict(self, allocation, reason):
-        self.evicted.append(allocation)
+    def evict(self, name, reason):
+        self.evicted.append(name)
 
-    def release(self, allocation):
+    def release(self, name):
+        self.seen.pop(name, None)
         return True
 
+    def slots(self):
+        return {"DEFAULT": Resources(48, 96000)}
 
-def test_a_submission_that_reports_a_failure_but_was_queued_gives_one_allocation():
-    site = Site(wanted=1)
+    def look(self, now, held, running):
+        return Demand({JOB: self.idle} if self.idle else {}, self.unseen)
+
+
+@pytest.fixture
+def make(tmp_path):
+    return lambda idle=0, **knobs: Site(tmp_path, idle, **knobs)
+
+
+def test_a_submission_that_reports_a_failure_but_was_queued_gives_one_allocation(make):
+    site = make(idle=1)
     site.sbatch = 1, "sbatch: error: Socket timed out on send/recv operation"
-    with pytest.raises(Error, match="Socket timed out"):
-        site.cycle()
-    site.cycle(5)
+    assert "Socket timed out" in site.cycle()
+    assert site.cycle(5) == ""
     assert len(site.queue) == 1
     assert [allocation.batch_id for allocation in site.allocations.values()] == ["1"]
 
 
-def test_an_empty_listing_while_nodes_beat_changes_nothing():
-    site = Site(wanted=2)
+@pytest.mark.parametrize("queued", [True, False])
+def test_without_an_id_the_name_is_sought_and_else_the_error_shows_the_output(make, queued):
+    site = make(idle=1)
+    site.sbatch, site.queues_it = (0, "Welcome to Cluster3\n"), queued
+    assert site.cycle() == ("" if queued else "the submission printed no id, but 'Welcome to Cluster3\\n'")
+
+
+def test_submissions_that_are_rejected_slow_down_and_say_why_but_never_stop(make):
+    site = make(idle=5, MAX_FAILURES=2)
+    site.sbatch, site.queues_it = (1, "sbatch: error: QOSMaxSubmitJobPerUserLimit"), False
+    problems = [site.cycle() for _ in range(100)]
+    assert 4 <= sum(map(bool, problems)) <= 12
+    assert "QOSMaxSubmitJobPerUserLimit" in site.note and not site.charges
+    site.sbatch, site.queues_it = None, True
+    site.cycle(100)
+    assert len(site.queue) == 5
+
+
+@pytest.mark.parametrize("listing", ["", "allocation:1:RUNNING:{}:end\nallocation:2:RUNN"])
+def test_an_empty_or_cut_listing_while_nodes_beat_changes_nothing(make, listing):
+    site = make(idle=2)
     site.cycle()
-    site.start_all()
-    site.squeue = 0, ""
+    site.start_all(busy=True)
+    site.squeue = 0, listing.format(*site.queue)
     site.cycle(5)
     assert (len(site.queue), site.cancelled, site.evicted) == (2, [], [])
 
 
-def test_one_failed_or_empty_listing_of_pending_allocations_changes_nothing():
-    site = Site(wanted=2)
+def test_one_failed_or_empty_listing_of_pending_allocations_changes_nothing(make):
+    site = make(idle=2)
     site.cycle()
     site.squeue = 1, "slurm_load_jobs error"
-    with pytest.raises(Error):
-        site.cycle()
+    assert "slurm_load_jobs error" in site.cycle()
     site.squeue = 0, ""
     site.cycle()
     site.squeue = None
@@ -95,18 +148,18 @@ def test_one_failed_or_empty_listing_of_pending_allocations_changes_nothing():
     assert (len(site.queue), site.cancelled, site.evicted) == (2, [], [])
 
 
-def test_an_unknown_state_counts_and_a_timeout_is_replaced_but_not_cancelled():
-    site = Site(wanted=2)
+def test_an_unknown_state_counts_against_the_cap_and_a_timeout_is_replaced_but_not_cancelled(make):
+    site = make(idle=1000, MAX_ALLOCATIONS=2)
     site.cycle()
-    site.start_all()
+    site.start_all(busy=True)
     first, second = site.queue
     site.queue.update({first: "NEVER_SEEN", second: "TIMEOUT"})
     site.cycle(4)
     assert (len(site.queue), site.cancelled, site.evicted) == (3, [], [second[5:]])
 
 
-def test_an_allocation_whose_node_never_reports_is_cancelled():
-    site = Site(wanted=1)
+def test_an_allocation_whose_node_never_reports_is_cancelled(make):
+    site = make(idle=1)
     site.cycle()
     site.queue.update(dict.fromkeys(site.queue, "RUNNING"))
     site.cycle(7)
@@ -115,18 +168,87 @@ def test_an_allocation_whose_node_never_reports_is_cancelled():
     assert site.cancelled == ["1"]
 
 
-def test_allocations_that_fail_at_once_are_retried_ever_more_slowly():
-    site = Site(wanted=5)
-    site.cycle()
-    site.start_all()
-    for _ in range(360):
+def test_allocations_that_fail_at_start_up_back_off_then_stop_and_say_why_until_resumed(make):
+    site, submitted = make(idle=1000), []
+    for _ in range(1000):
         site.cycle()
-        site.queue.update(dict.fromkeys([*site.queue][1:], "FAILED"))  # an old one runs on
-    assert 10 <= len(site.queue) <= 20
+        site.queue.update(dict.fromkeys(site.queue, "FAILED"))
+        submitted.append(len(site.queue))
+    # Ten at first, and ten before their failure was seen to be the rule, would be twenty.
+    assert submitted[-1] <= 27 and submitted[50] < submitted[-1] == submitted[500]
+    assert "`condor-hooks resume MN`" in site.note and "python3: not found" in site.note
+    site.desk.order(Control(resumed=site.clock.now))
+    site.cycle()
+    assert len(site.queue) == submitted[-1] + 10
 
 
-def test_only_this_bridges_forgotten_allocations_are_cancelled():
-    site = Site(wanted=0)
+def test_allocations_in_which_no_job_starts_come_ever_more_rarely(make):
+    site = make(idle=3, IDLE_TIMEOUT=60)
+    for _ in range(720):
+        site.cycle()
+        site.start_all()
+        for name, allocation in site.allocations.items():
+            if allocation.draining:
+                site.queue[f"ours-{name}"] = "COMPLETED"
+    assert 5 <= len(site.queue) <= 13
+    assert "no job starts in them" in site.note
+
+
+def test_a_pending_allocation_is_withdrawn_before_it_is_cancelled(make):
+    site = make(idle=1, IDLE_TIMEOUT=30)
+    site.cycle()
+    site.idle = 0
+    site.cycle(3)
+    assert (len(site.withdrawn), site.cancelled) == (1, [])
+    site.cycle()
+    assert (site.cancelled, site.charges) == (["1"], {})
+
+
+def test_one_that_starts_just_before_it_would_be_cancelled_drains(make):
+    site = make(idle=1, IDLE_TIMEOUT=30)
+    site.cycle()
+    site.idle = 0
+    site.cycle(3)
+    site.start_all(busy=True)
+    site.cycle(20)
+    assert site.cancelled == [] and [bool(one.draining) for one in site.allocations.values()] == [True]
+
+
+def test_nothing_is_cancelled_while_a_queue_is_out_of_sight(make):
+    site = make(idle=1, IDLE_TIMEOUT=30)
+    site.cycle()
+    site.idle, site.unseen = 0, ["the collector lists no schedd"]
+    site.cycle(20)
+    assert (site.withdrawn, site.cancelled) == ([], []) and "lists no schedd" in site.note
+
+
+def test_only_this_bridges_forgotten_allocations_are_cancelled(make):
+    site = make()
     site.queue = {"theirs-0123abcd": "RUNNING", "ours-0123abcd": "RUNNING", "ours-but-by-hand": "RUNNING"}
     site.cycle(2)
     assert site.cancelled == ["2"]
+
+
+def test_what_was_spent_and_decided_outlives_a_restart(make):
+    site = make(idle=1, BUDGET=48 * 5, LIFETIME="4h", DRAIN_PERIOD="1h")
+    site.cycle()
+    site.start_all(busy=True)
+    site.idle = 0
+    site.cycle(360)
+    site.queue.update(dict.fromkeys(site.queue, "COMPLETED"))
+    site.cycle(2)
+    site.restart()
+    site.idle = 2
+    site.cycle(2)
+    assert [allocation.lifetime for allocation in site.allocations.values()] == [239 * 60]
+    assert [decision.action for decision in site.desk.status().decisions] == ["submit", "end", "submit"]
+    assert "the BUDGET of 240 core-hours a month is committed" in site.note
+
+
+@pytest.mark.parametrize("policy", ["demand", "vacuum"])
+def test_a_small_replay_keeps_its_nodes_busy_and_within_the_cap_and_the_budget(policy):
+    free = bench.replay("steady", 1, nodes=12, POLICY=policy)
+    assert free.useful / free.allocated > 0.95 and free.most_held == 12
+    assert (
+        8000 < bench.replay("steady", 1, nodes=12, POLICY=policy, BUDGET=9000, BUDGET_PERIOD="day").busiest_day <= 9000
+    )

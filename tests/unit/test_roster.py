@@ -5,9 +5,9 @@ from condor_hooks import Error
 from condor_hooks.bridge.roster import Lost, Roster
 from condor_hooks.bridge.state import State
 from condor_hooks.bridge.uids import Uids
-from condor_hooks.provision.allocation import Allocation
+from condor_hooks.provision.records import Allocation
 from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import Blob, Order, Orders, Outcome, Progress, Report
+from condor_hooks.rendezvous.messages import Blob, Order, Orders, Outcome, Progress, Report, Resources
 
 CN1, CN2 = NodeId("0123abcd", "cn1"), NodeId("0123abcd", "cn2")
 UID, ATTEMPT, INPUT = 1900000000, "a" * 24, Blob(1024, 7)
@@ -32,9 +32,9 @@ def start(tmp_path, clock):
 @pytest.fixture
 def roster(start):
     roster = start(1)
-    roster.allocations[CN1.allocation] = Allocation(2, 0.0, "1")
+    roster.allocations[CN1.allocation] = Allocation("DEFAULT", "MN", False, 2, 96, 86400, 7200, 0.0, "1")
     roster.hear(CN1, Report(NODE, 0, {}))
-    roster.begin(str(CN1), UID, ATTEMPT, "ap#1.0#0")
+    roster.begin(str(CN1), UID, ATTEMPT, "ap#1.0#0", Resources(3, 1024))
     roster.announce(UID, ATTEMPT, 0, INPUT)
     return roster
 
@@ -45,7 +45,7 @@ def test_a_restart_keeps_everything_and_its_orders_are_newer(roster, start):
     ((after, orders),) = again.take_orders()[0].items()
     assert orders == Orders({ATTEMPT: Order(INPUT)})
     assert int(after.rpartition("/")[2]) > int(before.rpartition("/")[2])
-    assert again.slots("") == roster.slots("")
+    assert again.slots() == roster.slots()
 
 
 def test_a_result_outlives_a_restart_and_its_node(roster, start):
@@ -57,7 +57,7 @@ def test_a_result_outlives_a_restart_and_its_node(roster, start):
 
 
 def test_a_result_from_a_node_that_was_given_up_is_discarded(roster):
-    roster.age(301)
+    roster.age(301, "")
     roster.hear(CN1, DONE)
     with pytest.raises(Lost, match="silent"):
         roster.find(UID, ATTEMPT)
@@ -71,10 +71,10 @@ def test_a_result_counts_only_from_the_attempts_own_node(roster):
 
 def test_time_without_a_link_is_not_silence_until_the_lease_is_over(roster, clock):
     clock.now += 7400
-    roster.age(0)
-    assert [slot.problem for slot in roster.slots("")] == [""]
+    roster.age(0, "")
+    assert [slot.problem for slot in roster.slots()] == [""]
     clock.now += 200
-    roster.age(0)
+    roster.age(0, "")
     with pytest.raises(Lost, match="longer than its lease"):
         roster.find(UID, ATTEMPT)
 
@@ -108,3 +108,36 @@ def test_state_of_a_later_format_is_refused_and_left_alone(tmp_path):
     for _ in range(2):
         with pytest.raises(Error, match="has format 2"):
             State(tmp_path / "state")
+
+
+def test_a_node_has_room_for_what_its_attempts_leave(roster):
+    (nodes,) = roster.nodes().values()
+    assert (nodes.rooms, nodes.busy, nodes.worked) == ([(Resources(4, 8000), Resources(3, 1024))], True, True)
+
+
+def test_a_draining_node_leaves_only_once_it_is_empty(roster, clock):
+    roster.allocations[CN1.allocation] = roster.allocations[CN1.allocation]._replace(draining="surplus")
+    clock.now += 10
+    roster.age(0, "")
+    assert [slot.problem for slot in roster.slots()] == ["its allocation is draining"]
+    assert roster.nodes()[CN1.allocation].alive == 1
+    roster.end(UID, ATTEMPT, "")
+    roster.age(0, "")
+    assert [orders.leave for orders in roster.take_orders()[0].values()] == [True]
+
+
+def test_time_in_which_no_job_could_come_is_not_idleness(roster, clock):
+    roster.end(UID, ATTEMPT, "")
+    clock.now += 1000
+    roster.age(0, "the link is down")
+    clock.now += 5
+    assert roster.nodes()[CN1.allocation].idle_for == 5
+
+
+def test_a_connected_node_has_no_slot_on_the_bridge_and_outlives_the_lease(start, clock):
+    roster = start(1)
+    roster.allocations[CN1.allocation] = Allocation("DEFAULT", "MN", True, 1, 48, 86400, 7200, 0.0)
+    roster.hear(CN1, Report(NODE, 0, {}))
+    clock.now += 10**5
+    roster.age(0, "the link is down")
+    assert (roster.slots(), roster.nodes()[CN1.allocation].alive) == ([], 1)

@@ -1,12 +1,13 @@
 from pathlib import Path
 
 import pytest
-from samples import SITE, bridge
+from samples import SITE, bridge, site
 
 import condor_hooks
 from condor_hooks import Error
 from condor_hooks.bridge import settings
 from condor_hooks.condor import config, knobs
+from condor_hooks.provision.settings import Limits, NodeType
 
 DROP_IN = Path(condor_hooks.__file__).parent / "share/etc/condor/config.d/50-condor-hooks-bridge.conf"
 
@@ -24,11 +25,15 @@ DROP_IN = Path(condor_hooks.__file__).parent / "share/etc/condor/config.d/50-con
         ("LOGIN_HOSTS", '"a", "b"', ("a", "b")),
         ("SUBMIT_OPTIONS", "-A x --comment='a b'", ("-A", "x", "--comment=a b")),
         ("SLOT_ATTRS", 'A = "x = y"\nB=1 + 1', (("A", '"x = y"'), ("B", "1 + 1"))),
-        ("ALLOCATIONS", "", 1),
+        ("NODES", "", 1),
+        ("POLICY", "Vacuum", "vacuum"),
+        ("NODE_ARCH", "x86_64", "X86_64"),
+        ("SUBMIT_OPTIONS", "-M me@example.org", ("-M", "me@example.org")),
     ],
 )
 def test_values_are_read_as_people_type_them(name, text, value):
-    assert getattr(bridge(**{name: text}).hpc_sites["MN"], name.lower()) == value
+    found = site(**{name: text})
+    assert {**vars(found), **vars(found.types["DEFAULT"])}[name.lower()] == value
 
 
 @pytest.mark.parametrize(
@@ -46,7 +51,16 @@ def test_values_are_read_as_people_type_them(name, text, value):
         ("START", "true; x = 1", "a ClassAd expression"),
         ("SLOT_ATTRS", "GLIDEIN_CMSSite", "lines such as"),
         ("SUBMIT_OPTIONS", "--comment='open", "words"),
-        ("SUBMIT_OPTIONS", "--clusters=a", "words, quoted as in a shell, without --clusters"),
+        ("SUBMIT_OPTIONS", "--clusters=a", "words, quoted as in a shell, with any clusters left to CLUSTERS"),
+        ("SUBMIT_OPTIONS", "-M alpha", "words, quoted as in a shell, with any clusters left to CLUSTERS"),
+        ("NODE_ARCH", "arm64", "X86_64, aarch64 or ppc64le"),
+        ("NODE_MEMORY", "0", "a size above 0"),
+        ("BATCH_SYSTEM", "lsf", "slurm, pbs, cobalt or local"),
+        ("BUDGET_PERIOD", "30d", "day, week, month, quarter or year"),
+        ("HEARTBEAT_TIMEOUT", "30", "at least three heartbeat intervals, 60 s"),
+        ("DRAIN_PERIOD", "24h", "less than 86340 s for this LIFETIME"),
+        ("MAX_CORES", "40", "room for one allocation of DEFAULT, 48 cores"),
+        ("LOGIN_HOSTS", "none, login1", "either hosts or none"),
     ],
 )
 def test_a_wrong_value_is_refused_with_its_name_its_value_and_what_is_expected(name, text, expected):
@@ -67,14 +81,37 @@ def test_all_mistakes_are_reported_at_once():
     assert lines[3].startswith(f"{SITE}MAX_NODES = '2': no such knob")
 
 
-def test_a_timeout_shorter_than_a_few_heartbeats_is_refused():
-    with pytest.raises(Error, match="HEARTBEAT_TIMEOUT = 30: expected at least three heartbeat intervals, 60 s"):
-        bridge(HEARTBEAT_TIMEOUT="30")
+@pytest.mark.parametrize(
+    ("knobs", "complaint"),
+    [
+        ({"CONNECTED": "true"}, "SIGNING_KEY is not set: expected a key that is kept for connected allocations alone"),
+        ({"CONNECTED": "true", "SIGNING_KEY": "/etc/condor/passwords.d/POOL"}, "POOL': expected a key that is kept"),
+        ({"CONNECTED": "true", "SIGNING_KEY": "/k", "COLLECTOR": "cm"}, "TRUST_DOMAIN is not set"),
+        ({"BATCH_SYSTEM": "local", "LOGIN_HOSTS": "none"}, "expected one host for the batch system local"),
+        ({"BATCH_SYSTEM": "pbs", "CLUSTERS": "a"}, "CLUSTERS = 'a': expected Slurm"),
+        ({"TOTP_SECRET": "/s", "ATTENDED_LOGIN": "true"}, "expected only one of"),
+        ({"ALLOCATIONS": "11"}, "MAX_ALLOCATIONS is not set: expected at least"),
+        ({"TYPE_GPU_NODES": "2"}, "TYPE_GPU_NODES = '2': expected the node type GPU in"),
+        ({"NODE_TYPES": "GPU", "TYPE_GPU_NODE_GPU": "2"}, "did you mean CONDOR_HOOKS_SITE_MN_TYPE_GPU_NODE_GPUS"),
+        ({"NODE_TYPES": "GPU", "TYPE_GPU_LIFETIME": "1h"}, "MN_DRAIN_PERIOD is not set: expected less than 3540 s"),
+    ],
+)
+def test_knobs_that_do_not_go_together_are_refused(knobs, complaint):
+    with pytest.raises(Error, match=complaint):
+        bridge(**knobs)
+
+
+def test_a_node_type_has_the_sites_values_unless_it_has_its_own():
+    found = site(NODE_TYPES="cpu, Gpu", PARTITION="main", TYPE_GPU_PARTITION="", TYPE_GPU_MAX_ALLOCATIONS=2)
+    shown = [(one.id, one.partition, one.node_cpus, one.max_allocations, one.site_name) for one in found.types.values()]
+    assert shown == [("CPU", "main", 48, 10, "MN"), ("GPU", "", 48, 2, "MN")]
+    assert found.limits.max_allocations == 10
 
 
 def test_the_drop_in_documents_every_knob_as_it_is_declared():
     text = DROP_IN.read_text()
-    for declared, prefix in ((settings.Bridge, settings.PREFIX), (settings.Site, settings.site_prefix("<SITE>"))):
+    of_a_site = dict.fromkeys((settings.Site, Limits, NodeType), settings.site_prefix("<SITE>"))
+    for declared, prefix in {settings.Bridge: settings.PREFIX, **of_a_site}.items():
         reference = knobs.reference(declared, prefix)
         assert reference in text, f"the drop-in should say:\n{reference}"
 

@@ -90,6 +90,9 @@ def _environment(job: Ad, machine: Ad, terms: Terms, sandbox: str) -> dict[str, 
         _CONDOR_MACHINE_AD=f"{SCRATCH}/.machine.ad",
         _CONDOR_SLOT=(machine.text("Name") or "").partition("@")[0],
     )
+    gpus = machine.text("AssignedGPUs")
+    if gpus:
+        environment.update(_CONDOR_AssignedGPUs=gpus, CUDA_VISIBLE_DEVICES=re.sub(r"CUDA|\s", "", gpus))
     proxy = job.text("x509userproxy")
     if proxy:
         environment["X509_USER_PROXY"] = f"{SCRATCH}/{os.path.basename(proxy)}"

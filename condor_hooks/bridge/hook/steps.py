@@ -19,7 +19,18 @@ from condor_hooks.bridge.records import Terms, printable, usage_attributes
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.rendezvous import Damaged, Refused, codec
 from condor_hooks.rendezvous.files import publish
-from condor_hooks.rendezvous.messages import EXITED, HOLD, RETRY, SIGNALLED, Blob, Chirp, Job, Outcome, Progress
+from condor_hooks.rendezvous.messages import (
+    EXITED,
+    HOLD,
+    RETRY,
+    SIGNALLED,
+    Blob,
+    Chirp,
+    Job,
+    Outcome,
+    Progress,
+    Resources,
+)
 
 DONE, FAILED, WAIT, REQUEUE = 0, 1, 75, 76  # as hook.sh knows them
 _BRIDGE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.ENFILE)
@@ -76,7 +87,8 @@ class Step:
         if os.stat(sandbox.file(RESULT)).st_mtime != 1:
             raise Error(f"An input is named {RESULT}, which a split slot needs for itself")
         job_ad, machine_ad = Ad.read(sandbox.file(".job.ad")), Ad.read(self._own(".machine.ad"))
-        terms = self._client.call("begin", text=job_ad.text("GlobalJobId") or "").terms
+        share = Resources._make(max(0, machine_ad.number(name) or 0) for name in ("Cpus", "Memory", "GPUs"))
+        terms = self._client.call("begin", text=job_ad.text("GlobalJobId") or "", share=share).terms
         assert terms is not None
         job = manifest.resolve(job_ad, machine_ad, terms, sandbox.path)
         publish(self._own("sent"), [])

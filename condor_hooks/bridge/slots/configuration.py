@@ -11,8 +11,9 @@ from pathlib import Path
 from condor_hooks.bridge.records import Slot
 from condor_hooks.bridge.settings import Bridge
 from condor_hooks.bridge.slots import description
-from condor_hooks.bridge.slots.description import quoted
 from condor_hooks.condor.config import assignment
+from condor_hooks.provision import slot as common
+from condor_hooks.rendezvous.readiness import quoted
 
 # The bridge's other settings may describe the bridge, or run things on it.
 _INHERITED = re.compile(
@@ -45,17 +46,17 @@ class Host:
 
 def render(bridge: Bridge, host: Host, slot: Slot) -> str:
     site, folder = bridge.hpc_sites[slot.site], bridge.slots_dir / str(slot.node)
+    node_type = site.node_type(slot.node_type)
     users = {f"condor-hooks-{uid}": uid for uid in range(slot.first_uid, slot.first_uid + slot.description.cpus)}
     knobs: dict[str, object] = {
         "CONDOR_HOOKS_NODE_DIR": folder,
-        "CONDOR_HOOKS_SITE_START": site.start,
         "STARTD_NAME": f"{slot.node}@{host.full_name}",
         "FILESYSTEM_DOMAIN": f"{slot.node}.invalid",
         "LOG": host.logs / str(slot.node),
         "EXECUTE": folder / "execute",
         "SPOOL": folder / "spool",
         "STARTER_UPDATE_INTERVAL": round(site.usage_interval),
-        "STARTER_MAX_FILE_DESCRIPTORS": site.starter_updates + 2048,
+        "STARTER_MAX_FILE_DESCRIPTORS": site.starter_updates(node_type) + 2048,
         "CHIRP_DELAYED_UPDATE_PREFIX": ",".join(site.chirp_attrs),
         # HTCondor takes users from this map without asking the system, so they need no accounts.
         "USERID_MAP": " ".join(f"{name}={uid},{uid}" for name, uid in users.items()),
@@ -69,19 +70,19 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         knobs.update(SEC_TOKEN_DIRECTORY=knobs["SEC_TOKEN_SYSTEM_DIRECTORY"])
     attributes = {
         **description.attributes(slot.node.host, slot.description),
-        "GLIDEIN_CMSSite": quoted(site.id),
-        **dict(site.slot_attrs),
-        "CondorHooksSite": quoted(site.id),
+        **common.attributes(site.id, node_type, slot.site_name),
+        "GLIDEIN_ToRetire": slot.retires,
+        "GLIDEIN_ToDie": slot.dies,
         "CondorHooksNode": quoted(slot.node.host),
         "CondorHooksAllocation": quoted(slot.node.allocation),
         "CondorHooksBatchId": quoted(slot.batch_id),
     }
-    knobs.update(attributes, STARTD_ATTRS=" ".join(attributes))
     parts = [
         "# Written by condor-hooks, which replaces it at any time.\nLOCAL_CONFIG_FILE =\nLOCAL_CONFIG_DIR =\n",
         *(assignment(name, value) for name, value in host.inherited.items()),
         (resources.files("condor_hooks.bridge.slots") / "slot.conf").read_text(),
         *(assignment(name, value) for name, value in knobs.items()),
-        f"include : {site.startd_config}\n" if site.startd_config else "",
+        common.configuration(node_type, False, slot.gpus, attributes),
+        f"include : {node_type.startd_config}\n" if node_type.startd_config else "",
     ]
     return "".join(parts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from condor_hooks.rendezvous.messages import Description
+from condor_hooks.rendezvous.readiness import plain, quoted
 
 _ARCHES = {"x86_64": "X86_64"}
 _SYSTEMS = {
@@ -19,15 +20,6 @@ _FLAGS = ("ssse3", "sse4_1", "sse4_2", "avx", "avx2", "avx512f", "avx512dq", "av
 _LEVELS = {"x86_64-v4": "avx512dq", "x86_64-v3": "avx2", "x86_64-v2": "sse4_2"}
 # What the startd would otherwise fill in from the bridge.
 _UNKNOWN = ("CpuFamily", "CpuModelNumber", "CpuCacheSize", "UtsnameVersion")
-
-
-def plain(text: str) -> str:
-    """Text that means nothing to the configuration language or to ClassAds."""
-    return re.sub(r"[^A-Za-z0-9 _.,:;/()+'@=-]", "?", text)
-
-
-def quoted(text: str) -> str:
-    return f'"{plain(text)}"'
 
 
 def knobs(node: Description) -> dict[str, object]:

@@ -19,7 +19,7 @@ from condor_hooks.bridge import bell
 from condor_hooks.bridge.records import Slot
 from condor_hooks.bridge.settings import Bridge
 from condor_hooks.bridge.slots.configuration import Host, render
-from condor_hooks.bridge.slots.description import quoted
+from condor_hooks.rendezvous import readiness
 from condor_hooks.rendezvous.files import discard, publish
 from condor_hooks.rendezvous.messages import bytes_of
 
@@ -56,7 +56,7 @@ class Startd:
             if self._process is not None and not self.stopping:
                 self._process.send_signal(signal.SIGHUP)
         self.slot, self._configuration = slot, text
-        self._tell_readiness()
+        readiness.tell(self._readiness, self.slot.problem)
 
     def stop(self, fast: bool = False) -> None:
         if self._stage < int(fast):
@@ -85,7 +85,7 @@ class Startd:
             elif self._process is None:
                 self._due = time.monotonic() + _RESTART_DELAY
                 self._process = self._spawn([self._host.startd, "-f"])
-                self._tell_readiness()
+                readiness.tell(self._readiness, self.slot.problem)
         return True
 
     def _end_orphans(self, patient: bool) -> bool:
@@ -119,13 +119,6 @@ class Startd:
         with contextlib.suppress(OSError):
             os.utime(self._logs)
         return False
-
-    def _tell_readiness(self) -> None:
-        problem = self.slot.problem
-        ad = f"CondorHooksReady = {not problem}\nCondorHooksProblem = {quoted(problem)}\n- update:true\n"
-        with contextlib.suppress(BlockingIOError):
-            os.read(self._readiness, 1 << 16)  # what no startd has taken is out of date
-        os.write(self._readiness, ad.encode())
 
     def _evict(self) -> None:
         """Shut down the starters whose hooks ask for it. Being fast, that requeues a job and transfers nothing."""

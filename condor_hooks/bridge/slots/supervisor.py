@@ -14,7 +14,7 @@ import time
 from collections.abc import Mapping
 
 from condor_hooks import Error
-from condor_hooks.bridge import accounts, settings
+from condor_hooks.bridge import accounts, loading, settings
 from condor_hooks.bridge.records import Slot, SlotList
 from condor_hooks.bridge.slots.configuration import Host
 from condor_hooks.bridge.slots.startd import Startd
@@ -69,7 +69,7 @@ class Supervisor:
     def reconfigure(self) -> None:
         try:
             knobs = config.read()
-            if settings.load(knobs).state_dir != self._bridge.state_dir:
+            if loading.load(knobs).state_dir != self._bridge.state_dir:
                 raise Error(f"{settings.PREFIX}STATE_DIR changes only at condor_restart")
             self._configure(knobs)
         except Error as error:
@@ -78,7 +78,12 @@ class Supervisor:
         for startd in self._startds.values():
             site = self._bridge.hpc_sites.get(startd.slot.site)
             if site is not None:  # the site's own file may have changed unseen
-                startd.configure(self._bridge, self._host, startd.slot, force=bool(site.startd_config))
+                startd.configure(
+                    self._bridge,
+                    self._host,
+                    startd.slot,
+                    force=bool(site.node_type(startd.slot.node_type).startd_config),
+                )
 
     def step(self) -> None:
         self._tend()
@@ -103,7 +108,7 @@ class Supervisor:
         return bool(self._startds)
 
     def _configure(self, knobs: Mapping[str, str]) -> None:
-        bridge = settings.load(knobs)
+        bridge = loading.load(knobs)
         account = accounts.check(bridge)
         self._host = Host.of(knobs, config.customised())
         self._bridge, self._account = bridge, account

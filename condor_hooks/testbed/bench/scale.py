@@ -36,7 +36,8 @@ def run(pool: Pool, sizes: Sequence[tuple[int, int]] = SIZES) -> Iterator[Figure
 
 
 def _hold(pool: Pool, nodes: int, jobs: int) -> Iterator[Figure]:
-    knobs = {"ALLOCATIONS": nodes, "HEARTBEAT_INTERVAL": _HEARTBEAT, "HEARTBEAT_TIMEOUT": "5m", "LINK_TIMEOUT": "60s"}
+    knobs: dict[str, object] = {"ALLOCATIONS": nodes, "MAX_ALLOCATIONS": nodes, "POLICY": "fixed"}
+    knobs |= {"HEARTBEAT_INTERVAL": _HEARTBEAT, "HEARTBEAT_TIMEOUT": "5m", "LINK_TIMEOUT": "60s"}
     pool.configure(**knobs, BATCH_POLL_INTERVAL="0.1s")
     wait_for(f"{nodes} nodes", lambda: _slots(pool) == nodes, 1200, 1)
     pool.configure(**knobs, BATCH_POLL_INTERVAL="20s")
@@ -60,7 +61,7 @@ def _hold(pool: Pool, nodes: int, jobs: int) -> Iterator[Figure]:
 
 def _replace_slurm_and_slots(pool: Pool) -> None:
     """After this, the rig is good for nothing else."""
-    pool.configure(ALLOCATIONS=0)
+    pool.configure(POLICY="fixed", ALLOCATIONS=0)
     pool.settle(0)
     pool.bridge.run("condor_off", "-daemon", "CONDOR_HOOKS_SLOTS")
     wait_for("the supervisor to end", lambda: not pool.bridge.pids("condor_hooks daemon slots"))

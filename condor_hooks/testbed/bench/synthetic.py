@@ -42,7 +42,7 @@ class _Node:
             self.attempts = [*codec.unseal(Orders, Path(folder, str(serial)).read_bytes()).attempts]
             discard(f"{folder}/{serial}")
         usage = Usage(self.serial * 19.5, self.serial * 0.25, 2_000_000, 500_000)
-        report = Report(_NODE, self.orders_seen, dict.fromkeys(self.attempts, Progress(usage)))
+        report = Report(_NODE, self.orders_seen, dict.fromkeys(self.attempts, Progress(usage)), left=7 * 3600)
         publish(f"{root}/{self.id.report(self.serial + 1)}", [codec.seal(report)])
         discard(f"{root}/{self.id.report(self.serial)}")
         self.due = time.monotonic() + (_HEARTBEAT if self.serial else random.uniform(0, _HEARTBEAT))

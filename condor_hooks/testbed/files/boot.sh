@@ -10,12 +10,16 @@ prepare_condor() {
     cp pool.conf /etc/condor/config.d/10-testbed-pool.conf
 }
 
-prepare_hpc() {
+remove_condor() {
     dpkg -L condor | xargs -d '\n' rm -f 2>/dev/null || true # folders stay
-    rm -rf /etc/condor /usr/{lib,libexec,share}/condor /usr/lib/python3/dist-packages/{htcondor,classad}*
+    rm -rf /etc/condor /usr/bin/condor* /usr/{lib,libexec,share}/condor /usr/lib/python3/dist-packages/{htcondor,classad}*
+}
+
+prepare_hpc() {
     useradd --uid 2000 --user-group --password '*' --shell /bin/bash --home-dir /gpfs/home/hpcuser hpcuser
     cp slurm.conf /etc/slurm/
     echo CgroupPlugin=disabled >/etc/slurm/cgroup.conf
+    printf 'NodeName=cn2 Name=gpu File=/dev/%s\n' zero full >/etc/slurm/gres.conf
     echo "$1" >/etc/munge/munge.key
     install -d -o munge -g munge /run/munge
     setpriv --reuid=munge --regid=munge --clear-groups munged 3>&-
@@ -29,21 +33,23 @@ ap)
     cp ap.conf /etc/condor/config.d/20-ap.conf
     useradd --uid 1001 --create-home alice
     useradd --uid 1002 --create-home bob
-    (umask 077 && openssl rand -hex 32 >/etc/condor/passwords.d/POOL)
+    (umask 077 && openssl rand -hex 32 >/etc/condor/passwords.d/POOL && echo "$2" >/etc/condor/passwords.d/allocations)
     condor_token_create -identity condor@testbed.test >&3
     condor_master 3>&-
     ;;
 bridge)
     prepare_condor
     rm -f /etc/condor/passwords.d/*
-    cp site.conf /etc/condor/config.d/90-site.conf
+    sed "s/@arch@/$(uname -m)/" site.conf >/etc/condor/config.d/90-site.conf
     (umask 077 && echo "$2" >/etc/condor/tokens.d/pool)
     install -d -o condor -g condor -m 700 /etc/condor/hpc
+    install -o condor -g condor -m 600 <(echo "$4") /etc/condor/hpc/allocations
     echo "login $3" >/etc/condor/hpc/known_hosts
     setpriv --reuid=condor --regid=condor --clear-groups ssh-keygen -q -t ed25519 -N '' -f /etc/condor/hpc/key
     cat /etc/condor/hpc/key.pub >&3
     ;;
 login)
+    remove_condor
     prepare_hpc "$2"
     install -d -o hpcuser -g hpcuser -m 700 /gpfs/home/hpcuser{,/.ssh} /gpfs/projects/demo
     # Towards the grid site, this host only answers SSH.
@@ -56,7 +62,14 @@ login)
     /usr/sbin/sshd -o HostKey=/etc/ssh/ssh_host_ed25519_key -E /var/log/sshd.log 3>&-
     slurmctld 3>&-
     ;;
-node)
+node | connected)
+    if [[ $1 == node ]]; then
+        remove_condor
+    else # it has HTCondor's programs and can connect to the grid site, as from behind a NAT
+        rm -r /etc/condor
+        nft 'table inet testbed { chain wall { type filter hook input priority 0;
+            iifname "site" tcp flags & (syn | ack) == syn reject; iifname "site" meta l4proto udp reject; }; }'
+    fi
     prepare_hpc "$2"
     slurmd -N "$(hostname -s)" 3>&-
     ;;

@@ -5,7 +5,7 @@ case ${0##*/} in
 sbatch)
     for option; do [[ $option == --job-name=* ]] && name=${option#*=}; done
     id=$((16#${name##*-}))
-    echo "allocation|$id|RUNNING|$name|end" >"$id"
+    echo "allocation:$id:RUNNING:$name:end" >"$id"
     echo "$id"
     ;;
 squeue) find . -type f -exec cat {} + ;;

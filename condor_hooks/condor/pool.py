@@ -1,0 +1,68 @@
+"""A pool's collector and schedds, through HTCondor's own tools.
+
+The bindings would share one configuration among all sites' pools, and could not be given up on when they hang.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import classad2
+
+from condor_hooks import Error
+
+_TIMEOUT = 30
+# Reading needs no identity unless the other side insists.
+_ANONYMOUS = {f"SEC_CLIENT_{need}": "OPTIONAL" for need in ("AUTHENTICATION", "ENCRYPTION", "INTEGRITY")}
+
+
+def tool(*argv: str, knobs: Mapping[str, str] | None = None, stdin: str = "") -> str:
+    """Run one of HTCondor's tools. Its output may hold any bytes, and the bindings are given it as Latin-1."""
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_INHERIT")}
+    environment.update((f"_condor_{name}", value) for name, value in (knobs or {}).items())
+    try:
+        done = subprocess.run(argv, env=environment, input=stdin.encode(), capture_output=True, timeout=_TIMEOUT)
+    except subprocess.TimeoutExpired:
+        raise Error(f"{argv[0]} got no answer in {_TIMEOUT} s") from None
+    except OSError as error:
+        raise Error(f"cannot run {argv[0]}: {error.strerror}") from None
+    if done.returncode:
+        said = (done.stderr or done.stdout).decode(errors="replace").partition("Extra Info")[0]
+        raise Error(f"{argv[0]} failed: {' '.join(said.split())[:300]}")
+    return done.stdout.decode("latin-1")
+
+
+def parse_ads(text: str) -> list[classad2.ClassAd]:
+    return [classad2.parseOne(one, classad2.ParserType.Old) for one in text.split("\n\n") if one.strip()]
+
+
+@dataclass(frozen=True)
+class Pool:
+    collector: str  # empty for this host's own
+    token_directory: str = ""
+
+    def schedds(self) -> list[str]:
+        return self._read("condor_status", "-schedd", "-af", "Name").split()
+
+    def slot(self, constraint: str) -> str:
+        """The text of one slot's ad, or nothing."""
+        return self._read("condor_status", "-long", "-limit", "1", "-constraint", constraint).strip()
+
+    def autoclusters(self, schedd: str, constraint: str, attributes: Collection[str]) -> list[classad2.ClassAd]:
+        """One ad, with a JobCount, for all jobs that agree in these attributes and in those that they refer to.
+
+        The schedd's standing autoclusters will not do: they know only the attributes that today's slots look at.
+        """
+        # The schedd applies the constraint to the jobs, and again to the ads that it has made of them.
+        either = f"GlobalJobId is undefined || ({constraint})"
+        query = ["-allusers", "-name", schedd, "-group-by", "-long", "-attributes", ",".join(sorted(attributes))]
+        return parse_ads(self._read("condor_q", *query, "-constraint", either))
+
+    def _read(self, *argv: str) -> str:
+        knobs = {**_ANONYMOUS, **({"SEC_TOKEN_DIRECTORY": self.token_directory} if self.token_directory else {})}
+        if self.collector:
+            knobs["COLLECTOR_HOST"] = self.collector
+        return tool(*argv, knobs=knobs)

@@ -1,0 +1,85 @@
+"""The USER_JOB_WRAPPER on a connected node. It keeps the end of an allocation from completing a job.
+
+A batch system signals all of an allocation's processes at once. A starter that sees its job end before
+it gets its own signal reports the job as completed. So this process stands between them, and after
+a signal from anyone but the starter it outlives the job until the starter has begun to evict it.
+
+usage: guard.py ENDINGS_FOLDER PROGRAM [ARGUMENT]...
+"""
+
+import contextlib
+import os
+import re
+import resource
+import signal
+import sys
+import time
+from typing import Any, Dict, List, Set
+
+_ALL = set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}
+_LINGER = 0.1  # PBS may signal the job a moment before this process
+_PATIENCE = 10.0
+
+
+def _become(argv: List[str], environment: Dict[bytes, bytes], mask: Set[Any]) -> None:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        os.execve(argv[0], argv, environment)
+    except OSError as error:
+        sys.stderr.write("Failed to execute %r: %s\n" % (argv[0], error.strerror))
+        sys.stderr.flush()
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def _note(folder: str, code: int, seconds: float) -> None:
+    """For the bridge, which rests a node that fails job after job."""
+    with contextlib.suppress(OSError, KeyError):
+        with open(os.environ["_CONDOR_JOB_AD"], "rb") as ad:
+            job = re.search(rb'(?m)^GlobalJobId = "(.*)"', ad.read())
+        path = os.path.join(folder, "%d%07d" % (time.time(), os.getpid()))
+        with open(path + ".partial", "wb") as note:
+            note.write(b"%d %d %s" % (code, seconds, job.group(1) if job else b""))
+        os.rename(path + ".partial", path)
+
+
+def main() -> None:
+    with open("/proc/self/environ", "rb") as source:  # Python has changed its own copy
+        environment = {name: value for name, _, value in (e.partition(b"=") for e in source.read().split(b"\0") if e)}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ALL)
+    starter, began, job = os.getppid(), time.monotonic(), os.fork()
+    if job == 0:
+        _become(sys.argv[2:], environment, mask)
+
+    status, evicted, until = None, False, 0.0
+    while status is None or (not evicted and time.monotonic() < until):
+        info = signal.sigtimedwait(_ALL, 3600 if status is None else max(0.0, until - time.monotonic()))
+        if info is None:
+            continue
+        if info.si_signo == signal.SIGCHLD:
+            if status is None:
+                pid, found = os.waitpid(job, os.WNOHANG)
+                status = found if pid else None
+                until = max(until, time.monotonic() + _LINGER)
+        elif info.si_pid == starter:
+            evicted = True
+            if status is None:
+                os.kill(job, info.si_signo)
+        elif info.si_signo in (signal.SIGCONT, signal.SIGTERM):
+            until = time.monotonic() + _PATIENCE
+
+    code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    if not evicted:
+        _note(sys.argv[1], code, time.monotonic() - began)
+    if code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):  # SIGKILL has no handler
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-code})
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main()

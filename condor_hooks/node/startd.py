@@ -1,0 +1,129 @@
+"""An unprivileged startd on a connected node: its folder and its process."""
+
+import contextlib
+import glob
+import os
+import pkgutil
+import re
+import select
+import signal
+import subprocess
+import time
+from typing import List
+
+from condor_hooks.node import processes
+from condor_hooks.node.sandbox import native
+from condor_hooks.node.shepherd import Place
+from condor_hooks.rendezvous import layout, readiness
+from condor_hooks.rendezvous.files import discard, publish
+from condor_hooks.rendezvous.messages import (
+    EXITED,
+    SIGNALLED,
+    Description,
+    Ending,
+    Outcome,
+    Resources,
+    StartdSettings,
+    bytes_of,
+    text_of,
+)
+
+_BATCH_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "COBALT_JOBID")
+_STOP_TIME = 20
+
+
+class Startd:
+    def __init__(self, place: Place, settings: StartdSettings, node: Description, left: float) -> None:
+        self._folder = place.scratch
+        self.launcher = self._path("bin", "startd.sh")
+        for name in ("execute", "log", "spool", "tokens", "endings"):
+            os.mkdir(self._path(name), 0o755 if name == "execute" else 0o700)
+        for name in ("startd.sh", "guard.py"):
+            publish(self._path("bin", name), [pkgutil.get_data("condor_hooks.node", name) or b""], 0o755)
+        with open(os.path.join(place.directory, place.node.allocation, layout.TOKEN), "rb") as token:
+            publish(self._path("tokens", "allocation"), [token.read()])
+        dies = int(time.time() + left)
+        own = {
+            "NUM_CPUS": settings.slot.cpus or node.cpus,
+            "MEMORY": settings.slot.memory_mb or node.memory_mb,
+            "STARTD_NAME": "%s@$(FULL_HOSTNAME)" % place.node.allocation,
+            "CONDOR_HOOKS_NODE_DIR": self._folder,
+            "CondorHooksNode": readiness.quoted(place.node.host),
+            "CondorHooksBatchId": readiness.quoted(next(filter(None, map(os.environ.get, _BATCH_IDS)), "")),
+            "GLIDEIN_ToDie": dies,
+            "GLIDEIN_ToRetire": int(dies - settings.drain),
+        }
+        head = "".join("%s = %s\n" % knob for knob in own.items())
+        publish(self._path("condor_config"), [os.fsencode(head), bytes_of(settings.configuration)])
+        os.mkfifo(self._path("readiness"), 0o600)
+        self._readiness = os.open(self._path("readiness"), os.O_RDWR | os.O_NONBLOCK)
+        self.tell("")
+
+        argv = ["/bin/sh", self.launcher, self._folder, native(settings.condor_dir)]
+        if settings.image:
+            binds = [word for bind in (self._folder, *map(native, settings.binds)) for word in ("--bind", bind)]
+            argv = [place.tools.container_runtime or "apptainer", "exec", *binds, native(settings.image), *argv]
+        if settings.prologue:
+            argv = ["bash", "-ec", native(settings.prologue) + '\nexec "$@"', "prologue", *argv]
+        environment = {name: value for name, value in os.environ.items() if "CONDOR_" not in name.upper()}
+        self._process = subprocess.Popen(
+            argv, env=environment, stdin=subprocess.DEVNULL, preexec_fn=processes.quit_with_parent
+        )
+
+    def tell(self, problem: str) -> None:
+        readiness.tell(self._readiness, problem)
+
+    def is_up(self) -> bool:
+        """It reads the pipe once it has set its slots up."""
+        return not select.select([self._readiness], [], [], 0)[0]
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def last_words(self) -> str:
+        lines = self._read(self._path("log", "StartLog"), 1 << 20).splitlines()
+        grave = [line for line in lines if re.search("ERROR|DENIED|AUTHENTICATE|Failed to (start|connect)", line)]
+        return " ".join((grave or lines)[-2:])[-300:] or "it wrote no log"
+
+    def used(self) -> Resources:
+        """What the running jobs' slots have. HTCondor 25 keeps their ads a folder deeper."""
+        total = Resources()
+        for sandbox in glob.glob(os.path.join(glob.escape(self._folder), "execute", "dir_*")):
+            ad = "".join(self._read(os.path.join(sandbox, part, ".machine.ad")) for part in ("", "scratch"))
+            found = [re.search(r"(?im)^%s = ([0-9]{1,9})$" % name, ad) for name in ("Cpus", "Memory", "GPUs")]
+            cpus, memory_mb, gpus = (int(number.group(1)) if number else 0 for number in found)
+            total = Resources(total.cpus + max(cpus, 1), total.memory_mb + memory_mb, total.gpus + gpus)
+        return total
+
+    def take_endings(self) -> List[Ending]:
+        """What guard.py has noted of the jobs that ended by themselves."""
+        endings = []
+        for name in sorted(name for name in os.listdir(self._path("endings")) if name.isdigit()):
+            found = re.match(r"(-?)([0-9]{1,3}) ([0-9]{1,9}) (.{0,200})", self._read(self._path("endings", name)))
+            discard(self._path("endings", name))
+            if found:
+                signalled, code, seconds, job = found.groups()
+                endings.append(Ending(job, Outcome(SIGNALLED if signalled else EXITED, int(code), "", int(seconds))))
+        return endings
+
+    def stop(self) -> None:
+        """A fast shutdown, which requeues the jobs."""
+        pid = self._read(self._path("pid")).strip()  # a container runtime may stand in between
+        if not self.has_ended():
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                os.kill(int(pid) if pid.isdigit() else self._process.pid, signal.SIGQUIT)
+                self._process.wait(_STOP_TIME)
+        processes.kill_descendants()
+
+    def _path(self, *names: str) -> str:
+        return os.path.join(self._folder, *names)
+
+    @staticmethod
+    def _read(path: str, limit: int = 1 << 17) -> str:
+        """The end of a file that a job may have removed, or replaced with a pipe."""
+        try:
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as source:
+                source.seek(max(0, os.fstat(source.fileno()).st_size - limit))
+                return text_of(source.read(limit))
+        except OSError:
+            return ""

@@ -1,0 +1,117 @@
+"""The policy demand: pack the idle jobs into the nodes that exist or are coming, and ask for the rest."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from condor_hooks.provision.records import Held
+from condor_hooks.provision.settings import NodeType
+from condor_hooks.rendezvous.messages import Resources, usable
+
+
+class Kind(NamedTuple):
+    """Slots that the same jobs match."""
+
+    node_type: str
+    site_name: str
+
+
+class Shape(NamedTuple):
+    """Idle jobs that are alike to the provisioner."""
+
+    size: Resources
+    run_time: float
+    kinds: frozenset[Kind]
+
+
+@dataclass(frozen=True)
+class Demand:
+    jobs: Mapping[Shape, int]
+    unseen: Sequence[str] = ()  # why there may be more
+
+    def count(self, kind: Kind) -> int:
+        return sum(number for shape, number in self.jobs.items() if kind in shape.kinds)
+
+
+@dataclass
+class Bin:
+    """The free part of one node."""
+
+    allocation: str  # empty for one that is yet to be submitted
+    kind: Kind
+    free: list[int]
+    left: float
+
+    def fill(self, shape: Shape, jobs: int) -> int:
+        """Place as many as fit, and return that number."""
+        if self.kind not in shape.kinds or shape.run_time > self.left:
+            return 0
+        placed = min(jobs, *(free // need for free, need in zip(self.free, shape.size) if need))
+        if placed > 0:
+            self.free = [free - placed * need for free, need in zip(self.free, shape.size)]
+        return max(placed, 0)
+
+
+@dataclass
+class Packing:
+    needed: set[str] = field(default_factory=set)  # allocations that got a job
+    wanted: list[tuple[NodeType, float, Shape]] = field(default_factory=list)  # each with its lifetime and first job
+    unplaced: collections.Counter[str] = field(default_factory=collections.Counter)  # jobs, by node type
+
+
+def kind_of(one: Held) -> Kind:
+    return Kind(one.allocation.node_type, one.allocation.site_name)
+
+
+def bins(active: Iterable[Held], slots: Mapping[str, Resources], now: float) -> list[Bin]:
+    """In the order in which jobs should take them: running nodes, fullest first, and then the longest awaited."""
+    running, coming = [], []
+    for one in active:
+        left = one.nodes.dies - now if one.nodes.seen else usable(one.allocation.lifetime)
+        for room in one.nodes.rooms:
+            running.append(Bin(one.name, kind_of(one), [total - used for total, used in zip(*room)], left))
+        for _ in range(0 if one.overdue else one.allocation.size - one.nodes.seen):
+            coming.append(Bin(one.name, kind_of(one), [*slots[one.allocation.node_type]], left))
+    return [*sorted((one for one in running if one.free[0] > 0), key=lambda one: one.free), *coming]
+
+
+def new_bins(node_type: NodeType, slot: Resources, lifetime: float) -> list[Bin]:
+    return [Bin("", Kind(node_type.id, node_type.site_name), [*slot], usable(lifetime)) for _ in range(node_type.nodes)]
+
+
+def pack(
+    demand: Demand,
+    open_bins: list[Bin],
+    node_types: Sequence[NodeType],
+    slots: Mapping[str, Resources],
+    take: Callable[[NodeType, float], float],
+) -> Packing:
+    """First fit, hardest jobs first. New allocations are of the first node type for which `take` gives a lifetime."""
+    packing = Packing()
+    for shape in sorted(demand.jobs, key=_hardness):
+        jobs = demand.jobs[shape]
+        for one in open_bins:
+            placed = one.fill(shape, jobs)
+            if placed:
+                packing.needed.add(one.allocation)
+                jobs -= placed
+                if not jobs:
+                    break
+        fitting = [one for one in node_types if new_bins(one, slots[one.id], one.lifetime)[0].fill(shape, 1)]
+        for node_type in fitting:
+            while jobs and (lifetime := take(node_type, shape.run_time)):
+                packing.wanted.append((node_type, lifetime, shape))
+                for one in new_bins(node_type, slots[node_type.id], lifetime):
+                    jobs -= one.fill(shape, jobs)
+                    open_bins.append(one)
+        packing.unplaced.update({node_type.id: jobs for node_type in fitting})
+        open_bins = [one for one in open_bins if one.free[0] > 0]
+    return packing
+
+
+def _hardness(shape: Shape) -> tuple[object, ...]:
+    size = shape.size
+    return -size.gpus, len(shape.kinds), -size.cpus, -size.memory_mb, -shape.run_time, sorted(shape.kinds)

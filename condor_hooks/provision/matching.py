@@ -1,0 +1,106 @@
+"""Which idle jobs would match a node type's slot, by ClassAd matching against a slot that may not exist yet."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import classad2
+
+from condor_hooks.provision import slot
+from condor_hooks.provision.demand import Kind, Shape
+from condor_hooks.provision.settings import NodeType
+from condor_hooks.rendezvous.messages import Resources, usable
+
+_REQUESTS = ("RequestCpus", "RequestMemory", "RequestGPUs")
+_MEMORY_QUANTUM = 128  # to which a startd rounds a request up
+# What only a real slot can tell.
+_UNFORESEEN = re.compile(
+    r"(?i)(TARGET\.)?(OpSys.+|Microarch|has_(avx|sse|ssse).*|Utsname.+|Condor(Version|Platform)|AvailableGPUs"
+    r"|Has(Container|Singularity|SIF|SandboxImage|DockerURL|UserNamespaces|Job(Deferral|TransferPlugins)"
+    r"|FileTransferPluginMethods|SelfCheckpointTransfers))"
+)
+_NOWHERE = "unallocated.invalid"
+
+
+class Model:
+    """A fresh, empty slot. `specimen` is the ad of a real one, once there has been one."""
+
+    def __init__(self, site: str, node_type: NodeType, site_name: str, specimen: str, now: float) -> None:
+        self.kind, self.is_real = Kind(node_type.id, site_name), bool(specimen)
+        ad = self._ad = classad2.parseOne(specimen, classad2.ParserType.Old) if specimen else classad2.ClassAd()
+        planned = node_type.slot
+        self.size = Resources(
+            node_type.cpus or _whole(ad.get("TotalSlotCpus")) or planned.cpus,
+            node_type.memory >> 20 or _whole(ad.get("TotalSlotMemory")) or planned.memory_mb,
+            _whole(ad.get("TotalSlotGPUs")) or planned.gpus,
+        )
+        self._longest = usable(node_type.lifetime)
+        if not specimen:
+            ad.update(Arch=node_type.node_arch, OpSys="LINUX", HasFileTransfer=True, PartitionableSlot=True)
+        ad.update(dict.fromkeys(("Name", "Machine", "CondorHooksNode", "FileSystemDomain"), _NOWHERE))
+        for names, value in zip(("Cpus TotalCpus", "Memory TotalMemory", "GPUs TotalGPUs"), self.size):
+            ad.update(dict.fromkeys(names.split(), value))
+        dies = int(now + self._longest)
+        ad.update(Disk=_whole(ad.get("TotalSlotDisk")) or 1 << 50, CondorHooksReady=True, GLIDEIN_ToDie=dies)
+        ad["GLIDEIN_ToRetire"] = dies - int(node_type.drain_period)
+        # The schedd checks whether a job can be split, and the packing how long it runs.
+        for name, text in {**slot.attributes(site, node_type, site_name), "Requirements": node_type.start}.items():
+            ad[name] = classad2.ExprTree(text.encode("utf-8", "surrogateescape").decode("latin-1"))
+        self._run_time = ad.lookup("CondorHooksRunTime")
+        looked_at = [*ad.externalRefs(ad.lookup("Requirements")), *ad.externalRefs(self._run_time)]
+        self.job_attributes = {"Requirements", *_REQUESTS, *(name.rpartition(".")[2] for name in looked_at)}
+
+    def request(self, job: classad2.ClassAd) -> tuple[Resources, float] | None:
+        """What the job would take here and for how long, if the slot would have it."""
+        if not job.matches(self._ad):  # which evaluates its argument's requirements
+            return None
+        cpus, memory, gpus = (self._evaluate(job, name) for name in _REQUESTS)
+        quanta = math.ceil(_whole(memory) / _MEMORY_QUANTUM)
+        size = Resources(max(_whole(cpus), 1), max(quanta, 1) * _MEMORY_QUANTUM, _whole(gpus))
+        seconds = self._run_time.eval(self._ad, job)
+        if type(seconds) not in (int, float) and seconds is not classad2.Value.Undefined:
+            return None
+        fits = all(need <= have for need, have in zip(size, self.size)) and _whole(seconds) <= self._longest
+        return (size, _whole(seconds)) if fits else None
+
+    def is_wanted(self, job: classad2.ClassAd) -> bool:
+        return bool(self._ad.matches(job))
+
+    def may_be_wanted(self, job: classad2.ClassAd) -> bool:
+        """Whether the job's requirements turn on something that only a real slot can tell."""
+        if self.is_real or "Requirements" not in job or self._evaluate(job, "Requirements") is False:
+            return False
+        return any(map(_UNFORESEEN.fullmatch, job.externalRefs(job.lookup("Requirements"))))
+
+    def _evaluate(self, job: classad2.ClassAd, name: str) -> Any:
+        return job.lookup(name).eval(job, self._ad) if name in job else None
+
+
+def count(autoclusters: Iterable[tuple[classad2.ClassAd, Iterable[Model]]]) -> Mapping[Shape, int]:
+    """Each autocluster comes with the slots that could run it."""
+    jobs: collections.Counter[Shape] = collections.Counter()
+    trials: dict[Kind, Shape] = {}
+    for job, models in autoclusters:
+        requests, kinds = [], []
+        for model in models:
+            request = model.request(job)
+            if request is not None and model.is_wanted(job):
+                requests.append(request)
+                kinds.append(model.kind)
+            elif request is not None and model.kind not in trials and model.may_be_wanted(job):
+                trials[model.kind] = Shape(*request, frozenset([model.kind]))
+        if kinds:
+            jobs[Shape(*requests[0], frozenset(kinds))] += _whole(job.get("JobCount"))
+    # One such job is worth one allocation, whose slot then settles it for all.
+    jobs.update(shape for kind, shape in trials.items() if not any(kind in known.kinds for known in jobs))
+    return jobs
+
+
+def _whole(value: object) -> int:
+    if isinstance(value, (int, float)) and type(value) in (int, float) and 0 <= value < 2**60:
+        return math.ceil(value)
+    return 0

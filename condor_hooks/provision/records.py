@@ -1,0 +1,129 @@
+"""What the provisioner stores and decides on. Times are by the bridge's wall clock.
+
+The codec reads these annotations at run time, so they are real types, as Python 3.9 spells them.
+A field that is added later needs a default.
+"""
+
+from typing import NamedTuple, Optional
+
+from condor_hooks.rendezvous.messages import Resources
+
+# What an operator has ordered for a site.
+RUNNING, PAUSED, DRAINING = "running", "paused", "draining"
+# What a decision does to an allocation.
+SUBMIT, DRAIN, CANCEL, END = "submit", "drain", "cancel", "end"
+
+
+class Allocation(NamedTuple):
+    node_type: str
+    site_name: str
+    connected: bool
+    size: int  # in nodes
+    cores: int  # of all its nodes, as the caps and the budget count them
+    lifetime: float
+    drain: float
+    submitted: float
+    batch_id: str = ""
+    cluster: str = ""
+    started: float = 0.0
+    draining: str = ""  # why, once it is. There is no way back.
+    ended: str = ""  # why, once it has
+
+
+class Charge(NamedTuple):
+    """An allocation that has run."""
+
+    node_type: str
+    cores: int
+    started: float
+    ended: float
+
+
+class Room(NamedTuple):
+    """A node that takes jobs."""
+
+    total: Resources
+    used: Resources
+
+
+class Nodes(NamedTuple):
+    """What the bridge knows of one allocation's nodes."""
+
+    rooms: list[Room]
+    seen: int = 0
+    alive: int = 0
+    beating: bool = False  # one has reported just now
+    busy: bool = False
+    worked: bool = False  # one has had a job
+    idle_for: float = 0.0
+    began: float = 0.0
+    dies: float = 0.0
+
+
+class Held(NamedTuple):
+    """An allocation that was submitted and is not known to have ended."""
+
+    name: str
+    allocation: Allocation
+    state: str  # a batch.State
+    word: str
+    nodes: Nodes
+    missing: bool = False  # it has been absent from the listing for long enough to be believed
+    overdue: bool = False  # it has run for long enough that all of its nodes should have reported
+    spare_for: float = 0.0  # for how long no idle job has needed it
+
+
+class Hindrance(NamedTuple):
+    """What a node type's failures allow."""
+
+    submissions: int
+    reason: str
+
+
+class Situation(NamedTuple):
+    """All that a decision rests on, apart from the knobs and the idle jobs."""
+
+    now: float
+    order: str
+    held: list[Held]  # oldest first
+    spent: float  # core-seconds in the budget's period, by allocations that have ended
+    # By node type:
+    hindrances: dict[str, Hindrance]
+    expired: dict[str, float]  # when an allocation last ended for want of jobs
+    slots: dict[str, Resources]  # what a node's slot has
+
+
+class Decision(NamedTuple):
+    action: str
+    node_type: str
+    allocation: str
+    reason: str
+    lifetime: float = 0.0
+    time: float = 0.0
+
+
+class Specimen(NamedTuple):
+    """The ad of a node type's real slot."""
+
+    knobs: str  # a digest of those under which it was seen
+    time: float
+    ad: str
+
+
+class Control(NamedTuple):
+    """From the operator to the provisioner."""
+
+    order: str = RUNNING
+    resumed: float = 0.0
+    revoked: Optional[list[str]] = None
+
+
+class Status(NamedTuple):
+    """From the provisioner to the operator."""
+
+    time: float
+    problem: str
+    situation: Situation
+    notes: dict[str, str]  # by node type, why no more is submitted
+    decisions: list[Decision]  # the latest, oldest first
+    specimens: dict[str, Specimen]

@@ -1,0 +1,155 @@
+"""The knobs of a node type, and those that limit a whole site."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from condor_hooks.condor import knobs
+from condor_hooks.condor.knobs import (
+    BOOLEAN,
+    PATH,
+    TEXT,
+    WORDS,
+    Kind,
+    count,
+    duration,
+    knob,
+    list_of,
+    matching,
+    one_of,
+    size,
+)
+from condor_hooks.rendezvous.messages import Resources
+
+MAX_CPUS = 4096
+DEMAND, VACUUM, FIXED = "demand", "vacuum", "fixed"
+PERIODS = ("day", "week", "month", "quarter", "year")
+
+
+def _submit_options(text: str) -> tuple[str, ...]:
+    words = WORDS.parse(text)
+    if any(re.match(r"--clusters?(=|$)|-M(?!$|.*@)", word) for word in words):
+        raise ValueError(text)
+    # To qsub, -M is a mail address.
+    if any(word == "-M" and "@" not in following for word, following in zip(words, (*words[1:], ""))):
+        raise ValueError(text)
+    return words
+
+
+@dataclass(frozen=True)
+class NodeType:
+    id: str
+
+    node_cpus: int = knob(count(1, MAX_CPUS), None, "The cores of a node, as the caps and the budget count them.")
+    node_memory: int = knob(size("MB", 1 << 20), None, "The memory that jobs can have on a node.")
+    node_gpus: int = knob(count(0, 64), "0", "The GPUs of a node. They are requested, and the slot advertises them.")
+    node_arch: str = knob(one_of("X86_64", "aarch64", "ppc64le"), "X86_64", "The architecture of a node.")
+    nodes: int = knob(count(1, 10000), "1", "Whole nodes in each allocation. It is released when all are empty.")
+    partition: str = knob(matching(r"(\w[\w.,@-]*)?", "a name"), "", "The partition or queue, if not the default.")
+    clusters: tuple[str, ...] = knob(
+        list_of(matching(r"\w[\w.-]*", ""), "a list of names"),
+        "",
+        "Slurm's clusters, if not the login host's own. Of several, Slurm takes the one that starts first.",
+    )
+    submit_options: tuple[str, ...] = knob(
+        Kind("words, quoted as in a shell, with any clusters left to CLUSTERS", _submit_options),
+        "",
+        "More options for sbatch or qsub, such as --account=NAME.",
+    )
+    launcher: str = knob(
+        matching(r"[^\n]*", "one line for a shell"),
+        "",
+        "What starts a command once on each of $NODES nodes, if not srun, pbsdsh, or Cobalt's aprun or mpiexec.",
+    )
+    lifetime: float = knob(duration(60), "24h", "The time limit of an allocation.")
+    drain_period: float = knob(duration(0), "2h", "For this last part of its life an allocation starts no job.")
+
+    policy: str = knob(
+        one_of(DEMAND, VACUUM, FIXED), DEMAND, "Whether idle jobs, the slots' use, or nothing asks for allocations."
+    )
+    allocations: int = knob(count(0, 10000), "0", "How many allocations are held even when they are empty.")
+    max_allocations: int = knob(
+        count(0, 10000),
+        "10",
+        "The most that wait, run and drain at once. The site's value caps all its types together.",
+    )
+    max_cores: int = knob(count(0, 10**9), "0", "The same for their cores. If 0, there is no such cap.")
+    idle_timeout: float = knob(duration(1), "10m", "An allocation that no job has used or needed for this long goes.")
+    scouts: int = knob(count(1, 1000), "2", "Vacuum: how many allocations find out whether there is work.")
+    scout_interval: float = knob(duration(1), "1h", "Vacuum: how long after they have found none the next are sent.")
+    ramp_threshold: int = knob(
+        count(1, 100), "80", "Vacuum: the allocations double while this percentage of cores, memory or GPUs is in use."
+    )
+
+    site_name: str = knob(
+        matching(r"[\w.-]*", "a name of letters, digits, _, . and -"),
+        "",
+        "GLIDEIN_CMSSite and GLIDEIN_Site. An allocation keeps the one it was submitted with. If empty, <SITE>.",
+    )
+    slot_attrs: tuple[tuple[str, str], ...] = knob(knobs.ATTRIBUTES, "", "Attributes for the slots.")
+    start: str = knob(
+        knobs.EXPRESSION,
+        "stringListIMember(GLIDEIN_CMSSite, TARGET.DESIRED_Sites) =?= true",
+        "Which jobs the slots take, among those that can run there.",
+    )
+    run_time: str = knob(
+        knobs.EXPRESSION,
+        "(60 * TARGET.MaxWallTimeMins) ?: TARGET.MaxRuntime ?: TARGET.BatchRuntime ?: TARGET.AllowedJobDuration "
+        "?: TARGET.AllowedExecuteDuration",
+        "The seconds that a job declares. It starts only where that much is left.",
+    )
+    cpus: int = knob(count(0, MAX_CPUS), "0", "Cores that a slot advertises, such as 56 on 48. If 0, the node's.")
+    memory: int = knob(size("MB"), "0", "Memory that a slot advertises. If 0, the node's.")
+    startd_config: str = knob(PATH, "", "A file on the bridge with further HTCondor configuration for the startds.")
+
+    python: str = knob(matching(r"[^\n]+", "a command or a path"), "python3", "Python 3.6 or newer on the nodes.")
+    scratch: str = knob(
+        matching(r"([/$].*)?", "an absolute path, which may use the node's $VARIABLES"),
+        "",
+        "Where jobs run on a node. If empty, $TMPDIR or else /tmp.",
+    )
+    prologue: str = knob(
+        TEXT,
+        "",
+        "Bash lines, such as module load, that run on the node before each job, which gets what they export. "
+        "On a connected node they run once, before the startd.",
+    )
+    container_runtime: str = knob(
+        PATH, "", "Apptainer or Singularity on the nodes. If empty, it is sought on the PATH."
+    )
+    binds: tuple[str, ...] = knob(
+        list_of(matching(r"/\S*", ""), "a list of /source[:/target[:ro]]"), "", "Bind mounts for containers."
+    )
+    default_image: str = knob(PATH, "", "Split: the container image, on the nodes, for jobs that name none.")
+    node_starter: str = knob(PATH, "", "Split: a condor_starter on the nodes under which jobs run, if any.")
+
+    connected: bool = knob(BOOLEAN, "false", "Whether the nodes can reach the pool, and so run a startd of their own.")
+    condor_dir: str = knob(PATH, "", "Connected: the folder with HTCondor's sbin. If empty, it is sought on the PATH.")
+    startd_image: str = knob(PATH, "", "Connected: a container image, on the nodes, in which the startd runs.")
+    max_queue_wait: float = knob(
+        duration(1), "3d", "Connected: a token lasts for this plus LIFETIME, so an allocation waits no longer."
+    )
+
+    @property
+    def slot(self) -> Resources:
+        """What a slot has, until a real one has been seen."""
+        return Resources(self.cpus or self.node_cpus, (self.memory or self.node_memory) >> 20, self.node_gpus)
+
+    @property
+    def cores(self) -> int:
+        return self.nodes * self.node_cpus
+
+
+@dataclass(frozen=True)
+class Limits:
+    # The site's own values of a node type's knobs.
+    max_allocations: int
+    max_cores: int
+
+    max_submissions: int = knob(count(1, 10000), "20", "The most allocations that one cycle submits.")
+    max_failures: int = knob(
+        count(1, 1000), "8", "A node type stops when its allocations have failed at start-up this often in a row."
+    )
+    budget: int = knob(count(0, 10**12), "0", "The core-hours that allocations may use in a period. If 0, any number.")
+    budget_period: str = knob(one_of(*PERIODS), "month", "That period, by the calendar in UTC.")

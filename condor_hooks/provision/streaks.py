@@ -1,0 +1,67 @@
+"""Allocations that fail one after another: the pause before the next doubles, and in the end a node type stops."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from condor_hooks.provision.records import Hindrance
+
+_LONGEST_PAUSE = 3600
+
+
+class Failure(enum.Enum):
+    REJECTED = "the batch system does not take them"  # which costs nothing, and may pass by itself
+    BROKEN = "they fail at start-up"
+    FUTILE = "no job starts in them, though idle jobs seem to match"
+
+
+@dataclass(frozen=True)
+class _Streak:
+    failure: Failure
+    count: int
+    time: float
+    pause: float
+    detail: str
+
+
+class Streaks:
+    def __init__(self, site: str, most: int) -> None:
+        self._site, self._most = site, most
+        self._streaks: dict[str, _Streak] = {}
+
+    def fail(self, node_type: str, failure: Failure, submitted: float, now: float, unit: float, detail: str) -> str:
+        """Returns what follows. Allocations that were submitted before the last failure add nothing to it."""
+        last = self._streaks.get(node_type)
+        if last is None or submitted >= last.time:
+            count = last.count + 1 if last is not None and last.failure is failure else 1
+            pause = min(unit * 2 ** min(count - 1, 20), _LONGEST_PAUSE)
+            self._streaks[node_type] = _Streak(failure, count, now, pause, detail)
+        return self._reason(self._streaks[node_type])
+
+    def succeed(self, node_type: str, failures: Collection[Failure]) -> None:
+        if node_type in self._streaks and self._streaks[node_type].failure in failures:
+            del self._streaks[node_type]
+
+    def clear(self) -> None:
+        self._streaks.clear()
+
+    def hindrances(self, now: float, untried: Collection[str]) -> dict[str, Hindrance]:
+        """One allocation at a time shows whether the next would fare better. `untried` have such a one."""
+        return {
+            name: Hindrance(
+                int(not (self._stopped(streak) or name in untried or now < streak.time + streak.pause)),
+                self._reason(streak),
+            )
+            for name, streak in self._streaks.items()
+        }
+
+    def _stopped(self, streak: _Streak) -> bool:
+        return streak.failure is Failure.BROKEN and streak.count >= self._most
+
+    def _reason(self, streak: _Streak) -> str:
+        then = f"the next waits {streak.pause:g} s"
+        if self._stopped(streak):
+            then = f"no more are submitted until `condor-hooks resume {self._site}` or condor_reconfig"
+        return f"after {streak.count} tries with allocations, {streak.failure.value}, so {then}. {streak.detail}"

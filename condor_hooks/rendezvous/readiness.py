@@ -1,0 +1,22 @@
+"""The pipe down which a startd is told whether to take jobs, since a reconfiguration takes seconds."""
+
+import contextlib
+import os
+import re
+
+
+def plain(text: str) -> str:
+    """Text that means nothing to HTCondor's configuration language or to ClassAds."""
+    return re.sub(r"[^A-Za-z0-9 _.,:;/()+'`@=-]", "?", text)
+
+
+def quoted(text: str) -> str:
+    return '"%s"' % plain(text)
+
+
+def tell(pipe: int, problem: str) -> None:
+    """The pipe must be open for both reading and writing, without blocking."""
+    ad = "CondorHooksReady = %s\nCondorHooksProblem = %s\n- update:true\n" % (not problem, quoted(problem))
+    with contextlib.suppress(BlockingIOError):
+        os.read(pipe, 1 << 16)  # what no startd has taken is out of date
+    os.write(pipe, ad.encode())

@@ -1,0 +1,192 @@
+"""Logging in to a site: with a key, with a one-time password, or through a link that a person has opened."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from condor_hooks import Error
+from condor_hooks.rendezvous import Refused, codec
+from condor_hooks.rendezvous.files import publish
+from condor_hooks.ssh import LinkDown, Refusal
+
+_ANSWER_TIME = 60  # for a command that waits for the next one-time password
+_DENIED = re.compile(r"Permission denied \(|Too many authentication failures")
+
+
+@dataclass(frozen=True)
+class Access:
+    site: str
+    hosts: Sequence[str]  # [user@]host[:port]
+    options: Sequence[str]
+    timeout: float
+    secrets: Sequence[str] = ()  # files whose change is worth another try after a refusal
+    answer: Sequence[str] = ()  # a command that is given a prompt and prints the answer
+    attended: bool = False  # only a person can log in
+    retry: float = 0.0  # how long after a refusal, if at all
+
+
+class Login:
+    """A site's links share this, so that one refusal stops them all. Hold `lock` to connect."""
+
+    def __init__(self, access: Access, folder: Path) -> None:
+        self.access, self.folder = access, folder
+        self.lock = threading.Lock()
+        self.shared = folder / f"{access.site}.shared"  # the socket of a person's link
+        self._refusal = folder / f"{access.site}.refusal"
+        self._answered = folder / f"{access.site}.answered"
+        self._failure = ""
+        self._failures = self._current = 0
+        self._not_before = 0.0
+
+    @property
+    def is_shared(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(1)
+            return probe.connect_ex(str(self.shared)) == 0
+
+    @property
+    def need(self) -> str:
+        """What a person must do before the site can be reached, if anything."""
+        if self.is_shared:
+            return ""
+        need = f"the site needs a login: run `condor-hooks login {self.access.site}`"
+        if self.access.attended:
+            return need
+        try:
+            refusal = codec.unseal(Refusal, self._refusal.read_bytes())
+        except (OSError, Refused):
+            return ""
+        if refusal.credentials != self._credentials() or 0 < self.access.retry <= time.time() - refusal.time:
+            return ""
+        return f"{need}, or `condor-hooks resume {self.access.site}` to try again; {refusal.reason}"
+
+    def forgive(self) -> None:
+        self._refusal.unlink(missing_ok=True)
+
+    def try_next_host(self) -> None:
+        self._current = (self._current + 1) % len(self.access.hosts)
+
+    def connect(self, control: Path, options: Sequence[str]) -> tuple[str, subprocess.Popen[bytes]]:
+        """Start a master on the next host that answers, and return both."""
+        if need := self.need:
+            raise LinkDown(need)
+        if time.monotonic() < self._not_before:
+            raise LinkDown(self._failure)
+        for _ in self.access.hosts:
+            host = self.access.hosts[self._current]
+            self._answered.unlink(missing_ok=True)
+            try:
+                master = self._start(host, control, options)
+            except LinkDown as complaint:
+                self._failure = f"ssh to {host} failed: {complaint}"
+            else:
+                self._failures = 0
+                self.forgive()
+                return host, master
+            self.try_next_host()
+            # A few failures get an address blocked or an account locked. Some servers hang up without a word.
+            if _DENIED.search(self._failure) or self._answered.exists():
+                self._not_before = float("inf")  # in case the file cannot be written
+                publish(str(self._refusal), [codec.seal(Refusal(self._credentials(), time.time(), self._failure))])
+                self._not_before = 0.0
+                raise LinkDown(self.need or self._failure)
+        self._failures += 1
+        self._not_before = time.monotonic() + min(2.0 ** min(self._failures - 2, 10), self.access.timeout / 2)
+        raise LinkDown(self._failure)
+
+    def attend(self, host: str) -> None:
+        """Have the person at this process's terminal or standard input open the link that all will share."""
+        self.shared.unlink(missing_ok=True)
+        reader = () if sys.stdin.isatty() else ("sh", "-c", 'printf %s "$0" >&2; read -r line; echo "$line"')
+        # Only a person can replace this link, so it is given ten minutes to come back to life.
+        patient = ["ServerAliveInterval=30", "ServerAliveCountMax=20"]
+        argv = self._argv(host, self.shared, ["-f", "-oBatchMode=no"], patient)
+        log = Path(f"{self.shared}.log")
+        with log.open("w") as errors:  # were it ours, the link would hold it open
+            done = subprocess.run(argv, stdout=errors, stderr=errors, env=self._environment("reader", reader))
+        if done.returncode or not self.is_shared:
+            raise Error(f"ssh to {host} failed: {_last_words(log)}")
+        self.forgive()
+
+    def leave(self) -> None:
+        """Close a person's link."""
+        subprocess.run([*through(self.shared), "-O", "exit", self.access.site], capture_output=True, timeout=30)
+
+    def _start(self, host: str, control: Path, options: Sequence[str]) -> subprocess.Popen[bytes]:
+        control.unlink(missing_ok=True)
+        answer, seconds = self.access.answer, max(1, round(self.access.timeout / 3))
+        usual = [f"ServerAliveInterval={seconds}", "ServerAliveCountMax=2", *options]
+        argv = self._argv(host, control, [f"-oBatchMode={'no' if answer else 'yes'}"], usual)
+        log = Path(f"{control}.log")
+        with log.open("w") as errors:
+            try:
+                environment = self._environment("answer", answer)
+                master = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=errors, stderr=errors, env=environment)
+            except OSError as error:
+                raise LinkDown(f"cannot run ssh: {error.strerror}") from None
+        deadline = time.monotonic() + 2 * self.access.timeout + (_ANSWER_TIME if answer else 0)
+        while master.poll() is None and time.monotonic() < deadline:
+            if control.exists():
+                return master
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                master.wait(0.01)
+        master.kill()
+        master.wait()
+        raise LinkDown(_last_words(log))
+
+    def _argv(self, host: str, control: Path, first: Sequence[str], last: Sequence[str]) -> list[str]:
+        # For each option ssh takes the first value, so the site can change those after its own.
+        fixed = ["StrictHostKeyChecking=yes", "ControlPersist=no", "ForwardAgent=no", "NumberOfPasswordPrompts=1"]
+        usual = [
+            f"ConnectTimeout={2 * max(1, round(self.access.timeout / 3))}",
+            "PreferredAuthentications=gssapi-with-mic,hostbased,publickey,keyboard-interactive",
+        ]
+        name, _, port = host.partition(":")
+        return [
+            *("ssh", "-M", "-N", "-S", _literal(control), *first, *(f"-o{option}" for option in fixed)),
+            *self.access.options,
+            *(f"-o{option}" for option in [*usual, *last]),
+            *(["-p", port] if port else []),
+            *("--", name),
+        ]
+
+    def _environment(self, name: str, answer: Sequence[str]) -> dict[str, str]:
+        environment = {**os.environ, "SHELL": "/bin/sh"}  # for ProxyJump: a daemon's account has no shell
+        if answer:
+            path = self.folder / f"{self.access.site}.{name}"
+            script = f'#!/bin/sh\n: >{shlex.quote(str(self._answered))}\nexec {shlex.join(answer)} "$1"\n'
+            publish(str(path), [os.fsencode(script)], 0o700)
+            environment.update(SSH_ASKPASS=str(path), SSH_ASKPASS_REQUIRE="force")
+        return environment
+
+    def _credentials(self) -> str:
+        digest = hashlib.sha256(repr((self.access.hosts, self.access.options, self.access.answer)).encode())
+        for path in self.access.secrets:
+            with contextlib.suppress(OSError):
+                digest.update(Path(path).read_bytes())
+        return digest.hexdigest()
+
+
+def through(control: Path) -> list[str]:
+    """ssh, through the master on this socket. Without it ssh would log in, which the failing proxy prevents."""
+    return ["ssh", "-F", os.devnull, "-o", "ProxyCommand=false", "-o", "BatchMode=yes", "-S", _literal(control)]
+
+
+def _last_words(log: Path) -> str:
+    return " ".join(log.read_text(errors="replace").strip().splitlines()[-2:]) or "it did not answer"
+
+
+def _literal(path: Path) -> str:
+    return str(path).replace("%", "%%")

@@ -1,0 +1,168 @@
+"""A simulated supercomputer and pool, on a clock of their own, around the real provisioner."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from condor_hooks.batch.slurm import Slurm
+from condor_hooks.bridge.settings import Site
+from condor_hooks.provision.demand import Demand, Kind, Shape
+from condor_hooks.provision.desk import Desk
+from condor_hooks.provision.loop import Brief, Provisioner
+from condor_hooks.provision.records import Allocation, Nodes, Room, Specimen
+from condor_hooks.provision.remote import Remote
+from condor_hooks.rendezvous.messages import Resources, usable
+
+HOUR = 3600
+STEP = 60  # between the provisioner's cycles, and between the negotiator's
+JOB = Resources(8, 14000)
+_BOOT = 60  # from an allocation's start to its slot
+_START = 1767225600.0  # of a year, and so of a month and a day
+
+
+@dataclass
+class Run:
+    """One allocation, as the batch system knows it."""
+
+    number: int
+    starts: float
+    lifetime: float
+    ended: float = 0.0
+    withdrawn: bool = False
+    ends_of_jobs: dict[int, float] = field(default_factory=dict)  # by index into Centre.jobs
+    busy: float = 0.0  # when it last was; 0 until its node has reported
+    worked: bool = False
+
+    @property
+    def dies(self) -> float:
+        return self.starts + usable(self.lifetime)
+
+
+class Centre:
+    """To the provisioner it is the login host, the tenant and the queues. Jobs declare no run time."""
+
+    def __init__(self, site: Site, seed: int, folder: Path) -> None:
+        (self._type,) = site.types.values()
+        self._random = random.Random(seed)
+        self.start = self.now = _START
+        self.idle = 0
+        self.runs: list[Run] = []
+        self.jobs: list[tuple[float, float] | None] = []  # each start and end, or None if it was killed
+        self.most_held = 0
+        self.specimens: dict[str, Specimen] = {}
+        self._queue: dict[str, Run] = {}
+        self._known: dict[str, Run] = {}  # until the provisioner releases them
+        self._records: dict[str, Allocation] = {}
+        brief = Brief(site.id, site.limits, site.types, STEP, site.heartbeat_timeout)
+        remote = Remote(self, Slurm(), "/simulated", "")
+        desk = Desk(folder, site.id)
+        self._provisioner = Provisioner(brief, remote, self, self, desk, self._records, {}, lambda: self.now)
+
+    def step(self) -> None:
+        self.now += STEP
+        for name, run in [*self._queue.items()]:
+            if self.now >= run.starts + _BOOT:
+                self._advance(name, run)
+        self._negotiate()
+        self._provisioner.cycle()
+        self.most_held = max(self.most_held, len(self._queue))
+
+    def _advance(self, name: str, run: Run) -> None:
+        if run.withdrawn and not run.busy:
+            self._end(name)
+            return
+        run.busy = self.now if run.ends_of_jobs else run.busy or self.now
+        until = min(self.now, run.dies)
+        run.ends_of_jobs = {job: end for job, end in run.ends_of_jobs.items() if end > until}
+        if self.now >= run.dies or (self._records[name].draining and not run.ends_of_jobs):
+            self._end(name)
+
+    def _negotiate(self) -> None:
+        """Like HTCondor's default rank, it fills the fullest node first."""
+        places = self._type.slot.cpus // JOB.cpus
+        ready = [run for name, run in self._queue.items() if self._takes_jobs(name, run)]
+        for run in sorted(ready, key=lambda run: -len(run.ends_of_jobs)):
+            while self.idle and len(run.ends_of_jobs) < places:
+                end = run.ends_of_jobs[len(self.jobs)] = self.now + self._random.uniform(HOUR, 4 * HOUR)
+                self.jobs.append((self.now, end))
+                self.idle, run.busy, run.worked = self.idle - 1, self.now, True
+
+    def _takes_jobs(self, name: str, run: Run) -> bool:
+        record = self._records[name]
+        return bool(run.busy and not run.ended and not record.draining and self.now < run.dies - record.drain)
+
+    def _end(self, name: str) -> None:
+        run = self._queue.pop(name)
+        run.ended = min(self.now, run.starts + run.lifetime)
+        for job in run.ends_of_jobs:
+            self.jobs[job] = None
+            self.idle += 1
+        run.ends_of_jobs = {}
+
+    # The login host.
+
+    def run(self, argv: Sequence[str], timeout: float = 120) -> subprocess.CompletedProcess[str]:
+        output = ""
+        if argv[0] == "sbatch":
+            options = dict(word.split("=", 1) for word in argv if "=" in word)
+            run = Run(len(self.runs), self.now + self._random.uniform(300, HOUR), 60 * int(options["--time"]))
+            self._queue[options["--job-name"]] = self._known[options["--job-name"]] = run
+            self.runs.append(run)
+            output = f"Submitted batch job {run.number}"
+        elif argv[0] == "squeue":
+            output = "".join(
+                f"allocation:{run.number}:{'PENDING' if self.now < run.starts else 'RUNNING'}:{name}:end\n"
+                for name, run in self._queue.items()
+            )
+        elif argv[0] == "scancel":
+            self._end(next(name for name, run in self._queue.items() if run.number == int(argv[1])))
+        return subprocess.CompletedProcess(argv, 0, output, "")
+
+    # The tenant.
+
+    def deafness(self) -> str:
+        return ""
+
+    def nodes(self) -> Mapping[str, Nodes]:
+        return {name: self._nodes(name, run) for name, run in self._known.items() if run.busy}
+
+    def _nodes(self, name: str, run: Run) -> Nodes:
+        used = Resources._make(len(run.ends_of_jobs) * amount for amount in JOB)
+        return Nodes(
+            rooms=[*itertools.repeat(Room(self._type.slot, used), self._takes_jobs(name, run))],
+            seen=1,
+            alive=int(not run.ended),
+            beating=not run.ended,
+            busy=bool(run.ends_of_jobs),
+            worked=run.worked,
+            idle_for=self.now - run.busy,
+            began=run.starts,
+            dies=run.dies,
+        )
+
+    def furnish(self, name: str, allocation: Allocation, batch_script: bytes) -> None:
+        """A simulated node needs no files."""
+
+    def withdraw(self, name: str) -> None:
+        self._known[name].withdrawn = True
+
+    def evict(self, name: str, reason: str) -> None:
+        """Its jobs went with it."""
+
+    def release(self, name: str) -> bool:
+        del self._known[name]
+        return True
+
+    # The queues.
+
+    def slots(self) -> dict[str, Resources]:
+        return {self._type.id: self._type.slot}
+
+    def look(self, now: float, held: set[Kind], running: set[str]) -> Demand | None:
+        shape = Shape(JOB, 0, frozenset([Kind(self._type.id, self._type.site_name)]))
+        return Demand({shape: self.idle} if self.idle else {})

@@ -1,0 +1,69 @@
+import pytest
+from samples import site
+
+from condor_hooks.condor.pool import parse_ads
+from condor_hooks.provision.matching import Model, count
+from condor_hooks.rendezvous.messages import Resources
+
+JOB = {
+    "JobCount": "7",
+    "DESIRED_Sites": '"T1_X, MN"',
+    "RequestCpus": "8",
+    "RequestMemory": "1000",
+    "Requirements": 'TARGET.Arch == "X86_64" && TARGET.Disk >= 100 && TARGET.HasFileTransfer',
+}
+REAL = 'Arch = "X86_64"\nHasFileTransfer = true\nOpSysMajorVer = 9\nTotalSlotCpus = 24\nCpus = 0\nMachine = "cn1"'
+
+
+def model(specimen="", **knobs):
+    (node_type,) = site(**knobs).types.values()
+    return Model("MN", node_type, node_type.site_name, specimen, 1e9)
+
+
+def counted(slot, **attributes):
+    ads = parse_ads("".join(f"{name} = {value}\n" for name, value in {**JOB, **attributes}.items()))
+    return [(shape.size, shape.run_time, number) for shape, number in count((ad, [slot]) for ad in ads).items()]
+
+
+def test_a_job_that_matches_counts_with_what_a_startd_would_give_it():
+    assert counted(model()) == [(Resources(8, 1024), 0, 7)]
+    assert counted(model(), RequestCpus="TARGET.Cpus", MaxWallTimeMins=90) == [(Resources(48, 1024), 5400, 7)]
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"DESIRED_Sites": '"T1_X"'},
+        {"Requirements": 'TARGET.Arch == "ppc64le" && TARGET.OpSysMajorVer == 9'},
+        {"Requirements": "TARGET.HasMatlab"},
+        {"Requirements": 'TARGET.Machine == "cn1"'},
+        {"Requirements": '"yes"'},
+        {"RequestCpus": "49"},
+        {"RequestMemory": "96001"},
+        {"RequestGPUs": "1"},
+        {"MaxRuntime": "86400"},
+        {"MaxWallTimeMins": '"ten"'},
+    ],
+)
+def test_a_job_that_no_slot_would_run_does_not_count(attributes):
+    assert counted(model(), **attributes) == []
+
+
+def test_the_sites_own_start_and_attributes_take_part():
+    slot = model(START='TARGET.Owner == "zoë" && Price < TARGET.Bid', SLOT_ATTRS="Price = 3\nHasMatlab = true")
+    owner = '"zoë"'.encode().decode("latin-1")
+    assert counted(slot, Owner=owner, Bid=4, Requirements="TARGET.HasMatlab")
+    assert not counted(slot, Owner=owner, Bid=3)
+    assert {"Owner", "Bid", "MaxWallTimeMins"} <= slot.job_attributes and "Price" not in slot.job_attributes
+
+
+def test_what_only_a_real_slot_can_tell_is_worth_one_job_until_one_has_told():
+    def number(specimen, version):
+        return [found[2] for found in counted(model(specimen), Requirements=f"TARGET.OpSysMajorVer == {version}")]
+
+    assert (number("", 8), number(REAL, 8), number(REAL, 9)) == ([1], [], [7])
+
+
+def test_a_real_slot_gives_its_size_but_not_its_name_or_its_use():
+    assert counted(model(REAL), RequestCpus=24, Requirements='TARGET.Cpus >= 24 && TARGET.Machine != "cn1"')
+    assert not counted(model(REAL), RequestCpus=48)
