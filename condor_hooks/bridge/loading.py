@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -121,7 +122,8 @@ def _contradictions(site: Site, config: Mapping[str, str]) -> Iterator[str]:
         if one.drain_period >= usable(one.lifetime):
             yield wrong("DRAIN_PERIOD", f"less than {usable(one.lifetime):g} s for this LIFETIME", one)
         if not one.connected and site.starter_updates(one) > _MAX_STARTER_UPDATES:
-            yield wrong("USAGE_INTERVAL", f"at least {one.lifetime / _MAX_STARTER_UPDATES:.0f} s for this LIFETIME")
+            least = math.ceil(one.lifetime / _MAX_STARTER_UPDATES)
+            yield wrong("USAGE_INTERVAL", f"at least {least} s for this LIFETIME")
         if one.allocations > one.max_allocations:
             yield wrong("MAX_ALLOCATIONS", f"at least ALLOCATIONS, {one.allocations}", one)
         if any(0 < cap < one.cores for cap in (one.max_cores, site.limits.max_cores)):

@@ -62,7 +62,7 @@ class Roster:
         self._lock = threading.RLock()
         self._health = Health(site.max_node_failures, site.node_rest)
         self._serial = run << 32  # above that of all orders from earlier runs
-        self._site_problem = ""
+        self.site_problem = ""
         self._litter: list[str] = []
         self.changed = threading.Event()  # there is something to send
         self.allocations = Table(state, f"{site.id}.allocation", Allocation)
@@ -194,7 +194,7 @@ class Roster:
 
         `site_problem` is why no split node should get a job.
         """
-        now, site, self._site_problem = self._clock(), self._site, site_problem
+        now, site, self.site_problem = self._clock(), self._site, site_problem
         for name, node in self._nodes.items():
             if node.record.lost:
                 continue
@@ -285,7 +285,7 @@ class Roster:
         """Why the node takes no jobs."""
         return (
             node.record.lost
-            or ("" if node.connected else self._site_problem)
+            or ("" if node.connected else self.site_problem)
             or node.problem
             or ("the node's report is late" if node.silence > 3 * self._site.heartbeat_interval else "")
             or (_DRAINING if self._allocation(node).draining else "")

@@ -110,6 +110,9 @@ class Station:
     def deafness(self) -> str:
         return self.exchange.deafness
 
+    def unfitness(self, connected: bool) -> str:
+        return "" if connected else self.roster.site_problem
+
     def nodes(self) -> Mapping[str, Nodes]:
         return self.roster.nodes()
 

@@ -5,6 +5,7 @@ The bindings would share one configuration among all sites' pools, and could not
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 from collections.abc import Collection, Mapping
@@ -36,7 +37,12 @@ def tool(*argv: str, knobs: Mapping[str, str] | None = None, stdin: str = "") ->
 
 
 def parse_ads(text: str) -> list[classad2.ClassAd]:
-    return [classad2.parseOne(one, classad2.ParserType.Old) for one in text.split("\n\n") if one.strip()]
+    """Those that can be parsed. The bindings may be of another version than the daemon that wrote one."""
+    ads = []
+    for one in filter(str.strip, text.split("\n\n")):
+        with contextlib.suppress(Exception):  # the class differs between versions
+            ads.append(classad2.parseOne(one, classad2.ParserType.Old))
+    return ads
 
 
 @dataclass(frozen=True)

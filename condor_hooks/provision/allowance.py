@@ -5,10 +5,10 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
+from condor_hooks.provision.demand import longest_job
 from condor_hooks.provision.ledger import overlap, period
 from condor_hooks.provision.records import RUNNING, Allocation, Situation
 from condor_hooks.provision.settings import Limits, NodeType
-from condor_hooks.rendezvous.messages import usable
 
 _SITE = ""  # in place of a node type
 
@@ -45,7 +45,7 @@ class Allowance:
         lifetime = self._affordable(node_type)
         refusal = self._refusal(node_type)
         # One that is cut short must still take jobs for as long as it drains.
-        too_short = lifetime < max(2 * node_type.drain_period, 60) or usable(lifetime) < run_time
+        too_short = lifetime < max(2 * node_type.drain_period, 60) or longest_job(lifetime) < run_time
         if not refusal and lifetime < node_type.lifetime and too_short:
             refusal = f"the BUDGET of {self._limits.budget} core-hours a {self._limits.budget_period} is committed"
         if refusal:

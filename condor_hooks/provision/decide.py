@@ -211,12 +211,13 @@ def _follow_demand(
             unused = not one.nodes.worked and not one.nodes.busy
             if unused and one.name in plan.spare and one.spare_for >= node_type.idle_timeout:
                 plan.add(DRAIN, one, f"no idle job has needed it for {one.spare_for:.0f} s")
+                _note_futility(plan, one, demand)
         note = _matching(idle[node_type.id])
         if packing.unplaced[node_type.id]:
             note += f", and there is no room for {packing.unplaced[node_type.id]}: {allowance.refusals[node_type.id]}"
         elif idle[node_type.id]:
             note += ", and the nodes that run or are awaited have room"
-        plan.notes[node_type.id] = "; ".join([note, *demand.unseen])
+        plan.notes[node_type.id] = "; ".join([note, *demand.unseen, *demand.left_out])
 
 
 def _matching(jobs: int) -> str:

@@ -31,6 +31,7 @@ class Shape(NamedTuple):
 class Demand:
     jobs: Mapping[Shape, int]
     unseen: Sequence[str] = ()  # why there may be more
+    left_out: Sequence[str] = ()  # the same, where it has been so for too long to wait
 
     def count(self, kind: Kind) -> int:
         return sum(number for shape, number in self.jobs.items() if kind in shape.kinds)
@@ -62,6 +63,11 @@ class Packing:
     unplaced: collections.Counter[str] = field(default_factory=collections.Counter)  # jobs, by node type
 
 
+def longest_job(lifetime: float) -> float:
+    """What a new allocation can be trusted to have left once its slot is up and the negotiator has come round."""
+    return usable(lifetime) - min(600, lifetime / 20)
+
+
 def kind_of(one: Held) -> Kind:
     return Kind(one.allocation.node_type, one.allocation.site_name)
 
@@ -70,16 +76,19 @@ def bins(active: Iterable[Held], slots: Mapping[str, Resources], now: float) -> 
     """In the order in which jobs should take them: running nodes, fullest first, and then the longest awaited."""
     running, coming = [], []
     for one in active:
-        left = one.nodes.dies - now if one.nodes.seen else usable(one.allocation.lifetime)
+        left = one.nodes.dies - now if one.nodes.seen else longest_job(one.allocation.lifetime)
         for room in one.nodes.rooms:
             running.append(Bin(one.name, kind_of(one), [total - used for total, used in zip(*room)], left))
-        for _ in range(0 if one.overdue else one.allocation.size - one.nodes.seen):
+        # A node that has never been fit for a job is waited for. Another of its type would be no fitter.
+        unfit = 0 if one.nodes.worked else one.nodes.alive - len(one.nodes.rooms)
+        for _ in range(unfit + (0 if one.overdue else one.allocation.size - one.nodes.seen)):
             coming.append(Bin(one.name, kind_of(one), [*slots[one.allocation.node_type]], left))
     return [*sorted((one for one in running if one.free[0] > 0), key=lambda one: one.free), *coming]
 
 
 def new_bins(node_type: NodeType, slot: Resources, lifetime: float) -> list[Bin]:
-    return [Bin("", Kind(node_type.id, node_type.site_name), [*slot], usable(lifetime)) for _ in range(node_type.nodes)]
+    kind = Kind(node_type.id, node_type.site_name)
+    return [Bin("", kind, [*slot], longest_job(lifetime)) for _ in range(node_type.nodes)]
 
 
 def pack(

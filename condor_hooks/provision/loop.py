@@ -59,6 +59,9 @@ class Tenant(Protocol):
     def deafness(self) -> str:
         """Why a node's report would not arrive now."""
 
+    def unfitness(self, connected: bool) -> str:
+        """Why a node that started now could take no job."""
+
     def nodes(self) -> Mapping[str, Nodes]: ...
 
     def furnish(self, name: str, allocation: Allocation, batch_script: bytes) -> None:
@@ -114,14 +117,16 @@ class Provisioner:
         self._streaks = Streaks(brief.site, brief.limits.max_failures)
         self._watches: dict[str, _Watch] = {}
         self._control = Control()
-        self._swept = False
+        self._swept = self._was_deaf = False
         self._situation = Situation(clock(), self._control.order, [], 0.0, {}, {}, queues.slots())
+        self._last_listing = 0.0  # by an earlier daemon
         self._notes: dict[str, str] = {}
         self._expired: dict[str, float] = {}
         self._decisions: collections.deque[Decision] = collections.deque(maxlen=_KEPT_DECISIONS)
         with contextlib.suppress(Error):
             if (status := desk.status()) is not None:
                 self._situation, self._expired = status.situation, {**status.situation.expired}
+                self._last_listing = status.situation.now
                 self._decisions.extend(status.decisions)
                 queues.specimens.update(status.specimens)
 
@@ -132,10 +137,16 @@ class Provisioner:
             if problem and problem != complaint:
                 log.warning("%s: cannot tend the allocations: %s", self._brief.site, problem)
             complaint = problem
-            pause = self._brief.poll_interval
-            until = time.monotonic() + (pause if self._swept and not self._tenant.deafness() else min(2, pause))
-            while time.monotonic() < until and not self._has_new_orders():
-                time.sleep(min(0.25, pause))
+            self._wait()
+
+    def _wait(self) -> None:
+        """Until the next cycle is due, the operator has spoken, or the site has come within reach."""
+        pause = self._brief.poll_interval
+        until = time.monotonic() + pause
+        while time.monotonic() < until and not self._has_new_orders():
+            time.sleep(min(0.25, pause))
+            if self._was_deaf and not self._tenant.deafness():
+                return
 
     def tend(self) -> str:
         """One cycle, and the status. Returns what kept it from its end."""
@@ -159,8 +170,9 @@ class Provisioner:
         return False
 
     def cycle(self) -> None:
+        self._was_deaf = bool(self._tenant.deafness())
         self._take_orders()
-        if not self._swept or self._tenant.deafness():  # as when a purge of the filesystem has taken the folder
+        if not self._swept or self._was_deaf:  # as when a purge of the filesystem has taken the folder
             try:
                 self._remote.make_folder(layout.REPORTS)
             except Error:
@@ -171,17 +183,13 @@ class Provisioner:
                 self._remote.remove_folder(name)
             self._swept = True
         clusters = {cluster for one in self._brief.node_types.values() for cluster in one.clusters or [""]}
-        listing = self._remote.listing(clusters | {one.cluster for one in self._allocations.values()} - {""})
+        listing = self._remote.listing(clusters | {one.cluster for one in self._allocations.values() if one.batch_id})
         # The nodes come first, so that a job which starts in between is not counted twice.
         situation = self._situation = self._observe(listing, self._tenant.nodes())
         running = {one.allocation.node_type for one in situation.held if one.nodes.rooms}
         demand = self._queues.look(situation.now, {*map(kind_of, situation.held)}, running)
         situation = self._situation = situation._replace(slots=self._queues.slots())
         self._carry_out(decide(self._brief.limits, self._brief.node_types, situation, demand), listing)
-        for name, allocation in [*self._allocations.items()]:
-            if allocation.ended and self._tenant.release(name) and self._remote.remove_folder(name):
-                del self._allocations[name]
-                self._watches.pop(name, None)
 
     def _take_orders(self) -> None:
         control = self._desk.control()
@@ -197,8 +205,9 @@ class Provisioner:
             if not allocation.ended:
                 held.append(self._follow(name, listing.get(name), all_nodes.get(name, Nodes([])), now, deafness))
         hindrances = self._streaks.hindrances(now, self._on_trial(held))
-        if deafness:
-            hindrances = dict.fromkeys(self._brief.node_types, Hindrance(0, deafness))
+        for name, node_type in self._brief.node_types.items():
+            if reason := deafness or self._tenant.unfitness(node_type.connected):
+                hindrances[name] = Hindrance(0, reason)
         spent = self._ledger.spent(now)
         return Situation(now, self._control.order, held, spent, hindrances, {**self._expired}, self._queues.slots())
 
@@ -215,7 +224,10 @@ class Provisioner:
 
     def _follow(self, name: str, listed: Listed | None, nodes: Nodes, now: float, deafness: str) -> Held:
         before = allocation = self._allocations[name]
-        watch = self._watches.setdefault(name, _Watch(now, now, listed=bool(before.batch_id), seen=bool(nodes.seen)))
+        if name not in self._watches:  # it is from before this daemon's start
+            pending = max(before.submitted, self._last_listing)
+            self._watches[name] = _Watch(now, pending, listed=bool(before.batch_id), seen=bool(nodes.seen))
+        watch = self._watches[name]
         state = listed.state if listed else State.ABSENT
         if listed is not None:
             allocation = allocation._replace(batch_id=listed.batch_id.id, cluster=listed.batch_id.cluster)
@@ -269,18 +281,27 @@ class Provisioner:
             for name, listed in listing.items()
             if plan.trusted and name not in held and listed.state is not State.ENDED
         ]
-        first: Error | None = None
+        problems, rejected = [], set()
         for decision in [*revoked, *strangers, *plan.decisions]:
-            if decision.action == SUBMIT and first is not None:
-                break
+            if decision.action == SUBMIT and decision.node_type in rejected:
+                continue
             try:
                 self._act(decision, held.get(decision.allocation), listing, plan)
             except LinkDown:
                 raise
             except Error as error:  # one allocation's trouble must not keep the others from ending
-                first = first or error
-        if first is not None:
-            raise first
+                problems.append(error)
+                if decision.action == SUBMIT:
+                    rejected.add(decision.node_type)
+        self._release()
+        if problems:
+            raise problems[0]
+
+    def _release(self) -> None:
+        for name, allocation in [*self._allocations.items()]:
+            if allocation.ended and self._tenant.release(name) and self._remote.remove_folder(name):
+                del self._allocations[name]
+                self._watches.pop(name, None)
 
     def _act(self, decision: Decision, one: Held | None, listing: Mapping[str, Listed], plan: Plan) -> None:
         name = decision.allocation
@@ -291,6 +312,7 @@ class Provisioner:
             return
         if decision.action == DRAIN and one is not None:
             if one.nodes.seen < one.allocation.size:
+                self._remote.make_folder(name)  # a purge may have taken it
                 self._tenant.withdraw(name)
             self._allocations[name] = self._allocations[name]._replace(draining=decision.reason)
         elif decision.action == CANCEL:

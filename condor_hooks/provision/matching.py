@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 import classad2
 
 from condor_hooks.provision import slot
-from condor_hooks.provision.demand import Kind, Shape
+from condor_hooks.provision.demand import Kind, Shape, longest_job
 from condor_hooks.provision.settings import NodeType
 from condor_hooks.rendezvous.messages import Resources, usable
 
@@ -24,6 +25,8 @@ _UNFORESEEN = re.compile(
     r"|FileTransferPluginMethods|SelfCheckpointTransfers))"
 )
 _NOWHERE = "unallocated.invalid"
+# Until their first ad in the old syntax, the bindings lack HTCondor's own functions, such as stringListIMember.
+classad2.parseOne("Any = 1", classad2.ParserType.Old)
 
 
 class Model:
@@ -38,13 +41,16 @@ class Model:
             node_type.memory >> 20 or _whole(ad.get("TotalSlotMemory")) or planned.memory_mb,
             _whole(ad.get("TotalSlotGPUs")) or planned.gpus,
         )
-        self._longest = usable(node_type.lifetime)
+        self._longest = longest_job(node_type.lifetime)
         if not specimen:
             ad.update(Arch=node_type.node_arch, OpSys="LINUX", HasFileTransfer=True, PartitionableSlot=True)
         ad.update(dict.fromkeys(("Name", "Machine", "CondorHooksNode", "FileSystemDomain"), _NOWHERE))
         for names, value in zip(("Cpus TotalCpus", "Memory TotalMemory", "GPUs TotalGPUs"), self.size):
             ad.update(dict.fromkeys(names.split(), value))
-        dies = int(now + self._longest)
+        gpus = [name for name in ad if name.startswith("GPUs_") and isinstance(ad.get(name), classad2.ClassAd)]
+        if gpus:  # the real slot lists only those that were free
+            ad["AvailableGPUs"] = classad2.ExprTree("{" + ", ".join(gpus) + "}")
+        dies = int(now + usable(node_type.lifetime))
         ad.update(Disk=_whole(ad.get("TotalSlotDisk")) or 1 << 50, CondorHooksReady=True, GLIDEIN_ToDie=dies)
         ad["GLIDEIN_ToRetire"] = dies - int(node_type.drain_period)
         # The schedd checks whether a job can be split, and the packing how long it runs.
@@ -87,12 +93,13 @@ def count(autoclusters: Iterable[tuple[classad2.ClassAd, Iterable[Model]]]) -> M
     for job, models in autoclusters:
         requests, kinds = [], []
         for model in models:
-            request = model.request(job)
-            if request is not None and model.is_wanted(job):
-                requests.append(request)
-                kinds.append(model.kind)
-            elif request is not None and model.kind not in trials and model.may_be_wanted(job):
-                trials[model.kind] = Shape(*request, frozenset([model.kind]))
+            with contextlib.suppress(Exception):  # a user's expression can yield what the bindings cannot convert
+                request = model.request(job)
+                if request is not None and model.is_wanted(job):
+                    requests.append(request)
+                    kinds.append(model.kind)
+                elif request is not None and model.kind not in trials and model.may_be_wanted(job):
+                    trials[model.kind] = Shape(*request, frozenset([model.kind]))
         if kinds:
             jobs[Shape(*requests[0], frozenset(kinds))] += _whole(job.get("JobCount"))
     # One such job is worth one allocation, whose slot then settles it for all.

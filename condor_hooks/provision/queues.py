@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import classad2
 
 from condor_hooks import Error
-from condor_hooks.condor.pool import Pool
+from condor_hooks.condor.pool import Pool, parse_ads
 from condor_hooks.provision import matching, slot
 from condor_hooks.provision.demand import Demand, Kind
 from condor_hooks.provision.matching import Model
@@ -20,6 +20,7 @@ from condor_hooks.provision.settings import DEMAND, NodeType
 from condor_hooks.rendezvous.messages import Resources
 
 _FORGET_SCHEDD = 900  # as a collector does
+_NAMED = 3  # of the schedds that cannot be read
 _REFRESH_SPECIMEN, _FORGET_SPECIMEN = 600, 7 * 86400
 _NO_SLOT_UNIVERSES = "JobUniverse != 7 && JobUniverse != 9 && JobUniverse != 12"  # scheduler, grid and local
 
@@ -56,6 +57,7 @@ class Queues:
         models = [self._model(kind) for kind in sorted(kinds | held) if kind.node_type in self._node_types]
         schedds, unseen = self._schedds()
         autoclusters = []
+        left_out: list[str] = []
         with ThreadPoolExecutor(8) as threads:
             for name, answer in [(name, threads.submit(self._read, name, models)) for name in schedds]:
                 try:
@@ -63,9 +65,11 @@ class Queues:
                     self._heard[name] = now
                 except Error as error:
                     # One that stays out of reach must not keep allocations in the batch queue for ever.
-                    if now - self._heard.setdefault(name, now) < _FORGET_SCHEDD or len(schedds) == 1:
-                        unseen.append(f"the schedd {name} cannot be read: {error}")
-        return Demand(matching.count(autoclusters), unseen)
+                    recent = now - self._heard.setdefault(name, now) < _FORGET_SCHEDD
+                    (unseen if recent else left_out).append(f"the schedd {name} cannot be read: {error}")
+        if len(left_out) == len(schedds):
+            unseen, left_out = unseen + left_out, []
+        return Demand(matching.count(autoclusters), unseen[:_NAMED], left_out[:_NAMED])
 
     def _schedds(self) -> tuple[list[str], list[str]]:
         """A collector that has just restarted lists none, so those of late count as well."""
@@ -97,7 +101,8 @@ class Queues:
         if known is None or known.knobs != _digest(node_type) or self._now - known.time > _REFRESH_SPECIMEN:
             ours = f'CondorHooksSite == "{self._site}" && CondorHooksNodeType == "{node_type.id}"'
             with contextlib.suppress(Error):
-                if ad := self._survey.pool.slot(f"PartitionableSlot && CondorHooksReady && {ours}"):
+                ad = self._survey.pool.slot(f"PartitionableSlot && CondorHooksReady && {ours}")
+                if parse_ads(ad):
                     self.specimens[node_type.id] = Specimen(_digest(node_type), self._now, ad)
 
     def _model(self, kind: Kind) -> Model:

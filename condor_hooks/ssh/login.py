@@ -97,7 +97,7 @@ class Login:
                 return host, master
             self.try_next_host()
             # A few failures get an address blocked or an account locked. Some servers hang up without a word.
-            if _DENIED.search(self._failure) or self._answered.exists():
+            if self._answered.exists() or _DENIED.search(_log(control).read_text(errors="replace")):
                 self._not_before = float("inf")  # in case the file cannot be written
                 publish(str(self._refusal), [codec.seal(Refusal(self._credentials(), time.time(), self._failure))])
                 self._not_before = 0.0
@@ -113,7 +113,7 @@ class Login:
         # Only a person can replace this link, so it is given ten minutes to come back to life.
         patient = ["ServerAliveInterval=30", "ServerAliveCountMax=20"]
         argv = self._argv(host, self.shared, ["-f", "-oBatchMode=no"], patient)
-        log = Path(f"{self.shared}.log")
+        log = _log(self.shared)
         with log.open("w") as errors:  # were it ours, the link would hold it open
             done = subprocess.run(argv, stdout=errors, stderr=errors, env=self._environment("reader", reader))
         if done.returncode or not self.is_shared:
@@ -129,7 +129,7 @@ class Login:
         answer, seconds = self.access.answer, max(1, round(self.access.timeout / 3))
         usual = [f"ServerAliveInterval={seconds}", "ServerAliveCountMax=2", *options]
         argv = self._argv(host, control, [f"-oBatchMode={'no' if answer else 'yes'}"], usual)
-        log = Path(f"{control}.log")
+        log = _log(control)
         with log.open("w") as errors:
             try:
                 environment = self._environment("answer", answer)
@@ -149,6 +149,7 @@ class Login:
     def _argv(self, host: str, control: Path, first: Sequence[str], last: Sequence[str]) -> list[str]:
         # For each option ssh takes the first value, so the site can change those after its own.
         fixed = ["StrictHostKeyChecking=yes", "ControlPersist=no", "ForwardAgent=no", "NumberOfPasswordPrompts=1"]
+        fixed.append("LogLevel=INFO")
         usual = [
             f"ConnectTimeout={2 * max(1, round(self.access.timeout / 3))}",
             "PreferredAuthentications=gssapi-with-mic,hostbased,publickey,keyboard-interactive",
@@ -156,7 +157,7 @@ class Login:
         name, _, port = host.partition(":")
         return [
             *("ssh", "-M", "-N", "-S", _literal(control), *first, *(f"-o{option}" for option in fixed)),
-            *self.access.options,
+            *(option for option in self.access.options if option != "-q"),  # which would hide a refusal
             *(f"-o{option}" for option in [*usual, *last]),
             *(["-p", port] if port else []),
             *("--", name),
@@ -184,8 +185,13 @@ def through(control: Path) -> list[str]:
     return ["ssh", "-F", os.devnull, "-o", "ProxyCommand=false", "-o", "BatchMode=yes", "-S", _literal(control)]
 
 
+def _log(control: Path) -> Path:
+    return Path(f"{control}.log")
+
+
 def _last_words(log: Path) -> str:
-    return " ".join(log.read_text(errors="replace").strip().splitlines()[-2:]) or "it did not answer"
+    lines = log.read_text(errors="replace").strip().splitlines()
+    return " ".join([*filter(_DENIED.search, lines[:-2]), *lines[-2:]]) or "it did not answer"
 
 
 def _literal(path: Path) -> str:

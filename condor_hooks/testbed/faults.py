@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 
-from condor_hooks.testbed.boot import NODES
+from condor_hooks.testbed.boot import CONNECTED_NODE, NODES
 from condor_hooks.testbed.host import Host, wait_for
 from condor_hooks.testbed.pool import RENDEZVOUS, Pool
 
@@ -187,7 +187,7 @@ class Faults:
         found = pool.login.run("find", RENDEZVOUS, "-mindepth", "2", "!", "-name", "reports", "!", "-name", "probe.*")
         found += pool.bridge.run("find", "/var/lib/condor-hooks/slots", "-mindepth", "1")
         found += pool.bridge.attempt("pgrep", "-af", "condor_start|condor-hooks/slots").stdout
-        for node in NODES:
+        for node in (*NODES, CONNECTED_NODE):
             found += self._rig[node].run("find", "/scratch", "-mindepth", "1")
             found += self._rig[node].attempt("pgrep", "-a", "-u", "hpcuser").stdout
         return found.splitlines()

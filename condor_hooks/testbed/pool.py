@@ -142,6 +142,18 @@ class Pool:
     def status(self) -> Ad:
         return dict(json.loads(self.bridge.run("condor-hooks", "status", "DEMO", "--json"))[0])
 
+    def wait_for_note(self, text: str, node_type: str = "DEFAULT") -> str:
+        """Until the provisioner's word on a node type has this text."""
+
+        def said() -> str:
+            (note,) = (one["note"] for one in self.status()["node_types"] if one["name"] == node_type)
+            return str(note) if text in note else ""
+
+        return wait_for(f"the note {text!r}", said)
+
+    def decisions(self, since: float = 0.0) -> list[Ad]:
+        return [one for one in _ads(self.bridge.run("condor-hooks", "decisions", "--json")) if one["time"] >= since]
+
     def hold_nodes(self, held: bool = True) -> None:
         """Keep an allocation on each isolated node whatever the demand, or go back to following it."""
         knobs = "CONDOR_HOOKS_SITE_DEMO_POLICY = fixed\nCONDOR_HOOKS_SITE_DEMO_ALLOCATIONS = 2\n"

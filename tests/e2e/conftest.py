@@ -79,6 +79,36 @@ def site(idle):
     idle.configure()
 
 
+@pytest.fixture(scope="module")
+def on_demand(pool):
+    """The testbed as it comes up: allocations follow the idle jobs."""
+    pool.hold_nodes(False)
+    yield pool
+    pool.bridge.run("condor-hooks", "resume", "DEMO")
+    pool.hold_nodes()
+
+
+@pytest.fixture
+def empty(on_demand):
+    """No job and no allocation, before the test and after it. The test may change the configuration."""
+    pool = on_demand
+
+    def clear():
+        pool.ap.attempt("condor_rm", "-all")
+        pool.bridge.run("condor-hooks", "drain", "DEMO")
+        wait_for("the site to drain", lambda: not (pool.status()["allocations"] or pool.allocations() or pool.slots()))
+        wait_for("an empty queue", lambda: not pool.ap.run("condor_q", "-all", "-af", "ClusterId"))
+
+    if pool.status()["order"] != "draining":
+        clear()
+    pool.bridge.run("condor-hooks", "resume", "DEMO")
+    yield pool
+    try:
+        clear()
+    finally:
+        pool.configure()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

@@ -17,6 +17,8 @@ echo done on $(hostname -s)"""
 
 
 def first_on(node):
+    if node is None:
+        return ""
     return f'requirements = CondorHooksNode == "{node}" || (NumShadowStarts > 0) =?= true'
 
 

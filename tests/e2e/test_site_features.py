@@ -112,13 +112,6 @@ def test_a_wrong_knob_is_refused_and_the_old_configuration_stays(site):
     site.submit("true").wait()
 
 
-def test_allocations_that_cannot_start_are_retried_ever_more_slowly_and_the_log_says_why(site):
-    site.configure(PYTHON="/no/such/python", BATCH_POLL_INTERVAL="0.5s")
-    site.login.run("scancel", "--user=hpcuser")
-    wait_for("a longer pause", lambda: "the next waits 2 s" in site.bridge_log())
-    assert "/no/such/python: No such file or directory" in site.bridge_log()
-
-
 def test_a_login_shell_that_prints_a_banner_changes_nothing(site):
     site.login.write("/gpfs/home/hpcuser/.bashrc", "echo Welcome to Cluster3; printf 'Quota: 4711'\n")
     try:

@@ -55,6 +55,12 @@ def test_no_host_of_the_supercomputer_reaches_the_grid_site_or_has_htcondor(pool
     assert not host.pids("^condor_")
 
 
+def test_the_connected_node_reaches_the_pool_but_cannot_be_reached(pool):
+    node = pool.rig["cn3"]
+    assert connects(node, "ap", 9618) and connects(pool.login, "cn3", 6818)
+    assert not connects(pool.ap, "cn3", 6818)
+
+
 def test_the_bridge_reaches_the_shared_filesystem_only_through_ssh(pool):
     assert pool.login.path("/gpfs/projects").exists() and not pool.bridge.path("/gpfs").exists()
     assert connects(pool.bridge, "login", 22)

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from samples import site
 
@@ -41,7 +45,8 @@ def test_a_job_that_matches_counts_with_what_a_startd_would_give_it():
         {"RequestCpus": "49"},
         {"RequestMemory": "96001"},
         {"RequestGPUs": "1"},
-        {"MaxRuntime": "86400"},
+        {"MaxRuntime": "86300"},
+        {"MaxRuntime": 'substr("é", 0, 1)'},
         {"MaxWallTimeMins": '"ten"'},
     ],
 )
@@ -67,3 +72,14 @@ def test_what_only_a_real_slot_can_tell_is_worth_one_job_until_one_has_told():
 def test_a_real_slot_gives_its_size_but_not_its_name_or_its_use():
     assert counted(model(REAL), RequestCpus=24, Requirements='TARGET.Cpus >= 24 && TARGET.Machine != "cn1"')
     assert not counted(model(REAL), RequestCpus=48)
+
+
+def test_a_real_slots_gpus_are_all_free():
+    busy = REAL + "\nTotalSlotGPUs = 1\nGPUs = 0\nGPUs_GPU_1 = [ Capability = 8.0 ]\nAvailableGPUs = { }"
+    wanted = "countMatches(MY.RequireGPUs, TARGET.AvailableGPUs) >= 1"
+    assert counted(model(busy), RequestGPUs=1, RequireGPUs="Capability > 7", Requirements=wanted)
+
+
+def test_the_first_match_of_a_process_knows_htcondors_functions():
+    script = "import test_matching as t; assert t.counted(t.model())"
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)

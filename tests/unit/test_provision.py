@@ -23,6 +23,7 @@ class Site:
     def __init__(self, folder, idle=0, **knobs):
         self.queue, self.cancelled, self.seen, self.evicted, self.withdrawn = {}, [], {}, [], []
         self.squeue = self.sbatch = None  # (status, text) in place of the truth
+        self.unfit = ""
         self.queues_it, self.idle, self.unseen, self.specimens = True, idle, [], {}
         self.clock, self.allocations, self.charges, self.desk = samples.Clock(), {}, {}, Desk(folder, "MN")
         self.knobs = samples.site(**knobs)
@@ -70,6 +71,9 @@ class Site:
 
     def deafness(self):
         return ""
+
+    def unfitness(self, connected):
+        return self.unfit
 
     def nodes(self):
         return self.seen
@@ -182,11 +186,13 @@ def test_allocations_that_fail_at_start_up_back_off_then_stop_and_say_why_until_
     assert len(site.queue) == submitted[-1] + 10
 
 
-def test_allocations_in_which_no_job_starts_come_ever_more_rarely(make):
+@pytest.mark.parametrize("change", [{}, {"rooms": []}], ids=["unmatched", "unfit"])
+def test_allocations_in_which_no_job_starts_come_ever_more_rarely(make, change):
     site = make(idle=3, IDLE_TIMEOUT=60)
     for _ in range(720):
         site.cycle()
         site.start_all()
+        site.seen = {name: nodes._replace(**change) for name, nodes in site.seen.items()}
         for name, allocation in site.allocations.items():
             if allocation.draining:
                 site.queue[f"ours-{name}"] = "COMPLETED"
@@ -220,6 +226,33 @@ def test_nothing_is_cancelled_while_a_queue_is_out_of_sight(make):
     site.idle, site.unseen = 0, ["the collector lists no schedd"]
     site.cycle(20)
     assert (site.withdrawn, site.cancelled) == ([], []) and "lists no schedd" in site.note
+
+
+def test_nothing_is_submitted_while_the_bridge_could_not_serve_it(make):
+    site = make(idle=1)
+    site.unfit = "the bridge's disk is full"
+    site.cycle()
+    assert not site.queue and site.note.endswith(site.unfit)
+
+
+def test_an_allocation_that_ran_while_the_daemon_was_away_is_charged(make):
+    site = make(idle=1)
+    site.cycle(2)
+    site.clock.now += 7200
+    site.queue.update(dict.fromkeys(site.queue, "COMPLETED"))
+    site.restart()
+    site.cycle()
+    assert [charge.ended - charge.started for charge in site.charges.values()] == [7210]
+
+
+def test_allocations_on_the_old_cluster_are_followed_after_a_change(make):
+    site = make(idle=1)
+    site.cycle()
+    site.knobs, plain = samples.site(CLUSTERS="beta"), site.run
+    site.run = lambda argv: plain(["true"] if "--clusters=beta" in argv else argv)
+    site.restart()
+    site.cycle(4)
+    assert (site.evicted, len(site.allocations)) == ([], 1)
 
 
 def test_only_this_bridges_forgotten_allocations_are_cancelled(make):

@@ -128,6 +128,9 @@ class Centre:
     def deafness(self) -> str:
         return ""
 
+    def unfitness(self, connected: bool) -> str:
+        return ""
+
     def nodes(self) -> Mapping[str, Nodes]:
         return {name: self._nodes(name, run) for name, run in self._known.items() if run.busy}
 

@@ -41,7 +41,7 @@ def idle(pool: Pool) -> Iterator[Figure]:
     node = pool.rig["cn1"]
     attach = [option for pid in node.pids(AGENT) for option in ("-p", str(pid))]
     calls = node.attempt("timeout", str(_IDLE_SECONDS), "strace", "-qq", "-e", "trace=%file", *attach).stderr
-    _remove(pool, job)
+    _remove(pool, f"ClusterId == {job.id}")
     count = sum(RENDEZVOUS in line for line in calls.splitlines())
     yield Figure("quiet node: shared filesystem operations", count / _IDLE_SECONDS, "/s", at_most=2, at_least=0.1)
 
@@ -131,7 +131,9 @@ def memory(pool: Pool, jobs: int = 500) -> Iterator[Figure]:
     )
     wait_for("the hooks to sleep", lambda: not pool.bridge.pids(r"step\.py"), 120)
     each = (private_kb() - before) * 1024 / 1e6 / jobs
-    _remove(pool, job)
+    # Shadows that stop all at once would time out on two cores, and then wait for their leases.
+    for first in range(0, jobs, 50):
+        _remove(pool, f"ClusterId == {job.id} && ProcId < {first + 50}")
     pool.configure()
     pool.renew_allocations()
     yield Figure(f"private memory on the bridge for each of {jobs} running jobs", each, "MB", at_most=6)
@@ -195,6 +197,7 @@ def _memory_kb(host: Host, pid: int, file: str, field: str) -> int:
         return 0
 
 
-def _remove(pool: Pool, job: Cluster) -> None:
-    job.command("condor_rm")
-    wait_for("the jobs to end", lambda: not pool.ap.run("condor_q", "-all", "-af", "ClusterId"), 600, 1)
+def _remove(pool: Pool, constraint: str) -> None:
+    pool.ap.run("condor_rm", "-constraint", constraint)
+    query = ["condor_q", "-all", "-constraint", constraint, "-af", "ClusterId"]
+    wait_for("the jobs to end", lambda: not pool.ap.run(*query), 600, 1)

@@ -1,0 +1,48 @@
+"""What tests of provisioning do to the supercomputer, each undone at the end of its block."""
+
+import contextlib
+import time
+
+from condor_hooks.testbed.host import wait_for
+
+
+@contextlib.contextmanager
+def queue_stalled(pool, partition="main"):
+    pool.login.run("scontrol", "update", f"PartitionName={partition}", "State=DOWN")
+    try:
+        yield
+    finally:
+        pool.login.run("scontrol", "update", f"PartitionName={partition}", "State=UP")
+
+
+@contextlib.contextmanager
+def extra_file(host, path, text, mode=0o755):
+    host.write(path, text, mode)
+    try:
+        yield
+    finally:
+        host.path(path).unlink()
+
+
+def wrapper(pool, command, script):
+    """A site's own script in front of a Slurm command, which is $real to it."""
+    return extra_file(pool.login, f"/usr/local/bin/{command}", f"#!/bin/bash\nreal=/usr/bin/{command}\n{script}\n")
+
+
+def cycles(pool, count):
+    """Wait until the provisioner has been through this many more cycles."""
+    path = pool.bridge.path("/var/lib/condor-hooks/bridge/DEMO.status")
+    for _ in range(count + 1):
+        now = time.time()
+        wait_for("a cycle", lambda now=now: path.stat().st_mtime > now, every=0.05)
+
+
+def from_zero_to_zero(pool, faults, allocations, commands="", **options):
+    """Jobs bring allocations, and within a minute of the last job nothing is left. Returns where they ran."""
+    assert not pool.allocations()
+    began = time.time()
+    job = pool.submit("sleep 4; hostname -s", f"request_cpus = 4\n{commands}", **options)
+    job.wait(times=options["jobs"])
+    wait_for("zero again", lambda: not (pool.allocations() or pool.slots() or faults.leftovers()), timeout=60)
+    assert [one["action"] for one in pool.decisions(began)].count("submit") == allocations
+    return {job.read(f"out.{number}").strip() for number in range(options["jobs"])}

@@ -1,0 +1,206 @@
+"""Nodes that can reach the pool run a startd of their own."""
+
+import base64
+import json
+import time
+from pathlib import Path
+
+import apps
+import pytest
+from gated import ROOT, Gated
+from levers import cycles, extra_file, from_zero_to_zero, queue_stalled
+
+from condor_hooks.testbed import boot
+from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import EVICTED, EXECUTE, TERMINATED
+
+NET = "T3_DEMO_NET"
+pytestmark = pytest.mark.both_series
+
+
+@pytest.fixture(scope="module", autouse=True)
+def node_type(on_demand):
+    knobs = (boot.FILES / "connected.conf").read_text()
+    with extra_file(on_demand.bridge, "/etc/condor/config.d/96-connected.conf", knobs, 0o644):
+        on_demand.configure()
+        yield
+
+
+def gated(pool, commands=""):
+    return Gated(pool, commands, first=None, site=NET)
+
+
+def token_of(pool, allocation):
+    return pool.login.path(f"{ROOT}/{allocation}/token").read_text().strip()
+
+
+def advertise(pool, token, command="UPDATE_STARTD_AD", kind="Machine"):
+    """From the connected node, as a thief of the token would. Returns whether the collector took the ad."""
+    node, name = pool.rig["cn3"], f"thief-{time.time()}"
+    node.write("/tmp/stolen/token", token + "\n", 0o600)
+    knobs = ["COLLECTOR_HOST=ap.testbed.test", "SEC_TOKEN_SYSTEM_DIRECTORY=/tmp/stolen", "LOG=/tmp"]
+    ad = f'MyType = "{kind}"\nName = "{name}"\nMyAddress = "<10.77.1.43:1>"\nClassAdLifetime = 5\n'
+    environment = ["env", "CONDOR_CONFIG=ONLY_ENV", *(f"_condor_{knob}" for knob in knobs)]
+    node.attempt(*environment, "condor_advertise", "-tcp", command, "-", stdin=ad)
+    cycles(pool, 0)
+    return name in pool.ap.run("condor_status", "-any", "-af", "Name")
+
+
+def test_from_zero_to_zero(empty, faults):
+    assert from_zero_to_zero(empty, faults, allocations=1, jobs=3, site=NET) == {"cn3"}
+
+
+def test_the_startd_is_unprivileged_behind_ccb_and_its_token_is_its_own_narrow_and_unseen(empty):
+    job = gated(empty, "checkpoint_exit_code = 85")  # which a split slot would refuse
+    job.running()
+    (slot,) = wait_for("the slot", empty.slots)
+    allocation, node = slot["CondorHooksAllocation"], empty.rig["cn3"]
+    assert (slot["AuthenticatedIdentity"], "CCBID=" in slot["MyAddress"]) == (f"{allocation}@condor-hooks", True)
+    assert (
+        0 < slot["GLIDEIN_ToDie"] - time.time() < 8 * 3600 and slot["GLIDEIN_ToDie"] - slot["GLIDEIN_ToRetire"] == 7200
+    )
+    assert node.run("ps", "-C", "condor_startd", "-o", "user=").split() == ["hpcuser"]
+
+    token = token_of(empty, allocation)
+    header, claims = (json.loads(base64.urlsafe_b64decode(part + "==")) for part in token.split(".")[:2])
+    assert (header["kid"], claims["scope"]) == ("allocations", "condor:/ADVERTISE_STARTD")
+    assert claims["exp"] - claims["iat"] == pytest.approx(3 * 86400 + 8 * 3600, abs=1)
+    assert advertise(empty, token) and not advertise(empty, token, "UPDATE_SCHEDD_AD", "Scheduler")
+    shown = empty.login.shell("scontrol show job; scontrol write batch_script $1 -", slot["CondorHooksBatchId"])
+    for host in (node, empty.login, empty.bridge):
+        shown += host.shell("cat /proc/[0-9]*/{cmdline,environ} /var/log/condor/Condor*Log 2>/dev/null || true")
+    assert "agent.pyz" in shown and token.split(".")[2] not in shown
+    assert empty.login.path(f"{ROOT}/{allocation}/token").stat().st_mode & 0o077 == 0
+    job.finish()
+
+
+def test_revoke_blocks_the_token_and_removes_the_startd_even_without_the_link(empty, faults):
+    job = gated(empty)
+    job.running()
+    (slot,) = wait_for("the slot", empty.slots)
+    allocation = slot["CondorHooksAllocation"]
+    token = token_of(empty, allocation)
+    with faults.frozen_link():  # so the startd lives on, as a thief's would
+        assert empty.bridge.run("condor-hooks", "revoke", "DEMO", allocation).endswith("Startds removed: 1\n")
+        job.job.wait(EVICTED)
+        until = time.time() + 11  # two of its updates
+        wait_for("its updates", lambda: empty.slots() or time.time() > until)
+        assert not empty.slots() and empty.rig["cn3"].pids("condor_startd")
+    assert not advertise(empty, token)
+    wait_for("the cancellation", lambda: slot["CondorHooksBatchId"] not in empty.allocations())
+    job.running(2)
+    job.finish(starts=2)
+
+
+def test_revoke_says_so_when_it_may_not_block_the_token(empty):
+    gated(empty).running()
+    (slot,) = wait_for("the slot", empty.slots)
+    stranger = ["env", "_condor_SEC_TOKEN_SYSTEM_DIRECTORY=/nonexistent"]
+    done = empty.bridge.attempt(*stranger, "condor-hooks", "revoke", "DEMO", slot["CondorHooksAllocation"])
+    assert done.returncode == 1 and "NOT blocked" in done.stderr and slot["AuthenticatedIdentity"] in done.stderr
+    wait_for("the cancellation", lambda: slot["CondorHooksBatchId"] not in empty.allocations())
+
+
+@pytest.mark.parametrize("ending", ["scancel", "expire_allocation", "kill_agent"])
+def test_the_end_of_an_allocation_completes_no_job(empty, faults, ending):
+    empty.configure(TYPE_NET_CPUS=16)
+    # Half of them die of the signal, and half exit with 0.
+    script = "[ $1 -lt 8 ] || trap 'exit 0' TERM; touch /gpfs/projects/demo/$2.$1; sleep 600 & wait"
+    job = empty.submit(script, "arguments = $(Process) $(Cluster)", jobs=16, site=NET)
+    wait_for("the jobs", lambda: len([*empty.login.path("/gpfs/projects/demo").glob(f"{job.id}.*")]) == 16)
+    empty.bridge.run("condor-hooks", "pause", "DEMO")
+    getattr(faults, "cancel_allocation" if ending == "scancel" else ending)("cn3")
+    try:
+        job.wait(EVICTED, times=16)
+    finally:
+        if ending == "kill_agent":  # the next agent there would have
+            empty.rig["cn3"].shell("rm -rf /scratch/*")
+    assert job.count(TERMINATED) == 0
+
+
+def test_a_drain_lets_jobs_finish_and_starts_no_more(empty):
+    running = gated(empty)
+    running.running()
+    empty.bridge.run("condor-hooks", "drain", "DEMO")
+    wait_for(
+        "the slot to say so", lambda: [s["CondorHooksProblem"] for s in empty.slots()] == ["its allocation is draining"]
+    )
+    waiting = gated(empty)
+    running.finish()
+    wait_for("the allocation to end", lambda: not empty.allocations())
+    assert waiting.job.count(EXECUTE) == 0
+
+
+def test_without_the_link_jobs_still_start_and_an_empty_node_leaves_by_itself(empty, faults):
+    empty.configure(IDLE_TIMEOUT="6s", HEARTBEAT_INTERVAL="1s", LEASE="3s")
+    first = gated(empty)
+    first.running()
+    with faults.cut_link():
+        empty.submit("sleep 5", site=NET).wait()
+        first.finish()
+        wait_for("the allocation to end", lambda: not empty.allocations())
+
+
+def test_a_startd_that_cannot_start_stops_the_node_type_and_says_why(empty):
+    empty.configure(TYPE_NET_CONDOR_DIR="/opt/no-condor", MAX_FAILURES=1)
+    empty.submit("true", site=NET)
+    assert "condor_startd is not in /opt/no-condor/sbin" in empty.wait_for_note("condor-hooks resume", "NET")
+
+
+def test_an_allocation_does_not_wait_until_its_token_is_too_short(empty):
+    empty.configure(MAX_QUEUE_WAIT="3s")
+    with queue_stalled(empty, "connected"):
+        empty.submit("true", site=NET)
+        first = wait_for("an allocation", empty.allocations)
+        wait_for("one with a new token", lambda: empty.allocations() not in (first, []))
+
+
+def test_a_node_that_fails_job_after_job_stops_matching_and_says_why(empty):
+    empty.configure(MAX_NODE_FAILURES=2)
+    commands = f'+DESIRED_Sites = "{NET}, T3_DEMO_HPC"\nrequest_cpus = 8\nmax_retries = 99'
+    keeper = gated(empty)
+    keeper.running()
+    empty.submit("sleep 1; [ $(hostname -s) != cn3 ]", commands.replace("= 8", "= 7"), jobs=30)
+    slot = 'PartitionableSlot && CondorHooksNode == "cn3" && CondorHooksReady == false'
+    assert (
+        "failed 2 or more jobs in a row"
+        in wait_for("the node to rest", lambda: empty.slots(slot))[0]["CondorHooksProblem"]
+    )
+
+
+def test_the_startd_runs_in_an_image_on_a_node_without_htcondor(empty):
+    node = empty.rig["cn3"]
+    node.shell("mkdir -p /image /hidden; mount --bind -o ro / /image; mount --bind /hidden /usr/libexec/condor")
+    try:
+        runtime = f"{apps.install('apptainer')}/apptainer"
+        empty.configure(TYPE_NET_STARTD_IMAGE="/image", CONTAINER_RUNTIME=runtime, BINDS="/gpfs")
+        job = gated(empty)
+        job.running()
+        (startd,) = node.pids("^[^ ]*condor_startd")
+        assert node.run("readlink", f"/proc/{startd}/ns/mnt") != node.run("readlink", "/proc/1/ns/mnt")
+        empty.login.run("scancel", "--user=hpcuser")
+        job.running(2)
+        job.finish(starts=2)
+    finally:
+        node.shell("umount --lazy /image /usr/libexec/condor")
+
+
+def test_the_provisioner_runs_unprivileged_on_a_login_host_with_no_ssh(empty):
+    host = empty.rig["cn3"]
+    boot.install_product(host)
+    host.write("/opt/bridge.conf", (boot.DROP_INS / "50-condor-hooks-bridge.conf").read_text())
+    key = empty.bridge.path("/etc/condor/hpc/allocations").read_text().strip()
+    script = (Path(__file__).parent / "unprivileged-provisioner.sh").read_text()
+    host.shell(script, key, "/opt/bridge.conf", user="hpcuser")
+    status = ["env", "CONDOR_CONFIG=/tmp/provisioner/condor_config", "condor-hooks", "status"]
+    try:
+        job = Gated(empty, first=None, site="HERE")
+        job.running()
+        assert not host.pids("^ssh ") and "running  1/1" in wait_for(
+            "its status", lambda: "1/1" in (shown := host.run(*status, user="hpcuser")) and shown
+        )
+        job.finish()
+        wait_for("zero again", lambda: not empty.allocations())
+    finally:
+        host.shell("kill $(cat /tmp/provisioner/pid)")
+        wait_for("it to end", lambda: not host.pids("condor_master"))

@@ -1,0 +1,244 @@
+"""Allocations come and go by themselves, and the operator can see why and step in."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+from gated import Gated
+from levers import cycles, from_zero_to_zero, queue_stalled, wrapper
+
+from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import EXECUTE, SPLIT
+
+QUICK = {"BATCH_POLL_INTERVAL": "0.5s", "QUEUE_POLL_INTERVAL": "0.1s"}
+
+
+def reasons(pool, since):
+    return [(one["action"], one["reason"]) for one in pool.decisions(since)]
+
+
+@pytest.mark.both_series
+def test_from_zero_to_zero(empty, faults):
+    assert from_zero_to_zero(empty, faults, allocations=2, jobs=3) <= {"cn1", "cn2"}
+
+
+@pytest.mark.both_series
+def test_only_jobs_that_would_really_match_are_demand(empty):
+    empty.configure(**QUICK, DEMAND_CONSTRAINT="Opportunist =!= true")
+    unfit = [
+        'requirements = Arch == "ppc64le"',
+        "requirements = TARGET.HasMatlab",
+        '+DESIRED_Sites = "T1_ELSEWHERE"',
+        "request_cpus = 9",
+        "request_memory = 12001",
+        "request_gpus = 1",
+        "+MaxWallTimeMins = 480",
+        "checkpoint_exit_code = 85",
+        "hold = true",
+        "+Opportunist = true",
+    ]
+    for commands in unfit:
+        empty.submit("true", commands)
+    cycles(empty, 3)
+    assert (empty.wait_for_note("match"), empty.allocations()) == ("0 idle jobs match", [])
+    with queue_stalled(empty):
+        empty.submit("true", "transfer_input_files = $(Process)", jobs=3, files=dict.fromkeys("012", ""))
+        empty.wait_for_note("3 idle jobs match")
+        assert len(empty.allocations()) == 1
+
+
+def test_what_only_a_real_slot_can_tell_costs_one_allocation(empty):
+    empty.configure(**QUICK, IDLE_TIMEOUT="8s", SLOT_ATTRS="NeverSeenBefore = true")
+    began = time.time()
+    empty.submit("true", "requirements = OpSysMajorVer == 6\nrequest_cpus = 8", jobs=20)
+    wait_for("an allocation to come and go", lambda: len(empty.decisions(began)) > 1 and not empty.allocations())
+    cycles(empty, 3)
+    assert [action for action, _ in reasons(empty, began)].count("submit") == 1
+    assert empty.wait_for_note("match") == "0 idle jobs match"
+    empty.submit("true", "requirements = OpSysMajorVer == 13").wait()
+
+
+def test_a_pending_allocation_is_cancelled_when_its_jobs_go_but_not_when_the_collector_does(empty):
+    empty.configure(**QUICK, IDLE_TIMEOUT="2s")
+    with queue_stalled(empty):
+        job = empty.submit("true")
+        pending = wait_for("an allocation", empty.allocations)
+        (schedd,) = empty.ap.pids("^condor_schedd")
+        empty.ap.run("condor_off", "-fast", "-collector")
+        try:
+            empty.wait_for_note("the collector cannot be read")
+            cycles(empty, 6)
+            # The schedd cannot advertise itself, so the new collector knows nothing.
+            empty.ap.kill("STOP", [schedd])
+            empty.ap.run("condor_on", "-collector")
+            empty.wait_for_note("the schedd ap.testbed.test cannot be read")
+            cycles(empty, 6)
+        finally:
+            empty.ap.kill("CONT", [schedd])
+            empty.ap.attempt("condor_on", "-collector")
+        assert empty.allocations() == pending
+        job.command("condor_rm")
+        wait_for("the cancellation", lambda: not empty.allocations())
+
+
+def test_a_pending_allocation_that_starts_just_before_its_cancellation_takes_no_job(empty):
+    empty.configure(**QUICK, IDLE_TIMEOUT="2s")
+    marks = empty.login.path("/gpfs/projects/demo")
+    late = "cd /gpfs/projects/demo; touch cancelling; while [ -e cancelling ]; do sleep 0.1; done; exec $real $@"
+    with wrapper(empty, "scancel", late):
+        with queue_stalled(empty):
+            first = empty.submit("true")
+            (doomed,) = wait_for("an allocation", empty.allocations)
+            first.command("condor_rm")
+            wait_for("scancel", (marks / "cancelling").exists)
+            job = Gated(empty, first=None)
+        try:
+            wait_for("it to start and end", lambda: doomed not in empty.allocations())
+            assert job.job.count(EXECUTE) == 0
+        finally:
+            (marks / "cancelling").unlink()
+    empty.configure()
+    job.finish()
+
+
+def test_the_jobs_of_all_schedds_count_or_of_those_that_are_named(empty):
+    second = "/etc/condor/config.d/60-second-schedd.conf"
+    empty.ap.run("install", "-d", "-o", "condor", "/var/spool/second")
+    empty.ap.write(second, (Path(__file__).parent / "second-schedd.conf").read_text())
+    empty.ap.run("condor_reconfig")
+    try:
+        wait_for("the schedd", lambda: "second@" in empty.ap.run("condor_status", "-schedd"))
+        empty.configure(**QUICK)
+        with queue_stalled(empty):
+            empty.submit("true", "request_cpus = 8")
+            description = f'executable = /bin/true\nrequest_cpus = 4\n+DESIRED_Sites = "{SPLIT}"\nqueue 2'
+            empty.ap.run("condor_submit", "-name", "second@ap.testbed.test", "-", user="alice", stdin=description)
+            empty.wait_for_note("3 idle jobs match, and the nodes")
+            assert len(empty.allocations()) == 2
+            empty.configure(**QUICK, SCHEDDS="second@ap.testbed.test, typo")
+            assert "the schedd typo cannot be read" in empty.wait_for_note("2 idle jobs match")
+    finally:
+        empty.ap.attempt("condor_rm", "-all", "-name", "second@ap.testbed.test")
+        empty.ap.path(second).unlink()
+        empty.ap.run("condor_reconfig")
+        wait_for("the schedd to end", lambda: len(empty.ap.pids("^condor_schedd")) == 1)
+
+
+@pytest.mark.both_series
+def test_node_types_with_gpus_and_with_overcommitted_cores(empty):
+    empty.configure(
+        NODE_TYPES="cpu, gpu",
+        TYPE_CPU_CPUS=10,
+        TYPE_CPU_SUBMIT_OPTIONS="--exclude=cn2",
+        TYPE_GPU_NODE_GPUS=2,
+        TYPE_GPU_START="TARGET.RequestGPUs > 0",
+    )
+    gpus = [Gated(empty, "request_gpus = 1", then="echo $CUDA_VISIBLE_DEVICES >gpu", first=None) for _ in range(2)]
+    assert [job.running() for job in gpus] == ["cn2"] * 2 and len(empty.allocations()) == 1
+    wide = Gated(empty, "request_cpus = 10", first=None)
+    assert wide.running() == "cn1"
+    assert {slot["CondorHooksNodeType"]: slot["TotalSlotCpus"] for slot in empty.slots()} == {"CPU": 10, "GPU": 8}
+    for job in (*gpus, wide):
+        job.finish()
+    assert sorted(job.job.read("gpu") for job in gpus) == ["0\n", "1\n"]
+
+
+def test_a_new_site_name_applies_to_new_allocations_only(empty):
+    old = Gated(empty, first=None)
+    old.running()
+    empty.configure(SITE_NAME="T2_HOME")
+    new = Gated(empty, first=None, site="T2_HOME")
+    assert new.running() != old.running()
+    assert sorted(slot["GLIDEIN_CMSSite"] for slot in empty.slots()) == ["T2_HOME", SPLIT]
+    empty.submit("true").wait()
+    old.finish(), new.finish()
+
+
+@pytest.mark.both_series
+def test_an_allocation_retires_and_its_replacement_starts_while_it_drains(empty):
+    empty.configure(LIFETIME="10m", DRAIN_PERIOD=540 - 25)
+    began = time.time()
+    first = Gated(empty, first=None)
+    first.running()
+    (slot,) = wait_for("the slot", empty.slots)
+    assert slot["GLIDEIN_ToDie"] - slot["GLIDEIN_ToRetire"] == 515
+    assert began + 530 < slot["GLIDEIN_ToDie"] <= time.time() + 540
+    wait_for("the drain", lambda: ("drain", "its DRAIN_PERIOD has begun") in reasons(empty, began))
+    second = Gated(empty, first=None)
+    assert second.running() != first.running()
+    first.finish()
+    wait_for("the old allocation to end", lambda: slot["CondorHooksBatchId"] not in empty.allocations(), timeout=20)
+    second.finish()
+
+
+@pytest.mark.both_series
+def test_a_job_starts_only_where_its_declared_run_time_is_left(empty):
+    empty.configure(LIFETIME="1h", DRAIN_PERIOD="1m")
+    short = Gated(empty, "+MaxWallTimeMins = 30", first=None)
+    short.running()
+    empty.configure()
+    long = Gated(empty, "+MaxWallTimeMins = 420", first=None)
+    assert long.running() != short.running()
+    short.finish(), long.finish()
+
+
+def test_vacuum_sends_a_scout_that_expires_and_ramps_up_when_it_finds_work(empty):
+    began = time.time()
+    empty.configure(**QUICK, POLICY="vacuum", SCOUTS=1, IDLE_TIMEOUT="8s", SCOUT_INTERVAL="6s", SCHEDDS="unreadable")
+    empty.wait_for_note("the last allocation found no work")
+    jobs = [Gated(empty, "request_cpus = 8", first=None) for _ in range(2)]
+    assert {job.running() for job in jobs} == {"cn1", "cn2"}
+    submissions = [one for one in empty.decisions(began) if one["action"] == "submit"]
+    assert [one["reason"] for one in submissions] == ["it is a scout"] * 2 + ["the slots' use is 100%"]
+    assert submissions[1]["time"] - submissions[0]["time"] > 8 + 6
+    empty.wait_for_note("the site's MAX_ALLOCATIONS is 2")
+
+
+def test_a_budget_shortens_an_allocation_and_then_allows_no_more(empty):
+    budget = int(empty.status()["core_hours"]) + 8 * 5 + 1
+    empty.configure(**QUICK, BUDGET=budget)
+    empty.submit("sleep 600", "request_cpus = 8", jobs=2).wait(EXECUTE)
+    empty.wait_for_note(f"the BUDGET of {budget} core-hours a month is committed")
+    assert [limit[:2] for limit in empty.login.run("squeue", "-h", "-t", "PD,R", "-o", "%l").split()] == ["5:"]
+
+
+def test_allocations_that_fail_at_start_up_stop_the_site_until_it_is_resumed(empty):
+    empty.configure(**QUICK, PYTHON="/gpfs/python3", MAX_FAILURES=3)
+    job = empty.submit("true", "request_cpus = 8", jobs=2)
+    note = empty.wait_for_note("`condor-hooks resume DEMO`")
+    assert "/gpfs/python3: No such file or directory" in note and note in empty.bridge.run("condor-hooks", "status")
+    stopped = time.time()
+    empty.login.run("ln", "-s", "/usr/bin/python3", "/gpfs/python3")
+    cycles(empty, 10)
+    assert not empty.decisions(stopped)
+    empty.bridge.run("condor-hooks", "resume", "demo")
+    job.wait(times=2)
+
+
+def test_an_operator_pauses_previews_resumes_and_drains(empty, faults):
+    hooks = empty.bridge.run
+    assert hooks("condor-hooks", "pause", "DEMO") == "DEMO is paused\n"
+    faults.kill_daemon()
+    jobs = [Gated(empty, "request_cpus = 8", first=None) for _ in range(3)]
+    empty.wait_for_note("no room for 3: the site is paused")
+    assert hooks("condor-hooks", "preview").startswith("DEMO: would change nothing")
+
+    # A preview reads knobs that the daemon has not seen.
+    empty.configure(MAX_ALLOCATIONS=0)
+    hooks("condor-hooks", "resume", "DEMO")
+    empty.bridge.write("/etc/condor/config.d/99-experiment.conf", "CONDOR_HOOKS_SITE_DEMO_MAX_ALLOCATIONS = 9\n")
+    (preview,) = json.loads(hooks("condor-hooks", "preview", "--json"))
+    assert [one["action"] for one in preview["decisions"]] == ["submit"] * 3
+    cycles(empty, 1)
+    assert not empty.allocations()
+
+    empty.configure(MAX_ALLOCATIONS=1)
+    jobs[0].running()
+    assert "3 idle jobs match, and no node has room for Cpus 8" in hooks("condor-hooks", "decisions")
+    hooks("condor-hooks", "drain", "DEMO")
+    wait_for("the slot to refuse jobs", lambda: [slot["CondorHooksReady"] for slot in empty.slots()] == [False])
+    jobs[0].finish()
+    wait_for("the allocation to end", lambda: not empty.allocations())
+    assert not jobs[1].starts
+    assert "'NOPE' is not in CONDOR_HOOKS_SITES" in empty.bridge.attempt("condor-hooks", "pause", "NOPE").stderr
