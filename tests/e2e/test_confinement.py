@@ -55,7 +55,7 @@ def test_what_cannot_be_carried_over_does_not_match_and_the_analysis_shows_the_c
         commands: idle.submit("true", f"{commands}\n+Requirements = true", files={"mark": MARK})
         for commands in UNSUPPORTED
     }
-    idle.submit("true", user="bob").wait()  # HTCondor 25 gives up on a user after twenty kinds of job
+    idle.submit("true", "priority = -1").wait()
     slot = idle.slots()[0]["Name"]
     for commands, job in jobs.items():
         assert job.count(EXECUTE) == 0, commands
