@@ -13,6 +13,7 @@ from condor_hooks.bridge.settings import NO_HOST, PREFIX, Bridge, Site, site_pre
 from condor_hooks.condor import knobs
 from condor_hooks.provision.settings import Limits, NodeType
 from condor_hooks.rendezvous.messages import usable
+from condor_hooks.transfer import settings as transfer
 
 _MAX_STARTER_UPDATES = 15000
 # condor_master's own knobs for the two daemons, and the collector's, whose host this may be too.
@@ -31,7 +32,8 @@ def load(config: Mapping[str, str]) -> Bridge:
     sites = {name: _site(name, config, known, problems) for name in ids}
     unlisted = dict(_unlisted(config, known, ids))
     problems += [f"{name} = {config[name]!r}: expected {expected}" for name, expected in unlisted.items()]
-    problems += knobs.unknown({name: config[name] for name in config if name not in unlisted}, PREFIX, known)
+    ours = [name for name in config if name not in unlisted and not name.startswith(transfer.PREFIX)]
+    problems += knobs.unknown({name: config[name] for name in ours}, PREFIX, known)
     good = {name: site for name, site in sites.items() if site is not None}
     problems = problems or [problem for site in good.values() for problem in _contradictions(site, config)]
     if problems:

@@ -9,14 +9,14 @@ import sys
 from collections.abc import Sequence
 
 from condor_hooks import Error, __version__
-from condor_hooks.cli import bench, bridge, provision, testbed
+from condor_hooks.cli import bench, bridge, provision, testbed, transfer
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="condor-hooks", description="Supercomputer nodes as HTCondor slots.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for group in (bridge, provision, testbed, bench):
+    for group in (bridge, provision, transfer, testbed, bench):
         group.register(commands)
     arguments = parser.parse_args(argv)
     try:

@@ -34,9 +34,11 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     provision = benchmarks.add_parser("provision", help="the policies over 48 simulated hours; needs no testbed")
     provision.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     provision.set_defaults(run=_provision)
-    for parser in (split, chaos):
+    transfer = benchmarks.add_parser("transfer", help="the scp plugin, beside scp and rsync")
+    transfer.set_defaults(run=_transfer)
+    for parser in (split, chaos, transfer):
         add_series(parser)
-    for parser in (split, chaos, provision):
+    for parser in (split, chaos, transfer, provision):
         parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
@@ -61,6 +63,12 @@ def _chaos(arguments: argparse.Namespace) -> None:
     from condor_hooks.testbed.bench.chaos import Chaos
 
     _on_testbed(arguments, lambda pool: Chaos(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds))
+
+
+def _transfer(arguments: argparse.Namespace) -> None:
+    from condor_hooks.testbed.bench import transfer
+
+    _on_testbed(arguments, transfer.run)
 
 
 def _provision(arguments: argparse.Namespace) -> None:

@@ -15,8 +15,11 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 def _check(_arguments: argparse.Namespace) -> None:
     from condor_hooks.bridge import accounts, loading
     from condor_hooks.condor import config
+    from condor_hooks.transfer import settings as transfer
 
-    bridge = loading.load(config.read())
+    knobs = config.read()
+    transfer.load(knobs)
+    bridge = loading.load(knobs)
     accounts.check(bridge)
     print("The knobs are good. Sites:", ", ".join(bridge.sites) or "none")
 

@@ -60,6 +60,10 @@ class Link:
     def timeout(self) -> float:
         return self._login.access.timeout
 
+    @property
+    def is_up(self) -> bool:
+        return self._connected() or self._login.is_shared
+
     def run(self, argv: Sequence[str], timeout: float = 120) -> subprocess.CompletedProcess[str]:
         with self._commands:
             try:
@@ -72,7 +76,13 @@ class Link:
         return done
 
     def open_sftp(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        argv = [*self._session("-s"), "sftp"]
+        return self._open([*self._session("-s"), "sftp"])
+
+    def open_command(self, argv: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        """Start a command, with its input and output on the socket."""
+        return self._open([*self._session(), shlex.join(argv)])
+
+    def _open(self, argv: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.socket]:
         ours, theirs = socket.socketpair()
         with theirs:
             for end in (ours, theirs):

@@ -64,13 +64,19 @@ class Login:
         need = f"the site needs a login: run `condor-hooks login {self.access.site}`"
         if self.access.attended:
             return need
+        refusal = self.refusal
+        return refusal and f"{need}, or `condor-hooks resume {self.access.site}` to try again; {refusal}"
+
+    @property
+    def refusal(self) -> str:
+        """How a login was refused, unless something has changed since."""
         try:
             refusal = codec.unseal(Refusal, self._refusal.read_bytes())
         except (OSError, Refused):
             return ""
         if refusal.credentials != self._credentials() or 0 < self.access.retry <= time.time() - refusal.time:
             return ""
-        return f"{need}, or `condor-hooks resume {self.access.site}` to try again; {refusal.reason}"
+        return refusal.reason
 
     def forgive(self) -> None:
         self._refusal.unlink(missing_ok=True)

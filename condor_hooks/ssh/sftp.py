@@ -10,7 +10,7 @@ import re
 import socket
 import stat
 import subprocess
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import paramiko
@@ -23,7 +23,6 @@ from condor_hooks.ssh.link import Link
 _VERSION_REPLY = re.compile(rb"\x00\x00..\x02\x00\x00\x00\x03", re.DOTALL)
 _OPENSSH_BLOCK = 255 << 10
 _STANDARD_BLOCK = 32 << 10
-_WINDOW = 8 << 20  # bytes in flight
 _BATCH = 200  # files open at once
 _WRITE = wire.SFTP_FLAG_WRITE | wire.SFTP_FLAG_CREATE
 
@@ -84,11 +83,13 @@ class _Reply:
         self.kind, self.message = kind, message
 
 
-class SftpDirectory:
+class Sftp:
     """A remote folder, for one thread at a time.
 
     A failure of the link raises LinkDown, and the next call reconnects. A failure of one file is an OSError.
     """
+
+    window = 8 << 20  # bytes in flight
 
     def __init__(self, link: Link, root: str) -> None:
         self._link, self._root = link, root
@@ -110,48 +111,11 @@ class SftpDirectory:
                     asked.extend(self._ask(wire.CMD_READDIR, handle) for _ in range(4))
                 for _ in range(message.get_int()):
                     name, _ = message.get_binary().decode("utf-8", "surrogateescape"), message.get_binary()
-                    status = _status(message)
+                    status = status_of(message)
                     entries[name] = status.st_size if stat.S_ISREG(status.st_mode or 0) else -1
         finally:
             self._let_go(handle)
         return {name: size for name, size in entries.items() if name not in (".", "..")}
-
-    def read(self, sizes: Mapping[str, int]) -> dict[str, bytes]:
-        contents = {}
-        for batch in _batches([*sizes]):
-            asked = {}
-            for name, handle in self._open_all(batch, wire.SFTP_FLAG_READ, {}).items():
-                offsets = range(0, sizes[name], _STANDARD_BLOCK)
-                asked[name] = [self._ask(wire.CMD_READ, handle, wire.int64(at), _STANDARD_BLOCK) for at in offsets]
-                self._let_go(handle)
-                if len(offsets) > 4:  # keep the requests in flight few enough for the socket's buffer
-                    self._wait(asked[name][-1])
-            for name, replies in asked.items():
-                with contextlib.suppress(OSError):
-                    contents[name] = b"".join(map(self._data, replies))
-        return contents
-
-    def write(self, files: Mapping[str, bytes]) -> dict[str, OSError]:
-        failures: dict[str, OSError] = {}
-        for batch in _batches([*files]):
-            opened: dict[str, OSError] = {}
-            handles = self._open_all([name + PARTIAL for name in batch], _WRITE | wire.SFTP_FLAG_TRUNC, opened)
-            failures.update((name[: -len(PARTIAL)], error) for name, error in opened.items())
-            asked = {}
-            for name in (name for name in batch if name not in failures):
-                handle = handles[name + PARTIAL]
-                asked[name] = [reply for reply, _ in self._send_blocks(handle, 0, files[name])]
-                asked[name].append(self._ask(wire.CMD_CLOSE, handle))
-                # Renaming before the writes are confirmed saves a round trip. The reader has the checksum.
-                asked[name].append(self._ask(wire.CMD_RENAME, self._path(name + PARTIAL), self._path(name)))
-            for name, replies in asked.items():
-                try:
-                    for reply in replies:
-                        self._answer(reply)
-                except OSError as error:
-                    failures[name] = error
-        self.remove([name + ending for name in failures for ending in ("", PARTIAL)])
-        return failures
 
     def remove(self, names: Sequence[str]) -> None:
         for batch in _batches(names):
@@ -172,21 +136,26 @@ class SftpDirectory:
             for chunk in chunks:
                 flying.extend(self._send_blocks(handle, offset, chunk))
                 offset += len(chunk)
-                confirm(_WINDOW // self._block)
+                confirm(self.window // self._block)
         finally:
             self._let_go(handle)
         confirm(0)
 
     def download(self, name: str, offset: int, size: int, deliver: Callable[[bytes], None]) -> None:
         # Opening a pipe would hang the server.
-        if not stat.S_ISREG(_status(self._answer(self._ask(wire.CMD_LSTAT, self._path(name)))).st_mode or 0):
+        if not stat.S_ISREG(status_of(self._answer(self._ask(wire.CMD_LSTAT, self._path(name)))).st_mode or 0):
             raise OSError(errno.EINVAL, "not a plain file")
+        with contextlib.closing(self.stream(name, offset, size)) as blocks:
+            for data in blocks:
+                deliver(data)
+
+    def stream(self, name: str, offset: int, size: int) -> Generator[bytes, None, None]:
         handle = self._handle(self._open(name, wire.SFTP_FLAG_READ))
         end, asked_to = offset + size, offset
         flying: collections.deque[tuple[_Reply, int]] = collections.deque()
         try:
             while offset < end:
-                while asked_to < end and asked_to - offset < _WINDOW:
+                while asked_to < end and asked_to - offset < self.window:
                     length = min(self._block, end - asked_to)
                     flying.append((self._ask(wire.CMD_READ, handle, wire.int64(asked_to), length), length))
                     asked_to += length
@@ -194,7 +163,7 @@ class SftpDirectory:
                 data = self._data(reply)[:length]
                 if not data:
                     raise OSError(errno.ENODATA, "the file ends early")
-                deliver(data)
+                yield data
                 offset += len(data)
                 if len(data) < length:  # an older server sends at most 64 KiB at once
                     self._block, asked_to = max(len(data), _STANDARD_BLOCK), offset
@@ -283,7 +252,48 @@ class SftpDirectory:
             raise LinkDown(f"SFTP failed: {str(error.__context__ or error) or 'the link was lost'}") from None
 
 
-def _status(message: paramiko.Message) -> Any:
+class SftpDirectory(Sftp):
+    """The same, with the calls for many small files that the rendezvous needs."""
+
+    def read(self, sizes: Mapping[str, int]) -> dict[str, bytes]:
+        contents = {}
+        for batch in _batches([*sizes]):
+            asked = {}
+            for name, handle in self._open_all(batch, wire.SFTP_FLAG_READ, {}).items():
+                offsets = range(0, sizes[name], _STANDARD_BLOCK)
+                asked[name] = [self._ask(wire.CMD_READ, handle, wire.int64(at), _STANDARD_BLOCK) for at in offsets]
+                self._let_go(handle)
+                if len(offsets) > 4:  # keep the requests in flight few enough for the socket's buffer
+                    self._wait(asked[name][-1])
+            for name, replies in asked.items():
+                with contextlib.suppress(OSError):
+                    contents[name] = b"".join(map(self._data, replies))
+        return contents
+
+    def write(self, files: Mapping[str, bytes]) -> dict[str, OSError]:
+        failures: dict[str, OSError] = {}
+        for batch in _batches([*files]):
+            opened: dict[str, OSError] = {}
+            handles = self._open_all([name + PARTIAL for name in batch], _WRITE | wire.SFTP_FLAG_TRUNC, opened)
+            failures.update((name[: -len(PARTIAL)], error) for name, error in opened.items())
+            asked = {}
+            for name in (name for name in batch if name not in failures):
+                handle = handles[name + PARTIAL]
+                asked[name] = [reply for reply, _ in self._send_blocks(handle, 0, files[name])]
+                asked[name].append(self._ask(wire.CMD_CLOSE, handle))
+                # Renaming before the writes are confirmed saves a round trip. The reader has the checksum.
+                asked[name].append(self._ask(wire.CMD_RENAME, self._path(name + PARTIAL), self._path(name)))
+            for name, replies in asked.items():
+                try:
+                    for reply in replies:
+                        self._answer(reply)
+                except OSError as error:
+                    failures[name] = error
+        self.remove([name + ending for name in failures for ending in ("", PARTIAL)])
+        return failures
+
+
+def status_of(message: paramiko.Message) -> Any:
     return paramiko.SFTPAttributes._from_msg(message)  # type: ignore[attr-defined]
 
 

@@ -22,6 +22,7 @@ CONNECTED_NODE = "cn3"
 ADDRESSES = {
     "ap": {"site": "10.77.1.10"},
     "bridge": {"site": "10.77.1.20"},
+    "storage": {"site": "10.77.1.50"},
     "login": {"site": "10.77.1.30", "hpc": "10.77.2.30"},
     "cn1": {"hpc": "10.77.2.41"},
     "cn2": {"hpc": "10.77.2.42"},
@@ -42,22 +43,27 @@ def boot(hosts: Mapping[str, Host], series: int, progress: Callable[[str], None]
 
     progress(f"Starting HTCondor {version}, Slurm and sshd")
     munge_key, signing_key = secrets.token_hex(32), secrets.token_hex(32)
-    _drop_in(ap, "collector")
+    for role in ("collector", "scp"):
+        _drop_in(ap, role)
+    install_product(ap)
     with ThreadPoolExecutor() as threads:
         started = [
             threads.submit(_step, ap, "ap", signing_key),
+            threads.submit(_step, hosts["storage"], "storage"),
             threads.submit(_step, login, "login", munge_key),
             *(threads.submit(_step, hosts[name], "node", munge_key) for name in NODES),
             threads.submit(_step, hosts[CONNECTED_NODE], "connected", munge_key),
         ]
         install_product(bridge)
         _drop_in(bridge, "bridge")
-        token, host_key, *_ = (step.result() for step in started)
+        token, storage_key, host_key, *_ = (step.result() for step in started)
 
     progress("Starting the bridge from its drop-ins")
     client_key = _step(bridge, "bridge", token, host_key, signing_key)
     login.shell('echo "$1" >>.ssh/authorized_keys', client_key, user="hpcuser")
     bridge.run("condor_master")
+    ap.write("/etc/ssh/ssh_known_hosts", f"storage,storage.testbed.test {storage_key}\n")
+    hosts["storage"].write("/etc/ssh/authorized_keys", ap.path("/home/alice/.ssh/id_ed25519.pub").read_text())
 
     progress("Waiting for the bridge to see the pool and Slurm")
     try:
@@ -84,13 +90,14 @@ def _drop_in(host: Host, role: str) -> None:
     host.write(f"/etc/condor/config.d/{name}", (DROP_INS / name).read_text())
 
 
-def install_product(bridge: Host) -> None:
+def install_product(host: Host) -> None:
     """Do what `pip install` would, without a network."""
-    packages = bridge.run("python3", "-c", "import site; print(site.getsitepackages()[0])").strip()
+    packages = host.run("python3", "-c", "import site; print(site.getsitepackages()[0])").strip()
     target = f"{packages}/condor_hooks"
-    shutil.copytree(PACKAGE, bridge.path(target), ignore=shutil.ignore_patterns("__pycache__"))
-    bridge.shell('chmod -R a+rX,go-w "$1"; python3 -m compileall -q "$1"', target)
-    bridge.write("/usr/local/bin/condor-hooks", '#!/bin/sh\nexec python3 -m condor_hooks "$@"\n', 0o755)
+    shutil.copytree(PACKAGE, host.path(target), ignore=shutil.ignore_patterns("__pycache__"))
+    host.shell('chmod -R a+rX,go-w "$1"; python3 -m compileall -q "$1"', target)
+    host.write("/usr/local/bin/condor-hooks", '#!/bin/sh\nexec python3 -m condor_hooks "$@"\n', 0o755)
+    host.shell('install -D -t /usr/local/libexec/condor-hooks "$1"/share/file_transfer_plugins/*', target)
 
 
 def _pool_is_ready(ap: Host, bridge: Host) -> bool:

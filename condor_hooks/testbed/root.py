@@ -15,8 +15,8 @@ from condor_hooks import Error
 SUITES = {23: "trixie", 25: "forky"}
 PACKAGES = (
     "busybox-static,condor,iproute2,libfaketime,libpam-oath,mariadb-server-core,munge,nftables,openssh-client,"
-    "openssh-server,openssl,procps,python3,python3-paramiko,python3-pyotp,slurm-client,slurmctld,slurmd,slurmdbd,"
-    "sshfs,strace,tini"
+    "openssh-server,openssl,procps,python3,python3-paramiko,python3-pyotp,rsync,slurm-client,slurmctld,slurmd,"
+    "slurmdbd,sshfs,strace,tini"
 )
 
 

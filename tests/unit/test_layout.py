@@ -15,7 +15,8 @@ MAY_IMPORT = {
     "condor": {"rendezvous"},
     "ssh": {"rendezvous"},
     "provision": {"batch", "condor", "rendezvous", "ssh"},
-    "bridge": {"batch", "condor", "node", "provision", "rendezvous", "ssh"},
+    "transfer": {"condor", "rendezvous", "ssh"},
+    "bridge": {"batch", "condor", "node", "provision", "rendezvous", "ssh", "transfer"},
 }
 
 

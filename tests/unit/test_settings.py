@@ -8,6 +8,7 @@ from condor_hooks import Error
 from condor_hooks.bridge import settings
 from condor_hooks.condor import config, knobs
 from condor_hooks.provision.settings import Limits, NodeType
+from condor_hooks.transfer import settings as transfer
 
 DROP_IN = Path(condor_hooks.__file__).parent / "share/etc/condor/config.d/50-condor-hooks-bridge.conf"
 
@@ -114,6 +115,11 @@ def test_the_drop_in_documents_every_knob_as_it_is_declared():
     for declared, prefix in {settings.Bridge: settings.PREFIX, **of_a_site}.items():
         reference = knobs.reference(declared, prefix)
         assert reference in text, f"the drop-in should say:\n{reference}"
+
+
+def test_so_does_the_plugins():
+    reference = knobs.reference(transfer.Settings, transfer.PREFIX)
+    assert reference in DROP_IN.with_name("50-condor-hooks-scp.conf").read_text(), f"it should say:\n{reference}"
 
 
 def test_a_dump_of_the_configuration_is_read_with_its_blocks():

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from condor_hooks.testbed.host import Host, wait_for
+
+ROUND_TRIP_MS = 20
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,25 @@ class Figure:
         return (self.at_most is None or self.value <= self.at_most) and (
             self.at_least is None or self.value >= self.at_least
         )
+
+
+@contextlib.contextmanager
+def delayed(host: Host) -> Iterator[int]:
+    """Yields a port on which this host's sshd is a round trip further away."""
+    host.shell(f"setsid python3 /opt/testbed/delay.py 2222 {ROUND_TRIP_MS / 2} &>/dev/null &")
+    wait_for("the relay", lambda: host.run("ss", "-Hltn", "sport = 2222"))
+    try:
+        yield 2222
+    finally:
+        host.kill("TERM", host.pids("delay.py"))
+
+
+@contextlib.contextmanager
+def warm_memory(host: Host) -> Iterator[None]:
+    """Frees used memory at its end. In a virtual machine, a first touch of memory costs more than any copy."""
+    host.shell("head -c 1500M /dev/zero >/tmp/ballast")
+    yield
+    host.run("rm", "/tmp/ballast")
 
 
 def hardware() -> str:

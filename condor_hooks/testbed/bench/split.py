@@ -10,13 +10,12 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import datetime
 
-from condor_hooks.testbed.bench import Figure, scale
+from condor_hooks.testbed.bench import ROUND_TRIP_MS, Figure, delayed, scale, warm_memory
 from condor_hooks.testbed.faults import AGENT, repeatedly
 from condor_hooks.testbed.host import Host, wait_for
 from condor_hooks.testbed.pool import EXECUTE, ORDINARY, RENDEZVOUS, SPLIT, Cluster, Pool
 
 ON_CN1 = 'requirements = CondorHooksNode =?= "cn1" || CondorHooksNode is undefined\n'
-_ROUND_TRIP_MS = 20
 _IDLE_SECONDS = 30
 
 
@@ -25,7 +24,7 @@ def latency(pool: Pool) -> Iterator[Figure]:
     rate = _rate(pool, ORDINARY)
     yield Figure("ordinary slot: median time of a job that does nothing", alone, "s")
     yield Figure("ordinary slot: such jobs, 8 at a time", rate, "jobs/s")
-    for label, link in (("split slot", contextlib.nullcontext()), (f"{_ROUND_TRIP_MS} ms round trip", distant(pool))):
+    for label, link in (("split slot", contextlib.nullcontext()), (f"{ROUND_TRIP_MS} ms round trip", distant(pool))):
         with link:
             near = label == "split slot"
             added = statistics.median(_durations(pool, SPLIT)) - alone
@@ -47,7 +46,7 @@ def idle(pool: Pool) -> Iterator[Figure]:
 
 
 def transfer(pool: Pool) -> Iterator[Figure]:
-    # The job's ballast is freed as its result is reported: see _warm_memory.
+    # The job's ballast is freed as its result is reported: see warm_memory.
     iwd = pool.prepare({"job.sh": "#!/bin/sh\nmv big returned\nmkdir warm\nhead -c 1500M /dev/zero >warm/ballast\n"})
     pool.ap.shell(f"head -c 1G /dev/urandom >{iwd}/big", user="alice")
     pool.bridge.shell("head -c 1G /dev/urandom >/tmp/big", user="condor")
@@ -57,13 +56,13 @@ def transfer(pool: Pool) -> Iterator[Figure]:
     times: dict[str, list[float]] = {name: [] for way in ways for name in (way, f"scp {way}")}
     for _ in range(3):
         for way, ends in ways.items():
-            with _warm_memory(pool):
+            with warm_memory(pool.ap):
                 pool.bridge.shell("rm /tmp/big" if ends[0] == remote else ":")
             began = time.monotonic()
             pool.bridge.run(*scp, *ends, user="condor")
             times[f"scp {way}"].append(time.monotonic() - began)
         pool.login.run("rm", "/gpfs/projects/demo/big")
-        with _warm_memory(pool):
+        with warm_memory(pool.ap):
             big = pool.submit_from(iwd, "transfer_input_files = big\nrequest_disk = 2GB")
             wait_for(
                 "the input on the bridge", functools.partial(_times, big, "Finished transferring input"), 300, 0.05
@@ -79,14 +78,6 @@ def transfer(pool: Pool) -> Iterator[Figure]:
     yield from _beside_transfers(pool, iwd)
     pool.ap.run("rm", "-r", iwd)
     pool.bridge.run("rm", "/tmp/big")
-
-
-@contextlib.contextmanager
-def _warm_memory(pool: Pool) -> Iterator[None]:
-    """Frees used memory at its end. In a virtual machine, a first touch of memory costs more than any copy."""
-    pool.ap.shell("head -c 1500M /dev/zero >/tmp/ballast")
-    yield
-    pool.ap.run("rm", "/tmp/ballast")
 
 
 def _beside_transfers(pool: Pool, iwd: str) -> Iterator[Figure]:
@@ -150,14 +141,12 @@ PARTS: dict[str, Callable[[Pool], Iterator[Figure]]] = {
 
 @contextlib.contextmanager
 def distant(pool: Pool) -> Iterator[None]:
-    pool.login.shell(f"setsid python3 /opt/testbed/delay.py 2222 {_ROUND_TRIP_MS / 2} &>/dev/null &")
-    wait_for("the relay", lambda: pool.login.run("ss", "-Hltn", "sport = 2222"))
-    pool.configure(LOGIN_HOSTS="hpcuser@login:2222")
-    try:
-        yield
-    finally:
-        pool.configure()
-        pool.login.kill("TERM", pool.login.pids("delay.py"))
+    with delayed(pool.login) as port:
+        pool.configure(LOGIN_HOSTS=f"hpcuser@login:{port}")
+        try:
+            yield
+        finally:
+            pool.configure()
 
 
 def _durations(pool: Pool, site: str, jobs: int = 25) -> list[float]:

@@ -25,6 +25,14 @@ prepare_hpc() {
     setpriv --reuid=munge --regid=munge --clear-groups munged 3>&-
 }
 
+start_sshd() {
+    rm /etc/ssh/ssh_host_*
+    ssh-keygen -q -t ed25519 -N '' -f /etc/ssh/ssh_host_ed25519_key
+    cat /etc/ssh/ssh_host_ed25519_key.pub >&3
+    mkdir -p /run/sshd
+    /usr/sbin/sshd -o HostKey=/etc/ssh/ssh_host_ed25519_key -E /var/log/sshd.log 3>&-
+}
+
 nft 'table inet testbed { chain cut { type filter hook input priority 0; }; }'
 
 case $1 in
@@ -32,6 +40,8 @@ ap)
     prepare_condor
     cp ap.conf /etc/condor/config.d/20-ap.conf
     useradd --uid 1001 --create-home alice
+    install -d -o alice -g alice -m 700 ~alice/.ssh
+    setpriv --reuid=alice --regid=alice --clear-groups ssh-keygen -q -t ed25519 -N '' -f ~alice/.ssh/id_ed25519
     useradd --uid 1002 --create-home bob
     (umask 077 && openssl rand -hex 32 >/etc/condor/passwords.d/POOL && echo "$2" >/etc/condor/passwords.d/allocations)
     condor_token_create -identity condor@testbed.test >&3
@@ -55,12 +65,17 @@ login)
     # Towards the grid site, this host only answers SSH.
     nft 'table inet testbed { chain wall { type filter hook output priority 0;
         oifname "site" tcp sport { 22, 2222 } tcp flags & (syn | ack) != syn accept; oifname "site" reject; }; }'
-    rm /etc/ssh/ssh_host_*
-    ssh-keygen -q -t ed25519 -N '' -f /etc/ssh/ssh_host_ed25519_key
-    cat /etc/ssh/ssh_host_ed25519_key.pub >&3
-    mkdir -p /run/sshd
-    /usr/sbin/sshd -o HostKey=/etc/ssh/ssh_host_ed25519_key -E /var/log/sshd.log 3>&-
+    start_sshd
     slurmctld 3>&-
+    ;;
+storage)
+    useradd --uid 1001 --password '*' --create-home alice
+    useradd --uid 1003 --password '*' --create-home dropbox
+    mkdir /data
+    mount -t tmpfs -o size=8g,mode=1777 data /data
+    printf 'AuthorizedKeysFile /etc/ssh/authorized_keys\nMatch User dropbox\nForceCommand internal-sftp\n' \
+        >>/etc/ssh/sshd_config
+    start_sshd
     ;;
 node | connected)
     if [[ $1 == node ]]; then

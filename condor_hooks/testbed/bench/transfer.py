@@ -1,0 +1,86 @@
+"""The scp plugin, called as a starter calls it and with its verification on, beside scp and rsync."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from collections.abc import Iterator, Mapping
+
+from condor_hooks.testbed.bench import ROUND_TRIP_MS, Figure, delayed, warm_memory
+from condor_hooks.testbed.pool import Pool
+
+_PLUGIN = "/usr/local/libexec/condor-hooks/scp_plugin"
+_JOBS = 300
+# Prints a command's seconds, and the peak memory of the largest of its processes in KiB.
+_MEASURE = (
+    "import resource, subprocess, sys, time; began = time.monotonic()\n"
+    "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)\n"
+    "print(time.monotonic() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+def run(pool: Pool) -> Iterator[Figure]:
+    ap, storage = pool.ap, pool.rig["storage"]
+    pool.hold_nodes(False)
+    ap.shell("head -c 1G /dev/urandom >big; mkdir many; head -c 64000K big | split -b 64K -a 4 - many/", user="alice")
+    starts = [_measure(pool, _PLUGIN, "-classad")[0] for _ in range(21)]
+    yield Figure("-classad", 1000 * statistics.median(starts), "ms", at_most=30)
+    peaks = []
+    for label, port in (("", contextlib.nullcontext(22)), (f", {ROUND_TRIP_MS} ms", delayed(storage))):
+        with port as number:
+            targets = {"big": (1.5, 3), "many": (20, 1)} if label else {"big": (1.5, 3)}
+            for name, (target, rounds) in targets.items():
+                what = ("1 GiB" if name == "big" else "1000 files of 64 KiB") + label
+                measured = {way: _upload(pool, argv, name, rounds) for way, argv in _ways(pool, name, number).items()}
+                scp = measured.pop("scp")[0]
+                yield Figure(f"{what}: scp", scp, "s")
+                for way, (seconds, _) in measured.items():
+                    yield Figure(f"{what}: {way}", scp / seconds, "x scp", at_least=target if way == "plugin" else None)
+                peaks += [peak for way, (_, peak) in measured.items() if way.startswith("plugin")]
+    yield Figure("the plugin's peak memory", max(peaks) * 1024 / 1e6, "MB", at_most=64)
+    yield from _together(pool)
+
+
+def _ways(pool: Pool, name: str, port: int) -> Mapping[str, list[str]]:
+    ways = {
+        "scp": ["scp", "-qr", f"-P{port}", name, "storage:/data/"],
+        "rsync": ["rsync", "-r", "-e", f"ssh -p{port} -c aes128-gcm@openssh.com", name, "storage:/data/"],
+    }
+    for way, user in (("plugin", "alice"), ("plugin, SFTP only", "dropbox")):
+        request = f'[ Url = "scp://{user}@storage:{port}/data/{name}"; LocalFileName = "{name}" ]\n'
+        pool.ap.write(f"/home/alice/{user}.in", request)
+        ways[way] = [_PLUGIN, "-infile", f"{user}.in", "-outfile", "result", "-upload"]
+    return ways
+
+
+def _upload(pool: Pool, argv: list[str], name: str, rounds: int) -> tuple[float, float]:
+    """The median time and the highest peak. The copy is compared with its original."""
+    storage, measured = pool.rig["storage"], []
+    checksums = f"find {name} -type f | sort | xargs cksum"
+    for _ in range(rounds):
+        with warm_memory(pool.ap):
+            storage.shell("rm -rf /data/*")
+        measured.append(_measure(pool, *argv))
+        assert storage.shell(f"cd /data; {checksums}") == pool.ap.shell(checksums, user="alice")
+    return statistics.median(seconds for seconds, _ in measured), max(peak for _, peak in measured)
+
+
+def _measure(pool: Pool, *argv: str) -> tuple[float, float]:
+    seconds, peak = pool.ap.run("python3", "-IS", "-c", _MEASURE, *argv, user="alice", timeout=900).split()
+    return float(seconds), float(peak)
+
+
+def _together(pool: Pool) -> Iterator[Figure]:
+    """So many plugins are started at once, with 1 MiB each, against an sshd with its default limits."""
+    script = f"""head -c 1M big >small
+    for job in $(seq {_JOBS}); do echo '[ Url = "scp://storage/data/'$job'"; LocalFileName = "small" ]' >$job.in; done
+    for job in $(seq {_JOBS}); do {_PLUGIN} -infile $job.in -outfile $job.out -upload & done
+    wait"""
+    storage = pool.rig["storage"]
+    storage.shell("rm -rf /data/*")
+    seconds, _ = _measure(pool, "bash", "-c", script)
+    whole = storage.shell("cksum /data/*").count(pool.ap.shell("cksum <small", user="alice").strip() + " ")
+    results = pool.ap.shell("cat [0-9]*.out", user="alice")
+    yield Figure(f"{_JOBS} at once: complete", min(whole, results.count("TransferSuccess = true")), at_least=_JOBS)
+    yield Figure(f"{_JOBS} at once: of those, after a retry", _JOBS - results.count("TransferTries = 1 "))
+    yield Figure(f"{_JOBS} at once: time", seconds, "s")

@@ -1,0 +1,1 @@
+"""Verified copies over SSH, and the file transfer plugin that makes them."""

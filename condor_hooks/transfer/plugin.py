@@ -1,0 +1,93 @@
+"""The file transfer plugin for scp:// and sftp://, which the starter runs as the job's user.
+
+HTCondor takes a missing ad, and a failure ad with exit code 0, for success.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+
+from condor_hooks import Error
+from condor_hooks.condor import config
+from condor_hooks.condor.jobad import Ad
+from condor_hooks.transfer import ads, settings
+from condor_hooks.transfer.ads import Request
+from condor_hooks.transfer.copy import File, Item
+from condor_hooks.transfer.server import Server
+
+# HTCondor encodes nothing, so the path is literal.
+_URL = re.compile(r"(scp|sftp)://((?:\w[\w.@-]*@)?\w[\w.-]*(?::\d{1,5})?)(/[^\0]*)", re.IGNORECASE | re.ASCII)
+_KEY, _KNOWN_HOSTS = "SshKeyFile", "SshKnownHostsFile"
+
+
+def run(infile: str, outfile: str, upload: bool) -> bool:
+    """Returns whether all transfers succeeded."""
+    requests = [Request("scp://", "")]  # to carry the reason, if the list cannot be read
+    results: dict[Request, dict[str, object]] = {}
+    try:
+        requests = ads.requests(infile)
+        ads.write(outfile, [ads.result(one, "the scp plugin was killed before it had finished") for one in requests])
+        for request, result in _transfer(requests, upload):
+            results[request] = result
+    except Error as error:
+        results = {**{one: ads.result(one, str(error)) for one in requests}, **results}
+    ads.write(outfile, [results[one] for one in requests])
+    return all(result["TransferSuccess"] for result in results.values())
+
+
+def _transfer(requests: Sequence[Request], upload: bool) -> Iterator[tuple[Request, dict[str, object]]]:
+    knobs = settings.load(config.read())
+    servers: dict[tuple[str, bool], dict[Request, Item]] = collections.defaultdict(dict)
+    for request in requests:
+        url = _URL.fullmatch(request.url)
+        if url is None:
+            yield request, ads.result(request, "expected a URL such as scp://[user@]host[:port]/path")
+            continue
+        scheme, host, path = url.groups()
+        path = re.sub(r"^/~/+", "./", path)
+        ends = (request.local, path) if upload else (path, request.local)
+        servers[host, scheme.lower() == "scp"][request] = Item(*ends)
+
+    with _credentials() as options:
+        for (host, shell), items in servers.items():
+            server, began = Server(host, shell, options, knobs), time.time()
+            server.transfer([*items.values()], upload)
+            statistics = {"TransferStartTime": began, "TransferEndTime": time.time()}
+            counted: set[File] = set()  # a file is listed beside its folder on HTCondor 23
+            for request, item in items.items():
+                files = {file for file in item.files or () if file.is_done and file.size > 0} - counted
+                counted |= files
+                size = sum(file.size for file in files)
+                sizes = {"TransferFileBytes": size, "TransferTotalBytes": size, "TransferTries": server.connections}
+                yield request, ads.result(request, item.error, **statistics, **sizes)
+
+
+@contextlib.contextmanager
+def _credentials() -> Iterator[list[str]]:
+    """Options for the files that the job brings. Without them, ssh uses the user's own."""
+    job = Ad.read(os.environ["_CONDOR_JOB_AD"]) if os.path.exists(os.environ.get("_CONDOR_JOB_AD", "")) else Ad(b"")
+    options = []
+    with tempfile.TemporaryDirectory(prefix="condor-hooks.", dir="/tmp") as folder:
+        for attribute, option in ((_KEY, "IdentityFile"), (_KNOWN_HOSTS, "UserKnownHostsFile")):
+            name = job.text(attribute)
+            if not name:
+                continue
+            # A copy has the mode that ssh insists on, and a name in which it expands nothing.
+            copy = os.path.join(folder, attribute)
+            try:
+                with open(name if os.path.exists(name) else os.path.basename(name), "rb") as source:
+                    content = source.read(16 << 20)
+            except OSError as error:
+                raise Error(
+                    f"cannot read {attribute} {name}: {error.strerror}. Is it in transfer_input_files?"
+                ) from None
+            with open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as target:
+                target.write(content)
+            options += [f"-o{option}={copy}", *(["-oIdentitiesOnly=yes"] if attribute == _KEY else [])]
+        yield options

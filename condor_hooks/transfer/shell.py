@@ -1,0 +1,106 @@
+"""A server that has a shell and Python: disk.py runs there, so a checksum costs no second crossing."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import json
+import socket
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from condor_hooks.ssh import LinkDown
+from condor_hooks.ssh.link import Link
+from condor_hooks.transfer import disk
+from condor_hooks.transfer.disk import Ending, Entry, Fault, Piece
+
+_MAX_BANNER_LINES = 10000
+
+
+class NoShell(Exception):
+    """The server answers, but does not run our program."""
+
+
+class ShellStore:
+    """No name reaches the shell: the command is always the same, and names travel as data."""
+
+    def __init__(self, link: Link) -> None:
+        self._timeout = link.timeout
+        self._process, self._connection = link.open_command(["python3", "-IS", "-c", _program()])
+        self._connection.settimeout(link.timeout)
+        self._reader = self._connection.makefile("rb")
+        with self._session():
+            # An SFTP server that is forced on every command takes these bytes for a length, and gives up.
+            with contextlib.suppress(ConnectionError):
+                self._connection.sendall(b"hello\n")
+            with contextlib.suppress(ConnectionError):
+                for _, line in zip(range(_MAX_BANNER_LINES), self._reader):
+                    if line.endswith(disk.GREETING):
+                        return
+        self.close()
+        if not link.is_up:
+            raise LinkDown("the link was lost")
+        raise NoShell
+
+    def survey(self, paths: Sequence[str]) -> list[list[Entry] | Fault]:
+        return self._call("survey", paths)
+
+    def read(self, pieces: Sequence[Piece]) -> Iterator[bytes]:
+        with self._session():
+            self._send("read", pieces)
+            for _, _, length in pieces:
+                yield from disk.exactly(self._reader.read, length)
+
+    def write(self, pieces: Sequence[Piece], data: Iterator[bytes]) -> list[Fault | None]:
+        with self._session():
+            self._send("write", pieces)
+            for chunk in data:
+                self._connection.sendall(chunk)
+            return self._receive()
+
+    def digests(self, pieces: Sequence[Piece], algorithm: str) -> list[str | Fault]:
+        return self._call("digests", pieces, algorithm)
+
+    def finish(self, endings: Sequence[Ending]) -> list[Fault | None]:
+        return self._call("finish", endings, True)
+
+    def remove(self, paths: Sequence[str]) -> list[Fault | None]:
+        return self._call("remove", paths)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._connection.close()
+
+    def _call(self, *request: object) -> list[Any]:
+        with self._session():
+            self._send(*request)
+            return self._receive()
+
+    def _send(self, *request: object) -> None:
+        self._connection.sendall(json.dumps(request).encode() + b"\n")
+
+    def _receive(self) -> list[Any]:
+        return [Fault(*one["fault"]) if "fault" in one else one["value"] for one in json.loads(self._reader.readline())]
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[None]:
+        try:
+            yield
+        except socket.timeout:
+            self.close()
+            raise LinkDown(f"nothing has moved for {self._timeout:g} s") from None
+        except (OSError, ValueError):
+            self.close()
+            raise LinkDown("the link was lost") from None
+
+
+@functools.cache
+def _program() -> str:
+    packed = base64.b64encode(zlib.compress(Path(disk.__file__).read_bytes())).decode()
+    return f'import base64,zlib;exec(zlib.decompress(base64.b64decode("{packed}")))'

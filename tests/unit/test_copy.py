@@ -1,0 +1,113 @@
+"""The copy between two folders, with stores that misbehave on cue."""
+
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from condor_hooks.rendezvous.messages import text_of
+from condor_hooks.ssh import LinkDown
+from condor_hooks.transfer import ads, copy
+from condor_hooks.transfer.copy import Copy, Ends, Item
+from condor_hooks.transfer.disk import Disk
+
+DATA = bytes(range(256)) * 10
+
+
+@pytest.fixture
+def item(tmp_path, monkeypatch):
+    monkeypatch.setattr(copy, "PIECE", 1000)
+    (tmp_path / "source").write_bytes(DATA)
+    return Item(str(tmp_path / "source"), str(tmp_path / "far/away/target"))
+
+
+class Flaky(Disk):
+    """Loses the link after its nth call has taken effect, and counts the bytes that it is sent."""
+
+    def __init__(self, nth):
+        self.calls, self.nth, self.written = 0, nth, 0
+
+    def _answer(self, results):
+        self.calls += 1
+        if self.calls == self.nth:
+            raise LinkDown("lost")
+        return results
+
+    def write(self, pieces, data):
+        self.written += sum(length for _, _, length in pieces)
+        return self._answer(super().write(pieces, data))
+
+    def digests(self, pieces, algorithm):
+        return self._answer(super().digests(pieces, algorithm))
+
+    def finish(self, endings):
+        return self._answer(super().finish(endings))
+
+
+@pytest.mark.parametrize("nth", range(1, 8))
+def test_a_loss_at_any_call_costs_one_piece_or_at_the_renaming_the_file(item, tmp_path, nth):
+    target, work = Flaky(nth), Copy([item], "adler32")
+    with pytest.raises(LinkDown):
+        work.advance(lambda _: Ends(Disk(), target), 1)
+    assert not item.is_done and os.path.exists(item.target) == (nth == 7)
+    work.advance(lambda _: Ends(Disk(), target), 1)
+    assert item.is_done and [path.read_bytes() for path in (tmp_path / "far/away").iterdir()] == [DATA]
+    assert target.written <= len(DATA) + (len(DATA) if nth == 7 else 1000)
+
+
+@pytest.mark.parametrize("algorithm", ["adler32", "sha256"])
+@pytest.mark.parametrize("times", [2, 3])
+def test_a_piece_that_arrives_wrong_is_sent_again_but_not_for_ever(item, algorithm, times):
+    class Corrupting(Disk):
+        left = times
+
+        def read(self, pieces):
+            for chunk in super().read(pieces):
+                wrong = pieces[0][1] == 1000 and Corrupting.left > 0
+                Corrupting.left -= wrong
+                yield b"x" + chunk[1:] if wrong else chunk
+
+    Copy([item], algorithm).advance(lambda _: Ends(Corrupting(), Disk()), 1)
+    assert item.is_done == os.path.exists(item.target) == (times == 2)
+    assert item.error == (
+        "" if times == 2 else f"cannot verify {item.target}: its {algorithm} checksum was wrong 3 times"
+    )
+
+
+def test_a_source_that_shrinks_is_an_error_and_not_zeros(item):
+    class Shrinking(Disk):
+        def read(self, pieces):
+            os.truncate(item.source, 1500)
+            return super().read(pieces)
+
+    Copy([item], "adler32").advance(lambda _: Ends(Shrinking(), Disk()), 2)
+    assert item.error.endswith("the file ends early") and not os.path.exists(item.target)
+
+
+@pytest.mark.parametrize("name", ["../escaped", "/etc/escaped", "a/../../escaped"])
+def test_a_server_cannot_name_a_file_outside_the_folder(item, name):
+    class Lying(Disk):
+        def survey(self, paths):
+            return [[("", -1, 0o755), (name, 0, 0o644)]]
+
+    Copy([item], "adler32").advance(lambda _: Ends(Lying(), Disk()), 1)
+    assert "lists a name outside it" in item.error and not os.path.exists(item.target)
+
+
+def test_two_files_for_one_target_are_not_both_a_success(item):
+    other = Item(__file__, item.target)
+    Copy([item, other], "adler32").advance(lambda _: Ends(Disk(), Disk()), 1)
+    assert item.is_done and not other.is_done and other.error.endswith("goes there too")
+
+
+@given(st.binary(min_size=1, max_size=30).filter(lambda name: b"\0" not in name).map(text_of))
+def test_any_name_passes_through_an_ad(tmp_path_factory, name):
+    path = str(tmp_path_factory.getbasetemp() / "ads")
+    ads.write(path, [{"PluginData": 1}, {"Url": f"scp://h/{name}", "LocalFileName": name}])
+    assert ads.requests(path) == [(f"scp://h/{name}", name)]
+
+
+def test_an_error_is_one_bounded_line_that_keeps_its_cause():
+    error = ads.result(ads.Request("scp://h/x", "x"), 'a "b"\n' + "c" * 999 + ": No space")["TransferError"]
+    assert error.startswith('a "b" c') and error.endswith(": No space") and len(error) < 410
