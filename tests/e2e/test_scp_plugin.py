@@ -103,7 +103,7 @@ def test_files_and_folders_with_any_names_go_out_and_come_back(storage):
 
     inputs = f"{storage.url}/a/b/res, {storage.url.replace('scp', 'sftp', 1)}/a/b/link, {storage.url}/a/b/res/%41?x#y"
     job = storage.submit(
-        "mv res back; stat -c %a back/-rf; cat link %41?x#y",
+        "mv res back; stat -c %a back/-rf; cat link %41",  # HTCondor drops the ?... of a local name
         f"transfer_input_files = {inputs}\ntransfer_output_files = back",
     )
     job.wait()
