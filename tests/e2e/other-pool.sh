@@ -8,8 +8,8 @@ LOCAL_CONFIG_FILE = /etc/other-pool/local
 END
 cat >/etc/other-pool/local <<'END'
 DAEMON_LIST = MASTER, COLLECTOR, NEGOTIATOR, SCHEDD
-COLLECTOR_HOST = ap.testbed.test:9620
-SHARED_PORT_PORT = 9620
+COLLECTOR_HOST = ap.testbed.test:9630
+SHARED_PORT_PORT = 9630
 TRUST_DOMAIN = other.test
 SEC_PASSWORD_DIRECTORY = /etc/other-pool/passwords.d
 SEC_TOKEN_SYSTEM_DIRECTORY = /etc/other-pool/tokens.d

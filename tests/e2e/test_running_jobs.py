@@ -177,7 +177,11 @@ def test_memory_that_processes_share_counts_once(idle):
     assert job.history()[0]["ExitCode"] == 0
 
 
-def test_a_new_proxy_and_token_reach_the_job_and_none_is_left_or_logged(idle, credentials):
+def test_a_new_proxy_and_token_reach_the_job_and_none_is_left_or_logged(idle, site, credentials):
+    # A starter that sends an update just as its shadow brings a proxy deadlocks with it for a minute.
+    site.configure(USAGE_INTERVAL=300)
+    configurations = [*site.bridge.path("/var/lib/condor-hooks/slots").glob("*/condor_config")]
+    wait_for("the slots' knobs", lambda: all("UPDATE_INTERVAL = 300" in one.read_text() for one in configurations))
     script = (
         'touch "$1"; for f in $X509_USER_PROXY $_CONDOR_CREDS/*; do until grep -q renewed $f; do sleep 1; done; done\n'
         "stat -c %a $X509_USER_PROXY $_CONDOR_CREDS $_CONDOR_CREDS/demo.use"

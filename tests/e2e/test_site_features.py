@@ -132,7 +132,7 @@ def test_slots_join_another_pool_with_its_own_token_through_ccb(site):
         site.bridge.write("/etc/condor/other-tokens/pool", token, 0o600)
         site.configure(ALLOCATIONS=0)
         site.settle(0)
-        site.configure(COLLECTOR="ap.testbed.test:9620", TOKEN_DIRECTORY="/etc/condor/other-tokens")
+        site.configure(COLLECTOR="ap.testbed.test:9630", TOKEN_DIRECTORY="/etc/condor/other-tokens")
         # The other pool cannot connect to the bridge, which answers only on its own pool's port.
         site.bridge.run("nft", "add rule inet testbed cut ip saddr 10.77.1.10 tcp flags == syn tcp dport != 9618 drop")
 
