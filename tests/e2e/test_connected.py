@@ -93,12 +93,15 @@ def test_revoke_blocks_the_token_and_removes_the_startd_even_without_the_link(em
 
 
 def test_revoke_says_so_when_it_may_not_block_the_token(empty):
-    gated(empty).running()
+    running = gated(empty)
+    running.running()
     (slot,) = wait_for("the slot", empty.slots)
     stranger = ["env", "_condor_SEC_TOKEN_SYSTEM_DIRECTORY=/nonexistent"]
     done = empty.bridge.attempt(*stranger, "condor-hooks", "revoke", "DEMO", slot["CondorHooksAllocation"])
     assert done.returncode == 1 and "NOT blocked" in done.stderr and slot["AuthenticatedIdentity"] in done.stderr
     wait_for("the cancellation", lambda: slot["CondorHooksBatchId"] not in empty.allocations())
+    running.job.wait(EVICTED)  # a condor_rm that meets a startd's shutdown leaves its shadow waiting for the lease
+    wait_for("the slot to go", lambda: slot["Name"] not in [one["Name"] for one in empty.slots()])
 
 
 @pytest.mark.parametrize("ending", ["scancel", "expire_allocation", "kill_agent"])
