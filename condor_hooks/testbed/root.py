@@ -63,7 +63,9 @@ def _bootstrap(suite: str, root: Path) -> None:
 
 
 def _run(argv: list[str]) -> str:
-    env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+    # HTCondor's bindings set CONDOR_CONFIG in this process, and its package would then make the wrong folders.
+    env = {name: value for name, value in os.environ.items() if "CONDOR_" not in name.upper()}
+    env["DEBIAN_FRONTEND"] = "noninteractive"
     done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env)
     if done.returncode:
         hint = (
