@@ -109,7 +109,7 @@ def test_the_end_of_an_allocation_completes_no_job(empty, faults, ending):
     empty.configure(TYPE_NET_CPUS=16)
     # Half of them die of the signal, and half exit with 0.
     script = "[ $1 -lt 8 ] || trap 'exit 0' TERM; touch /gpfs/projects/demo/$2.$1; sleep 600 & wait"
-    job = empty.submit(script, "arguments = $(Process) $(Cluster)", jobs=16, site=NET)
+    job = empty.submit(script, "arguments = $(Process) $(Cluster)\nrequest_disk = 1MB", jobs=16, site=NET)
     wait_for("the jobs", lambda: len([*empty.login.path("/gpfs/projects/demo").glob(f"{job.id}.*")]) == 16)
     empty.bridge.run("condor-hooks", "pause", "DEMO")
     getattr(faults, "cancel_allocation" if ending == "scancel" else ending)("cn3")
