@@ -69,6 +69,8 @@ class Startd:
         self._process = subprocess.Popen(
             argv, env=environment, stdin=subprocess.DEVNULL, preexec_fn=processes.quit_with_parent
         )
+        # The kernel then reaps a job's orphans. For each starter that leaves a zombie, the startd stands still for 3 s.
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
     def tell(self, problem: str) -> None:
         readiness.tell(self._readiness, problem)

@@ -113,7 +113,7 @@ def empty(on_demand):
 def pytest_runtest_makereport(item):
     report = yield
     pool = getattr(item, "funcargs", {}).get("pool")
-    if report.failed and pool is not None:
+    if report.failed and pool is not None and pool.ap.path("/").exists():
         kept = Path("test-logs", re.sub(r"\W+", "-", item.name))
         shutil.rmtree(kept, ignore_errors=True)
         for host, folder in ((pool.ap, "/var/log/condor"), (pool.bridge, "/var/log/condor"), (pool.login, "/var/log")):

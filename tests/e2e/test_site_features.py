@@ -195,7 +195,8 @@ def test_a_prologue_prepares_the_environment_and_its_failure_is_the_nodes(site):
 @pytest.mark.both_series
 class TestContainers:
     @pytest.fixture(scope="class")
-    def runtime(self, pool):
+    @classmethod
+    def runtime(cls, pool):
         runtime = f"{apps.install('apptainer')}/apptainer"
         pool.login.shell(MAKE_IMAGE, IMAGE, "the site's")
         pool.configure(CONTAINER_RUNTIME=runtime)
@@ -259,7 +260,8 @@ class TestContainers:
 @pytest.mark.both_series
 class TestUnderHTCondorsOwnStarter:
     @pytest.fixture(scope="class", autouse=True)
-    def starter(self, pool):
+    @classmethod
+    def starter(cls, pool):
         pool.configure(NODE_STARTER=f"{apps.copy_htcondor(pool)}/condor_starter")
         yield
         pool.configure()
