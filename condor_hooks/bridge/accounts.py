@@ -42,8 +42,8 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
         problems.append(f"{PREFIX}JOB_UIDS = {uids[0]}-{uids[-1]}: expected unused ids, but {taken[0]} has one")
     for site in bridge.hpc_sites.values():
         prefix = site_prefix(site.id)
-        for name in ("ssh_key", "totp_secret", "signing_key", "query_token_directory"):
-            path, what = getattr(site, name), "folder" if name.endswith("directory") else "file"
+        for name in ("ssh_key", "totp_secret", "signing_key", "query_token_directory", "storage_key"):
+            path, what = {**vars(site), **vars(site.staging)}[name], "folder" if name.endswith("directory") else "file"
             if path and not _private(path, {account.pw_uid}):
                 expected = f"a {what} that only {account.pw_name} can read"
                 problems.append(f"{prefix}{name.upper()} = {path!r}: expected {expected}")
@@ -57,7 +57,8 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
         if site.token_directory and not _private(site.token_directory, {0, account.pw_uid}):
             problems.append(f"{prefix}TOKEN_DIRECTORY = {site.token_directory!r}: expected a folder of mode 0700")
         configurations = sorted({("STARTD_CONFIG", one.startd_config) for one in site.types.values()})
-        for name, path in (("SSH_KNOWN_HOSTS", site.ssh_known_hosts), *configurations):
+        hosts = ("SSH_KNOWN_HOSTS", site.ssh_known_hosts), ("STORAGE_KNOWN_HOSTS", site.staging.storage_known_hosts)
+        for name, path in (*hosts, *configurations):
             if path and not os.path.isfile(path):
                 problems.append(f"{prefix}{name} = {path!r}: expected a file that exists")
     if problems:

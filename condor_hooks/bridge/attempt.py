@@ -35,9 +35,12 @@ class Attempt:
         self.progress = progress._replace(stdout=None, stderr=None)
         bell.ring(self.folder, lines)
 
-    def hook_is_there(self, lost: bool) -> bool:
-        """Also reminds the hook of a result or a loss, in case it missed the first call."""
-        return bell.ring(self.folder, [bell.WAKE] if lost or self.finished.is_set() else [])
+    def hook_is_there(self, lost: bool, queued: bool) -> bool:
+        """Also reminds the hook of a result or a loss, in case it missed the first call.
+
+        That is how the output of a finished job gets into the transfer queue again after a restart.
+        """
+        return bell.ring(self.folder, [bell.WAKE] if (not queued if self.finished.is_set() else lost) else [])
 
     def _unseen(self, stream: str, tail: Tail, limit: int) -> bytes:
         try:

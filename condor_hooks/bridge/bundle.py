@@ -1,4 +1,4 @@
-"""The agent as one file: a zip of the two packages that run on a node, which Python executes as it is."""
+"""The agent as one file: a zip of the code that runs on a node, which Python executes as it is."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import condor_hooks
 def agent() -> bytes:
     package = Path(condor_hooks.__file__).parent
     sources = [package / "__init__.py", *package.glob("rendezvous/*.py"), *package.glob("node/*.*")]
+    sources += [package / "transfer" / name for name in ("__init__.py", "disk.py")]
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as bundle:
         bundle.writestr("__main__.py", "from condor_hooks.node.main import main\n\nmain()\n")

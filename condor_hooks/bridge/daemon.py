@@ -128,7 +128,7 @@ class _Daemon:
             for station in self._stations.values():
                 station.roster.call_hooks()
             self._next_hook_check = _after(now, _HOOK_CHECK_INTERVAL)
-            self._write_statistics(self._bridge.daemon_dir / "statistics.json")
+            self._write_statistics(self._bridge.statistics)
         if now >= self._next_publication:
             now = time.monotonic()
             self._publish()
@@ -149,6 +149,7 @@ class _Daemon:
     def _write_statistics(self, path: Path) -> None:
         sites = {
             name: {"ticks": one.exchange.ticks, "tick_seconds": one.exchange.seconds, "operations": one.operations}
+            | ({"transfers": one.roster.backlog.statistics()} if one.site.staging.storage else {})
             for name, one in self._stations.items()
         }
         publish(str(path), [json.dumps({"format": 1, "time": time.time(), "sites": sites}).encode()])

@@ -10,6 +10,7 @@ from typing import Any
 
 from condor_hooks import Error
 from condor_hooks.bridge.settings import NO_HOST, PREFIX, Bridge, Site, site_prefix, type_prefix
+from condor_hooks.bridge.staging.settings import Staging
 from condor_hooks.condor import knobs
 from condor_hooks.provision.settings import Limits, NodeType
 from condor_hooks.rendezvous.messages import usable
@@ -21,7 +22,7 @@ _OTHER_KNOBS = [
     *(PREFIX + daemon + ending for daemon in ("BRIDGE", "SLOTS") for ending in ("", "_ARGS", "_ENVIRONMENT", "_LOG")),
     PREFIX + "REVOKED",
 ]
-_SITE_KNOBS = (Site, Limits, NodeType)
+_SITE_KNOBS = (Site, Limits, NodeType, Staging)
 
 
 def load(config: Mapping[str, str]) -> Bridge:
@@ -50,7 +51,7 @@ def load(config: Mapping[str, str]) -> Bridge:
 
 def _site(name: str, config: Mapping[str, str], known: list[str], problems: list[str]) -> Site | None:
     prefix, before = site_prefix(name), len(problems)
-    values, limits = (knobs.load(declared, prefix, config, problems) for declared in (Site, Limits))
+    values, limits, staging = (knobs.load(declared, prefix, config, problems) for declared in (Site, Limits, Staging))
     known += [knob for declared in _SITE_KNOBS for knob in knobs.names(declared, prefix)]
     types: dict[str, dict[str, Any]] = {}
     values["node_types"] = _unique(values.get("node_types", ()))
@@ -72,6 +73,7 @@ def _site(name: str, config: Mapping[str, str], known: list[str], problems: list
         id=name,
         types={one: NodeType(id=one, **types[one]) for one in types},
         limits=Limits(shared["max_allocations"], shared["max_cores"], **limits),
+        staging=Staging(**staging),
         **values,
     )
 
@@ -107,6 +109,8 @@ def _contradictions(site: Site, config: Mapping[str, str]) -> Iterator[str]:
         yield wrong("TOKEN_DIRECTORY", "COLLECTOR with it")
     if site.has_link and NO_HOST in site.login_hosts:
         yield wrong("LOGIN_HOSTS", f"either hosts or {NO_HOST}")
+    if site.staging.storage and not (site.has_link or site.staging.transfer_hosts):
+        yield wrong("TRANSFER_HOSTS", "a host for STORAGE, such as USER@localhost, since the queue always uses SSH")
     if sum(map(bool, (site.totp_secret, site.login_command, site.attended_login))) > 1:
         name = "TOTP_SECRET" if site.totp_secret else "LOGIN_COMMAND"
         yield wrong(name, "only one of TOTP_SECRET, LOGIN_COMMAND and ATTENDED_LOGIN")

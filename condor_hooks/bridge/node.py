@@ -9,7 +9,7 @@ from condor_hooks.bridge.records import NodeRecord
 from condor_hooks.provision.records import Nodes, Room
 from condor_hooks.provision.settings import MAX_CPUS
 from condor_hooks.rendezvous import Refused
-from condor_hooks.rendezvous.messages import KINDS, Report, Resources
+from condor_hooks.rendezvous.messages import KINDS, MAX_ERRANDS, Report, Resources
 
 _MAX_ENDINGS = 1000
 
@@ -72,6 +72,9 @@ def check(report: Report) -> None:
     endings = report.load.endings.values() if report.load else ()
     if len(endings) > _MAX_ENDINGS:
         raise Refused("it tells of too many jobs")
+    for stages in (one.stages for one in report.attempts.values() if one.stages):
+        if len(stages) > MAX_ERRANDS or any(len(stage.parcels) > 1 for stage in stages.values()):
+            raise Refused("it asks for too many transfers")
     for outcome in (*(one.outcome for one in report.attempts.values()), *(one.outcome for one in endings)):
         if outcome is not None and outcome.kind not in KINDS:
             raise Refused("it has an unknown kind of outcome")

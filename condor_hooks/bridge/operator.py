@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import time
@@ -59,6 +60,7 @@ class Operator:
                 for name, one in site.types.items()
             ],
             "allocations": [_describe(one, now) for one in situation.held],
+            "transfers": self._transfers(),
         }
 
     def decisions(self) -> list[Decision]:
@@ -79,7 +81,9 @@ class Operator:
         with self._as_condor():
             control = self._desk.control()._replace(order=order)
             if order == RUNNING:
-                self._login.forgive()
+                others = reach.storage_logins(self._bridge, self.site).values()
+                for login in (self._login, reach.transfer_login(self.site, self._login), *others):
+                    login.forgive()
                 control = control._replace(resumed=time.time())
             self._desk.order(control)
 
@@ -125,6 +129,11 @@ class Operator:
     def _situation(self) -> Situation:
         status = self._desk.status()
         return status.situation if status else Situation(time.time(), RUNNING, [], 0.0, {}, {}, {})
+
+    def _transfers(self) -> Any:
+        with contextlib.suppress(OSError, KeyError):
+            return json.loads(self._bridge.statistics.read_bytes())["sites"][self.site.id]["transfers"]
+        return None
 
     def _daemon_runs(self) -> bool:
         with contextlib.suppress(OSError):

@@ -1,8 +1,10 @@
-"""How a site's login hosts and its pool are reached, by the daemon and by the operator's commands alike."""
+"""How a site's hosts, its storage and its pool are reached, by the daemon and the operator's commands alike."""
 
 from __future__ import annotations
 
+import dataclasses
 import sys
+from collections.abc import Sequence
 
 from condor_hooks.bridge.settings import Bridge, Site
 from condor_hooks.condor.pool import Pool
@@ -11,18 +13,13 @@ from condor_hooks.ssh.login import Access, Login
 
 
 def login(bridge: Bridge, site: Site) -> Login:
-    options = list(site.ssh_options)
-    if site.ssh_key:
-        options += ["-i", site.ssh_key, "-oIdentitiesOnly=yes"]
-    if site.ssh_known_hosts:
-        options.append(f'-oUserKnownHostsFile="{site.ssh_known_hosts}"')
     answer = site.login_command
     if site.totp_secret:
         answer = (sys.executable, "-m", "condor_hooks.ssh.totp", site.totp_secret, f"{bridge.links_dir}/{site.id}.code")
     access = Access(
         site=site.id,
         hosts=site.login_hosts,
-        options=options,
+        options=_options(site.ssh_options, site.ssh_key, site.ssh_known_hosts),
         timeout=site.link_timeout,
         secrets=[path for path in (site.ssh_key, site.totp_secret) if path],
         answer=answer,
@@ -32,7 +29,39 @@ def login(bridge: Bridge, site: Site) -> Login:
     return Login(access, bridge.links_dir)
 
 
+def transfer_login(site: Site, usual: Login) -> Login:
+    """The hosts through which the transfer queue reaches the shared filesystem."""
+    if not site.staging.transfer_hosts:
+        return usual
+    other = Login(
+        dataclasses.replace(usual.access, hosts=site.staging.transfer_hosts, attended=False, role="transfer"),
+        usual.folder,
+    )
+    if usual.access.answer:  # two logins at once would use the same one-time password
+        other.lock = usual.lock
+    return other
+
+
+def storage_logins(bridge: Bridge, site: Site) -> dict[str, Login]:
+    knobs = site.staging
+    options = _options(knobs.storage_options, knobs.storage_key, knobs.storage_known_hosts)
+    access = Access(site.id, [], options, knobs.stall_timeout, [knobs.storage_key], retry=site.login_retry)
+    return {
+        host: Login(dataclasses.replace(access, hosts=[host], role=f"storage{number}"), bridge.links_dir)
+        for number, host in enumerate(knobs.endpoints)
+    }
+
+
 def queues(site: Site) -> Queues:
     pool = Pool(site.collector, site.query_token_directory)
     survey = Survey(pool, site.schedds, site.demand_constraint, site.min_idle_time, site.queue_poll_interval)
-    return Queues(site.id, site.types, survey)
+    return Queues(site.id, site.types, survey, bool(site.staging.storage))
+
+
+def _options(given: Sequence[str], key: str, known_hosts: str) -> list[str]:
+    options = list(given)
+    if key:
+        options += ["-i", key, "-oIdentitiesOnly=yes"]
+    if known_hosts:
+        options.append(f'-oUserKnownHostsFile="{known_hosts}"')
+    return options

@@ -7,7 +7,17 @@ A field that is added later needs a default.
 from typing import NamedTuple, Optional
 
 from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import Blob, Description, Order, Policy, Progress, Resources, Usage
+from condor_hooks.rendezvous.messages import (
+    Blob,
+    Description,
+    Order,
+    Policy,
+    Progress,
+    Resources,
+    Stage,
+    Usage,
+    Verdict,
+)
 
 
 class NodeRecord(NamedTuple):
@@ -68,6 +78,7 @@ class Request(NamedTuple):
     blob: Optional[Blob] = None
     seconds: float = 0.0
     share: Resources = Resources()
+    stages: Optional[dict[str, Stage]] = None
 
 
 class Terms(NamedTuple):
@@ -77,6 +88,8 @@ class Terms(NamedTuple):
     thread_variables: list[str]
     patience: float  # for a file that is late or damaged
     lease: float
+    storage: Optional[list[str]] = None  # the prefixes of the URLs that the queue serves
+    checksum: str = ""
 
 
 class Reply(NamedTuple):
@@ -86,6 +99,7 @@ class Reply(NamedTuple):
     offset: int = 0
     terms: Optional[Terms] = None
     progress: Optional[Progress] = None
+    verdicts: Optional[dict[str, Verdict]] = None
 
 
 def usage_attributes(usage: Usage) -> str:

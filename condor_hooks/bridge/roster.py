@@ -21,12 +21,26 @@ from condor_hooks.bridge.health import QUICK, Health
 from condor_hooks.bridge.node import Node, check, summary
 from condor_hooks.bridge.records import AttemptRecord, NodeRecord, Slot, printable
 from condor_hooks.bridge.settings import Bridge, Site
+from condor_hooks.bridge.staging.backlog import Backlog
+from condor_hooks.bridge.staging.records import Tally
 from condor_hooks.bridge.state import State, Table
 from condor_hooks.bridge.uids import Uids
 from condor_hooks.provision.records import Allocation, Nodes
 from condor_hooks.rendezvous import Refused
 from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import RETRY, Blob, Load, Order, Orders, Outcome, Progress, Report, Resources
+from condor_hooks.rendezvous.messages import (
+    RETRY,
+    Blob,
+    Load,
+    Order,
+    Orders,
+    Outcome,
+    Progress,
+    Report,
+    Resources,
+    Stage,
+    Verdict,
+)
 
 log = logging.getLogger(__name__)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,6 +80,7 @@ class Roster:
         self._litter: list[str] = []
         self.changed = threading.Event()  # there is something to send
         self.allocations = Table(state, f"{site.id}.allocation", Allocation)
+        self.backlog = Backlog(site.staging, Table(state, f"{site.id}.tally", Tally), clock)
         self._node_records = Table(state, f"{site.id}.node", NodeRecord)
         self._attempt_records = Table(state, f"{site.id}.attempt", AttemptRecord)
         self._nodes = {name: Node(record, clock()) for name, record in self._node_records.items()}
@@ -143,6 +158,28 @@ class Roster:
     def discard(self, path: str) -> None:
         self._litter.append(path)
 
+    # What the transfer queue is asked, and tells.
+
+    @_locked
+    def deliver(self, uid: int, name: str, stages: Mapping[str, Stage]) -> dict[str, Verdict]:
+        """Queue a finished job's output. The lock keeps that from outliving its attempt."""
+        self.find(uid, name)
+        return self.backlog.want(name, stages)
+
+    @_locked
+    def has_attempt(self, name: str) -> bool:
+        return name in self._attempt_records
+
+    @_locked
+    def judged(self, name: str) -> None:
+        record = self._attempt_records.get(name)
+        if record is not None:
+            attempt = self._nodes[record.node].attempts[name]
+            if record.final is None:
+                self._stage(attempt)
+            elif not self.backlog.waits(name):
+                bell.ring(attempt.folder, [bell.WAKE])
+
     # What the exchange with the nodes brings and takes.
 
     @_locked
@@ -194,7 +231,8 @@ class Roster:
 
         `site_problem` is why no split node should get a job.
         """
-        now, site, self.site_problem = self._clock(), self._site, site_problem
+        # A long transfer queue keeps jobs away too, but is no reason to hold on to an empty node.
+        now, site, self.site_problem = self._clock(), self._site, site_problem or self.backlog.problem
         for name, node in self._nodes.items():
             if node.record.lost:
                 continue
@@ -218,7 +256,7 @@ class Roster:
         with self._lock:
             attempts = [(node, attempt) for node in self._nodes.values() for attempt in node.attempts.values()]
         for node, attempt in attempts:
-            if not attempt.hook_is_there(bool(node.record.lost)):
+            if not attempt.hook_is_there(bool(node.record.lost), self.backlog.waits(attempt.name)):
                 self.end(attempt.record.uid, attempt.name, "")
 
     # What the provisioner and the slots see.
@@ -293,14 +331,18 @@ class Roster:
         )
 
     def _is_busy(self, node: Node) -> bool:
-        """A starter transfers files before its attempt and after it, and has a sandbox meanwhile."""
-        if node.attempts or node.connected:
+        """A starter transfers files before its attempt and after it, and has a sandbox meanwhile.
+
+        A job that has only the transfer queue to wait for needs no node.
+        """
+        queued = sum(one.finished.is_set() and self.backlog.waits(name) for name, one in node.attempts.items())
+        if len(node.attempts) > queued or node.connected:
             return bool(node.used.cpus or node.attempts)
         try:
             sandboxes = os.listdir(self._bridge.slots_dir / str(node.record.id) / "execute")
         except OSError:
             return False
-        return any(name.startswith("dir_") for name in sandboxes)
+        return sum(name.startswith("dir_") for name in sandboxes) > queued
 
     def _weigh(self, node: Node, load: Load) -> None:
         node.load, node.busy = load.used, self._clock() - min(load.idle_for, self._allocation(node).lifetime)
@@ -355,17 +397,28 @@ class Roster:
             return False
         if progress.outcome is None:
             attempt.relay(progress, self._site.tail_size)
+            self._stage(attempt)
             if self._clock() - attempt.began > QUICK:
                 self._health.worked(attempt.record.node, attempt.record.job)
             return False
         outcome = progress.outcome._replace(reason=printable(progress.outcome.reason))
-        attempt.progress = progress._replace(stdout=None, stderr=None, outcome=outcome)
+        attempt.progress = progress._replace(stdout=None, stderr=None, outcome=outcome, stages=None)
+        self.backlog.want(name, {})
         attempt.record = self._attempt_records[name] = attempt.record._replace(final=attempt.progress)
         if outcome.output is not None:
             log.info("%s: job %s returns %d bytes", self._site.id, attempt.record.job, outcome.output.size)
         attempt.finished.set()
         bell.ring(attempt.folder, [bell.WAKE])
         return True
+
+    def _stage(self, attempt: Attempt) -> None:
+        """Queue what the running job waits for. A verdict stays in the orders until the node has taken it."""
+        order, stages = attempt.record.order, attempt.progress.stages or {}
+        if order is not None:
+            verdicts = {number: verdict for number, verdict in (order.verdicts or {}).items() if number in stages}
+            verdicts |= self.backlog.want(attempt.name, {one: stages[one] for one in stages if one not in verdicts})
+            if verdicts != (order.verdicts or {}):
+                self._order(attempt, order._replace(verdicts=verdicts or None))
 
     def _lose(self, node: Node, reason: str) -> None:
         if node.record.lost:
@@ -391,6 +444,7 @@ class Roster:
     def _drop(self, attempt: Attempt) -> None:
         node, order = self._nodes[attempt.record.node], attempt.record.order
         del self._attempt_records[attempt.name], node.attempts[attempt.name]
+        self.backlog.want(attempt.name, {})
         node_id, node.busy = node.record.id, self._clock()
         self._litter += [node_id.input(attempt.name), node_id.output(attempt.name)]
         for serial in range(1, 1 + min(order.credentials_serial if order else 0, 10000)):

@@ -17,12 +17,14 @@ from condor_hooks.bridge.roster import Lost
 from condor_hooks.bridge.station import Station
 from condor_hooks.bridge.uids import Uids
 from condor_hooks.rendezvous import Refused, codec, layout
-from condor_hooks.rendezvous.archive import CHUNK
+from condor_hooks.rendezvous.archive import CHUNK, MAX_MANIFEST
 from condor_hooks.ssh import LinkDown
 
 log = logging.getLogger(__name__)
 _TURN = 64 << 20  # bytes that a transfer moves before it lets others in
-_MAX_REQUEST = 8192
+_MAX_REQUEST = MAX_MANIFEST
+_LONGEST_POLL = 5
+_PLUGIN_LEASE = 30  # after its last call, what a plugin has asked for is no longer wanted
 
 
 class Server(socketserver.ThreadingUnixStreamServer):
@@ -80,8 +82,15 @@ class _Call(socketserver.StreamRequestHandler):
             return Reply(terms=station.terms(roster.begin(owner[1], uid, name, request.text, request.share)))
         if request.verb == "poll":
             attempt = roster.find(uid, name)[1]
-            attempt.finished.wait(min(request.seconds, 5))
+            attempt.finished.wait(min(request.seconds, _LONGEST_POLL))
             return Reply(progress=attempt.progress)
+        if request.verb == "deliver":
+            return Reply(verdicts=roster.deliver(uid, name, request.stages or {}))
+        if request.verb == "fetch":  # a plugin's, before its job has an attempt
+            ticket, stages = f"{uid}-{name}", {n: stage for n, stage in (request.stages or {}).items() if stage.url}
+            roster.backlog.want(ticket, stages, _PLUGIN_LEASE)
+            roster.backlog.wait(ticket, min(request.seconds, _LONGEST_POLL))
+            return Reply(verdicts=roster.backlog.want(ticket, stages, _PLUGIN_LEASE))
         if request.verb == "put":
             self._put(station, request)
         elif request.verb == "get":

@@ -1,4 +1,4 @@
-"""The knobs of the bridge and of its sites. Those of a node type are in provision/settings.py."""
+"""The knobs of the bridge and of its sites. provision/ has those of a node type, and staging/ the queue's."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from condor_hooks.batch.systems import SYSTEMS
+from condor_hooks.bridge.staging.settings import Staging
 from condor_hooks.condor.knobs import (
     BOOLEAN,
     EXPRESSION,
@@ -24,6 +25,7 @@ from condor_hooks.condor.knobs import (
 )
 from condor_hooks.provision.settings import Limits, NodeType
 from condor_hooks.rendezvous.messages import Policy
+from condor_hooks.ssh import HOST_PATTERN
 
 PREFIX = "CONDOR_HOOKS_"
 NO_HOST = "none"
@@ -36,7 +38,7 @@ def _uid_range(text: str) -> range:
     return range(first, last + 1)
 
 
-_HOST = matching(r"(\w[\w.@-]*@)?\w[\w.-]*(:\d{1,5})?", "")
+_HOST = matching(HOST_PATTERN, "")
 _NAMES = list_of(matching(r"[A-Za-z]\w{0,23}", ""), "a list of short names of letters, digits and _")
 
 
@@ -45,6 +47,7 @@ class Site:
     id: str
     types: Mapping[str, NodeType]
     limits: Limits
+    staging: Staging
 
     login_hosts: tuple[str, ...] = knob(
         list_of(_HOST, "a list of [user@]host[:port]", least=1),
@@ -189,6 +192,10 @@ class Bridge:
     @property
     def slot_list(self) -> Path:
         return self.daemon_dir / "slots"
+
+    @property
+    def statistics(self) -> Path:
+        return self.daemon_dir / "statistics.json"
 
     @property
     def links_dir(self) -> Path:

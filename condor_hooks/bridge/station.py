@@ -17,6 +17,11 @@ from condor_hooks.bridge.exchange import Exchange
 from condor_hooks.bridge.records import Terms
 from condor_hooks.bridge.roster import Roster
 from condor_hooks.bridge.settings import Bridge, Site
+from condor_hooks.bridge.staging.mover import Mover
+from condor_hooks.bridge.staging.records import Kept, Partials
+from condor_hooks.bridge.staging.sessions import Sessions
+from condor_hooks.bridge.staging.shelf import Shelf
+from condor_hooks.bridge.staging.sweeper import Sweeper
 from condor_hooks.bridge.state import State, Table
 from condor_hooks.condor.daemon import start_thread
 from condor_hooks.provision.desk import Desk
@@ -25,7 +30,7 @@ from condor_hooks.provision.records import Allocation, Charge, Nodes
 from condor_hooks.provision.remote import Remote
 from condor_hooks.rendezvous import codec, layout
 from condor_hooks.rendezvous.messages import AgentSettings
-from condor_hooks.ssh.link import Link, NoLink
+from condor_hooks.ssh.link import FAST_CIPHER, Link, NoLink
 from condor_hooks.ssh.sftp import SftpDirectory
 
 SMALL = 1 << 20  # archives up to this size never wait behind large ones
@@ -61,7 +66,7 @@ class Station:
         login = reach.login(bridge, site)
         # A login host kills a busy link for its CPU time, and that must not take the heartbeats along.
         self._control = Link(f"{site.id}.control", login)
-        self._bulk = Link(f"{site.id}.bulk", login, ["Ciphers=^aes128-gcm@openssh.com"])
+        self._bulk = Link(f"{site.id}.bulk", login, [FAST_CIPHER])
         root, mount = bridge.rendezvous(site, site.directory), site.mounted_directory
         if not site.has_link:
             mount = mount or site.directory
@@ -74,15 +79,25 @@ class Station:
         self._listener = connect(self._control)
         self.exchange = Exchange(site, roster, self._listener)
         prefix = f"condor-{hashlib.sha256(root.encode()).hexdigest()[:8]}-"
+        shell = self._control if site.has_link else NoLink()
         self._provisioner = Provisioner(
             Brief(site.id, site.limits, site.types, site.batch_poll_interval, site.heartbeat_timeout),
-            Remote(self._control if site.has_link else NoLink(), SYSTEMS[site.batch_system], root, prefix),
+            Remote(shell, SYSTEMS[site.batch_system], root, prefix),
             self,
             reach.queues(site),
             Desk(bridge.daemon_dir, site.id),
             roster.allocations,
             Table(state, f"{site.id}.charge", Charge),
         )
+
+        hpc = Sessions(f"{site.id}.transfer", reach.transfer_login(site, login))
+        logins = reach.storage_logins(bridge, site)
+        endpoints = {host: Sessions(f"{site.id}.{one.access.role}", one) for host, one in logins.items()}
+        self._sessions = [hpc, *endpoints.values()]
+        shelf = Shelf(site.staging, Table(state, f"{site.id}.kept", Kept))
+        partials = Table(state, f"{site.id}.partials", Partials)
+        self._mover = Mover(site, root, roster.backlog, shelf, partials, hpc, endpoints)
+        self._sweeper = Sweeper(shell, root, roster.backlog, shelf, partials, endpoints, roster.has_attempt)
 
     @property
     def operations(self) -> int:
@@ -91,10 +106,15 @@ class Station:
     def start(self) -> None:
         start_thread(f"the exchange with {self.site.id}", self.exchange.run)
         start_thread(f"the provisioner of {self.site.id}", self._provisioner.run)
+        if self.site.staging.storage:
+            start_thread(f"the transfers of {self.site.id}", lambda: self._mover.run(self.roster.judged))
+            start_thread(f"the sweeper of {self.site.id}", lambda: self._sweeper.run(self.site.heartbeat_interval))
 
     def close(self) -> None:
         self._control.close()
         self._bulk.close()
+        for sessions in self._sessions:
+            sessions.close()
 
     def turn(self, size: int) -> contextlib.AbstractContextManager[Directory]:
         """A session for moving a part of an archive of this size."""
@@ -103,7 +123,8 @@ class Station:
     def terms(self, node_type: str) -> Terms:
         site = self.site
         policy = site.policy(site.node_type(node_type))
-        return Terms(policy, list(self._bridge.thread_variables), 3 * site.heartbeat_interval, site.lease)
+        variables, patience = list(self._bridge.thread_variables), 3 * site.heartbeat_interval
+        return Terms(policy, variables, patience, site.lease, [*site.staging.storage], site.staging.storage_checksum)
 
     # The provisioner's tenant.
 

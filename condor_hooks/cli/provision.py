@@ -27,7 +27,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
             parser.add_argument("--json", action="store_true", help="print JSON")
         return parser
 
-    add("status", _status, "show the allocations, and why there are no more", one=False)
+    add("status", _status, "show the allocations, why there are no more, and the transfer queue", one=False)
     add("decisions", _decisions, "show the latest decisions, each with its reason", one=False)
     add("preview", _preview, "show what would be decided now under the knobs on disk, and do nothing", one=False)
     for verb, (_, text) in _ORDERS.items():
@@ -62,6 +62,21 @@ def _status(arguments: argparse.Namespace) -> None:
         if status["allocations"]:
             head = ["ALLOCATION", "TYPE", "BATCH ID", "STATE", "NODES", "JOBS", "LEFT", ""]
             _table([head, *map(_row, status["allocations"])])
+        if status["transfers"]:
+            _transfers(status["transfers"])
+
+
+def _transfers(queue: dict[str, Any]) -> None:
+    rows = [["TRANSFERS", "PENDING", "ACTIVE", "DONE", "FAILED", "MB/S", "MEAN WAIT", "MEAN RUN", "LONGEST WAIT", ""]]
+    for direction in ("out", "in"):
+        one = queue[direction]
+        counts = [str(one[name]) for name in ("pending", "active", "done", "failed")]
+        means = [one[name] / max(1, one["done"] + one["failed"]) for name in ("waiting_seconds", "active_seconds")]
+        times = [f"{seconds:.0f} s" for seconds in (*means, one["longest_wait"])]
+        rows.append([direction, *counts, f"{one['bytes_per_second'] / 1e6:.1f}", *times, one["trouble"]])
+    _table(rows)
+    if queue["problem"]:
+        _say(f"  No job matches: {queue['problem']}")
 
 
 def _row(one: dict[str, Any]) -> list[str]:

@@ -11,6 +11,7 @@ from condor_hooks import Error
 from condor_hooks.rendezvous.messages import bytes_of, text_of
 
 _WORD = re.compile(r"(?:'(?:[^']|'')*'|[^'\s])+|'", re.ASCII)
+_REMAP = re.compile(r"(?:^|;)((?:[^=]|(?<=\\)=)*?)(?<!\\)=((?:\\;|[^;])*)")
 
 
 class Ad:
@@ -67,6 +68,14 @@ def environment(job: Ad) -> dict[str, str]:
         if not name or not equals:
             raise Error(f"The job's environment has an entry that is not NAME=value: {name!r}")
     return {name: value for name, _, value in pairs}
+
+
+def remaps(job: Ad) -> dict[str, str]:
+    """NAME = TARGET; ... A backslash escapes only the sign that would end the part, and the first rule counts."""
+    rules: dict[str, str] = {}
+    for name, target in _REMAP.findall(re.sub(r"[\t\n]", "", job.text("TransferOutputRemaps") or "")):
+        rules.setdefault(name.replace("\\=", "=").strip(" \r"), target.replace("\\;", ";").strip(" \r"))
+    return rules
 
 
 def split_words(text: str) -> list[str]:

@@ -101,6 +101,8 @@ class Agent:
         assert attempt.pipe is not None
         try:
             for progress in attempt.pipe.receive():
+                if progress.stages != attempt.progress.stages:
+                    self._hurry()
                 attempt.record(progress)
                 if progress.outcome is not None:
                     self._conclude(attempt, progress.outcome)
@@ -113,6 +115,9 @@ class Agent:
 
     def _conclude(self, attempt: _Attempt, outcome: Outcome) -> None:
         attempt.progress = attempt.progress._replace(outcome=outcome)
+        self._hurry()
+
+    def _hurry(self) -> None:
         self._active = time.monotonic()
         self._courier.next_report = self._next_poll = 0.0
 

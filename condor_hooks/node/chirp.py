@@ -5,7 +5,7 @@ import fnmatch
 import os
 import re
 import socket
-from typing import Dict, List, Optional, Set
+from typing import Callable, Dict, List, Optional, Set
 
 from condor_hooks.rendezvous.messages import Chirp
 
@@ -22,7 +22,9 @@ def allowed(name: str, patterns: List[str]) -> bool:
 
 
 class ChirpServer:
-    def __init__(self, patterns: List[str]) -> None:
+    def __init__(self, patterns: List[str], stage: Callable[[socket.socket], None]) -> None:
+        """`stage` takes over the connection of a client that asks for it, which is our own addition."""
+        self._stage = stage
         self.attributes: Dict[str, Chirp] = {}
         self._patterns = patterns
         self._cookie = binascii.hexlify(os.urandom(16)).decode()
@@ -52,6 +54,12 @@ class ChirpServer:
             data = ready.recv(4096)
             *lines, self._clients[ready] = (self._clients[ready] + data).split(b"\n")
             for line in lines:
+                if line == b"stage" and ready in self._trusted:
+                    ready.sendall(b"0\n")
+                    self._trusted.remove(ready)
+                    del self._clients[ready]
+                    self._stage(ready)
+                    return
                 ready.sendall(self._answer(ready, line.decode("utf-8", "replace")))
             if data and len(self._clients[ready]) < 16384:
                 return

@@ -49,7 +49,9 @@ def main() -> None:
         courier = Courier(place, describe(scratch, tools.container_runtime is not None))
         processes.adopt_orphans()
         if settings.startd is None:
-            publish(tools.chirp, [pkgutil.get_data("condor_hooks.node", "condor_chirp.sh") or b""], 0o755)
+            for name in ("condor_chirp", "condor-hooks-stage"):
+                script = pkgutil.get_data("condor_hooks.node", name + ".sh") or b""
+                publish(os.path.join(tools.bin, name), [script], 0o755)
             Agent(place, courier).run()
         else:
             ConnectedAgent(place, courier, settings.startd).run()

@@ -10,9 +10,9 @@ from typing import Callable, Dict, Iterator, List, Optional, Set, Tuple
 
 from condor_hooks.node import JobFault, blame
 from condor_hooks.rendezvous import Refused, archive, codec
-from condor_hooks.rendezvous.archive import Archive, Member
+from condor_hooks.rendezvous.archive import Member
 from condor_hooks.rendezvous.files import discard, publish
-from condor_hooks.rendezvous.messages import RESERVED, SCRATCH, Blob, Changes, Job, Tail, bytes_of, text_of
+from condor_hooks.rendezvous.messages import RESERVED, SCRATCH, Blob, Job, Tail, bytes_of, text_of
 
 ADS = (".job.ad", ".machine.ad")
 _HUGE = 1 << 60  # a sparse file can be larger than a message can say
@@ -47,12 +47,14 @@ class Sandbox:
             with open(self.path(name), "rb") as ad:
                 text = ad.read().replace(SCRATCH.encode(), os.fsencode(self.scratch))
             publish(self.path(name), [text], 0o644)
-        # Dated back, an input shows as changed even if the job rewrites it within the clock's resolution.
+        return job
+
+    def catalog(self) -> None:
+        """Dated back, an input shows as changed even if the job rewrites it within the clock's resolution."""
         before = time.time() - 2
         for entry in os.scandir(self.scratch):
             os.utime(entry.path, (before, before))
             self._catalog[entry.name] = _fingerprint(os.stat(entry.path))
-        return job
 
     def refresh_credentials(self, read: Callable[[int], bytes], blob: Blob) -> None:
         staging = os.path.join(self.home, "credentials")
@@ -92,8 +94,8 @@ class Sandbox:
             return None
         return Tail(offset + len(data) - start, base64.b64encode(data).decode())
 
-    def output(self, job: Job) -> Archive:
-        """What HTCondor will want to transfer, plus the names that it must find missing."""
+    def output(self, job: Job) -> Tuple[List[Member], List[str]]:
+        """What HTCondor will want to transfer, and the names that it must find missing."""
         try:
             wanted = self._wanted(job)
             removed = [text_of(os.fsencode(name)) for name in wanted if not self._exists(name)]
@@ -102,13 +104,7 @@ class Sandbox:
             raise blame(error)("Cannot read the job's output: %s" % error) from None
         if len(members) > job.policy.max_files:
             raise JobFault("The output has more than the site's limit of %d files" % job.policy.max_files)
-        result = Archive(codec.seal(Changes(removed)), members)
-        if result.size > job.max_output:
-            raise JobFault(
-                "The output, %d MiB, exceeds the %d MiB that request_disk allows here"
-                % (result.size >> 20, job.max_output >> 20)
-            )
-        return result
+        return members, removed
 
     def _exists(self, name: str) -> bool:
         return os.path.exists(os.path.join(self.scratch, name))

@@ -1,5 +1,6 @@
 """The process that sees one attempt through, from its input archive to its output archive."""
 
+import functools
 import logging
 import os
 import resource
@@ -9,16 +10,31 @@ import socket
 import time
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple, TypeVar
 
-from condor_hooks.node import Failure, JobFault, NodeFault, processes
+from condor_hooks.node import Failure, JobFault, NodeFault, processes, routes
 from condor_hooks.node.chirp import ChirpServer
+from condor_hooks.node.depot import Depot
 from condor_hooks.node.description import free_bytes
+from condor_hooks.node.errands import Errands
 from condor_hooks.node.launch import Launch, Tools
 from condor_hooks.node.pipe import Instruction, Pipe
 from condor_hooks.node.sandbox import CHIRP_CONFIG, Sandbox
-from condor_hooks.rendezvous import Damaged, Refused
+from condor_hooks.rendezvous import Damaged, Refused, codec
+from condor_hooks.rendezvous.archive import Archive
 from condor_hooks.rendezvous.files import discard, publish
 from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import STOPPED, AgentSettings, Blob, Job, Order, Outcome, Progress, Tail, Usage
+from condor_hooks.rendezvous.messages import (
+    STOPPED,
+    AgentSettings,
+    Blob,
+    Changes,
+    Job,
+    Order,
+    Outcome,
+    Progress,
+    Tail,
+    Usage,
+    Verdict,
+)
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -45,6 +61,8 @@ class Shepherd:
     def __init__(self, place: Place, attempt: str, order: Order, agent: Pipe[Instruction]) -> None:
         self._place, self._attempt, self._order, self._agent = place, attempt, order, agent
         self._sandbox = Sandbox(os.path.join(place.scratch, attempt))
+        self._depot = Depot(place.directory, attempt)
+        self._late = _LATE_BEATS * place.settings.heartbeat_interval
         self._progress = Progress()
         self._memory_kb = self._disk_kb = 0
         self._credentials_serial = 0
@@ -52,8 +70,8 @@ class Shepherd:
         self._signals: Dict[int, float] = {}
         self._starts: List[int] = []
         self._tails: Dict[int, Tuple[Optional[Tail], int]] = {}
-        self._wakeup, wakeup_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wakeup_end)
+        self._wakeup, self._alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._alarm)
         for number in (signal.SIGCHLD, signal.SIGCONT, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda number, _: self._signals.update({number: time.monotonic()}))
 
@@ -77,27 +95,35 @@ class Shepherd:
     def _run(self) -> Outcome:
         job = self._receive(self._place.node.input(self._attempt), self._order.input, self._sandbox.unpack)
         self._disk_kb = job.disk_kb
+        for name, fetched in job.routes.inputs.items() if job.routes else ():
+            self._stage_in(name, fetched)
+        self._sandbox.catalog()
         if self._order.stop:
             return Outcome(STOPPED)
-        chirp = ChirpServer(job.policy.chirp_attributes)
+        errands = Errands(
+            self._depot, self._sandbox.scratch, job.routes, self._late, lambda: os.write(self._alarm, b"\0")
+        )
+        chirp = ChirpServer(job.policy.chirp_attributes, errands.start)
         publish(self._sandbox.path(CHIRP_CONFIG), [chirp.config])
         self._starts = [self._sandbox.size(name) if job.append else 0 for name in (job.stdout, job.stderr)]
         launch = Launch(job, self._sandbox, self._place.tools)
         began = time.monotonic()
         try:
-            status = self._watch(job, launch, chirp)
+            status = self._watch(job, launch, chirp, errands)
         finally:
             seconds = time.monotonic() - began
             processes.kill_descendants()
+            errands.close()
             self._look(job, chirp)
             used = resource.getrusage(resource.RUSAGE_CHILDREN)
             usage = Usage(used.ru_utime, used.ru_stime, used.ru_maxrss, self._progress.usage.disk_kb)
-            self._progress = self._progress._replace(usage=usage, stdout=None, stderr=None)
+            self._progress = self._progress._replace(usage=usage, stdout=None, stderr=None, stages=None)
         if self._was_cramped():
             # Whatever its exit code says, the job may have lost writes, and through no fault of its own.
             raise NodeFault("The node's scratch space filled up while the job ran")
         if self._order.stop:
-            return Outcome(STOPPED, output=self._deliver(job) if job.output_on_stop else None)
+            # HTCondor sends nothing to a URL when it evicts a job.
+            return Outcome(STOPPED, output=self._deliver(job._replace(routes=None)) if job.output_on_stop else None)
         kind, code = launch.ending(status)
         return Outcome(kind, code, seconds=seconds, output=self._deliver(job))
 
@@ -106,7 +132,7 @@ class Shepherd:
         self._scratch_was_full |= free_bytes(self._place.scratch) < FULL
         return self._scratch_was_full and self._progress.usage.disk_kb <= self._disk_kb
 
-    def _watch(self, job: Job, launch: Launch, chirp: ChirpServer) -> int:
+    def _watch(self, job: Job, launch: Launch, chirp: ChirpServer, errands: Errands) -> int:
         """Serve the running job until its main process ends, and return the wait status."""
         interval = self._place.settings.heartbeat_interval
         next_look = time.monotonic() + min(1, interval)
@@ -120,9 +146,13 @@ class Shepherd:
                 stopped = True
             if job.policy.enforce_memory:
                 self._check_memory(job)
-            if time.monotonic() >= next_look:
+            told, errands.verdicts = self._progress, self._order.verdicts or {}
+            is_due = time.monotonic() >= next_look
+            if is_due:
                 next_look = time.monotonic() + interval
                 self._look(job, chirp)
+            self._progress = self._progress._replace(stages=errands.stages)
+            if is_due or self._progress.stages != told.stages:
                 self._agent.send(self._progress)
             self._refresh_credentials()
             for ready in self._wait(next_look - time.monotonic(), chirp.sockets):
@@ -168,7 +198,7 @@ class Shepherd:
     def _receive(self, name: str, blob: Blob, unpack: Callable[[Callable[[int], bytes], Blob], T]) -> T:
         """Unpack an archive, giving a filesystem that shows files late or in part time to catch up."""
         path = self._shared(name)
-        for delay in self._patience(_LATE_BEATS * self._place.settings.heartbeat_interval):
+        for delay in self._patience(self._late):
             try:
                 with open(path, "rb") as source:
                     result = unpack(self._watchful(source.read), blob)
@@ -181,14 +211,44 @@ class Shepherd:
                 raise JobFault("The job's input was refused: %s" % error) from None
         raise NodeFault("The job's input did not arrive whole: %s" % problem)
 
+    def _stage_in(self, name: str, fetched: Verdict) -> None:
+        path = self._sandbox.path(name)
+        mode = os.stat(path).st_mode  # the starter has made an executable's stand-in executable
+        for delay in self._patience(self._late):
+            try:
+                self._depot.get(fetched, os.fsencode(path), self._check)
+                os.chmod(path, mode)
+                return
+            except Damaged as error:
+                problem = error
+                self._wait(delay)
+        self._depot.condemn(fetched)
+        raise NodeFault("The input %s did not arrive whole: %s" % (name, problem))
+
     def _deliver(self, job: Job) -> Blob:
-        """Write the output archive. A full filesystem is waited out: the job's work is worth more."""
-        output = self._sandbox.output(job)
+        """Put what is bound for URLs into the staging area, and the rest into the output archive."""
+        found, removed = self._sandbox.output(job)
+        members, hosts = routes.divert(job, found)
+        stages = {}
+        for bound in hosts:
+            number, algorithm = self._depot.number(), job.routes.algorithm if job.routes else ""
+            files = [(name, os.fsencode(self._sandbox.path(name)), url) for name, url in bound]
+            stages[number] = self._persist(functools.partial(self._depot.put, number, files, algorithm, self._check))
+        output = Archive(codec.seal(Changes(removed, stages or None)), members)
+        if output.size > job.max_output:
+            raise JobFault(
+                "The output, %d MiB, exceeds the %d MiB that request_disk allows here"
+                % (output.size >> 20, job.max_output >> 20)
+            )
         path = self._shared(self._place.node.output(self._attempt))
+        self._persist(lambda: publish(path, map(self._watchful(lambda chunk: chunk), output.chunks())))
+        return output.blob
+
+    def _persist(self, write: Callable[[], T]) -> T:
+        """A full filesystem is waited out: the job's work is worth more."""
         for delay in self._patience(self._place.settings.lease):
             try:
-                publish(path, map(self._watchful(lambda chunk: chunk), output.chunks()))
-                return output.blob
+                return write()
             except (OSError, Damaged) as error:
                 problem = error
                 self._wait(delay)
@@ -206,10 +266,13 @@ class Shepherd:
         """Make each step of a long copy notice that the attempt was abandoned."""
 
         def checked(argument: T) -> bytes:
-            self._wait(0)
+            self._check()
             return step(argument)
 
         return checked
+
+    def _check(self) -> None:
+        self._wait(0)
 
     def _wait_out_ending(self) -> None:
         """Slurm sends SIGCONT to every process of an allocation that ends, and then SIGTERM.

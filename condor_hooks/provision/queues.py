@@ -37,8 +37,8 @@ class Survey:
 
 
 class Queues:
-    def __init__(self, site: str, node_types: Mapping[str, NodeType], survey: Survey) -> None:
-        self._site, self._node_types, self._survey = site, node_types, survey
+    def __init__(self, site: str, node_types: Mapping[str, NodeType], survey: Survey, has_storage: bool) -> None:
+        self._site, self._node_types, self._survey, self._has_storage = site, node_types, survey, has_storage
         self.specimens: dict[str, Specimen] = {}
         self._heard: dict[str, float] = {}  # when each schedd last answered, or was first known
         self._now = 0.0
@@ -98,22 +98,22 @@ class Queues:
 
     def _learn(self, node_type: NodeType) -> None:
         known = self.specimens.get(node_type.id)
-        if known is None or known.knobs != _digest(node_type) or self._now - known.time > _REFRESH_SPECIMEN:
+        if known is None or known.knobs != self._digest(node_type) or self._now - known.time > _REFRESH_SPECIMEN:
             ours = f'CondorHooksSite == "{self._site}" && CondorHooksNodeType == "{node_type.id}"'
             with contextlib.suppress(Error):
                 ad = self._survey.pool.slot(f"PartitionableSlot && CondorHooksReady && {ours}")
                 if parse_ads(ad):
-                    self.specimens[node_type.id] = Specimen(_digest(node_type), self._now, ad)
+                    self.specimens[node_type.id] = Specimen(self._digest(node_type), self._now, ad)
 
     def _model(self, kind: Kind) -> Model:
         node_type, known = self._node_types[kind.node_type], self.specimens.get(kind.node_type)
-        if known is not None and (known.knobs != _digest(node_type) or self._now - known.time > _FORGET_SPECIMEN):
+        if known is not None and (known.knobs != self._digest(node_type) or self._now - known.time > _FORGET_SPECIMEN):
             known = None
         return Model(self._site, node_type, kind.site_name, known.ad if known else "", self._now)
 
-
-def _digest(one: NodeType) -> str:
-    """Of the knobs that decide what a slot looks like."""
-    where = one.partition, one.clusters, one.submit_options, one.node_cpus, one.node_memory, one.node_arch
-    how = one.connected, one.condor_dir, one.startd_image, one.container_runtime, one.startd_config
-    return hashlib.sha256(repr((where, how, one.node_gpus, one.cpus, one.memory, one.slot_attrs)).encode()).hexdigest()
+    def _digest(self, one: NodeType) -> str:
+        """Of the knobs that decide what a slot looks like."""
+        where = one.partition, one.clusters, one.submit_options, one.node_cpus, one.node_memory, one.node_arch
+        how = one.connected, one.condor_dir, one.startd_image, one.container_runtime, one.startd_config
+        what = one.node_gpus, one.cpus, one.memory, one.slot_attrs, self._has_storage
+        return hashlib.sha256(repr((where, how, what)).encode()).hexdigest()

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple, Optional, Tuple
 
 REPORTS = "reports"
+STAGE = "stage"
 AGENT = "agent.pyz"
 BATCH_SCRIPT = "allocation.sh"
 SETTINGS = "settings"
@@ -43,6 +44,11 @@ class NodeId(NamedTuple):
 
     def credentials(self, attempt: str, serial: int) -> str:
         return "%s/%s.credentials.%d" % (self.data, attempt, serial)
+
+
+def staged(folder: str) -> str:
+    """Outside any allocation's folder, since a transfer can outlast its node."""
+    return "%s/%s" % (STAGE, folder)
 
 
 def parse_report_name(name: str) -> Optional[Tuple[NodeId, int]]:

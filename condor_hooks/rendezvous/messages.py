@@ -31,6 +31,10 @@ RETRY = "retry"  # something is wrong with the node, so the job should run again
 STOPPED = "stopped"  # it was told to stop before the job began
 KINDS = (EXITED, SIGNALLED, HOLD, RETRY, STOPPED)
 
+CHECKSUMS = ("adler32", "sha256")
+MAX_ERRANDS = 16  # transfers that one running job has in the queue
+MAX_PARCELS = 10000  # files that one job's output sends to URLs
+
 
 class Blob(NamedTuple):
     """What an archive must measure."""
@@ -67,11 +71,51 @@ class AgentSettings(NamedTuple):
     startd: Optional[StartdSettings] = None
 
 
+class Parcel(NamedTuple):
+    """A file in a stage's folder, bound for storage."""
+
+    name: str
+    url: str
+    size: int
+    checksum: str  # empty for a folder
+
+
+class Stage(NamedTuple):
+    """One transfer for the queue: either an input, or parcels for one host."""
+
+    url: str
+    algorithm: str
+    parcels: List[Parcel]
+
+
+class Verdict(NamedTuple):
+    error: str = ""
+    rerun: bool = False  # the error is not the job's
+    source: str = ""  # where an input now is, or where output that was not stored is kept
+    size: int = 0
+    mode: int = 0
+    is_folder: bool = False
+    algorithm: str = ""
+    checksum: str = ""
+    waited: float = 0.0
+    active: float = 0.0
+
+
+class Routes(NamedTuple):
+    """How a job's files come from URLs and go to them, at a site that has storage."""
+
+    algorithm: str
+    inputs: Dict[str, Verdict]  # by name; the archive has an empty stand-in for each
+    destination: str
+    remaps: Dict[str, str]
+
+
 class Order(NamedTuple):
     input: Blob
     stop: bool = False
     credentials: Optional[Blob] = None
     credentials_serial: int = 0
+    verdicts: Optional[Dict[str, Verdict]] = None  # on the stages of the last report
 
 
 class Orders(NamedTuple):
@@ -129,6 +173,7 @@ class Progress(NamedTuple):
     stderr: Optional[Tail] = None
     chirps: Optional[Dict[str, Chirp]] = None
     outcome: Optional[Outcome] = None
+    stages: Optional[Dict[str, Stage]] = None  # by number, those that the running job waits for
 
 
 class Ending(NamedTuple):
@@ -189,6 +234,7 @@ class Job(NamedTuple):
     disk_kb: int
     image: str
     policy: Policy
+    routes: Optional[Routes] = None
 
     @property
     def max_output(self) -> int:
@@ -199,6 +245,7 @@ class Changes(NamedTuple):
     """The manifest of an output or credentials archive."""
 
     removed: List[str]
+    stages: Optional[Dict[str, Stage]] = None  # by number; the archive has an empty stand-in for each parcel
 
 
 def usable(lifetime: float) -> float:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from condor_hooks import Error
 
+HOST_PATTERN = r"(?:\w[\w.@-]*@)?\w[\w.-]*(?::\d{1,5})?"  # [user@]host[:port]
+
 
 class LinkDown(Error):
     """The other side could not be asked, so nothing is known about what it did."""

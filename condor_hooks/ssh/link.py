@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from condor_hooks.ssh import LinkDown
@@ -18,6 +19,7 @@ from condor_hooks.ssh.login import Login, through
 log = logging.getLogger(__name__)
 # A default sshd allows ten sessions on a link. The rest are left to SFTP.
 MAX_COMMANDS = 2
+FAST_CIPHER = "Ciphers=^aes128-gcm@openssh.com"
 _CAPTURED: dict[str, Any] = {
     "stdin": subprocess.DEVNULL,
     "capture_output": True,
@@ -106,14 +108,18 @@ class Link:
             self._master.kill()
             self._master.wait()
 
-    def _session(self, *options: str) -> list[str]:
+    def connect(self) -> Path:
+        """Returns the socket that sessions go through."""
         if not self._connected():
             if self._login.is_shared:
-                return [*through(self._login.shared), *options, self.name]
+                return self._login.shared
             with self._login.lock:
                 if not self._connected():
                     self._connect()
-        return [*through(self._socket), *options, self.name]
+        return self._socket
+
+    def _session(self, *options: str) -> list[str]:
+        return [*through(self.connect()), *options, self.name]
 
     def _connected(self) -> bool:
         return self._master is not None and self._master.poll() is None and self._socket.exists()

@@ -35,6 +35,7 @@ class Access:
     answer: Sequence[str] = ()  # a command that is given a prompt and prints the answer
     attended: bool = False  # only a person can log in
     retry: float = 0.0  # how long after a refusal, if at all
+    role: str = ""  # sets the site's other hosts apart from its login hosts, which alone a person can log in to
 
 
 class Login:
@@ -43,9 +44,8 @@ class Login:
     def __init__(self, access: Access, folder: Path) -> None:
         self.access, self.folder = access, folder
         self.lock = threading.Lock()
-        self.shared = folder / f"{access.site}.shared"  # the socket of a person's link
-        self._refusal = folder / f"{access.site}.refusal"
-        self._answered = folder / f"{access.site}.answered"
+        self.shared = self._file("shared")  # the socket of a person's link
+        self._refusal, self._answered = self._file("refusal"), self._file("answered")
         self._failure = ""
         self._failures = self._current = 0
         self._not_before = 0.0
@@ -65,7 +65,8 @@ class Login:
         if self.access.attended:
             return need
         refusal = self.refusal
-        return refusal and f"{need}, or `condor-hooks resume {self.access.site}` to try again; {refusal}"
+        resume = f"`condor-hooks resume {self.access.site}` to try again; {refusal}"
+        return refusal and (f"run {resume}" if self.access.role else f"{need}, or {resume}")
 
     @property
     def refusal(self) -> str:
@@ -172,11 +173,14 @@ class Login:
     def _environment(self, name: str, answer: Sequence[str]) -> dict[str, str]:
         environment = {**os.environ, "SHELL": "/bin/sh"}  # for ProxyJump: a daemon's account has no shell
         if answer:
-            path = self.folder / f"{self.access.site}.{name}"
+            path = self._file(name)
             script = f'#!/bin/sh\n: >{shlex.quote(str(self._answered))}\nexec {shlex.join(answer)} "$1"\n'
             publish(str(path), [os.fsencode(script)], 0o700)
             environment.update(SSH_ASKPASS=str(path), SSH_ASKPASS_REQUIRE="force")
         return environment
+
+    def _file(self, kind: str) -> Path:
+        return self.folder / ".".join(filter(None, (self.access.site, self.access.role, kind)))
 
     def _credentials(self) -> str:
         digest = hashlib.sha256(repr((self.access.hosts, self.access.options, self.access.answer)).encode())

@@ -59,11 +59,12 @@ def boot(hosts: Mapping[str, Host], series: int, progress: Callable[[str], None]
         token, storage_key, host_key, *_ = (step.result() for step in started)
 
     progress("Starting the bridge from its drop-ins")
-    client_key = _step(bridge, "bridge", token, host_key, signing_key)
+    client_key = _step(bridge, "bridge", token, host_key, signing_key, storage_key)
     login.shell('echo "$1" >>.ssh/authorized_keys', client_key, user="hpcuser")
     bridge.run("condor_master")
     ap.write("/etc/ssh/ssh_known_hosts", f"storage,storage.testbed.test {storage_key}\n")
-    hosts["storage"].write("/etc/ssh/authorized_keys", ap.path("/home/alice/.ssh/id_ed25519.pub").read_text())
+    keys = ap.path("/home/alice/.ssh/id_ed25519.pub"), bridge.path("/etc/condor/hpc/storage_key.pub")
+    hosts["storage"].write("/etc/ssh/authorized_keys", "".join(key.read_text() for key in keys))
 
     progress("Waiting for the bridge to see the pool and Slurm")
     try:

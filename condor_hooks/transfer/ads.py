@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import classad2
@@ -18,6 +18,26 @@ _HIGH_BYTE = re.compile(r"\\([23][0-7][0-7])|([\x80-\xff])|\\.")
 class Request(NamedTuple):
     url: str
     local: str
+
+
+Results = Iterator[tuple[Request, dict[str, object]]]
+
+
+def answer(infile: str, outfile: str, transfer: Callable[[Sequence[Request]], Results]) -> bool:
+    """Give every request its ad, whatever happens, and return whether all have succeeded.
+
+    HTCondor takes a missing ad, and a failure ad with exit code 0, for success.
+    """
+    asked = [Request("scp://", "")]  # to carry the reason, if the list cannot be read
+    results: dict[Request, dict[str, object]] = {}
+    try:
+        asked = requests(infile)
+        write(outfile, [result(one, "the scp plugin was killed before it had finished") for one in asked])
+        results.update(transfer(asked))
+    except Error as error:
+        results = {**{one: result(one, str(error)) for one in asked}, **results}
+    write(outfile, [results[one] for one in asked])
+    return all(one["TransferSuccess"] for one in results.values())
 
 
 def requests(path: str) -> list[Request]:

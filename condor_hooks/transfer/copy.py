@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import errno
+import hashlib
 import posixpath
 import secrets
 import threading
@@ -15,11 +16,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from condor_hooks.transfer.disk import FOLDER, Fault, Piece
+from condor_hooks.transfer.disk import FOLDER, PIECE, Entry, Fault, Piece, fingerprint
 from condor_hooks.transfer.store import Store
 
 T = TypeVar("T")
-PIECE = 16 << 20
+READ, WRITE, VERIFY = "read", "write", "verify"  # the steps that can fail
 _BATCH = 100  # files in one call
 _MAX_MISMATCHES = 3
 
@@ -35,12 +36,18 @@ class Item:
 
     source: str
     target: str
+    expected: tuple[int, str] | None = None  # the size and checksum of a single file, if they are known
     files: list[File] | None = None  # once it has been surveyed
     fault: str = ""
 
     @property
     def error(self) -> str:
         return self.fault or next((file.fault for file in self.files or () if file.fault), "")
+
+    @property
+    def step(self) -> str:
+        """At which it has failed, if it has."""
+        return next((file.step for file in self.files or () if file.fault), READ)
 
     @property
     def is_done(self) -> bool:
@@ -53,42 +60,65 @@ class File:
     target: str
     size: int
     mode: int
-    temporary: str = ""
+    temporary: str
+    expected: str = ""
     # Offsets of pieces.
     unsent: set[int] = field(default_factory=set)
     unchecked: set[int] = field(default_factory=set)
     mismatches: collections.Counter[int] = field(default_factory=collections.Counter)
+    digests: dict[int, str] = field(default_factory=dict)
     is_done: bool = False
     fault: str = ""
+    step: str = ""
+
+    @property
+    def checksum(self) -> str:
+        return fingerprint(self.digests[offset] for offset in sorted(self.digests))
 
     def start_afresh(self) -> None:
-        self.temporary = posixpath.join(posixpath.dirname(self.target), f".condor-hooks-{secrets.token_hex(8)}.partial")
         self.unsent = set() if self.size == FOLDER else {*range(0, max(self.size, 1), PIECE)}
 
     def length(self, offset: int) -> int:
         return min(PIECE, self.size - offset)
 
-    def fail(self, verb: str, path: str, fault: Fault) -> None:
-        self.fault = self.fault or f"cannot {verb} {path}: {fault.text}"
+    def fail(self, step: str, text: str) -> None:
+        if not self.fault:
+            self.step, self.fault = step, f"cannot {step} {self.source if step == READ else self.target}: {text}"
 
 
 Part = tuple[File, int]
 
 
+def temporary(target: str, token: str) -> str:
+    mark = hashlib.sha256(f"{token} {target!a}".encode()).hexdigest()[:16]
+    return posixpath.join(posixpath.dirname(target), f".condor-hooks-{mark}.partial")
+
+
 class Copy:
-    def __init__(self, items: Sequence[Item], algorithm: str) -> None:
-        self._items, self._algorithm = items, algorithm
+    def __init__(self, items: Sequence[Item], algorithm: str, token: str = "", resume: bool = False) -> None:
+        """The token decides the temporary names, so that a copy can resume from what one with its token has left."""
+        self.items, self._algorithm = items, algorithm
+        self._token, self._resume = token or secrets.token_hex(8), resume
         self._files: dict[str, File] = {}  # by target, since a folder's files may be listed beside it
         self._renaming: set[File] = set()
         self.progress = 0  # grows whenever something is achieved
+        self.sent = 0  # bytes
 
     def advance(self, sessions: Callable[[int], Ends], streams: int) -> None:
-        """Go on until each item is done or has failed. After a LinkDown, call this again with new sessions."""
+        """Go on until each item is done or has failed. After a LinkDown, call this again with new sessions.
+
+        `sessions` is called before each step, and may end the copy by raising.
+        """
         self._survey(sessions(0))
+        if self._resume:
+            self._take_stock(sessions(0))
         while files := [file for file in self._files.values() if not (file.is_done or file.fault)]:
             _spread(self._send, _batches((file, at) for file in files for at in sorted(file.unsent)), sessions, streams)
             parts = ((file, at) for file in files for at in sorted(file.unchecked))
             _spread(self._check, _batches(parts), sessions, streams)
+            for file in files:
+                if file.expected and not (file.unsent or file.unchecked) and file.checksum != file.expected:
+                    file.fail(READ, "it has changed since its checksum was taken")
             whole = [file for file in files if not (file.unsent or file.unchecked or file.fault)]
             _spread(self._finish, [whole[at : at + _BATCH] for at in range(0, len(whole), _BATCH)], sessions, streams)
 
@@ -96,26 +126,39 @@ class Copy:
         return [file.temporary for file in self._files.values() if not file.is_done and file.size != FOLDER]
 
     def _survey(self, ends: Ends) -> None:
-        items = [item for item in self._items if item.files is None and not item.fault]
+        items = [item for item in self.items if item.files is None and not item.fault]
         for item, found in zip(items, ends.source.survey([item.source for item in items])):
             if isinstance(found, Fault):
                 item.fault = f"cannot read {item.source}: {found.text}"
-            elif any(name.startswith("/") or ".." in name.split("/") for name, _, _ in found):
+            elif any(name.startswith("/") or ".." in name.split("/") for name, *_ in found):
                 item.fault = f"cannot read {item.source}: the server lists a name outside it"
+            elif item.expected and [size for _, size, *_ in found] != [item.expected[0]]:
+                item.fault = f"cannot read {item.source}: it has the wrong size"
             else:
-                item.files = [self._file(item, *entry) for entry in found]
+                item.files = [self._file(item, entry) for entry in found]
                 self.progress += 1
 
-    def _file(self, item: Item, name: str, size: int, mode: int) -> File:
+    def _take_stock(self, ends: Ends) -> None:
+        """A piece that seems to be there is only checked, and is sent if that fails."""
+        files = [file for file in self._files.values() if file.size > 0]
+        for file, found in zip(files, ends.target.survey([file.temporary for file in files])):
+            there = 0 if isinstance(found, Fault) else found[0][1]
+            file.unchecked = {offset for offset in file.unsent if offset + file.length(offset) <= there}
+            file.unsent -= file.unchecked
+        self._resume = False
+
+    def _file(self, item: Item, entry: Entry) -> File:
+        name, size, mode, _ = entry
         source, target = (posixpath.join(root, name) if name else root for root in (item.source, item.target))
         if size != FOLDER and target.endswith("/"):
             target += posixpath.basename(source)
-        file = File(source, target, size, mode & 0o777)
+        expected = item.expected[1] if item.expected else ""
+        file = File(source, target, size, mode & 0o777 | 0o400, temporary(target, self._token), expected)
         known = self._files.setdefault(posixpath.normpath(target), file)
         if known is file:
             file.start_afresh()
         elif size != FOLDER and posixpath.normpath(known.source) != posixpath.normpath(source):
-            file.fault = f"cannot write {target}: {known.source} goes there too"
+            file.fail(WRITE, f"{known.source} goes there too")
             return file
         return known
 
@@ -127,8 +170,9 @@ class Copy:
                 file.unchecked.add(offset)
                 file.unsent.discard(offset)
                 self.progress += 1
+                self.sent += file.length(offset)
             else:
-                file.fail("write", file.target, fault)
+                file.fail(WRITE, fault.text)
 
     def _check(self, ends: Ends, parts: list[Part]) -> None:
         parts = [(file, offset) for file, offset in parts if not file.fault]
@@ -137,13 +181,15 @@ class Copy:
             file.unchecked.discard(offset)
             self.progress += 1
             if isinstance(original, Fault):
-                file.fail("read", file.source, original)
-            elif original != copied:
+                file.fail(READ, original.text)
+            elif original == copied:
+                file.digests[offset] = original
+            else:
                 file.unsent.add(offset)
                 file.mismatches[offset] += 1
                 if file.mismatches[offset] >= _MAX_MISMATCHES:
                     wrong = f"its {self._algorithm} checksum was wrong {_MAX_MISMATCHES} times"
-                    file.fail("verify", file.target, copied if isinstance(copied, Fault) else Fault(0, wrong))
+                    file.fail(VERIFY, copied.text if isinstance(copied, Fault) else wrong)
 
     def _finish(self, ends: Ends, files: list[File]) -> None:
         unanswered = self._renaming & {*files}
@@ -157,7 +203,7 @@ class Copy:
             elif fault.errno == errno.ENOENT and file in unanswered:  # it may have been renamed, or removed
                 file.start_afresh()
             else:
-                file.fail("write", file.target, fault)
+                file.fail(WRITE, fault.text)
 
 
 def _pieces(parts: Sequence[Part]) -> tuple[list[Piece], list[Piece]]:
@@ -187,8 +233,8 @@ def _spread(work: Callable[[Ends, T], None], batches: list[T], sessions: Callabl
 
     def serve(number: int) -> None:
         try:
-            ends = sessions(number)
             while not errors:
+                ends = sessions(number)
                 try:
                     batch = waiting.popleft()
                 except IndexError:

@@ -1,7 +1,8 @@
 """One end of a copy, on a filesystem. The plugin uses it for the sandbox, and sends it to a server that has Python.
 
-So it keeps to the standard library of Python 3.6, and imports nothing of ours. Paths are UTF-8 with surrogate
-escapes. A call takes many items, so that it costs one round trip, and returns a result for each.
+The agent has it too. So it keeps to the standard library of Python 3.6, and imports nothing of ours.
+Paths are UTF-8 with surrogate escapes. A call takes many items, so that it costs one round trip, and returns
+a result for each.
 """
 
 import contextlib
@@ -15,12 +16,13 @@ import zlib
 from typing import Any, BinaryIO, Callable, Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple, Union
 
 CHUNK = 1 << 20
+PIECE = 16 << 20  # what has a checksum of its own, and is sent again after a loss
 GREETING = b"condor-hooks disk 1\n"
 FOLDER = -1  # in place of a size
 _MAX_DEPTH = 100
 
 Piece = Tuple[str, int, int]  # a path, an offset and a length
-Entry = Tuple[str, int, int]  # a path relative to the one asked for, a size and a mode
+Entry = Tuple[str, int, int, int]  # a path relative to the one asked for, a size, a mode and a time of change
 Ending = Tuple[str, str, int, int]  # a temporary path, the final one, a size and a mode
 
 
@@ -39,6 +41,11 @@ def digest(algorithm: str, chunks: Iterable[bytes]) -> str:
     for chunk in chunks:
         state.update(chunk)
     return state.hexdigest()
+
+
+def fingerprint(digests: Iterable[str]) -> str:
+    """One checksum for the pieces of a file, or for the files of a folder."""
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
 
 
 def padded(chunks: Iterator[bytes], length: int) -> Iterator[bytes]:
@@ -72,7 +79,7 @@ def each(action: Callable[..., Any], items: Iterable[Sequence[Any]]) -> List[Any
 class Disk:
     def survey(self, paths: Sequence[str]) -> List[Union[List[Entry], Fault]]:
         """Each file, or each folder with all that is in it. Links are followed."""
-        return each(lambda path: list(_walk(_native(path), "", 0)), zip(paths))
+        return each(lambda path: list(walk(_native(path))), zip(paths))
 
     def read(self, pieces: Sequence[Piece]) -> Iterator[bytes]:
         for piece in pieces:
@@ -124,7 +131,7 @@ def _native(path: str) -> bytes:
     return path.encode("utf-8", "surrogateescape")
 
 
-def _walk(path: bytes, name: str, depth: int) -> Iterator[Entry]:
+def walk(path: bytes, name: str = "", depth: int = 0) -> Iterator[Entry]:
     try:
         status = os.stat(path)
         if depth > _MAX_DEPTH or not (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
@@ -133,10 +140,10 @@ def _walk(path: bytes, name: str, depth: int) -> Iterator[Entry]:
         names = sorted(os.listdir(path)) if stat.S_ISDIR(status.st_mode) else None
     except OSError as error:
         raise OSError(error.errno, "%s: %s" % (name, error.strerror) if name else error.strerror) from None
-    yield name, status.st_size if names is None else FOLDER, status.st_mode & 0o777
+    yield name, status.st_size if names is None else FOLDER, status.st_mode & 0o777, status.st_mtime_ns
     for inner in names or ():
         relative = os.path.join(name, inner.decode("utf-8", "surrogateescape"))
-        yield from _walk(os.path.join(path, inner), relative, depth + 1)
+        yield from walk(os.path.join(path, inner), relative, depth + 1)
 
 
 def _chunks(path: str, offset: int, length: int) -> Iterator[bytes]:

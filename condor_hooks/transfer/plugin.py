@@ -1,7 +1,4 @@
-"""The file transfer plugin for scp:// and sftp://, which the starter runs as the job's user.
-
-HTCondor takes a missing ad, and a failure ad with exit code 0, for success.
-"""
+"""The file transfer plugin for scp:// and sftp://, which the starter runs as the job's user."""
 
 from __future__ import annotations
 
@@ -16,43 +13,31 @@ from collections.abc import Iterator, Sequence
 from condor_hooks import Error
 from condor_hooks.condor import config
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.transfer import ads, settings
+from condor_hooks.transfer import ads, settings, urls
 from condor_hooks.transfer.ads import Request
 from condor_hooks.transfer.copy import File, Item
 from condor_hooks.transfer.server import Server
 
-# HTCondor encodes nothing, so the path is literal.
-_URL = re.compile(r"(scp|sftp)://((?:\w[\w.@-]*@)?\w[\w.-]*(?::\d{1,5})?)(/[^\0]*)", re.IGNORECASE | re.ASCII)
 _KEY, _KNOWN_HOSTS = "SshKeyFile", "SshKnownHostsFile"
 
 
 def run(infile: str, outfile: str, upload: bool) -> bool:
     """Returns whether all transfers succeeded."""
-    requests = [Request("scp://", "")]  # to carry the reason, if the list cannot be read
-    results: dict[Request, dict[str, object]] = {}
-    try:
-        requests = ads.requests(infile)
-        ads.write(outfile, [ads.result(one, "the scp plugin was killed before it had finished") for one in requests])
-        for request, result in _transfer(requests, upload):
-            results[request] = result
-    except Error as error:
-        results = {**{one: ads.result(one, str(error)) for one in requests}, **results}
-    ads.write(outfile, [results[one] for one in requests])
-    return all(result["TransferSuccess"] for result in results.values())
+    return ads.answer(infile, outfile, lambda requests: _transfer(requests, upload))
 
 
-def _transfer(requests: Sequence[Request], upload: bool) -> Iterator[tuple[Request, dict[str, object]]]:
+def _transfer(requests: Sequence[Request], upload: bool) -> ads.Results:
     knobs = settings.load(config.read())
     servers: dict[tuple[str, bool], dict[Request, Item]] = collections.defaultdict(dict)
     for request in requests:
-        url = _URL.fullmatch(request.url)
-        if url is None:
-            yield request, ads.result(request, "expected a URL such as scp://[user@]host[:port]/path")
+        try:
+            scheme, host, path = urls.parse(request.url)
+        except Error as error:
+            yield request, ads.result(request, str(error))
             continue
-        scheme, host, path = url.groups()
         path = re.sub(r"^/~/+", "./", path)
         ends = (request.local, path) if upload else (path, request.local)
-        servers[host, scheme.lower() == "scp"][request] = Item(*ends)
+        servers[host, scheme == "scp"][request] = Item(*ends)
 
     with _credentials() as options:
         for (host, shell), items in servers.items():

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from condor_hooks.ssh import LinkDown
-from condor_hooks.ssh.link import Link
+from condor_hooks.ssh.link import FAST_CIPHER, Link
 from condor_hooks.ssh.login import Access, Login
 from condor_hooks.transfer.copy import Copy, Ends, Item
 from condor_hooks.transfer.disk import Disk
@@ -25,14 +25,38 @@ _PERMANENT = re.compile(
     "Host key verification failed|Name or service not known|cannot run ssh|No user exists|Bad (owner|configuration)"
     "|subsystem request failed|no SFTP server answered"
 )
-_FAST_CIPHER = "Ciphers=^aes128-gcm@openssh.com"
+
+
+def permanent(login: Login, error: LinkDown) -> str:
+    """The cause of a loss that trying again will not mend."""
+    return login.refusal or (str(error) if _PERMANENT.search(str(error)) else "")
+
+
+class Stores:
+    """Opens sessions of the best kind that a server has. `shell` is whether to try for one before SFTP."""
+
+    def __init__(self, shell: bool) -> None:
+        self._shell, self._proven = shell, False
+
+    def open(self, link: Link) -> Store:
+        if self._shell:
+            try:
+                store = ShellStore(link)
+                self._proven = True
+                return store
+            except NoShell:
+                if self._proven:
+                    raise LinkDown("the server refused a session, as it does beyond its MaxSessions") from None
+                self._shell = False
+        from condor_hooks.transfer.sftp import SftpStore  # paramiko takes 0.3 s and 30 MB
+
+        return SftpStore(link)
 
 
 class Server:
     def __init__(self, host: str, shell: bool, options: Sequence[str], settings: Settings) -> None:
-        """`shell` is whether to try for one before SFTP."""
         self._access = Access("storage", [host], [*options, *settings.ssh_options], settings.stall_timeout)
-        self._shell, self._settings = shell, settings
+        self._opener, self._settings = Stores(shell), settings
         self._stores: dict[int, Store] = {}
         self.connections = 0
 
@@ -45,11 +69,11 @@ class Server:
                 if copy.progress > progress:
                     progress, since, failures = copy.progress, time.monotonic(), 0
                 failures += 1
-                reason, permanent = loss
+                reason, for_good = loss
                 left = since + self._settings.retry_time - time.monotonic()
-                if permanent or left <= 0:
+                if for_good or left <= 0:
                     for item in (item for item in items if not item.is_done and not item.error):
-                        item.fault = reason if permanent else f"gave up after {self.connections} tries: {reason}"
+                        item.fault = reason if for_good else f"gave up after {self.connections} tries: {reason}"
                     return
                 # At random, so that jobs which ended together do not knock together again.
                 time.sleep(min(left, random.uniform(0, min(2.0**failures, _LONGEST_PAUSE))))
@@ -63,11 +87,11 @@ class Server:
         # A socket's path must be short, which a sandbox's is not.
         with tempfile.TemporaryDirectory(prefix="condor-hooks.", dir="/tmp") as folder:
             login = Login(self._access, Path(folder))
-            link = Link("link", login, [_FAST_CIPHER])
+            link = Link("link", login, [FAST_CIPHER])
 
             def sessions(number: int) -> Ends:
                 if number not in self._stores:
-                    self._stores[number] = self._open(link)
+                    self._stores[number] = self._opener.open(link)
                 return Ends(Disk(), self._stores[number]) if upload else Ends(self._stores[number], Disk())
 
             try:
@@ -76,22 +100,10 @@ class Server:
                     with contextlib.suppress(LinkDown):
                         sessions(0).target.remove(copy.leftovers())
             except LinkDown as error:
-                refusal = login.refusal
-                return refusal or str(error), bool(refusal or _PERMANENT.search(str(error)))
+                cause = permanent(login, error)
+                return cause or str(error), bool(cause)
             finally:
                 link.close()
                 while self._stores:
                     self._stores.popitem()[1].close()
         return None
-
-    def _open(self, link: Link) -> Store:
-        if self._shell:
-            try:
-                return ShellStore(link)
-            except NoShell:
-                if self._stores:  # it has run our program before, so it allows no more sessions
-                    raise LinkDown("the server refused a session: lower CONDOR_HOOKS_SCP_STREAMS") from None
-                self._shell = False
-        from condor_hooks.transfer.sftp import SftpStore  # paramiko takes 0.3 s and 30 MB
-
-        return SftpStore(link)

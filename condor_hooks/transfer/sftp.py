@@ -26,7 +26,7 @@ class SftpStore(Sftp):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link, "")
-        self._folders = {"", "/"}  # that are known to exist
+        self._folders: set[str] = set()  # that are known to exist, during one call
 
     def survey(self, paths: Sequence[str]) -> list[list[Entry] | Fault]:
         return disk.each(lambda path: [*self._walk(path, "", 0)], zip(paths))
@@ -46,12 +46,14 @@ class SftpStore(Sftp):
                     pass
                 raise self._explained(error, path) from None
 
+        self._folders.clear()
         return disk.each(write, pieces)
 
     def digests(self, pieces: Sequence[Piece], algorithm: str) -> list[str | Fault]:
         return disk.each(lambda *piece: disk.digest(algorithm, self.stream(*piece)), pieces)
 
     def finish(self, endings: Sequence[Ending]) -> list[Fault | None]:
+        self._folders.clear()
         return disk.each(self._finish, endings)
 
     def _finish(self, temporary: str, final: str, size: int, mode: int) -> None:
@@ -84,12 +86,12 @@ class SftpStore(Sftp):
                 self._let_go(self._handle(self._open(path, wire.SFTP_FLAG_READ)))
         except OSError as error:
             raise OSError(error.errno, ": ".join(filter(None, (name, error.strerror or str(error))))) from None
-        yield name, status.st_size or 0 if names is None else FOLDER, mode & 0o777
+        yield name, status.st_size or 0 if names is None else FOLDER, mode & 0o777, status.st_mtime or 0
         for inner in names or ():
             yield from self._walk(posixpath.join(path, inner), posixpath.join(name, inner), depth + 1)
 
     def _make_folder(self, path: str) -> None:
-        if path in self._folders:
+        if path in self._folders or path in ("", "/"):
             return
         try:
             self._stat(path)

@@ -18,6 +18,7 @@ from condor_hooks.transfer import disk
 from condor_hooks.transfer.disk import Ending, Entry, Fault, Piece
 
 _MAX_BANNER_LINES = 10000
+_MAX_LINE = 64 << 20
 
 
 class NoShell(Exception):
@@ -37,7 +38,7 @@ class ShellStore:
             with contextlib.suppress(ConnectionError):
                 self._connection.sendall(b"hello\n")
             with contextlib.suppress(ConnectionError):
-                for _, line in zip(range(_MAX_BANNER_LINES), self._reader):
+                for _, line in zip(range(_MAX_BANNER_LINES), iter(self._line, b"")):
                     if line.endswith(disk.GREETING):
                         return
         self.close()
@@ -59,7 +60,7 @@ class ShellStore:
             self._send("write", pieces)
             for chunk in data:
                 self._connection.sendall(chunk)
-            return self._receive()
+            return self._receive(len(pieces))
 
     def digests(self, pieces: Sequence[Piece], algorithm: str) -> list[str | Fault]:
         return self._call("digests", pieces, algorithm)
@@ -77,16 +78,22 @@ class ShellStore:
             self._connection.shutdown(socket.SHUT_RDWR)
         self._connection.close()
 
-    def _call(self, *request: object) -> list[Any]:
+    def _call(self, verb: str, items: Sequence[object], *more: object) -> list[Any]:
         with self._session():
-            self._send(*request)
-            return self._receive()
+            self._send(verb, items, *more)
+            return self._receive(len(items))
 
     def _send(self, *request: object) -> None:
         self._connection.sendall(json.dumps(request).encode() + b"\n")
 
-    def _receive(self) -> list[Any]:
-        return [Fault(*one["fault"]) if "fault" in one else one["value"] for one in json.loads(self._reader.readline())]
+    def _receive(self, count: int) -> list[Any]:
+        results = [Fault(*one["fault"]) if "fault" in one else one["value"] for one in json.loads(self._line())]
+        if len(results) != count:
+            raise ValueError(results)
+        return results
+
+    def _line(self) -> bytes:
+        return self._reader.readline(_MAX_LINE)
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[None]:
@@ -95,7 +102,7 @@ class ShellStore:
         except socket.timeout:
             self.close()
             raise LinkDown(f"nothing has moved for {self._timeout:g} s") from None
-        except (OSError, ValueError):
+        except (OSError, ValueError, TypeError, KeyError):
             self.close()
             raise LinkDown("the link was lost") from None
 

@@ -10,7 +10,7 @@ import condor_hooks
 PACKAGE = Path(condor_hooks.__file__).parent
 MAY_IMPORT = {
     "rendezvous": set(),
-    "node": {"rendezvous"},
+    "node": {"rendezvous", "transfer"},
     "batch": set(),
     "condor": {"rendezvous"},
     "ssh": {"rendezvous"},

@@ -9,12 +9,14 @@ from condor_hooks import Error
 from condor_hooks.bridge.records import Terms
 from condor_hooks.condor import jobad
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.rendezvous.messages import SCRATCH, Job
+from condor_hooks.node.routes import is_ours
+from condor_hooks.rendezvous.messages import SCRATCH, Job, Routes, Verdict
+from condor_hooks.transfer import urls
 
 CREDENTIAL_FOLDER = ".condor_creds"
 
 
-def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str) -> Job:
+def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, Verdict]) -> Job:
     outputs = job.text("TransferOutput")
     core_size = job.number("CoreSize") or 0
     stdin = job.text("In") or os.devnull
@@ -37,7 +39,18 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str) -> Job:
         disk_kb=machine.number("Disk") or 0,
         image=_image(job, sandbox),
         policy=terms.policy,
+        routes=_routes(job, terms, inputs) if terms.storage or inputs else None,
     )
+
+
+def _routes(job: Ad, terms: Terms, inputs: dict[str, Verdict]) -> Routes:
+    destination, remaps = job.text("OutputDestination") or "", jobad.remaps(job)
+    if destination:  # then a stream goes to a URL only if its name is one
+        names = {"_condor_stdout": "Out", "_condor_stderr": "Err"}
+        remaps = {name: job.text(f"Original{names[name]}") or job.text(names[name]) or "" for name in names}
+    for url in filter(is_ours, (destination, *remaps.values())):
+        urls.admit(url if "/" in url.partition("://")[2] else f"{url}/", terms.storage or ())  # before it has run
+    return Routes(terms.checksum, inputs, destination, remaps)
 
 
 def _executable(job: Ad) -> str:

@@ -13,10 +13,10 @@ from condor_hooks.condor.jobad import Ad
 from condor_hooks.rendezvous import Refused, archive, codec
 from condor_hooks.rendezvous.archive import Archive, Member
 from condor_hooks.rendezvous.files import discard
-from condor_hooks.rendezvous.messages import RESERVED, SCRATCH, Blob, Changes, Job
+from condor_hooks.rendezvous.messages import RESERVED, SCRATCH, Blob, Changes, Job, Stage
 
 RESULT = ".job.ad.out"
-_STAGING = ".condor_hooks"
+STAND_IN = ".condor_hooks"  # for "./" among the outputs; before that, the output is unpacked there
 
 
 class Sandbox:
@@ -79,24 +79,24 @@ class Sandbox:
     def mirror(self, job: Job) -> None:
         """Fill the folder that prepare.sh has put in the place of "./" among the outputs."""
         if any(os.path.normpath(name) == "." for name in job.outputs or ()):
-            os.mkdir(self.file(_STAGING))
+            os.mkdir(self.file(STAND_IN))
             for name in {*os.listdir(self.path)} - {*RESERVED, job.stdout, job.stderr}:
                 if os.path.isdir(self.file(name)):
-                    shutil.copytree(self.file(name), self.file(f"{_STAGING}/{name}"), copy_function=os.link)
+                    shutil.copytree(self.file(name), self.file(f"{STAND_IN}/{name}"), copy_function=os.link)
                 else:
-                    os.link(self.file(name), self.file(f"{_STAGING}/{name}"))
+                    os.link(self.file(name), self.file(f"{STAND_IN}/{name}"))
 
-    def accept(self, job: Job, read: Callable[[int], bytes], blob: Blob) -> None:
-        """Unpack the output aside, and move it in only once all of it has passed."""
+    def accept(self, job: Job, read: Callable[[int], bytes], blob: Blob) -> dict[str, Stage]:
+        """Unpack the output aside, and move it in only once all of it has passed. Returns what is to be staged."""
         if blob.size > job.max_output:
             raise Refused(
                 f"at {blob.size >> 20} MiB it exceeds the {job.max_output >> 20} MiB that request_disk allows"
             )
-        staging = self.file(_STAGING)
+        staging = self.file(STAND_IN)
         discard(staging)
         os.mkdir(staging, 0o700)
         try:
-            removed = codec.unseal(Changes, archive.extract(read, blob, staging, job.policy.max_files)).removed
+            removed, stages = codec.unseal(Changes, archive.extract(read, blob, staging, job.policy.max_files))
             for name in removed:
                 archive.check_name(name)
             returned = os.listdir(staging)
@@ -108,5 +108,6 @@ class Sandbox:
             for name in returned:
                 discard(self.file(name))
                 os.rename(os.path.join(staging, name), self.file(name))
+            return stages or {}
         finally:
             discard(staging)

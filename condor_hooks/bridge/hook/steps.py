@@ -12,7 +12,7 @@ import time
 from typing import NamedTuple, Optional
 
 from condor_hooks import Error
-from condor_hooks.bridge.hook import manifest
+from condor_hooks.bridge.hook import manifest, receipts
 from condor_hooks.bridge.hook.client import Client, Download, Requeue
 from condor_hooks.bridge.hook.sandbox import RESULT, Sandbox
 from condor_hooks.bridge.records import Terms, printable, usage_attributes
@@ -30,6 +30,7 @@ from condor_hooks.rendezvous.messages import (
     Outcome,
     Progress,
     Resources,
+    Stage,
 )
 
 DONE, FAILED, WAIT, REQUEUE = 0, 1, 75, 76  # as hook.sh knows them
@@ -45,6 +46,7 @@ class Memory(NamedTuple):
     stream_sizes: dict[str, int]
     credentials_serial: int = 0
     chirps: Optional[dict[str, Chirp]] = None
+    stages: Optional[dict[str, Stage]] = None  # once the sandbox has the output, with stand-ins for these
 
 
 class _Stopped(Exception):
@@ -70,7 +72,8 @@ class Step:
             return self._follow(self._memory, (0,))
         except _Stopped:
             self._give_up()
-            return self._stopped()
+            # A starter that evicts a job may return its sandbox, and must not return stand-ins.
+            return REQUEUE if self._memory and self._memory.stages else self._stopped()
         except Requeue as reason:
             self._give_up(str(reason))
             return REQUEUE
@@ -88,9 +91,13 @@ class Step:
             raise Error(f"An input is named {RESULT}, which a split slot needs for itself")
         job_ad, machine_ad = Ad.read(sandbox.file(".job.ad")), Ad.read(self._own(".machine.ad"))
         share = Resources._make(max(0, machine_ad.number(name) or 0) for name in ("Cpus", "Memory", "GPUs"))
+        inputs = receipts.read(self._folder, receipts.INPUTS)
+        for verdict in inputs.values():
+            if verdict.error:
+                raise Requeue(verdict.error)
         terms = self._client.call("begin", text=job_ad.text("GlobalJobId") or "", share=share).terms
         assert terms is not None
-        job = manifest.resolve(job_ad, machine_ad, terms, sandbox.path)
+        job = manifest.resolve(job_ad, machine_ad, terms, sandbox.path, inputs)
         publish(self._own("sent"), [])
         try:
             self._client.send(sandbox.input(job, job_ad, machine_ad), 0, terms.lease)
@@ -133,7 +140,12 @@ class Step:
         self._stops_to_bear = 1 if memory.job.output_on_stop else 0
         if outcome.output is None:
             raise _Stopped
-        self._fetch(memory, outcome.output)
+        stages = memory.stages or self._fetch(memory, outcome.output)
+        if ran and stages:
+            if memory.stages is None:
+                self._remember(memory._replace(stages=stages))
+            if not self._delivered(stages):
+                return WAIT
         self._end()
         if not ran:
             return self._stopped()
@@ -144,14 +156,32 @@ class Step:
         )
         return DONE
 
-    def _fetch(self, memory: Memory, blob: Blob) -> None:
+    def _delivered(self, stages: dict[str, Stage]) -> bool:
+        """Whether the transfer queue has done with the output. If so, the plugin can tell the starter how it went."""
+        self._stops_to_bear = 0
+        verdicts = self._client.call("deliver", stages=stages).verdicts or {}
+        if len(verdicts) < len(stages):
+            return False
+        for verdict in verdicts.values():
+            if verdict.rerun:
+                raise Requeue(f"The job's output is missing or damaged: {verdict.error}")
+        outputs = {
+            parcel.name: verdicts[number]._replace(
+                size=parcel.size, active=verdicts[number].active / len(stage.parcels)
+            )
+            for number, stage in stages.items()
+            for parcel in stage.parcels
+        }
+        receipts.write(self._folder, receipts.OUTPUTS, outputs)
+        return True
+
+    def _fetch(self, memory: Memory, blob: Blob) -> dict[str, Stage]:
         """A shared filesystem may show a file late, or in part, so a damaged one is read again."""
         deadline, delay = time.monotonic() + memory.terms.patience, 0.1
         while True:
             download = Download(self._client)
             try:
-                self._sandbox.accept(memory.job, download.read, blob)
-                return
+                return self._sandbox.accept(memory.job, download.read, blob)
             except Damaged as error:
                 if time.monotonic() > deadline:
                     raise Requeue(f"The job's output is missing or damaged: {error}") from None

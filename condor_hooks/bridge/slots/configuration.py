@@ -25,6 +25,11 @@ _INHERITED = re.compile(
     r"|(IN_|OUT_)?(LOW|HIGH)PORT|FILETRANSFER_PLUGINS|UPDATE_INTERVAL|POLLING_INTERVAL|KILLING_TIMEOUT"
     r"|MACHINEMAXVACATETIME|CLAIM_WORKLIFE|DELEGATE_\w+|(ALL|STARTD|STARTER)_DEBUG)"
 )
+_SCP_PLUGIN = "CONDOR_HOOKS_SCP_PLUGIN"
+# The plugin waits for its turn in the transfer queue, however long.
+_STAGING = """FILETRANSFER_PLUGINS = $(FILETRANSFER_PLUGINS), $(CONDOR_HOOKS_NODE_DIR)/plugin.sh
+MAX_FILE_TRANSFER_PLUGIN_LIFETIME = 100000000
+"""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,9 @@ class Host:
     @classmethod
     def of(cls, knobs: Mapping[str, str], customised: Collection[str]) -> Host:
         inherited = {name: knobs[name] for name in knobs if name in customised and _INHERITED.fullmatch(name)}
+        if "FILETRANSFER_PLUGINS" in inherited:  # the ordinary scp plugin needs a user with an account
+            plugins = re.findall(r"[^,\s]+", inherited["FILETRANSFER_PLUGINS"])
+            inherited["FILETRANSFER_PLUGINS"] = ", ".join(one for one in plugins if one != knobs.get(_SCP_PLUGIN))
         logs, advertise = Path(knobs["LOG"], "condor-hooks"), f"{knobs['SBIN']}/condor_advertise"
         return cls(inherited, knobs["FULL_HOSTNAME"], logs, knobs["STARTD"], advertise)
 
@@ -82,6 +90,7 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         *(assignment(name, value) for name, value in host.inherited.items()),
         (resources.files("condor_hooks.bridge.slots") / "slot.conf").read_text(),
         *(assignment(name, value) for name, value in knobs.items()),
+        _STAGING if site.staging.storage else "",
         common.configuration(node_type, False, slot.gpus, attributes),
         f"include : {node_type.startd_config}\n" if node_type.startd_config else "",
     ]

@@ -178,10 +178,11 @@ class Startd:
 
         # Without the site module the hook starts sooner, so it is told where the packages are.
         paths = [str(Path(condor_hooks.__file__).parent.parent), *(path for path in sys.path if "-packages" in path)]
-        launcher = f"import sys\n\nsys.path += {paths!r}\nfrom condor_hooks.bridge.hook.steps import main\n\nmain()\n"
-        publish(str(self._folder / "step.py"), [launcher.encode()], 0o644)
+        for name, module in (("step.py", "steps"), ("plugin.py", "plugin")):
+            launcher = f"import sys\n\nsys.path += {paths!r}\nfrom condor_hooks.bridge.hook.{module} import main\n"
+            publish(str(self._folder / name), [launcher.encode(), b"\nmain()\n"], 0o644)
         places = {"@node@": self._folder, "@python@": sys.executable, "@socket@": bridge.socket}
-        for name in ("hook.sh", "prepare.sh"):
+        for name in ("hook.sh", "prepare.sh", "plugin.sh"):
             script = (resources.files("condor_hooks.bridge.hook") / name).read_text()
             for mark, place in places.items():
                 script = script.replace(mark, shlex.quote(str(place)))

@@ -96,7 +96,7 @@ def _measure(pool: Pool) -> _Load:
     ended, cpu_after, after = sample()
     (pid,) = pool.bridge.pids(_DAEMON)
     resident = re.findall(r"VmRSS:\s*(\d+)", pool.bridge.path(f"/proc/{pid}/status").read_text())[0]
-    change = {name: after[name] - before[name] for name in after}
+    change = {name: after[name] - before[name] for name in ("ticks", "tick_seconds", "operations")}
     return _Load(
         cpu=(cpu_after - cpu_before) / (ended - began),
         memory_mb=int(resident) / 1024,

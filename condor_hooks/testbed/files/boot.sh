@@ -54,8 +54,10 @@ bridge)
     (umask 077 && echo "$2" >/etc/condor/tokens.d/pool)
     install -d -o condor -g condor -m 700 /etc/condor/hpc
     install -o condor -g condor -m 600 <(echo "$4") /etc/condor/hpc/allocations
-    echo "login $3" >/etc/condor/hpc/known_hosts
-    setpriv --reuid=condor --regid=condor --clear-groups ssh-keygen -q -t ed25519 -N '' -f /etc/condor/hpc/key
+    printf 'login %s\nstorage %s\n' "$3" "$5" >/etc/condor/hpc/known_hosts
+    for key in key storage_key; do
+        setpriv --reuid=condor --regid=condor --clear-groups ssh-keygen -q -t ed25519 -N '' -f /etc/condor/hpc/$key
+    done
     cat /etc/condor/hpc/key.pub >&3
     ;;
 login)

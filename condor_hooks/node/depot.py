@@ -1,0 +1,99 @@
+"""A node's side of the staging area: files on their way between its scratch space and the transfer queue.
+
+Paths are bytes here. A checksum is taken of the very bytes that are copied.
+"""
+
+import contextlib
+import errno
+import itertools
+import os
+from typing import Callable, Iterator, List, Sequence, Tuple
+
+from condor_hooks.rendezvous import Damaged, layout
+from condor_hooks.rendezvous.files import discard
+from condor_hooks.rendezvous.messages import Parcel, Stage, Verdict, bytes_of
+from condor_hooks.transfer import disk
+
+
+class Depot:
+    """Each copy is given a `check`, which is called for every chunk and ends the copy by raising."""
+
+    def __init__(self, directory: str, attempt: str) -> None:
+        self._directory, self._attempt = os.fsencode(directory), attempt
+        self._numbers = itertools.count()
+
+    def number(self) -> str:
+        return str(next(self._numbers))
+
+    def put(
+        self, number: str, files: Sequence[Tuple[str, bytes, str]], algorithm: str, check: Callable[[], object]
+    ) -> Stage:
+        """Each file or empty folder comes as its name, its path and its URL."""
+        parcels: List[Parcel] = []
+        try:
+            for name, path, url in files:
+                target = os.path.join(self._folder(number), bytes_of(name))
+                if os.path.isdir(path):
+                    os.makedirs(target, exist_ok=True)
+                    parcels.append(Parcel(name, url, 0, ""))
+                    continue
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                status = os.stat(path)
+                checksum = _carry(path, target, status.st_size, algorithm, check)
+                os.chmod(target, status.st_mode & 0o777)
+                url += name.rpartition("/")[2] if url.endswith("/") else ""
+                parcels.append(Parcel(name, url, status.st_size, checksum))
+        except BaseException:
+            self.remove(number)
+            raise
+        return Stage("", algorithm, parcels)
+
+    def remove(self, number: str) -> None:
+        discard(os.fsdecode(self._folder(number)))
+
+    def get(self, fetched: Verdict, target: bytes, check: Callable[[], object]) -> None:
+        """Raises Damaged if the shared filesystem does not show the input whole, which it may yet."""
+        source, checksums = os.path.join(self._directory, bytes_of(fetched.source)), []
+        with _reading():
+            entries = list(disk.walk(source))
+        for name, size, mode, _ in entries:
+            here, there = (os.path.join(root, bytes_of(name)) if name else root for root in (source, target))
+            if size == disk.FOLDER:
+                os.makedirs(there, exist_ok=True)
+                continue
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(there)
+            with _reading():
+                checksums.append(_carry(here, there, size, fetched.algorithm, check))
+            os.chmod(there, mode)
+        if disk.fingerprint(sorted(checksums)) != fetched.checksum:
+            raise Damaged("it fails its checksum")
+
+    def condemn(self, fetched: Verdict) -> None:
+        """Have the queue fetch this input anew for whoever wants it next."""
+        discard(os.fsdecode(os.path.join(self._directory, bytes_of(fetched.source))))
+
+    def _folder(self, number: str) -> bytes:
+        return os.path.join(self._directory, bytes_of(layout.staged("%s.%s" % (self._attempt, number))))
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODATA, errno.ESTALE):
+            raise
+        raise Damaged(error.strerror) from None
+
+
+def _carry(source: bytes, target: bytes, size: int, algorithm: str, check: Callable[[], object]) -> str:
+    with open(source, "rb", buffering=0) as reader, open(target, "wb") as writer:
+
+        def copied(offset: int) -> Iterator[bytes]:
+            for chunk in disk.exactly(reader.read, min(disk.PIECE, size - offset)):
+                check()
+                writer.write(chunk)
+                yield chunk
+
+        return disk.fingerprint(disk.digest(algorithm, copied(offset)) for offset in range(0, max(size, 1), disk.PIECE))
