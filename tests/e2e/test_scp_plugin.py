@@ -1,91 +1,27 @@
-"""Real jobs on the ordinary slot stage their files from and to the storage host."""
+"""Real jobs stage their files from and to the storage host: by the plugin, and on split slots by the queue."""
 
-import contextlib
 import os
-import secrets
 import signal
 
 import pytest
 from levers import extra_file
+from stores import BIG, NAMES, SESSIONS, Storage, held
 
 from condor_hooks.testbed.faults import repeatedly
-from condor_hooks.testbed.host import wait_for
-from condor_hooks.testbed.pool import EXECUTE, HELD, ORDINARY
+from condor_hooks.testbed.pool import EXECUTE, ORDINARY, SPLIT
 
 pytestmark = pytest.mark.both_series
-NAMES = ["with space", "quo'te", 'dou"ble', "$(touch pwned)", "st*r", "-rf", "naïve-名前", "%41?x#y", "back\\slash"]
-SESSIONS = "^sshd-session: (alice|dropbox)"
-BIG = 100 << 20
 
 
-class Storage:
-    """A fresh folder on the storage host, through an account with a shell or one that has only SFTP."""
-
-    def __init__(self, pool, user):
-        self.pool, self.host, self.user = pool, pool.rig["storage"], user
-        self.path = f"/data/{secrets.token_hex(4)}"
-        self.url, self.folder = f"scp://{user}@storage{self.path}", self.host.path(self.path)
-
-    def submit(self, script, commands, **options):
-        return self.pool.submit(script, commands, site=ORDINARY, **options)
-
-    def put(self, script):
-        self.host.shell(f"mkdir -p {self.path}; cd {self.path}; {script}", user=self.user)
-
-    def files(self):
-        return {str(path.relative_to(self.folder)): path for path in self.folder.rglob("*") if path.is_file()}
-
-    def send_big(self):
-        script = f"head -c {BIG} /dev/urandom >big; cksum <big"
-        return self.submit(script, f'transfer_output_files = big\ntransfer_output_remaps = "big = {self.url}/big"')
-
-    def partial(self, size):
-        def grown():
-            with contextlib.suppress(FileNotFoundError):
-                return [path for path in self.folder.glob(".*.partial") if path.stat().st_size >= size]
-            return []
-
-        return wait_for("a partial file", grown, every=0.02)[0]
-
-    def has_big(self, job):
-        job.wait()
-        return [*self.files()] == ["big"] and self.host.shell(f"cksum <{self.path}/big") == job.read()
-
-    @contextlib.contextmanager
-    def slow(self):
-        """About 25 MB/s towards the server. Yields a count of the bytes since."""
-
-        def total():
-            return int(self.host.run("cat", "/sys/class/net/site/statistics/rx_bytes"))
-
-        before = total()
-        self.pool.ap.shell("tc qdisc add dev site root tbf rate 200mbit burst 1mb latency 200ms")
-        try:
-            yield lambda: total() - before
-        finally:
-            self.pool.ap.shell("tc qdisc del dev site root")
-
-    def knobs(self, **knobs):
-        text = "".join(f"CONDOR_HOOKS_SCP_{name} = {value}\n" for name, value in knobs.items())
-        return extra_file(self.pool.ap, "/etc/condor/config.d/99-scp.conf", text, 0o644)
-
-
-@pytest.fixture(params=["alice", "dropbox"])
-def storage(pool, request):
-    storage = Storage(pool, request.param)
+@pytest.fixture(params=[(user, site) for site in (ORDINARY, SPLIT) for user in ("alice", "dropbox")], ids="-".join)
+def storage(idle, request):
+    storage = Storage(idle, *request.param)
     yield storage
-    pool.ap.attempt("condor_rm", "-all")
-    storage.host.run("rm", "-rf", storage.path)
+    storage.clear()
 
 
-one_server = pytest.mark.parametrize("storage", ["alice"], indirect=True)
-
-
-def held(job, code):
-    job.wait(HELD)
-    ad = job.held()
-    assert ad["HoldReasonCode"] == code and "\n" not in ad["HoldReason"] and ad["NumShadowStarts"] == 1
-    return ad["HoldReason"]
+one_server = pytest.mark.parametrize("storage", [("alice", ORDINARY)], indirect=True, ids="-".join)
+both_slots = pytest.mark.parametrize("storage", [("alice", ORDINARY), ("alice", SPLIT)], indirect=True, ids="-".join)
 
 
 def test_files_and_folders_with_any_names_go_out_and_come_back(storage):
@@ -97,8 +33,7 @@ def test_files_and_folders_with_any_names_go_out_and_come_back(storage):
     job = storage.submit(script, commands, files=files)
     job.wait()
     expected = {**{f"res/{name}": name for name in NAMES}, "res/sub/deep/empty": "", "link": "top\n"}
-    found = {name: path.read_text() for name, path in storage.files().items()}
-    assert found == {f"a/b/{name}": text for name, text in expected.items()}
+    assert storage.texts() == {f"a/b/{name}": text for name, text in expected.items()}
     assert job.history()[0]["TransferOutputStats"]["SCPSizeBytesLastRun"] == len("".join(expected.values()).encode())
 
     inputs = f"{storage.url}/a/b/res, {storage.url.replace('scp', 'sftp', 1)}/a/b/link, {storage.url}/a/b/res/%41?x#y"
@@ -118,10 +53,38 @@ def test_a_remap_replaces_a_file_through_a_login_banner_with_sha256(storage):
     with storage.knobs(CHECKSUM="SHA256"), banner:
         job = storage.submit("echo new >a; echo home >b", f'transfer_output_remaps = "a = {storage.url}/final"')
         job.wait()
-    assert ({name: path.read_text() for name, path in storage.files().items()}, job.read("b")) == (
-        {"final": "new\n"},
-        "home\n",
-    )
+    assert (storage.texts(), job.read("b")) == ({"final": "new\n"}, "home\n")
+
+
+@both_slots
+def test_every_way_of_naming_a_url_sends_the_same_files(storage):
+    url, script = storage.url, "mkdir -p d/e; echo 1 >d/e/f; echo 2 >a; echo 3 >'b=;c'; echo said; echo >&2 cried"
+    ways = [
+        f"output_destination = {url}/changed/",
+        f"output_destination = {url}/listed\ntransfer_output_files = ./a, d/",
+        f"output_destination = {url}/inner\ntransfer_output_files = d/e/f",
+        f'transfer_output_files = a, d\ntransfer_output_remaps = "d = {url}/folder; a = z; z = {url}/twice"',
+        f'transfer_output_remaps = "b\\=;c = {url}/escaped\\;; a = {url}/into/"',
+        f"output = {url}/stdout\nerror = {url}/stderr",
+    ]
+    jobs = [storage.submit(script, way) for way in ways]
+    for job in jobs:
+        job.wait()
+    expected = {"changed/a": 2, "changed/b=;c": 3, "listed/a": 2, "listed/d/e/f": 1, "inner/d/e/f": 1, "folder/e/f": 1}
+    expected |= {"twice": 2, "escaped;": 3, "into/a": 2, "stdout": "said", "stderr": "cried"}
+    assert storage.texts() == {name: f"{text}\n" for name, text in expected.items()}
+    assert [job.read() for job in jobs[:-1]] == ["said\n"] * 5
+
+
+@both_slots
+def test_the_executable_and_stdin_can_come_from_urls(storage):
+    storage.put("printf '#!/bin/sh\\ncat; echo more >>in\\n' >run; chmod 755 run; echo hello >in; echo same >same")
+    inputs = ", ".join(f"{storage.url}/{name}" for name in ("run", "in", "same"))
+    commands = f'transfer_input_files = {inputs}\nexecutable = run\ntransfer_executable = false\n+In = "in"\n+TransferIn = false'
+    job = storage.submit("exit 1", commands)
+    job.wait()
+    assert (job.read(), job.read("in"), (job.folder / "same").exists()) == ("hello\n", "hello\nmore\n", False)
+    assert job.history()[0]["TransferInputStats"]["SCPFilesCountLastRun"] == 3
 
 
 @one_server
@@ -154,16 +117,13 @@ def test_permanent_errors_hold_the_job_at_once_and_name_the_cause(storage):
     def fetch(url):
         return storage.submit("true", f"transfer_input_files = {url}")
 
-    def send(script, url):
-        return storage.submit(script, f'transfer_output_files = x\ntransfer_output_remaps = "x = {url}"')
-
     jobs = {
         (13, "/absent: No such file"): fetch(f"{storage.url}/absent"),
         (13, "/secret: Permission denied"): fetch(f"{storage.url}/secret"),
         (13, "neither a plain file nor a folder"): fetch(f"{storage.url}/pipe"),
         (13, "expected a URL such as"): fetch("scp://-oProxyCommand=x/y"),
-        (12, "/closed/sub/x: Permission denied"): send("touch x", f"{storage.url}/closed/sub/x"),
-        (12, "No such file"): send("true", f"{storage.url}/x"),
+        (12, "/closed/sub/x: Permission denied"): storage.send("touch x", "closed/sub/x"),
+        (12, "No such file"): storage.send("true", "x"),
     }
     for (code, cause), job in jobs.items():
         assert cause in held(job, code)

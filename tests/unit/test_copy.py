@@ -1,6 +1,7 @@
 """The copy between two folders, with stores that misbehave on cue."""
 
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -111,3 +112,22 @@ def test_any_name_passes_through_an_ad(tmp_path_factory, name):
 def test_an_error_is_one_bounded_line_that_keeps_its_cause():
     error = ads.result(ads.Request("scp://h/x", "x"), 'a "b"\n' + "c" * 999 + ": No space")["TransferError"]
     assert error.startswith('a "b" c') and error.endswith(": No space") and len(error) < 410
+
+
+def test_a_new_copy_with_the_same_token_sends_only_what_is_missing_or_wrong(item):
+    lost = Ends(Disk(), Flaky(2))
+    with pytest.raises(LinkDown):
+        Copy([item], "adler32", "token").advance(lambda _: lost, 1)
+    with open(copy.temporary(item.target, "token"), "r+b") as partial:
+        partial.write(b"wrong")
+    again, target = Item(item.source, item.target), Flaky(0)
+    Copy([again], "adler32", "token", resume=True).advance(lambda _: Ends(Disk(), target), 1)
+    assert again.is_done and target.written == len(DATA) - 1000
+    assert Path(item.target).read_bytes() == DATA
+
+
+@pytest.mark.parametrize("expected", [(len(DATA), "another"), (1, "")])
+def test_a_source_that_is_not_the_expected_one_gets_no_name(item, expected):
+    item.expected = expected
+    Copy([item], "adler32").advance(lambda _: Ends(Disk(), Disk()), 1)
+    assert item.error and item.step == "read" and not os.path.exists(item.target)

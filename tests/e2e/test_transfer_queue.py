@@ -1,0 +1,287 @@
+"""What only the bridge's transfer queue does. test_scp_plugin.py has what it shares with the plugin."""
+
+import contextlib
+import os
+import secrets
+
+import pytest
+from gated import ROOT
+from stores import BIG, Storage, held
+
+from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import ABORTED, EVICTED, EXECUTE, SPLIT, TERMINATED
+
+both_series = pytest.mark.both_series
+
+
+@pytest.fixture
+def storage(idle):
+    storage = Storage(idle, "alice", SPLIT)
+    yield storage
+    storage.clear()
+
+
+@contextlib.contextmanager
+def unreachable(storage):
+    storage.host.run("nft", "add rule inet testbed cut tcp dport 22 reject with tcp reset")
+    try:
+        yield
+    finally:
+        storage.pool.rig.heal()
+
+
+def figures(pool, direction):
+    """As of now: the daemon writes them every few seconds."""
+    path = pool.bridge.path("/var/lib/condor-hooks/bridge/statistics.json")
+    before = path.read_text()
+    wait_for("new statistics", lambda: path.read_text() != before)
+    return pool.status()["transfers"][direction]
+
+
+def waiting(pool, direction, count):
+    def reached():
+        queue = pool.status()["transfers"][direction]
+        return queue["pending"] + queue["active"] == count and (not count or queue["trouble"]) and queue
+
+    return wait_for(f"{count} transfers to wait", reached)
+
+
+def staged(pool):
+    """The folders of output in the staging area."""
+    return {path.name for path in pool.login.path(f"{ROOT}/stage").glob("[0-9a-f]*")}
+
+
+def test_no_byte_lies_on_the_bridge_or_in_an_archive_and_nothing_is_left(storage):
+    pool, before = storage.pool, staged(storage.pool)
+    storage.put(f"head -c {BIG} /dev/urandom >in")
+    with storage.slow():
+        job = storage.send("mv in x; cksum <x", "big", f"transfer_input_files = {storage.url}/in")
+        storage.partial(BIG / 2)
+        assert not pool.bridge.run("find", "/var/lib/condor-hooks/slots", "/tmp", "-size", "+2M")
+        job.wait()
+    assert storage.host.shell(f"cd {storage.path}; cmp in big; cksum <in") == job.read()
+    archives = [
+        line.split()[-2] for line in pool.bridge_log().splitlines() if f"#{job.id}.0#" in line and "bytes" in line
+    ]
+    assert len(archives) == 2 and all(int(size) < 100_000 for size in archives)
+    wait_for("the source to go", lambda: staged(pool) <= before)
+
+
+@both_series
+def test_an_input_that_jobs_share_is_moved_once_until_it_changes_or_expires(storage):
+    pool = storage.pool
+    storage.configure(KEEP_INPUT="20s")
+    storage.put("head -c 20M /dev/urandom >in")
+    before, commands = figures(pool, "in"), f"transfer_input_files = {storage.url}/in"
+
+    def sent():
+        return int(storage.host.run("cat", "/sys/class/net/site/statistics/tx_bytes"))
+
+    began = sent()
+    job = storage.submit("cksum <in", commands, jobs=8)
+    job.wait(times=8)
+    assert {job.read(f"out.{number}") for number in range(8)} == {storage.host.shell(f"cksum <{storage.path}/in")}
+    assert 20 << 20 < sent() - began < 25 << 20
+    after = figures(pool, "in")
+    assert (after["done"] - before["done"], after["shared"] - before["shared"]) == (8, 7)
+    assert after["bytes_per_second"] > 0 and after["active_seconds"] > before["active_seconds"]
+
+    (copy,) = (path for path in pool.login.path(f"{ROOT}/stage").glob("in.*/data") if path.stat().st_size == 20 << 20)
+    storage.put("head -c 20M /dev/zero >in")
+    job = storage.submit("tr -d '\\0' <in | wc -c", commands)
+    job.wait()
+    assert job.read() == "0\n"
+    wait_for("the old copy to go", lambda: not copy.parent.exists())
+
+
+def test_an_input_that_is_damaged_on_the_shared_filesystem_is_fetched_again(storage):
+    storage.configure(HEARTBEAT_INTERVAL="1s")
+    storage.pool.renew_allocations()
+    text = secrets.token_hex(61)
+    storage.put(f"printf {text} >in")
+    storage.submit("true", f"transfer_input_files = {storage.url}/in").wait()
+    (copy,) = (path for path in storage.pool.login.path(ROOT).glob("stage/in.*/data") if path.stat().st_size == 122)
+    copy.write_text("x" * 122)
+    job = storage.submit("cat in", f"transfer_input_files = {storage.url}/in")
+    job.wait(reruns=True)
+    assert (job.read(), job.count(EVICTED)) == (text, 1)
+
+
+def test_an_output_that_is_damaged_on_the_shared_filesystem_is_not_stored(storage):
+    storage.configure(HEARTBEAT_INTERVAL="1s", HEARTBEAT_TIMEOUT="60s")
+    before = staged(storage.pool)
+    with unreachable(storage):
+        job = storage.send("echo right >x", "x")
+        waiting(storage.pool, "out", 1)
+        (folder,) = staged(storage.pool) - before
+        storage.pool.login.path(f"{ROOT}/stage/{folder}/x").write_text("wrong\n")
+    job.wait(reruns=True)
+    assert (storage.texts(), job.count(EVICTED)) == ({"x": "right\n"}, 1)
+
+
+@both_series
+def test_a_running_job_stages_files_by_command(storage):
+    storage.put("echo fetched >in; mkdir closed; chmod 555 closed")
+    script = """set -u; url=$1
+    for n in $(seq 20); do echo $n >$n; condor-hooks-stage out $n $url/many/ & done; wait
+    odd=$'a b\\n"$(c)\\xff'; mkdir sub; cd sub
+    condor-hooks-stage in $url/in "deep/$odd" && condor-hooks-stage out "deep/$odd" "$url/$odd"; echo $?
+    condor-hooks-stage in "$url/$odd" back && cat back
+    condor-hooks-stage in $url/absent x; echo $? $(ls -A)
+    condor-hooks-stage out back $url/closed/x; condor-hooks-stage out back scp://storage/etc/x
+    condor-hooks-stage out /etc/passwd $url/x; condor-hooks-stage out nothing $url/x; condor-hooks-stage up; echo $?"""
+    job = storage.submit(script, f'arguments = {storage.url}\ntransfer_output_files = ""')
+    job.wait()
+    assert job.read() == "0\nfetched\n1 back deep\n2\n"
+    causes = ["absent: No such file", "Permission denied", "not in this site's storage", "not in the job's scratch"]
+    causes += ["nothing: No such file", "usage: "]
+    lines = job.read("err").splitlines()
+    assert len(lines) == len(causes) and all(cause in line for cause, line in zip(causes, lines)), lines
+    expected = {f"many/{number}": f"{number}\n" for number in range(1, 21)}
+    assert storage.texts() == {**expected, "in": "fetched\n", os.fsdecode(b'a b\n"$(c)\xff'): "fetched\n"}
+
+
+@both_series
+def test_the_sites_key_serves_only_the_listed_folders(storage):
+    for url in ("scp://storage/home/alice/x", "scp://storage/data/../etc/hostname", "scp://root@storage/data/x"):
+        assert "is not in this site's storage" in held(storage.submit("true", f"transfer_input_files = {url}"), 13)
+    witness = f"/gpfs/projects/demo/{secrets.token_hex(4)}"
+    job = storage.submit(f"touch {witness} x", "output_destination = scp://storage/database")
+    assert "is not in this site's storage" in held(job, 6) and not storage.pool.login.path(witness).exists()
+
+
+@both_series
+def test_without_storage_a_job_with_such_a_url_does_not_match(storage):
+    def offered():
+        return {"scp" in slot["HasFileTransferPluginMethods"].split(",") for slot in storage.pool.slots()}
+
+    storage.configure(STORAGE="")
+    wait_for("the slots to lack the scheme", lambda: offered() == {False})
+    waits, runs = storage.send("touch x", "x"), storage.submit("condor-hooks-stage in scp://a/b c", "")
+    runs.wait()
+    assert "this site has no storage" in runs.read("err") and waits.count(EXECUTE) == 0
+    storage.configure()
+    waits.wait()
+
+
+def test_a_refused_key_is_tried_once_and_the_output_is_kept(storage):
+    pool, log = storage.pool, storage.host.path("/var/log/sshd.log")
+    storage.configure(STORAGE_KEY="/etc/condor/hpc/key")
+    before = log.read_text().count("authenticating user alice")
+    for _ in range(2):
+        reason = held(storage.send("echo precious >x", "x"), 12)
+        assert "Permission denied (publickey" in reason
+    assert log.read_text().count("authenticating user alice") == before + 1
+    figures(pool, "out")  # which takes as long as a sweep
+    kept = pool.login.path(reason.partition("is kept in ")[2].split()[0].rstrip(".|"))
+    assert (kept / "x").read_text() == "precious\n"
+
+    keys = storage.host.path("/etc/ssh/authorized_keys")
+    allowed = keys.read_text()
+    keys.write_text(pool.bridge.path("/etc/condor/hpc/key.pub").read_text())
+    try:
+        pool.bridge.run("condor-hooks", "resume", "DEMO")
+        storage.send("touch x", "x").wait()
+    finally:
+        keys.write_text(allowed)
+
+
+@pytest.mark.parametrize("direction", ["out", "in"])
+def test_a_transfer_resumes_after_the_daemon_is_killed(storage, faults, direction):
+    pool = storage.pool
+    if direction == "in":
+        storage.put(f"head -c {BIG} /dev/urandom >big")
+    with storage.slow():
+        counter = storage.host if direction == "out" else pool.login
+
+        def received():
+            return int(counter.run("cat", "/sys/class/net/site/statistics/rx_bytes"))
+
+        began = received()
+        fetch = f"transfer_input_files = {storage.url}/big"
+        job = storage.send_big() if direction == "out" else storage.submit("cksum <big", fetch)
+        wait_for("most of the file", lambda: received() - began > 0.6 * BIG, every=0.05)
+        faults.kill_daemon()
+        assert storage.has_big(job)
+        assert BIG < received() - began < 1.35 * BIG
+
+
+@both_series
+def test_jobs_wait_out_the_storage_their_allocations_and_the_daemon(storage, faults):
+    pool = storage.pool
+    storage.configure(STALL_TIMEOUT=2, MAX_BACKLOG=6)
+    with unreachable(storage):
+        job = storage.send("echo $1 >x", "$(Process)", "arguments = $(Process)", jobs=8)
+        assert "Connection refused" in waiting(pool, "out", 8)["trouble"]
+        problem = "at least 6 jobs wait in the transfer queue"
+        wait_for("the slots to say so", lambda: {slot["CondorHooksProblem"] for slot in pool.slots()} == {problem})
+        assert problem in pool.bridge.run("condor-hooks", "status")
+        later = storage.submit("true", "")
+        pool.login.run("scancel", "--user=hpcuser")
+        wait_for("the allocations to end", lambda: not pool.allocations())
+        faults.kill_daemon()
+        assert (job.count(TERMINATED), job.count(EXECUTE)) == (0, 8)
+    job.wait(times=8)
+    later.wait(reruns=True)
+    assert storage.texts() == {str(number): f"{number}\n" for number in range(8)} and job.count(EXECUTE) == 8
+
+
+def test_too_little_room_stops_matches_and_a_full_filesystem_holds_no_job(storage, faults):
+    pool = storage.pool
+    storage.configure(MIN_FREE_SPACE="1TB")
+    wait_for("the slots to say so", lambda: all("MiB free" in slot["CondorHooksProblem"] for slot in pool.slots()))
+    storage.configure()
+    storage.put("head -c 5M /dev/urandom >big")
+    with unreachable(storage):
+        job = storage.submit("cksum <big", f"transfer_input_files = {storage.url}/big")
+        waiting(pool, "in", 1)
+        with faults.full_shared_filesystem():
+            pool.rig.heal()
+            wait_for("the trouble", lambda: "No space left" in pool.status()["transfers"]["in"]["trouble"])
+    assert storage.has_big(job)
+
+
+@both_series
+@pytest.mark.parametrize("tool", ["condor_rm", "condor_vacate_job"])
+def test_a_job_that_is_stopped_in_mid_transfer_leaves_no_part_and_no_stand_in(storage, tool):
+    before = staged(storage.pool)
+    with storage.slow():
+        script = f"[ -e x ] && exit 1; head -c {BIG} /dev/urandom >x; cksum <x"
+        job = storage.send(script, "big", "when_to_transfer_output = ON_EXIT_OR_EVICT")
+        storage.partial(1)
+        job.command(tool)
+        job.wait(ABORTED if tool == "condor_rm" else TERMINATED, reruns=True)
+    wait_for("the part to go", lambda: storage.files().keys() <= {"big"} and staged(storage.pool) <= before)
+    assert storage.files() == {} if tool == "condor_rm" else storage.has_big(job) and job.count(EVICTED) == 1
+
+
+@both_series
+def test_a_job_that_is_removed_while_it_waits_for_input_frees_its_slot_and_its_place(storage):
+    pool = storage.pool
+    with unreachable(storage):
+        job = storage.submit("true", f"transfer_input_files = {storage.url}/x")
+        waiting(pool, "in", 1)
+        job.command("condor_rm")
+        wait_for("the starter and its plugin to end", lambda: not pool.bridge.pids(r"^condor_starter|plugin\.py"), 30)
+        waiting(pool, "in", 0)
+
+
+@both_series
+def test_a_killed_plugin_gives_a_clean_hold(storage):
+    with unreachable(storage):
+        job = storage.submit("true", f"transfer_input_files = {storage.url}/x")
+        waiting(storage.pool, "in", 1)
+        storage.pool.bridge.kill("KILL", storage.pool.bridge.pids(r"plugin\.py"))
+        held(job, 13)
+
+
+def test_a_transfer_host_carries_the_data(storage):
+    login = storage.pool.login
+    login.run("/usr/sbin/sshd", "-p", "2222", "-o", "PidFile=/run/transfer.pid", "-E", "/var/log/transfer.log")
+    try:
+        storage.configure(TRANSFER_HOSTS="hpcuser@login:2, hpcuser@login:2222")
+        assert storage.has_big(storage.send_big())
+        connections = login.run("ss", "-Hti", "state", "established", "sport = 2222")
+        assert int(connections.partition("bytes_acked:")[2].split()[0]) > BIG
+    finally:
+        login.kill("TERM", [int(login.path("/run/transfer.pid").read_text())])

@@ -1,0 +1,175 @@
+"""The transfer queue's order, its guard and its shelf."""
+
+import pytest
+from samples import SITE, Clock, bridge, site
+
+from condor_hooks import Error
+from condor_hooks.bridge.staging.backlog import Backlog
+from condor_hooks.bridge.staging.shelf import Shelf
+from condor_hooks.condor import jobad
+from condor_hooks.rendezvous.messages import Parcel, Stage, Verdict
+from condor_hooks.transfer import urls
+
+STORAGE = "scp://cms@a/data/cms, sftp://b:2222/"
+
+
+def out(name, host="a"):
+    url = f"scp://a/data/cms/{name}" if host == "a" else f"scp://b:2222/{name}"
+    return Stage("", "adler32", [Parcel(name, url, 1, "sum")])
+
+
+def inward(name):
+    return Stage(f"scp://a/data/cms/{name}", "", [])
+
+
+def numbered(*stages):
+    return {str(number): stage for number, stage in enumerate(stages)}
+
+
+def taken(backlog, **options):
+    return [*iter(lambda: backlog.take(**options), None)]
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def backlog(clock):
+    return Backlog(site(STORAGE=STORAGE, MAX_STAGE_OUT=2, MAX_STAGE_IN=3, MAX_BACKLOG=3).staging, {}, clock)
+
+
+def test_each_host_and_direction_has_its_own_limit(backlog):
+    backlog.want("greedy", numbered(*(inward(str(number)) for number in range(50))))
+    assert len(taken(backlog)) == 3
+    for job in "xyz":
+        backlog.want(job, numbered(out(job), out(job, "b")))
+    assert (
+        sorted((one.endpoint, one.direction) for one in taken(backlog))
+        == [("b:2222", "out")] * 2 + [("cms@a", "out")] * 2
+    )
+
+
+def test_jobs_take_turns_and_so_do_directions_on_a_shared_link(backlog):
+    backlog.want("many", numbered(*map(out, "abcd")))
+    backlog.want("few", numbered(out("e")))
+    backlog.want("reader", numbered(*map(inward, "fg")))
+    order = []
+    while running := taken(backlog, alone=True):
+        (transfer,) = running
+        order.append(transfer.paths[0][-1])
+        backlog.finish(transfer, Verdict())
+    assert "".join(order) == "afegbcd"
+
+
+def test_one_url_is_fetched_by_one_transfer_at_a_time(backlog):
+    for job, name in (("x", "same"), ("y", "./same"), ("z", "other")):
+        backlog.want(job, numbered(inward(name)))
+    first, other = taken(backlog)
+    assert (first.owner, other.owner) == ("x", "z")
+    backlog.finish(first, Verdict())
+    assert [one.owner for one in taken(backlog)] == ["y"]
+
+
+def test_waiting_and_trouble_never_end_a_transfer_and_are_counted(backlog, clock):
+    stages = numbered(out("a"))
+    backlog.want("job", stages)
+    for _ in range(2000):
+        (transfer,) = taken(backlog)
+        clock.now += 1
+        backlog.postpone(transfer, "down")
+        assert not taken(backlog)
+        clock.now += 60
+    figures = backlog.statistics()["out"]
+    assert (figures["pending"], figures["longest_wait"], figures["trouble"]) == (1, 122000, "down")
+    assert backlog.want("job", stages) == {} and backlog.waits("job")
+    backlog.finish(backlog.take(), Verdict(size=1))
+    assert backlog.want("job", stages) == {"0": Verdict(size=1, waited=120000, active=2000)}
+    figures = backlog.statistics()["out"]
+    assert [figures[name] for name in ("pending", "active", "done", "failed", "waiting_seconds")] == [
+        0,
+        0,
+        1,
+        0,
+        120000,
+    ]
+
+
+def test_what_is_no_longer_asked_for_is_dropped(backlog, clock):
+    backlog.want("job", numbered(*map(out, "abc")))
+    backlog.want("plugin", numbered(inward("a")), lease=30)
+    clock.now += 31
+    running = taken(backlog)
+    backlog.want("job", {})
+    assert [one.wanted for one in backlog.in_use()] == [False, False]
+    for transfer in running:
+        backlog.postpone(transfer, "stopped")
+    clock.now += 100
+    assert not taken(backlog) and not backlog.in_use()
+
+
+def test_the_backlog_counts_jobs_and_not_files(backlog):
+    backlog.want("x", numbered(*map(inward, "abcdefg")))
+    backlog.want("y", numbered(out("a")))
+    assert not backlog.problem
+    backlog.want("z", numbered(out("b")))
+    assert backlog.problem == "at least 3 jobs wait in the transfer queue"
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        {"../1": out("a")},
+        {"0": Stage("", "md5", out("a").parcels)},
+        {"0": Stage("", "adler32", [])},
+        {"0": Stage("", "adler32", [*out("a").parcels, *out("a", "b").parcels])},
+        {"0": Stage("", "adler32", [Parcel("../../key", "scp://a/data/cms/x", 1, "sum")])},
+    ],
+)
+def test_a_forged_request_fails_without_a_transfer(backlog, stages):
+    (verdict,) = backlog.want("job", stages).values()
+    assert verdict.error and not taken(backlog)
+
+
+@pytest.mark.parametrize(
+    ("url", "host", "path"),
+    [
+        ("scp://a/data/cms/x y", "cms@a", "/data/cms/x y"),
+        ("SFTP://cms@A:22//data/./cms/%2e%2e", "cms@a", "/data/cms/%2e%2e"),
+        ("scp://b:2222/~/x", "b:2222", "/~/x"),
+    ],
+)
+def test_a_url_within_a_prefix_is_admitted(url, host, path):
+    assert urls.admit(url, site(STORAGE=STORAGE).staging.storage)[1:] == (host, path)
+
+
+@pytest.mark.parametrize(
+    "rest", ["a/data/cms2", "a/data/cms/../x", "a/data", "root@a/data/cms/x", "a:23/data/cms", "b/x"]
+)
+def test_any_other_is_refused(rest):
+    with pytest.raises(Error, match="is not in this site's storage, which is scp://cms@a/data/cms, "):
+        urls.admit(f"scp://{rest}", site(STORAGE=STORAGE).staging.storage)
+
+
+@pytest.mark.parametrize("text", ["a:/data", "scp://a", "scp://a/~/data", "scp://a/data/../x", "https://a/data"])
+def test_a_wrong_prefix_is_refused(text):
+    with pytest.raises(Error, match=f"{SITE}STORAGE = .*expected a list of scp://"):
+        bridge(STORAGE=text)
+
+
+def test_an_input_stays_while_it_is_used_and_failed_output_for_its_time(clock):
+    shelf = Shelf(site(KEEP_INPUT=100, KEEP_FAILED_OUTPUT=1000).staging, {}, clock)
+    used, unused = shelf.put("used").folder, shelf.put("unused").folder
+    shelf.keep_output("job.0")
+    clock.now += 99
+    assert shelf.folders(["used"]) == {used, unused, "job.0"}
+    clock.now += 99
+    assert shelf.folders([]) == {used, "job.0"} and shelf.find("unused") is None
+    clock.now += 900
+    assert shelf.folders([]) == set()
+
+
+def test_remaps_are_read_as_htcondor_reads_them():
+    ad = jobad.Ad(rb'TransferOutputRemaps = " a b = x=y ; c\=d=e\;f;a b = later; g\h =;"')
+    assert jobad.remaps(ad) == {"a b": "x=y", "c=d": "e;f", "g\\h": ""}
