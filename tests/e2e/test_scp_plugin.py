@@ -80,8 +80,8 @@ def test_every_way_of_naming_a_url_sends_the_same_files(storage):
 def test_the_executable_and_stdin_can_come_from_urls(storage):
     storage.put("printf '#!/bin/sh\\ncat; echo more >>in\\n' >run; chmod 755 run; echo hello >in; echo same >same")
     inputs = ", ".join(f"{storage.url}/{name}" for name in ("run", "in", "same"))
-    commands = f'transfer_input_files = {inputs}\nexecutable = run\ntransfer_executable = false\n+In = "in"\n+TransferIn = false'
-    job = storage.submit("exit 1", commands)
+    commands = 'executable = run\ntransfer_executable = false\n+In = "in"\n+TransferIn = false'
+    job = storage.submit("exit 1", f"transfer_input_files = {inputs}\n{commands}")
     job.wait()
     assert (job.read(), job.read("in"), (job.folder / "same").exists()) == ("hello\n", "hello\nmore\n", False)
     assert job.history()[0]["TransferInputStats"]["SCPFilesCountLastRun"] == 3

@@ -14,9 +14,11 @@ from condor_hooks.rendezvous.messages import (
     Ending,
     Load,
     Outcome,
+    Parcel,
     Progress,
     Report,
     Resources,
+    Stage,
     Tail,
     Usage,
     bytes_of,
@@ -25,6 +27,7 @@ from condor_hooks.rendezvous.messages import (
 
 numbers = st.integers(0, 2**62)
 texts = st.binary(max_size=20).map(text_of)
+parcels = st.lists(st.builds(Parcel, texts, texts, numbers, texts), max_size=2)
 progresses = st.builds(
     Progress,
     st.builds(Usage, st.floats(0, 1e9), st.floats(0, 1e9), numbers, numbers),
@@ -33,6 +36,7 @@ progresses = st.builds(
     st.none() | st.dictionaries(texts, st.builds(Chirp, texts, st.booleans()), max_size=3),
     st.none()
     | st.builds(Outcome, texts, numbers, texts, st.floats(0, 1e9), st.none() | st.builds(Blob, numbers, numbers)),
+    st.none() | st.dictionaries(texts, st.builds(Stage, texts, texts, parcels), max_size=2),
 )
 seconds = st.floats(0, 1e9)
 endings = st.dictionaries(texts, st.builds(Ending, texts, st.just(Outcome("exited"))), max_size=2)
