@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from condor_hooks.testbed.bench import Figure
     from condor_hooks.testbed.pool import Pool
 
-_PARTS = ("latency", "idle", "transfer", "memory", "scale")
+_PARTS = {"split": ("latency", "idle", "transfer", "memory", "scale"), "transfer": ("plugin", "queue")}
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -24,8 +24,6 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         required=True, metavar="BENCHMARK"
     )
     split = benchmarks.add_parser("split", help="the split starter's speed and size, beside an ordinary slot")
-    split.add_argument("--only", action="append", choices=_PARTS, help="run this part; may be repeated")
-    split.set_defaults(run=_split)
     chaos = benchmarks.add_parser("chaos", help="jobs under random faults, with every output checked")
     chaos.add_argument("--jobs", type=_positive, default=1000, help="default: %(default)s")
     chaos.add_argument("--rounds", type=_positive, default=5, help="strikes of each kind of fault (default: 5)")
@@ -34,8 +32,10 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     provision = benchmarks.add_parser("provision", help="the policies over 48 simulated hours; needs no testbed")
     provision.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     provision.set_defaults(run=_provision)
-    transfer = benchmarks.add_parser("transfer", help="the scp plugin, beside scp and rsync")
-    transfer.set_defaults(run=_transfer)
+    transfer = benchmarks.add_parser("transfer", help="the scp plugin and the transfer queue, beside scp and rsync")
+    for name, parser in (("split", split), ("transfer", transfer)):
+        parser.add_argument("--only", action="append", choices=_PARTS[name], help="run this part; may be repeated")
+        parser.set_defaults(run=_in_parts, benchmark=name)
     for parser in (split, chaos, transfer):
         add_series(parser)
     for parser in (split, chaos, transfer, provision):
@@ -48,13 +48,15 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _split(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed.bench.split import PARTS
+def _in_parts(arguments: argparse.Namespace) -> None:
+    from condor_hooks.testbed.bench import split, transfer
+
+    parts = {"split": split.PARTS, "transfer": transfer.PARTS}[arguments.benchmark]
 
     def measure(pool: Pool) -> Iterable[Figure]:
-        for name in (name for name in _PARTS if name in (arguments.only or _PARTS)):
+        for name in (name for name in parts if name in (arguments.only or parts)):
             progress(f"Measuring: {name}")
-            yield from PARTS[name](pool)
+            yield from parts[name](pool)
 
     _on_testbed(arguments, measure)
 
@@ -63,12 +65,6 @@ def _chaos(arguments: argparse.Namespace) -> None:
     from condor_hooks.testbed.bench.chaos import Chaos
 
     _on_testbed(arguments, lambda pool: Chaos(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds))
-
-
-def _transfer(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed.bench import transfer
-
-    _on_testbed(arguments, transfer.run)
 
 
 def _provision(arguments: argparse.Namespace) -> None:

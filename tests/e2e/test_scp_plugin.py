@@ -65,13 +65,13 @@ def test_every_way_of_naming_a_url_sends_the_same_files(storage):
         f"output_destination = {url}/inner\ntransfer_output_files = d/e/f",
         f'transfer_output_files = a, d\ntransfer_output_remaps = "d = {url}/folder; a = z; z = {url}/twice"',
         f'transfer_output_remaps = "b\\=;c = {url}/escaped\\;; a = {url}/into/"',
-        f"output = {url}/stdout\nerror = {url}/stderr",
+        f"output_destination = {url}\ntransfer_output_files = a\noutput = {url}/stdout\nerror = {url}/stderr",
     ]
     jobs = [storage.submit(script, way) for way in ways]
     for job in jobs:
         job.wait()
     expected = {"changed/a": 2, "changed/b=;c": 3, "listed/a": 2, "listed/d/e/f": 1, "inner/d/e/f": 1, "folder/e/f": 1}
-    expected |= {"twice": 2, "escaped;": 3, "into/a": 2, "stdout": "said", "stderr": "cried"}
+    expected |= {"a": 2, "twice": 2, "escaped;": 3, "into/a": 2, "stdout": "said", "stderr": "cried"}
     assert storage.texts() == {name: f"{text}\n" for name, text in expected.items()}
     assert [job.read() for job in jobs[:-1]] == ["said\n"] * 5
 
@@ -79,9 +79,8 @@ def test_every_way_of_naming_a_url_sends_the_same_files(storage):
 @both_slots
 def test_the_executable_and_stdin_can_come_from_urls(storage):
     storage.put("printf '#!/bin/sh\\ncat; echo more >>in\\n' >run; chmod 755 run; echo hello >in; echo same >same")
-    inputs = ", ".join(f"{storage.url}/{name}" for name in ("run", "in", "same"))
-    commands = 'executable = run\ntransfer_executable = false\n+In = "in"\n+TransferIn = false'
-    job = storage.submit("exit 1", f"transfer_input_files = {inputs}\n{commands}")
+    url = storage.url
+    job = storage.submit("exit 1", f"executable = {url}/run\ninput = {url}/in\ntransfer_input_files = {url}/same")
     job.wait()
     assert (job.read(), job.read("in"), (job.folder / "same").exists()) == ("hello\n", "hello\nmore\n", False)
     assert job.history()[0]["TransferInputStats"]["SCPFilesCountLastRun"] == 3

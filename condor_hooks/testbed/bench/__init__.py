@@ -11,6 +11,7 @@ from pathlib import Path
 from condor_hooks.testbed.host import Host, wait_for
 
 ROUND_TRIP_MS = 20
+DAEMON = "condor_hooks daemon bridge"
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,20 @@ def delayed(host: Host) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def warm_memory(host: Host) -> Iterator[None]:
+def warm_memory(host: Host, mib: int = 1500) -> Iterator[None]:
     """Frees used memory at its end. In a virtual machine, a first touch of memory costs more than any copy."""
-    host.shell("head -c 1500M /dev/zero >/tmp/ballast")
+    host.shell(f"head -c {mib}M /dev/zero >/tmp/ballast")
     yield
     host.run("rm", "/tmp/ballast")
+
+
+def cpu_seconds(host: Host, pattern: str) -> float:
+    """Of the processes whose command line matches, and of the children that they have reaped."""
+    ticks = 0
+    for pid in host.pids(pattern):
+        with contextlib.suppress(OSError):  # it has ended
+            ticks += sum(map(int, host.path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def hardware() -> str:

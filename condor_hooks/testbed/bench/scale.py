@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from condor_hooks.testbed.bench import Figure
+from condor_hooks.testbed.bench import DAEMON, Figure, cpu_seconds
 from condor_hooks.testbed.boot import PACKAGE
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import Pool
 
 SIZES = ((300, 2000), (3000, 20000))
 _HEARTBEAT = 20  # the default
-_DAEMON = "condor_hooks daemon bridge"
 _SYNTHETIC = "condor_hooks.testbed.bench.synthetic"
 
 
@@ -86,15 +84,13 @@ def _measure(pool: Pool) -> _Load:
         last = path.read_text()
         wait_for("new statistics", lambda: path.read_text() != last, every=0.05)
         counts = json.loads(path.read_text())
-        stats = [pool.bridge.path(f"/proc/{pid}/stat").read_text() for pid in pool.bridge.pids(f"{_DAEMON}|^ssh ")]
-        ticks = sum(int(field) for stat in stats for field in stat.rpartition(")")[2].split()[11:15])
-        return counts["time"], ticks / os.sysconf("SC_CLK_TCK"), counts["sites"]["DEMO"]
+        return counts["time"], cpu_seconds(pool.bridge, f"{DAEMON}|^ssh "), counts["sites"]["DEMO"]
 
     time.sleep(_HEARTBEAT)  # until the last change is no longer recent
     began, cpu_before, before = sample()
     time.sleep(2 * _HEARTBEAT - 2.5)
     ended, cpu_after, after = sample()
-    (pid,) = pool.bridge.pids(_DAEMON)
+    (pid,) = pool.bridge.pids(DAEMON)
     resident = re.findall(r"VmRSS:\s*(\d+)", pool.bridge.path(f"/proc/{pid}/status").read_text())[0]
     change = {name: after[name] - before[name] for name in ("ticks", "tick_seconds", "operations")}
     return _Load(

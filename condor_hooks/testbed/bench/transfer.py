@@ -1,16 +1,19 @@
-"""The scp plugin, called as a starter calls it and with its verification on, beside scp and rsync."""
+"""The scp plugin, called as a starter calls it, and the transfer queue. Both verify, and scp and rsync do not."""
 
 from __future__ import annotations
 
 import contextlib
 import statistics
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 
-from condor_hooks.testbed.bench import ROUND_TRIP_MS, Figure, delayed, warm_memory
+from condor_hooks.testbed.bench import DAEMON, ROUND_TRIP_MS, Figure, cpu_seconds, delayed, warm_memory
+from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import Pool
 
 _PLUGIN = "/usr/local/libexec/condor-hooks/scp_plugin"
 _JOBS = 300
+_AT_ONCE, _EACH_MIB = 15, 128
 # Prints a command's seconds, and the peak memory of the largest of its processes in KiB.
 _MEASURE = (
     "import resource, subprocess, sys, time; began = time.monotonic()\n"
@@ -19,9 +22,8 @@ _MEASURE = (
 )
 
 
-def run(pool: Pool) -> Iterator[Figure]:
+def plugin(pool: Pool) -> Iterator[Figure]:
     ap, storage = pool.ap, pool.rig["storage"]
-    pool.hold_nodes(False)
     ap.shell("head -c 1G /dev/urandom >big; mkdir many; head -c 64000K big | split -b 64K -a 4 - many/", user="alice")
     starts = [_measure(pool, _PLUGIN, "-classad")[0] for _ in range(21)]
     yield Figure("-classad", 1000 * statistics.median(starts), "ms", at_most=30)
@@ -39,6 +41,53 @@ def run(pool: Pool) -> Iterator[Figure]:
                 peaks += [peak for way, (_, peak) in measured.items() if way.startswith("plugin")]
     yield Figure("the plugin's peak memory", max(peaks) * 1024 / 1e6, "MB", at_most=64)
     yield from _together(pool)
+    ap.shell("rm -r big many", user="alice")
+
+
+def queue(pool: Pool) -> Iterator[Figure]:
+    """Real jobs' outputs, which a frozen storage host holds back until all of them are under way."""
+    bridge, storage, gib = pool.bridge, pool.rig["storage"], _AT_ONCE * _EACH_MIB / 1024
+    source = "/gpfs/projects/demo/source"
+    pool.login.shell(f"head -c {_EACH_MIB}M /dev/urandom >{source}", user="hpcuser")
+    checksum = pool.login.shell(f"cksum <{source}").strip()
+
+    def check_and_clear() -> None:
+        assert storage.shell("cksum /data/*; rm /data/*").count(checksum + " ") == _AT_ONCE
+
+    storage.shell("rm -rf /data/*")
+    pool.configure(MAX_STAGE_OUT=_AT_ONCE)
+    sshd = storage.pids("^sshd")
+    with warm_memory(pool.ap, _AT_ONCE * _EACH_MIB + 300):
+        storage.kill("STOP", sshd)
+        remap = 'transfer_output_remaps = "x = scp://storage/data/$(Process)"'
+        job = pool.submit(f"ln -s {source} x", f"transfer_output_files = x\n{remap}", jobs=_AT_ONCE)
+        wait_for("the transfers", lambda: pool.status()["transfers"]["out"]["active"] == _AT_ONCE, every=1)
+    began, before = time.monotonic(), cpu_seconds(bridge, f"{DAEMON}|^ssh ")
+    storage.kill("CONT", sshd)
+    wait_for("the files", lambda: len([*storage.path("/data").glob("[0-9]*")]) == _AT_ONCE, 300, 0.05)
+    seconds, cpu = time.monotonic() - began, cpu_seconds(bridge, f"{DAEMON}|^ssh ") - before
+    job.wait(times=_AT_ONCE)
+    check_and_clear()
+    pool.configure()
+    yield Figure(f"queue, {_AT_ONCE} at once: rate", 1024 * gib / seconds, "MiB/s")
+    yield Figure(f"queue, {_AT_ONCE} at once: CPU on the bridge", cpu / gib, "s/GiB")
+
+    keys = "-i /etc/condor/hpc/key -i /etc/condor/hpc/storage_key -oUserKnownHostsFile=/etc/condor/hpc/known_hosts"
+    for label, options, target in (("scp -3", "", 0.5), ("scp -3 with our cipher", "-c aes128-gcm@openssh.com", None)):
+        # A default sshd drops some of so many logins at once.
+        copy = f"until scp -3q {keys} {options} hpcuser@login:{source} alice@storage:/data/$n; do sleep 0.1; done"
+        with warm_memory(pool.ap, _AT_ONCE * _EACH_MIB + 300):
+            script = (
+                f"TIMEFORMAT='%R %U %S'; {{ time {{ for n in $(seq {_AT_ONCE}); do {copy} & done; wait; }}; }} 2>&1"
+            )
+        seconds, *spent = map(float, bridge.shell(script, user="condor").split()[-3:])
+        check_and_clear()
+        yield Figure(f"{label}: rate", 1024 * gib / seconds, "MiB/s")
+        yield Figure(f"{label}: the queue's CPU against its", cpu / sum(spent), "x", at_most=target)
+    pool.login.run("rm", source)
+
+
+PARTS: dict[str, Callable[[Pool], Iterator[Figure]]] = {"plugin": plugin, "queue": queue}
 
 
 def _ways(pool: Pool, name: str, port: int) -> Mapping[str, list[str]]:
