@@ -34,7 +34,13 @@ def transfer_login(site: Site, usual: Login) -> Login:
     if not site.staging.transfer_hosts:
         return usual
     other = Login(
-        dataclasses.replace(usual.access, hosts=site.staging.transfer_hosts, attended=False, role="transfer"),
+        dataclasses.replace(
+            usual.access,
+            hosts=site.staging.transfer_hosts,
+            timeout=site.staging.stall_timeout,
+            attended=False,
+            role="transfer",
+        ),
         usual.folder,
     )
     if usual.access.answer:  # two logins at once would use the same one-time password

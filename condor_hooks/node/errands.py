@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import socket
 import stat
 import threading
@@ -11,6 +10,7 @@ from typing import Callable, Dict, Iterator, List, Optional
 
 from condor_hooks.node import JobFault
 from condor_hooks.node.depot import Depot
+from condor_hooks.node.pipe import readable
 from condor_hooks.rendezvous import Damaged, Refused
 from condor_hooks.rendezvous.files import discard
 from condor_hooks.rendezvous.messages import MAX_ERRANDS, Routes, Stage, Verdict, bytes_of, text_of
@@ -48,7 +48,7 @@ class Errands:
 
     def _serve(self, client: socket.socket) -> None:
         def check(seconds: float = 0) -> None:
-            if self._closed or select.select([client], [], [], seconds)[0]:
+            if self._closed or readable([client], seconds):
                 raise JobFault("the command has ended")
 
         with client, contextlib.suppress(OSError):

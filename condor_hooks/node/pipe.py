@@ -1,7 +1,8 @@
 """Records between the agent and a shepherd, one to a line."""
 
+import selectors
 import socket
-from typing import Generic, List, NamedTuple, Type, TypeVar
+from typing import Any, Generic, List, NamedTuple, Type, TypeVar
 
 from condor_hooks.rendezvous import codec
 from condor_hooks.rendezvous.messages import Order
@@ -12,6 +13,14 @@ T = TypeVar("T")
 class Instruction(NamedTuple):
     order: Order
     memory_kb: int  # what the agent last measured
+
+
+def readable(files: List[Any], seconds: float) -> List[Any]:
+    """Unlike select.select, it takes descriptors above 1023."""
+    with selectors.PollSelector() as selector:
+        for file in files:
+            selector.register(file, selectors.EVENT_READ)
+        return [key.fileobj for key, _ in selector.select(seconds)]
 
 
 class Pipe(Generic[T]):

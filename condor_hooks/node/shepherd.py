@@ -4,7 +4,6 @@ import functools
 import logging
 import os
 import resource
-import select
 import signal
 import socket
 import time
@@ -16,7 +15,7 @@ from condor_hooks.node.depot import Depot
 from condor_hooks.node.description import free_bytes
 from condor_hooks.node.errands import Errands
 from condor_hooks.node.launch import Launch, Tools
-from condor_hooks.node.pipe import Instruction, Pipe
+from condor_hooks.node.pipe import Instruction, Pipe, readable
 from condor_hooks.node.sandbox import CHIRP_CONFIG, Sandbox
 from condor_hooks.rendezvous import Damaged, Refused, codec
 from condor_hooks.rendezvous.archive import Archive
@@ -95,7 +94,11 @@ class Shepherd:
     def _run(self) -> Outcome:
         job = self._receive(self._place.node.input(self._attempt), self._order.input, self._sandbox.unpack)
         self._disk_kb = job.disk_kb
-        for name, fetched in job.routes.inputs.items() if job.routes else ():
+        inputs = job.routes.inputs if job.routes else {}
+        size = sum(fetched.size for fetched in inputs.values())
+        if size > max(job.disk_kb * 1024, free_bytes(self._place.scratch) - FULL):
+            raise JobFault("The inputs from URLs, %d MiB, do not fit on the node. Raise request_disk." % (size >> 20))
+        for name, fetched in inputs.items():
             self._stage_in(name, fetched)
         self._sandbox.catalog()
         if self._order.stop:
@@ -286,7 +289,7 @@ class Shepherd:
     def _wait(self, seconds: float, others: Optional[List[Any]] = None) -> List[Any]:
         """Take in signals and instructions, and return those of the other sockets that are ready."""
         watched: List[Any] = [self._wakeup, self._agent, *(others or ())]
-        ready = select.select(watched, [], [], max(seconds, 0))[0]
+        ready = readable(watched, seconds)
         if self._wakeup in ready:
             os.read(self._wakeup, 4096)
         if self._signals.keys() & {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}:

@@ -27,6 +27,8 @@ class SftpStore(Sftp):
     def __init__(self, link: Link) -> None:
         super().__init__(link, "")
         self._folders: set[str] = set()  # that are known to exist, during one call
+        with self._session():
+            pass  # so that a server without SFTP shows now
 
     def survey(self, paths: Sequence[str]) -> list[list[Entry] | Fault]:
         return disk.each(lambda path: [*self._walk(path, "", 0)], zip(paths))

@@ -29,7 +29,7 @@ class ShellStore:
     """No name reaches the shell: the command is always the same, and names travel as data."""
 
     def __init__(self, link: Link) -> None:
-        self._timeout = link.timeout
+        self._link = link
         self._process, self._connection = link.open_command(["python3", "-IS", "-c", _program()])
         self._connection.settimeout(link.timeout)
         self._reader = self._connection.makefile("rb")
@@ -101,7 +101,8 @@ class ShellStore:
             yield
         except socket.timeout:
             self.close()
-            raise LinkDown(f"nothing has moved for {self._timeout:g} s") from None
+            self._link.give_up()
+            raise LinkDown(f"nothing has moved for {self._link.timeout:g} s") from None
         except (OSError, ValueError, TypeError, KeyError):
             self.close()
             raise LinkDown("the link was lost") from None

@@ -5,7 +5,7 @@ import os
 import secrets
 
 import pytest
-from gated import ROOT
+from gated import ROOT, first_on
 from stores import BIG, Storage, held
 
 from condor_hooks.testbed.host import wait_for
@@ -273,6 +273,47 @@ def test_a_killed_plugin_gives_a_clean_hold(storage):
         waiting(storage.pool, "in", 1)
         storage.pool.bridge.kill("KILL", storage.pool.bridge.pids(r"plugin\.py"))
         held(job, 13)
+
+
+def test_tails_that_the_hook_reads_late_stay_out_of_the_final_output(storage):
+    with unreachable(storage):
+        job = storage.send("echo hello; touch x", "x")
+        waiting(storage.pool, "out", 1)
+        (memory,) = (
+            path
+            for path in storage.pool.bridge.path("/var/lib/condor-hooks/slots").glob("*/hooks/*/memory")
+            if storage.path in path.read_text()
+        )
+        memory.with_name("bell").write_text("out late\n")
+    job.wait()
+    assert job.read() == "hello\n"
+
+
+def test_two_accounts_on_one_host_each_get_their_files(storage):
+    storage.configure(STORAGE=f"{storage.url}/a, scp://dropbox@storage{storage.path}/b")
+    storage.put("chmod 777 .")
+    remaps = "; ".join(f"{name} = scp://storage{storage.path}/{name}/x" for name in "ab")
+    storage.submit("touch a b", f'transfer_output_remaps = "{remaps}"').wait()
+    assert storage.host.shell(f"stat -c %U {storage.path}/*/x").split() == ["alice", "dropbox"]
+
+
+def test_an_account_that_offers_neither_a_shell_nor_sftp_holds_the_job(storage):
+    storage.host.run("useradd", "--password", "*", "--shell", "/usr/sbin/nologin", "locked")
+    storage.configure(STORAGE="scp://locked@storage/data")
+    assert "no SFTP server" in held(storage.submit("true", "transfer_input_files = scp://storage/data/x"), 13)
+
+
+def test_an_input_that_cannot_fit_is_held_and_not_tried_for_ever(storage):
+    storage.configure(MAX_INPUT_SIZE="70MB")
+    storage.put("truncate -s 60M large; truncate -s 80M larger")
+    assert "this site takes 70" in held(storage.submit("true", f"transfer_input_files = {storage.url}/larger"), 13)
+    node = storage.pool.rig["cn1"]
+    node.run("mount", "-o", "remount,size=50m", "/scratch")
+    try:
+        job = storage.submit("true", f"transfer_input_files = {storage.url}/large\n{first_on('cn1')}")
+        assert "do not fit on the node" in held(job, 6)
+    finally:
+        node.run("mount", "-o", "remount,size=8g", "/scratch")
 
 
 def test_a_transfer_host_carries_the_data(storage):

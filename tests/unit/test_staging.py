@@ -121,6 +121,9 @@ def test_the_backlog_counts_jobs_and_not_files(backlog):
     "stages",
     [
         {"../1": out("a")},
+        {"0": out("\ud800")},
+        {"0": Stage("", "adler32", [Parcel("x", "scp://a/data/cms/\ud800/x", 1, "sum")])},
+        {"0": Stage("", "adler32", [Parcel("x", "scp://a/data/cms", 1, "sum")])},
         {"0": Stage("", "md5", out("a").parcels)},
         {"0": Stage("", "adler32", [])},
         {"0": Stage("", "adler32", [*out("a").parcels, *out("a", "b").parcels])},

@@ -48,9 +48,15 @@ def _routes(job: Ad, terms: Terms, inputs: dict[str, Verdict]) -> Routes:
     if destination:  # then a stream goes to a URL only if its name is one
         names = {"_condor_stdout": "Out", "_condor_stderr": "Err"}
         remaps = {name: job.text(f"Original{names[name]}") or job.text(names[name]) or "" for name in names}
-    for url in filter(is_ours, (destination, *remaps.values())):
-        urls.admit(url if "/" in url.partition("://")[2] else f"{url}/", terms.storage or ())  # before it has run
-    return Routes(terms.checksum, inputs, destination, remaps)
+
+    def admitted(url: str) -> str:
+        """Refused before the job has run, or with the host by which the node must group it."""
+        if not is_ours(url):
+            return url
+        scheme, _, host, path = [*url.split("/", 3), ""][:4]
+        return f"scp://{urls.admit(f'{scheme}//{host}/{path}', terms.storage or ()).host}/{path}"
+
+    return Routes(terms.checksum, inputs, admitted(destination), {name: admitted(remaps[name]) for name in remaps})
 
 
 def _executable(job: Ad) -> str:

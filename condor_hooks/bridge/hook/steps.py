@@ -143,6 +143,9 @@ class Step:
         stages = memory.stages or self._fetch(memory, outcome.output)
         if ran and stages:
             if memory.stages is None:
+                for link in map(self._own, ("out", "err")):  # hook.sh may have tails yet to read
+                    os.unlink(link)
+                    os.symlink(os.devnull, link)
                 self._remember(memory._replace(stages=stages))
             if not self._delivered(stages):
                 return WAIT

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import logging
 import math
+import posixpath
 import random
 import re
 import threading
@@ -22,7 +23,7 @@ from condor_hooks.bridge.staging.records import Tally
 from condor_hooks.bridge.staging.settings import Staging
 from condor_hooks.rendezvous import Refused
 from condor_hooks.rendezvous.archive import check_name
-from condor_hooks.rendezvous.messages import CHECKSUMS, Stage, Verdict
+from condor_hooks.rendezvous.messages import CHECKSUMS, Stage, Verdict, bytes_of
 from condor_hooks.transfer import urls
 from condor_hooks.transfer.copy import Copy
 
@@ -203,7 +204,7 @@ class Backlog:
         transfer = Transfer(owner, number, stage, self._clock())
         try:
             transfer.endpoint, transfer.paths = self._admit(number, stage)
-        except (Error, Refused) as error:
+        except (Error, Refused, UnicodeError) as error:
             self._judge(transfer, Verdict(str(error)))
         else:
             self._lanes[transfer.endpoint, transfer.direction].add(transfer)
@@ -214,8 +215,11 @@ class Backlog:
         """A job may have written any of this."""
         wanted = [stage.url] if stage.url else [parcel.url for parcel in stage.parcels]
         found = [urls.admit(url, self._settings.storage) for url in wanted]
-        for parcel in stage.parcels:
+        bytes_of("".join(wanted))  # which fails for text that stands for no bytes
+        for parcel, url in zip(stage.parcels, found):
             check_name(parcel.name)
+            if parcel.checksum:  # its temporary name lies beside it
+                urls.admit(f"scp://{url.host}{posixpath.dirname(url.path)}", self._settings.storage)
         plain = re.fullmatch(r"[0-9]{1,9}", number) and (stage.url or stage.algorithm in CHECKSUMS)
         if not plain or len({url.host for url in found}) != 1:
             raise Error("the request for a transfer is malformed")

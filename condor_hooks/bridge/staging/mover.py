@@ -6,9 +6,11 @@ import contextlib
 import hashlib
 import json
 import logging
+import math
 import posixpath
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, MutableMapping
 
 from condor_hooks import Error
@@ -22,7 +24,7 @@ from condor_hooks.rendezvous.messages import Verdict
 from condor_hooks.ssh import LinkDown
 from condor_hooks.transfer import disk
 from condor_hooks.transfer.copy import READ, WRITE, Copy, Ends, Item, temporary
-from condor_hooks.transfer.disk import FOLDER, Fault
+from condor_hooks.transfer.disk import FOLDER, Entry, Fault
 from condor_hooks.transfer.server import permanent
 from condor_hooks.transfer.store import Store
 
@@ -47,6 +49,8 @@ class Mover:
         self._settings, self._patience, self._root = site.staging, 3 * site.heartbeat_interval, root
         self._backlog, self._shelf, self._partials = backlog, shelf, partials
         self._hpc, self._endpoints = hpc, endpoints
+        # Transfers of one input take turns at one copy, or each would leave temporary files in the other's result.
+        self._fetches: MutableMapping[str, Copy] = weakref.WeakValueDictionary()
 
     def run(self, tell: Callable[[str], None]) -> None:
         """`tell` is given the owner of each transfer that has its verdict."""
@@ -119,14 +123,12 @@ class Mover:
         (found,) = storage.survey([path])
         if isinstance(found, Fault):
             return Verdict(f"cannot read {path}: {found.text}")
-        size = sum(max(entry[1], 0) for entry in found)
+        size = _size(found)
         if size > self._settings.max_input_size:
             return Verdict(f"{path} has {size >> 20} MiB, and this site takes {self._settings.max_input_size >> 20}")
         # With the times in the key, a file that has changed is another file.
         key = hashlib.sha256(json.dumps([transfer.endpoint, path, found, algorithm]).encode()).hexdigest()
-        if key != transfer.key:
-            transfer.key, transfer.copy = key, None
-        kept = self._shelf.find(key)
+        transfer.key, kept = key, self._shelf.find(key)
         if kept is not None and kept.verdict is not None:
             transfer.copy = None
             if not isinstance(hpc.survey([self._path(kept.verdict.source)])[0], Fault):
@@ -134,11 +136,14 @@ class Mover:
             kept = None  # a node has found it damaged
         folder = (kept or self._shelf.put(key)).folder
         source = f"{layout.staged(folder)}/data"
-        if transfer.copy is None or transfer.copy.items[0].target != self._path(source):
-            transfer.copy = Copy([Item(path, self._path(source))], algorithm, folder, resume=kept is not None)
-        (item,) = transfer.copy.items
-        if self._advance(transfer, transfer.copy, Ends(storage, hpc)):
-            transfer.copy = None
+        copy = self._fetches.get(folder)
+        if copy is None:
+            self._check_room(size, self._path(layout.staged(folder)), hpc)
+            copy = Copy([Item(path, self._path(source))], algorithm, folder, resume=kept is not None)
+        transfer.copy = self._fetches[folder] = copy
+        (item,) = copy.items
+        if self._advance(transfer, copy, Ends(storage, hpc)):
+            del self._fetches[folder]
             if item.step == WRITE:
                 raise _Later(item.error)
             return Verdict(item.error)
@@ -147,6 +152,15 @@ class Mover:
         verdict = Verdict("", False, source, size, files[0].mode, files[0].size == FOLDER, algorithm, checksum)
         self._shelf.put(key, folder, verdict)
         return verdict
+
+    def _check_room(self, size: int, folder: str, hpc: Store) -> None:
+        """An input must not take the room that the nodes need for their reports and their output."""
+        free = self._backlog.free_space
+        room = math.inf if free is None else free - self._settings.min_free_space / 2
+        if size > room:
+            (there,) = hpc.survey([folder])
+            if isinstance(there, Fault) or size - _size(there) > room:
+                raise _Later(f"No space left on the shared filesystem for an input of {size >> 20} MiB")
 
     def _advance(self, transfer: Transfer, copy: Copy, ends: Ends) -> list[Item]:
         """Returns the items that have failed."""
@@ -168,3 +182,7 @@ class Mover:
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._root, name)
+
+
+def _size(entries: list[Entry]) -> int:
+    return sum(max(size, 0) for _, size, _, _ in entries)
