@@ -11,7 +11,7 @@ from condor_hooks import Error
 from condor_hooks.rendezvous.messages import bytes_of, text_of
 
 _WORD = re.compile(r"(?:'(?:[^']|'')*'|[^'\s])+|'", re.ASCII)
-_REMAP = re.compile(r"(?:^|;)((?:[^=]|(?<=\\)=)*?)(?<!\\)=((?:\\;|[^;])*)")
+_REMAP = re.compile(r"(?:^|;)((?:[^=;]|(?<=\\)=)*?)(?<!\\)=((?:\\;|[^;])*)")
 
 
 class Ad:

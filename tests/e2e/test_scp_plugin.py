@@ -58,19 +58,19 @@ def test_a_remap_replaces_a_file_through_a_login_banner_with_sha256(storage):
 
 @both_slots
 def test_every_way_of_naming_a_url_sends_the_same_files(storage):
-    url, script = storage.url, "mkdir -p d/e; echo 1 >d/e/f; echo 2 >a; echo 3 >'b=;c'; echo said; echo >&2 cried"
+    url, script = storage.url, "mkdir -p d/e; echo 1 >d/e/f; echo 2 >a; echo 3 >'b=c'; echo said; echo >&2 cried"
     ways = [
         f"output_destination = {url}/changed/",
         f"output_destination = {url}/listed\ntransfer_output_files = ./a, d/",
         f"output_destination = {url}/inner\ntransfer_output_files = d/e/f",
         f'transfer_output_files = a, d\ntransfer_output_remaps = "d = {url}/folder; a = z; z = {url}/twice"',
-        f'transfer_output_remaps = "b\\=;c = {url}/escaped\\;; a = {url}/into/"',
+        f'transfer_output_remaps = "b\\=c = {url}/escaped\\;; a = {url}/into/"',
         f"output_destination = {url}\ntransfer_output_files = a\noutput = {url}/stdout\nerror = {url}/stderr",
     ]
     jobs = [storage.submit(script, way) for way in ways]
     for job in jobs:
         job.wait()
-    expected = {"changed/a": 2, "changed/b=;c": 3, "listed/a": 2, "listed/d/e/f": 1, "inner/d/e/f": 1, "folder/e/f": 1}
+    expected = {"changed/a": 2, "changed/b=c": 3, "listed/a": 2, "listed/d/e/f": 1, "inner/d/e/f": 1, "folder/e/f": 1}
     expected |= {"a": 2, "twice": 2, "escaped;": 3, "into/a": 2, "stdout": "said", "stderr": "cried"}
     assert storage.texts() == {name: f"{text}\n" for name, text in expected.items()}
     assert [job.read() for job in jobs[:-1]] == ["said\n"] * 5
@@ -79,8 +79,8 @@ def test_every_way_of_naming_a_url_sends_the_same_files(storage):
 @both_slots
 def test_the_executable_and_stdin_can_come_from_urls(storage):
     storage.put("printf '#!/bin/sh\\ncat; echo more >>in\\n' >run; chmod 755 run; echo hello >in; echo same >same")
-    url = storage.url
-    job = storage.submit("exit 1", f"executable = {url}/run\ninput = {url}/in\ntransfer_input_files = {url}/same")
+    url, commands = storage.url, "executable = run\ntransfer_executable = false"
+    job = storage.submit("exit 1", f"{commands}\ninput = {url}/in\ntransfer_input_files = {url}/run, {url}/same")
     job.wait()
     assert (job.read(), job.read("in"), (job.folder / "same").exists()) == ("hello\n", "hello\nmore\n", False)
     assert job.history()[0]["TransferInputStats"]["SCPFilesCountLastRun"] == 3

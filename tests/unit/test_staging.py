@@ -174,5 +174,5 @@ def test_an_input_stays_while_it_is_used_and_failed_output_for_its_time(clock):
 
 
 def test_remaps_are_read_as_htcondor_reads_them():
-    ad = jobad.Ad(rb'TransferOutputRemaps = " a b = x=y ; c\=d=e\;f;a b = later; g\h =;"')
+    ad = jobad.Ad(rb'TransferOutputRemaps = " a b = x=y ; c\=d=e\;f;a b = later; no sign; g\h =;"')
     assert jobad.remaps(ad) == {"a b": "x=y", "c=d": "e;f", "g\\h": ""}

@@ -60,7 +60,7 @@ def queue(pool: Pool) -> Iterator[Figure]:
     with warm_memory(pool.ap, _AT_ONCE * _EACH_MIB + 300):
         storage.kill("STOP", sshd)
         remap = 'transfer_output_remaps = "x = scp://storage/data/$(Process)"'
-        job = pool.submit(f"ln -s {source} x", f"transfer_output_files = x\n{remap}", jobs=_AT_ONCE)
+        job = pool.submit(f"ln -s {source} x", f"request_disk = 1MB\ntransfer_output_files = x\n{remap}", jobs=_AT_ONCE)
         wait_for("the transfers", lambda: pool.status()["transfers"]["out"]["active"] == _AT_ONCE, every=1)
     began, before = time.monotonic(), cpu_seconds(bridge, f"{DAEMON}|^ssh ")
     storage.kill("CONT", sshd)
