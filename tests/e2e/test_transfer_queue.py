@@ -298,7 +298,8 @@ def test_two_accounts_on_one_host_each_get_their_files(storage):
 
 
 def test_an_account_that_offers_neither_a_shell_nor_sftp_holds_the_job(storage):
-    storage.host.run("useradd", "--password", "*", "--shell", "/usr/sbin/nologin", "locked")
+    storage.host.write("/bin/refuse", "#!/bin/sh\necho This account is not available\nsleep 0.2\nexit 1\n", 0o755)
+    storage.host.run("useradd", "--password", "*", "--shell", "/bin/refuse", "locked")
     storage.configure(STORAGE="scp://locked@storage/data")
     assert "no SFTP server" in held(storage.submit("true", "transfer_input_files = scp://storage/data/x"), 13)
 
