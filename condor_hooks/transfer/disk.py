@@ -7,19 +7,22 @@ a result for each.
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import json
 import os
+import socket
 import stat
 import sys
 import zlib
 from typing import Any, BinaryIO, Callable, Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple, Union
 
-CHUNK = 1 << 20
+CHUNK = 256 << 10  # stays in the processor's cache
 PIECE = 16 << 20  # what has a checksum of its own, and is sent again after a loss
 GREETING = b"condor-hooks disk 1\n"
 FOLDER = -1  # in place of a size
 _MAX_DEPTH = 100
+_SET_PIPE_SIZE = 1031  # on Linux
 
 Piece = Tuple[str, int, int]  # a path, an offset and a length
 Entry = Tuple[str, int, int, int]  # a path relative to the one asked for, a size, a mode and a time of change
@@ -76,14 +79,36 @@ def each(action: Callable[..., Any], items: Iterable[Sequence[Any]]) -> List[Any
     return results
 
 
+class Reading(Iterator[bytes]):
+    """The bytes of some pieces, to iterate over or to have the kernel send."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self._pieces = pieces
+        self._chunks = (chunk for piece in pieces for chunk in padded(_chunks(*piece), piece[2]))
+
+    def __next__(self) -> bytes:
+        return next(self._chunks)
+
+    def send(self, connection: socket.socket) -> None:
+        for path, offset, length in self._pieces:
+            try:
+                file = open(_native(path), "rb", buffering=0)  # noqa: SIM115
+            except OSError:
+                sent = 0
+            else:
+                with file:
+                    sent = connection.sendfile(file, offset, length) if length else 0
+            for zeros in padded(iter(()), length - sent):
+                connection.sendall(zeros)
+
+
 class Disk:
     def survey(self, paths: Sequence[str]) -> List[Union[List[Entry], Fault]]:
         """Each file, or each folder with all that is in it. Links are followed."""
         return each(lambda path: list(walk(_native(path))), zip(paths))
 
     def read(self, pieces: Sequence[Piece]) -> Iterator[bytes]:
-        for piece in pieces:
-            yield from padded(_chunks(*piece), piece[2])
+        return Reading(pieces)
 
     def write(self, pieces: Sequence[Piece], data: Iterator[bytes]) -> List[Union[Fault, None]]:
         def write(path: str, offset: int, length: int) -> None:
@@ -182,4 +207,7 @@ def serve(requests: BinaryIO, replies: BinaryIO) -> None:
 
 
 if __name__ == "__main__":
+    for pipe in (0, 1):
+        with contextlib.suppress(OSError):  # with 64 KiB, sshd and this program wake each other 16,000 times a GiB
+            fcntl.fcntl(pipe, _SET_PIPE_SIZE, 1 << 20)
     serve(sys.stdin.buffer, sys.stdout.buffer)

@@ -58,8 +58,11 @@ class ShellStore:
     def write(self, pieces: Sequence[Piece], data: Iterator[bytes]) -> list[Fault | None]:
         with self._session():
             self._send("write", pieces)
-            for chunk in data:
-                self._connection.sendall(chunk)
+            if isinstance(data, disk.Reading):
+                data.send(self._connection)
+            else:
+                for chunk in data:
+                    self._connection.sendall(chunk)
             return self._receive(len(pieces))
 
     def digests(self, pieces: Sequence[Piece], algorithm: str) -> list[str | Fault]:
