@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from condor_hooks.testbed.bench import Figure
     from condor_hooks.testbed.pool import Pool
 
-_PARTS = {"split": ("latency", "idle", "transfer", "memory", "scale"), "transfer": ("plugin", "queue")}
+_PARTS = {"split": ("latency", "idle", "transfer", "memory", "scale"), "transfer": ("plugin", "queue", "rush")}
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

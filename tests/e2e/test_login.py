@@ -11,8 +11,10 @@ import pyotp
 import pytest
 from gated import Gated
 from levers import cycles
+from stores import Storage
 
 from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import SPLIT
 
 PERIOD = 30  # seconds for which a code lasts: pam_oath knows no fewer
 SECRET_FILE = "/etc/condor/hpc/totp"
@@ -134,6 +136,9 @@ def test_a_person_types_one_code_and_everything_shares_that_link(server, empty, 
         job.open()
     for job in jobs:
         job.finish()
+    storage = Storage(empty, "alice", SPLIT)
+    storage.send("head -c 20M /dev/zero >x", "$(Process)", jobs=4).wait(times=4)
+    assert len(storage.files()) == 4
     assert server.logins == (1, 1) and empty.status()["shared_link"]
 
     faults.kill_sshd()

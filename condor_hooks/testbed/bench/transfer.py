@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from condor_hooks.testbed.bench import DAEMON, ROUND_TRIP_MS, Figure, cpu_seconds, delayed, warm_memory
+from condor_hooks.testbed.boot import NODES
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import Pool
 
@@ -87,7 +88,28 @@ def queue(pool: Pool) -> Iterator[Figure]:
     pool.login.run("rm", source)
 
 
-PARTS: dict[str, Callable[[Pool], Iterator[Figure]]] = {"plugin": plugin, "queue": queue}
+def rush(pool: Pool) -> Iterator[Figure]:
+    """Real jobs on split slots, which one signal ends, each with 1 MiB for an sshd with its default limits."""
+    storage, nodes = pool.rig["storage"], [pool.rig[name] for name in NODES]
+    storage.shell("rm -rf /data/*")
+    pool.configure(CPUS=_JOBS // 2, MEMORY=f"{_JOBS}GB", HEARTBEAT_INTERVAL="20s", LINK_TIMEOUT="60s")
+    pool.renew_allocations()
+    commands = 'request_disk = 1MB\ntransfer_output_remaps = "x = scp://storage/data/$(Process)"'
+    job = pool.submit("head -c 1M /dev/urandom >x; cksum <x; sleep 3600; true", commands, jobs=_JOBS)
+    wait_for("all jobs to run", lambda: sum(len(node.pids("^sleep 3600")) for node in nodes) == _JOBS, 900, 3)
+    sleepers = [(node, node.pids("^sleep 3600")) for node in nodes]
+    began = time.monotonic()
+    for node, pids in sleepers:
+        node.kill("KILL", pids)
+    job.wait(times=_JOBS, timeout=900)
+    seconds = time.monotonic() - began
+    stored = storage.shell(f"for n in $(seq 0 {_JOBS - 1}); do cksum </data/$n || echo; done").splitlines()
+    whole = sum(job.read(f"out.{number}").strip() == checksum for number, checksum in enumerate(stored))
+    yield Figure(f"queue, {_JOBS} jobs that end together: complete", whole, at_least=_JOBS)
+    yield Figure(f"queue, {_JOBS} jobs that end together: time", seconds, "s")
+
+
+PARTS: dict[str, Callable[[Pool], Iterator[Figure]]] = {"plugin": plugin, "queue": queue, "rush": rush}
 
 
 def _ways(pool: Pool, name: str, port: int) -> Mapping[str, list[str]]:
