@@ -102,10 +102,15 @@ class Faults:
         bridge = self._pool.bridge
         pattern = "^condor_|^/usr/.*/condor_|condor_hooks daemon|condor-hooks/slots|condor-hooks/bridge/links"
 
+        # A starter that was born meanwhile and outlived the procd would hold its job, as none can at a reboot.
+        stopped: set[int] = set()
+        while running := {*bridge.pids(pattern)} - stopped:
+            bridge.kill("STOP", [*running])
+            stopped |= running
+
         def all_gone() -> bool:
             pids = bridge.pids(pattern)
-            for name in ("STOP", "KILL"):
-                bridge.kill(name, pids)
+            bridge.kill("KILL", pids)
             return not pids
 
         wait_for("the bridge's processes to end", all_gone)

@@ -101,6 +101,8 @@ class Chaos:
         wrong: collections.Counter[str] = collections.Counter()
         for cluster, jobs in clusters.items():
             endings = re.findall(r"^005 \(\d+\.0*(\d+)\..*\n\s*(.*)", cluster.log, re.MULTILINE)
+            for reason in re.findall(r"^012 .*\n\s*(.*)", cluster.log, re.MULTILINE):
+                self._progress(f"A job of cluster {cluster.id} was held: {reason}")
             for process in range(jobs):
                 mistake = _mistake(cluster, process, [how for which, how in endings if int(which) == process])
                 if mistake:
