@@ -17,7 +17,7 @@ import sys
 import zlib
 from typing import Any, BinaryIO, Callable, Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple, Union
 
-CHUNK = 256 << 10  # stays in the processor's cache
+CHUNK = 252 << 10  # stays in the processor's cache, and is one of OpenSSH's SFTP blocks
 PIECE = 16 << 20  # what has a checksum of its own, and is sent again after a loss
 GREETING = b"condor-hooks disk 1\n"
 FOLDER = -1  # in place of a size
