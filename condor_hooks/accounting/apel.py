@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 import classad2
 
-from condor_hooks import Error
 from condor_hooks.accounting import identity
 from condor_hooks.accounting.settings import PREFIX, Settings
 from condor_hooks.bridge.ledger import Entry
-from condor_hooks.bridge.settings import Bridge, site_prefix
+from condor_hooks.common.errors import Error
+from condor_hooks.config.settings import Bridge, site_prefix
 
 HEADER = "APEL-individual-job-message: v0.3\n"
 _BENCHMARKS = ("HEPscore23", "HEPSPEC", "Si2k")  # all that APEL takes, the most wanted first

@@ -10,7 +10,7 @@ import classad2
 
 from condor_hooks.accounting.settings import PLACE
 from condor_hooks.bridge.ledger import Entry
-from condor_hooks.bridge.records import printable
+from condor_hooks.common.text import printable
 
 classad2.parseOne("Any = 1", classad2.ParserType.Old)  # which gives the bindings HTCondor's functions, such as split
 

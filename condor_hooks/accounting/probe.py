@@ -10,11 +10,11 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from condor_hooks import Error
-from condor_hooks.bridge.settings import Site
+from condor_hooks.common.errors import Error
+from condor_hooks.common.files import write_atomically
 from condor_hooks.condor.pool import Pool, tool
+from condor_hooks.config.settings import Site
 from condor_hooks.provision.settings import NodeType
-from condor_hooks.rendezvous.files import publish
 
 _ATTRIBUTES = "JobStatus,GlobalJobId,HoldReason,HoldReasonCode,RemoteHost,NumShadowStarts,ExitCode,ExitSignal"
 
@@ -33,15 +33,15 @@ class Probe:
         self._question = secrets.token_hex(1 << 15).encode()
         self.id = ""
         (folder / "tokens").mkdir()
-        publish(str(folder / "tokens/user"), [token])
+        write_atomically(str(folder / "tokens/user"), [token])
         self._knobs = {"SEC_TOKEN_DIRECTORY": str(folder / "tokens"), "SEC_CLIENT_AUTHENTICATION_METHODS": "IDTOKENS"}
         if site.collector:
             self._knobs["COLLECTOR_HOST"] = site.collector
 
     def submit(self, node_types: Sequence[NodeType], patience: float, commands: Sequence[str]) -> None:
         script = (resources.files("condor_hooks.accounting") / "probe.sh").read_bytes()
-        publish(str(self._folder / "probe.sh"), [script], 0o700)
-        publish(str(self._folder / "question"), [self._question])
+        write_atomically(str(self._folder / "probe.sh"), [script], 0o700)
+        write_atomically(str(self._folder / "question"), [self._question])
         types, names = (",".join(dict.fromkeys(one)) for one in zip(*((t.id, t.site_name) for t in node_types)))
         settings = {
             "initialdir": self._folder,

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import classad2
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
 from condor_hooks.condor.knobs import EXPRESSION, PATH, knob, matching
-from condor_hooks.rendezvous.messages import IDENTITY
+from condor_hooks.protocol.messages import IDENTITY
 
 PREFIX = "CONDOR_HOOKS_ACCOUNTING_"
 PLACE = ("CondorHooksSite", "CondorHooksNodeType")  # what an expression sees besides the job's attributes

@@ -13,11 +13,11 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from condor_hooks import Error
 from condor_hooks.accounting.apel import HEADER
 from condor_hooks.accounting.settings import PREFIX
-from condor_hooks.bridge.accounts import acting_as
 from condor_hooks.bridge.ledger import Entry, Ledger
+from condor_hooks.common.errors import Error
+from condor_hooks.config.accounts import acting_as
 
 _RECORDS_A_MESSAGE = 500
 

@@ -11,12 +11,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from condor_hooks import Error
-from condor_hooks.bridge.books import CLOSED, HEARD, QUEUED, SENT, STOPPING
 from condor_hooks.bridge.ledger import Entry, Ledger
+from condor_hooks.bridge.usage import CLOSED, HEARD, QUEUED, SENT, STOPPING
+from condor_hooks.common.errors import Error
 from condor_hooks.condor.daemon import log_of
-from condor_hooks.rendezvous.layout import ATTEMPT, NodeId
-from condor_hooks.rendezvous.messages import ENDED, PACKED, RECEIVED, STARTED
+from condor_hooks.protocol.layout import ATTEMPT, NodeId
+from condor_hooks.protocol.messages import ENDED, PACKED, RECEIVED, STARTED
 
 BRIDGE, NODE, STARTER = "bridge", "node", "starter"
 _STEPS = {

@@ -7,16 +7,16 @@ import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
-from condor_hooks import Error
 from condor_hooks.accounting import story
 from condor_hooks.accounting.probe import Probe
 from condor_hooks.accounting.story import BRIDGE, NODE, Event
-from condor_hooks.bridge.books import HEARD, SENT
+from condor_hooks.admin.operator import Operator
 from condor_hooks.bridge.ledger import Entry, Ledger
-from condor_hooks.bridge.operator import Operator
+from condor_hooks.bridge.usage import HEARD, SENT
+from condor_hooks.common.errors import Error
 from condor_hooks.condor.pool import Pool
+from condor_hooks.protocol.messages import STARTED
 from condor_hooks.provision.settings import NodeType
-from condor_hooks.rendezvous.messages import STARTED
 
 SCHEDD, BATCH, COLLECTOR, WAITING = "schedd", "batch", "collector", "waiting"
 _RUNNING, _REMOVED, _COMPLETED, _HELD = 2, 3, 4, 5

@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from typing import NamedTuple
 
 from condor_hooks.bridge.ledger import FINISHED, Entry
-from condor_hooks.provision.ledger import overlap, period
+from condor_hooks.provision.budget import overlap, period
 from condor_hooks.provision.records import Charge
 
 Charges = Mapping[tuple[str, str], Charge]  # by site and allocation

@@ -8,20 +8,14 @@ import threading
 from collections.abc import MutableMapping
 from pathlib import Path
 
-from condor_hooks import Error
-from condor_hooks.bridge import bell
 from condor_hooks.bridge.outbox import Outbox
-from condor_hooks.bridge.records import (
-    RETURNING,
-    RUNNING,
-    SENDING,
-    STAGING_OUT,
-    AttemptRecord,
-    printable,
-    usage_attributes,
-)
-from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import Order, Outcome, Progress, Tail
+from condor_hooks.bridge.records import AttemptRecord
+from condor_hooks.common.errors import Error
+from condor_hooks.common.text import printable
+from condor_hooks.hook import hook_fifo
+from condor_hooks.hook.calls import RETURNING, RUNNING, SENDING, STAGING_OUT, usage_attributes
+from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.messages import Order, Outcome, Progress, Tail
 
 _GAP = b"\n[condor-hooks: %d bytes are not shown while the job runs]\n"
 
@@ -57,7 +51,7 @@ class Attempt:
         self.progress = progress._replace(stdout=None, stderr=None, outcome=outcome, stages=None, steps=None)
         self.record = self._records[self.name] = self.record._replace(final=self.progress)
         self.finished.set()
-        bell.ring(self.folder, [bell.WAKE])
+        hook_fifo.send(self.folder, [hook_fifo.WAKE])
 
     def drop(self, node: NodeId) -> None:
         """Have the node kill the job, and its files removed."""
@@ -72,21 +66,21 @@ class Attempt:
 
     def relay(self, progress: Progress, tail_bytes: int) -> None:
         """Pass on a node's news. Only a change in chirped attributes costs the hook a start of Python."""
-        lines = bell.lines("ad", usage_attributes(progress.usage).encode())
+        lines = hook_fifo.lines("ad", usage_attributes(progress.usage).encode())
         for stream, tail in (("out", progress.stdout), ("err", progress.stderr)):
             if tail is not None:
-                lines += bell.lines(stream, self._unseen(stream, tail, tail_bytes))
+                lines += hook_fifo.lines(stream, self._unseen(stream, tail, tail_bytes))
         if progress.chirps != self.progress.chirps:
-            lines.append(bell.WAKE)
+            lines.append(hook_fifo.WAKE)
         self.progress = progress._replace(stdout=None, stderr=None, steps=None)
-        bell.ring(self.folder, lines)
+        hook_fifo.send(self.folder, lines)
 
     def hook_is_there(self, lost: bool, queued: bool) -> bool:
         """Also reminds the hook of a result or a loss, in case it missed the first call.
 
         That is how the output of a finished job gets into the transfer queue again after a restart.
         """
-        return bell.ring(self.folder, [bell.WAKE] if (not queued if self.finished.is_set() else lost) else [])
+        return hook_fifo.send(self.folder, [hook_fifo.WAKE] if (not queued if self.finished.is_set() else lost) else [])
 
     def _unseen(self, stream: str, tail: Tail, limit: int) -> bytes:
         try:

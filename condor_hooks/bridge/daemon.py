@@ -15,19 +15,21 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from condor_hooks import Error, __version__
-from condor_hooks.bridge import accounts, loading, settings
-from condor_hooks.bridge.records import Run, SlotList
+from condor_hooks import __version__
+from condor_hooks.bridge.records import Run
 from condor_hooks.bridge.roster import Roster
 from condor_hooks.bridge.server import Server
-from condor_hooks.bridge.settings import Bridge
-from condor_hooks.bridge.state import State, Table
-from condor_hooks.bridge.station import Station
+from condor_hooks.bridge.site import SiteRuntime
+from condor_hooks.bridge.store import Store, Table
 from condor_hooks.bridge.uids import Uids
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Error
+from condor_hooks.common.files import write_atomically
 from condor_hooks.condor import config
 from condor_hooks.condor.daemon import Signals, claim, start_log, start_thread
-from condor_hooks.rendezvous import codec
-from condor_hooks.rendezvous.files import publish
+from condor_hooks.config import accounts, loading, settings
+from condor_hooks.config.settings import Bridge
+from condor_hooks.slots.records import SlotList
 
 log = logging.getLogger(__name__)
 _RESERVE = 256 << 20
@@ -79,13 +81,13 @@ def _become(account: pwd.struct_passwd, bridge: Bridge, log_path: str) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # for the tunnels
 
 
-def _start(bridge: Bridge, max_log: int) -> dict[str, Station]:
-    state = State(bridge.daemon_dir / "state.sqlite")
+def _start(bridge: Bridge, max_log: int) -> dict[str, SiteRuntime]:
+    state = Store(bridge.daemon_dir / "state.sqlite")
     runs = Table(state, "run", Run)
     run = runs["last"] = Run(runs.get("last", Run(0)).number + 1)
     uids: Uids[tuple[str, str]] = Uids(bridge.job_uids)
     stations = {
-        name: Station(bridge, site, Roster(bridge, site, state, uids, run.number), state)
+        name: SiteRuntime(bridge, site, Roster(bridge, site, state, uids, run.number), state)
         for name, site in bridge.hpc_sites.items()
     }
     start_thread("the socket", Server(bridge.socket, stations, uids).serve_forever)
@@ -97,7 +99,7 @@ def _start(bridge: Bridge, max_log: int) -> dict[str, Station]:
 class _Daemon:
     """The main thread. It never touches a link, so it keeps time even when all of them hang."""
 
-    def __init__(self, bridge: Bridge, stations: Mapping[str, Station]) -> None:
+    def __init__(self, bridge: Bridge, stations: Mapping[str, SiteRuntime]) -> None:
         self._bridge, self._stations = bridge, stations
         self._published: SlotList | None = None
         self._next_hook_check = self._next_publication = 0.0
@@ -141,14 +143,14 @@ class _Daemon:
             station.roster.age(station.exchange.take_listened(), station.exchange.problem or cramped)
             slots.slots.extend(station.slots())
         if slots != self._published:
-            publish(str(self._bridge.slot_list), [codec.seal(slots)])
+            write_atomically(str(self._bridge.slot_list), [codec.seal(slots)])
             self._published = slots
         else:
             os.utime(self._bridge.slot_list)  # the supervisor's sign that this daemon lives
 
     def _write_statistics(self, path: Path) -> None:
         sites = {name: station.statistics() for name, station in self._stations.items()}
-        publish(str(path), [json.dumps({"format": 1, "time": time.time(), "sites": sites}).encode()])
+        write_atomically(str(path), [json.dumps({"format": 1, "time": time.time(), "sites": sites}).encode()])
 
     def _new_settings_are_good(self) -> bool:
         try:

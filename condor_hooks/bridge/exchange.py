@@ -7,13 +7,14 @@ import secrets
 import time
 from collections.abc import Callable
 
-from condor_hooks import Error
-from condor_hooks.bridge.directory import Directory
 from condor_hooks.bridge.roster import Roster
-from condor_hooks.bridge.settings import Site
-from condor_hooks.rendezvous import Damaged, Refused, codec, layout
-from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import Report
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Damaged, Error, Refused
+from condor_hooks.config.settings import Site
+from condor_hooks.data.directory import Directory
+from condor_hooks.protocol import layout
+from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.messages import Report
 from condor_hooks.ssh import LinkDown
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass, field
 
-from condor_hooks.rendezvous.messages import EXITED, RETRY, SIGNALLED, STOPPED, Outcome
+from condor_hooks.protocol.messages import EXITED, RETRY, SIGNALLED, STOPPED, Outcome
 
 QUICK = 60.0  # a job that runs for longer has shown that it can start
 _REMEMBERED = 10000

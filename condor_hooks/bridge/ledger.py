@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from condor_hooks import Error
-from condor_hooks.rendezvous.messages import EXITED, SIGNALLED
+from condor_hooks.common.errors import Error
+from condor_hooks.protocol.messages import EXITED, SIGNALLED
 
 FILE = "ledger.sqlite"
 FORMAT = 1

@@ -9,13 +9,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from condor_hooks.bridge.attempt import Attempt
-from condor_hooks.bridge.records import NodeRecord, Slot
+from condor_hooks.bridge.records import NodeRecord
+from condor_hooks.common.errors import Refused
 from condor_hooks.gpu import ads
-from condor_hooks.provision.records import Allocation, Nodes, Room
+from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.messages import (
+    KINDS,
+    MAX_CONNECTED_JOBS,
+    MAX_JOB_TRANSFERS,
+    Orders,
+    Report,
+    Resources,
+    ServiceOrders,
+)
+from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary
 from condor_hooks.provision.settings import MAX_CPUS, NodeType
-from condor_hooks.rendezvous import Refused
-from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import KINDS, MAX_CLAIMS, MAX_ERRANDS, Orders, Report, Resources, ServiceOrders
+from condor_hooks.slots.records import Slot
 
 _MAX_ENDINGS = _MAX_SERVICES = 1000
 _MAX_SURVEY = 100000
@@ -96,12 +105,12 @@ def first_record(
     return NodeRecord(node, description, node_type.node_gpus if allocation.connected else 0, 0, began, dies)
 
 
-def summary(nodes: Sequence[tuple[Node, bool]], now: float, recently: float) -> Nodes:
+def summary(nodes: Sequence[tuple[Node, bool]], now: float, recently: float) -> NodeSummary:
     """Each node comes with whether it takes jobs."""
     alive = [node for node, _ in nodes if not node.record.lost]
     idle_for = max(0.0, now - max((node.busy for node in alive), default=now))
-    return Nodes(
-        rooms=[Room(node.total, node.used) for node, ready in nodes if ready],
+    return NodeSummary(
+        rooms=[NodeCapacity(node.total, node.used) for node, ready in nodes if ready],
         seen=len(nodes),
         alive=len(alive),
         beating=any(now - node.heard < recently for node in alive),
@@ -132,12 +141,12 @@ def check(report: Report) -> None:
         raise Refused("it tells of too many services")
     endings = report.load.endings.values() if report.load else ()
     claims = (report.load.claims if report.load else None) or {}
-    if len(endings) > _MAX_ENDINGS or len(claims) > MAX_CLAIMS:
+    if len(endings) > _MAX_ENDINGS or len(claims) > MAX_CONNECTED_JOBS:
         raise Refused("it tells of too many jobs")
     if not all(re.fullmatch("[0-9]{1,24}", number) for number in claims):
         raise Refused("it has a claim without a number")
     for stages in (one.stages for one in report.attempts.values() if one.stages):
-        if len(stages) > MAX_ERRANDS or any(len(stage.parcels) > 1 for stage in stages.values()):
+        if len(stages) > MAX_JOB_TRANSFERS or any(len(stage.parcels) > 1 for stage in stages.values()):
             raise Refused("it asks for too many transfers")
     for outcome in (
         *(one.outcome for one in report.attempts.values()),

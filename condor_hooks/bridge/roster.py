@@ -13,27 +13,28 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
-from condor_hooks.bridge import bell, ledger
+from condor_hooks.bridge import ledger
 from condor_hooks.bridge.attempt import Attempt, Lost
-from condor_hooks.bridge.books import HEARD, SENT, STOPPING, Books, told
 from condor_hooks.bridge.health import QUICK, Health
+from condor_hooks.bridge.liaison import Liaison
 from condor_hooks.bridge.node import Node, check, first_record, healthy_gpus, summary
 from condor_hooks.bridge.outbox import Outbox
-from condor_hooks.bridge.records import PHASES, RUNNING, AttemptRecord, NodeRecord, Slot, printable
-from condor_hooks.bridge.settings import Bridge, Site
-from condor_hooks.bridge.staging.backlog import Backlog
-from condor_hooks.bridge.staging.liaison import Liaison
-from condor_hooks.bridge.staging.records import Tally
-from condor_hooks.bridge.state import State, Table
+from condor_hooks.bridge.records import AttemptRecord, NodeRecord
+from condor_hooks.bridge.store import Store, Table
 from condor_hooks.bridge.uids import Uids
-from condor_hooks.provision.records import Allocation, Nodes
-from condor_hooks.rendezvous import Refused
-from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import (
+from condor_hooks.bridge.usage import HEARD, SENT, STOPPING, UsageRecorder, told
+from condor_hooks.common.errors import Refused
+from condor_hooks.common.text import printable
+from condor_hooks.config.settings import Bridge, Site
+from condor_hooks.data.records import TransferTotals
+from condor_hooks.data.transfer_queue import TransferQueue
+from condor_hooks.hook import hook_fifo
+from condor_hooks.hook.calls import PHASES, RUNNING
+from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.messages import (
     RETRY,
     STOPPED,
     Blob,
-    Load,
     Order,
     Orders,
     Outcome,
@@ -41,8 +42,11 @@ from condor_hooks.rendezvous.messages import (
     Report,
     Resources,
     ServiceOrders,
+    StartdLoad,
 )
-from condor_hooks.services.site import Client
+from condor_hooks.provision.records import Allocation, NodeSummary
+from condor_hooks.services.site import ServedNode
+from condor_hooks.slots.records import Slot
 
 log = logging.getLogger(__name__)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,7 +69,7 @@ class Roster:
         self,
         bridge: Bridge,
         site: Site,
-        state: State,
+        state: Store,
         uids: Uids[tuple[str, str]],
         run: int,
         clock: Callable[[], float] = time.monotonic,
@@ -76,12 +80,12 @@ class Roster:
         self._health = Health(site.max_node_failures, site.node_rest)
         self._time_of_day = time_of_day
         self._outbox = Outbox(run)
-        self._books = Books(site, ledger.Ledger(state.path.with_name(ledger.FILE)), time_of_day)
+        self._books = UsageRecorder(site, ledger.Ledger(state.path.with_name(ledger.FILE)), time_of_day)
         self._attempts: dict[str, Attempt] = {}
         self.site_problem = ""
         self.changed = self._outbox.changed  # there is something to send
         self.allocations = Table(state, f"{site.id}.allocation", Allocation)
-        self.backlog = Backlog(site.staging, Table(state, f"{site.id}.tally", Tally), clock)
+        self.backlog = TransferQueue(site.staging, Table(state, f"{site.id}.tally", TransferTotals), clock)
         self.liaison = Liaison(self.backlog, self._attempts, self._lock)
         self._node_records = Table(state, f"{site.id}.node", NodeRecord)
         self._attempt_records = Table(state, f"{site.id}.attempt", AttemptRecord)
@@ -267,11 +271,11 @@ class Roster:
                 self.end(attempt.record.uid, attempt.name, "")
 
     @_locked
-    def clients(self) -> dict[NodeId, Client]:
+    def clients(self) -> dict[NodeId, ServedNode]:
         """The nodes that the site's services are for."""
         site, nodes = self._site, [node for node in self._nodes.values() if not (node.connected or node.record.lost)]
         return {
-            node.record.id: Client(
+            node.record.id: ServedNode(
                 bool(site.node_type(self._allocation(node).node_type).default_image), node.service_problems
             )
             for node in nodes
@@ -295,7 +299,7 @@ class Roster:
         return {"claimed_core_seconds": claimed, "used_core_seconds": used, "jobs": {one: jobs[one] for one in PHASES}}
 
     @_locked
-    def nodes(self) -> Mapping[str, Nodes]:
+    def nodes(self) -> Mapping[str, NodeSummary]:
         now, found = self._clock(), collections.defaultdict(list)
         for node in self._nodes.values():
             if not node.record.lost and self._is_busy(node):
@@ -353,7 +357,7 @@ class Roster:
         queued = sum(one.finished.is_set() and self.backlog.waits(name) for name, one in node.attempts.items())
         return node.is_busy(self._bridge.slots_dir, queued)
 
-    def _weigh(self, node: Node, load: Load) -> None:
+    def _weigh(self, node: Node, load: StartdLoad) -> None:
         node.load, node.busy = load.used, self._clock() - min(load.idle_for, self._allocation(node).lifetime)
         if load.worked:
             self._note_work(node)
@@ -421,12 +425,12 @@ class Roster:
         self._outbox.renew(name)
         self._books.lose(node)
         for attempt in node.attempts.values():
-            bell.ring(attempt.folder, [bell.WAKE])
+            hook_fifo.send(attempt.folder, [hook_fifo.WAKE])
 
     def _adopt(self, name: str) -> None:
         record = self._attempt_records[name]
         node = self._nodes[record.node]
-        folder = bell.hook_folder(self._bridge.slots_dir, node.record.id, record.uid)
+        folder = hook_fifo.hook_folder(self._bridge.slots_dir, node.record.id, record.uid)
         attempt = Attempt(name, self._attempt_records, self._outbox, folder, self._clock())
         node.attempts[name] = self._attempts[name] = attempt
 

@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from condor_hooks.bridge.attempt import Lost
-from condor_hooks.bridge.books import QUEUED
-from condor_hooks.bridge.records import Reply, Request
-from condor_hooks.bridge.station import Station
+from condor_hooks.bridge.site import SiteRuntime
 from condor_hooks.bridge.uids import Uids
-from condor_hooks.rendezvous import Refused, codec, layout
-from condor_hooks.rendezvous.archive import CHUNK, MAX_MANIFEST
+from condor_hooks.bridge.usage import QUEUED
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Refused
+from condor_hooks.hook.calls import Reply, Request
+from condor_hooks.protocol import layout
+from condor_hooks.protocol.archive import CHUNK, MAX_MANIFEST
 from condor_hooks.ssh import LinkDown
 
 log = logging.getLogger(__name__)
@@ -32,7 +34,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, path: Path, stations: Mapping[str, Station], uids: Uids[tuple[str, str]]) -> None:
+    def __init__(self, path: Path, stations: Mapping[str, SiteRuntime], uids: Uids[tuple[str, str]]) -> None:
         self.stations, self.uids = stations, uids
         path.unlink(missing_ok=True)
         super().__init__(str(path), _Call)
@@ -110,7 +112,7 @@ class _Call(socketserver.StreamRequestHandler):
             raise Refused("The bridge daemon does not know this call")
         return Reply(offset=self._confirmed)
 
-    def _put(self, station: Station, request: Request) -> None:
+    def _put(self, station: SiteRuntime, request: Request) -> None:
         node, _ = station.roster.find(self._uid, request.attempt)
         path = node.credentials(request.attempt, request.serial) if request.serial else node.input(request.attempt)
         self._confirmed = request.offset
@@ -124,7 +126,7 @@ class _Call(socketserver.StreamRequestHandler):
             station.roster.discard(path)  # the attempt's files may have been removed before this was written
             raise
 
-    def _get(self, station: Station, request: Request) -> None:
+    def _get(self, station: SiteRuntime, request: Request) -> None:
         """Send the output as frames: a line that gives the length, then that many bytes."""
         node, attempt = station.roster.find(self._uid, request.attempt)
         outcome = attempt.progress.outcome

@@ -6,7 +6,7 @@ import itertools
 import threading
 from typing import Generic, TypeVar
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 
 T = TypeVar("T")
 

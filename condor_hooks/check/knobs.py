@@ -7,9 +7,9 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from condor_hooks import Error
-from condor_hooks.bridge import accounts, loading
-from condor_hooks.bridge.settings import PREFIX, Bridge
+from condor_hooks.common.errors import Error
+from condor_hooks.config import accounts, loading
+from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.install import declarations
 from condor_hooks.install.roles import BRIDGE, XROOTD, Role
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from condor_hooks import Error
-from condor_hooks.bridge.connected import tokens
-from condor_hooks.bridge.settings import Site, site_prefix
 from condor_hooks.check import FAILED, GOOD, Finding, verdicts
+from condor_hooks.common.errors import Error
 from condor_hooks.condor.pool import Pool, tool
+from condor_hooks.config.settings import Site, site_prefix
+from condor_hooks.workloads.connected import tokens
 
 
 def admission(site: Site) -> Iterator[Finding]:

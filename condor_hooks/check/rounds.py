@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 
-from condor_hooks import Error
-from condor_hooks.bridge import accounts
-from condor_hooks.bridge.settings import PREFIX, Bridge
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, host, knobs, verdicts
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
+from condor_hooks.config import accounts
+from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.install.places import CE_CONFIG
 from condor_hooks.install.roles import CE, ROLES, Role
 

@@ -10,18 +10,18 @@ import re
 import secrets
 from collections.abc import Collection, Generator, Iterator
 
-from condor_hooks import Error
-from condor_hooks.batch import Request
-from condor_hooks.batch.systems import SYSTEMS
-from condor_hooks.bridge import reach
-from condor_hooks.bridge.directory import Directory, MountedDirectory
-from condor_hooks.bridge.operator import Operator
-from condor_hooks.bridge.settings import Bridge, Site, site_prefix, type_prefix
+from condor_hooks.admin.operator import Operator
+from condor_hooks.backends import Request
+from condor_hooks.backends.systems import SYSTEMS
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, logins, pool, verdicts
+from condor_hooks.common.errors import Error
+from condor_hooks.config import access
+from condor_hooks.config.settings import Bridge, Site, site_prefix, type_prefix
+from condor_hooks.data.directory import Directory, MountedDirectory
 from condor_hooks.provision.settings import NodeType
 from condor_hooks.services import checks
 from condor_hooks.ssh import LinkDown
-from condor_hooks.ssh.link import Link, NoLink, Shell
+from condor_hooks.ssh.link import Link, LocalShell, Shell
 from condor_hooks.ssh.login import Login
 from condor_hooks.ssh.sftp import Sftp, SftpDirectory
 from condor_hooks.transfer import urls
@@ -37,7 +37,7 @@ class SiteCheck:
 
     def __init__(self, bridge: Bridge, site: Site) -> None:
         self._bridge, self._site, self._prefix = bridge, site, site_prefix(site.id)
-        self._login, self._status = reach.login(bridge, site), Operator(bridge, site).status()
+        self._login, self._status = access.login(bridge, site), Operator(bridge, site).status()
         self._opened, self._numbers = contextlib.ExitStack(), itertools.count()
         # Beside the daemon's folder, in which it expects nothing but its own.
         self._name = f"{posixpath.basename(bridge.rendezvous(site, '/'))}.check{os.getpid()}"
@@ -87,7 +87,7 @@ class SiteCheck:
         return first
 
     def _on_login_host(self, link: Link | None) -> Iterator[Finding]:
-        shell = link or NoLink()
+        shell = link or LocalShell()
         try:
             directory = self._directory(shell, link)
             yield directory
@@ -169,8 +169,8 @@ class SiteCheck:
     def _storage(self) -> Iterator[Finding]:
         staging = self._site.staging
         if staging.storage and staging.transfer_hosts:
-            yield from self._ssh("storage", reach.transfer_login(self._site, self._login), "TRANSFER_HOSTS")
-        for host, login in reach.storage_logins(self._bridge, self._site).items():
+            yield from self._ssh("storage", access.transfer_login(self._site, self._login), "TRANSFER_HOSTS")
+        for host, login in access.storage_logins(self._bridge, self._site).items():
             link = self._link(login, host)
             for prefix in (prefix for prefix in staging.storage if urls.parse(prefix).host == host):
                 try:

@@ -10,7 +10,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from condor_hooks import Error, __version__
+from condor_hooks import __version__
+from condor_hooks.common.errors import Error
 
 _GROUPS = (
     "bridge",

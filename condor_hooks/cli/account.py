@@ -19,11 +19,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from condor_hooks import Error
 from condor_hooks.cli import screen
+from condor_hooks.common.errors import Error
 
 if TYPE_CHECKING:
-    from condor_hooks.accounting.office import Office
+    from condor_hooks.accounting.reader import LedgerReader
 
 _KEYS = ("site", "node_type", "vo")
 _HOURS = ("allocated", "claimed", "used", "wasted")
@@ -89,11 +89,11 @@ def _duration(text: str) -> float:
         raise argparse.ArgumentTypeError(f"{text!r}: expected {duration(1).expected}") from None
 
 
-def _office() -> Office:
-    from condor_hooks.accounting.office import Office
+def _office() -> LedgerReader:
+    from condor_hooks.accounting.reader import LedgerReader
     from condor_hooks.condor import config
 
-    return Office(config.read())
+    return LedgerReader(config.read())
 
 
 def _usage(arguments: argparse.Namespace) -> None:
@@ -146,7 +146,7 @@ def _apel(arguments: argparse.Namespace) -> None:
 
 def _logs(arguments: argparse.Namespace) -> None:
     from condor_hooks.accounting import story
-    from condor_hooks.bridge import accounts
+    from condor_hooks.config import accounts
 
     office = _office()
     accounts.become(office.account)
@@ -160,8 +160,8 @@ def _logs(arguments: argparse.Namespace) -> None:
 def _trace(arguments: argparse.Namespace) -> None:
     from condor_hooks.accounting.probe import Probe, choose_schedd
     from condor_hooks.accounting.trace import WAITING, Trace
-    from condor_hooks.bridge import accounts
-    from condor_hooks.bridge.operator import sites
+    from condor_hooks.admin.operator import sites
+    from condor_hooks.config import accounts
 
     (operator,), office = sites(arguments.site), _office()
     site = operator.site

@@ -9,8 +9,8 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from condor_hooks import Error
 from condor_hooks.cli.testbed import add_series, interrupt_once, progress
+from condor_hooks.common.errors import Error
 
 if TYPE_CHECKING:
     from condor_hooks.testbed.bench import Figure

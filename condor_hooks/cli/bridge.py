@@ -15,5 +15,5 @@ def _daemon(arguments: argparse.Namespace) -> None:
     if arguments.name == "bridge":
         from condor_hooks.bridge.daemon import main
     else:
-        from condor_hooks.bridge.slots.supervisor import main
+        from condor_hooks.slots.supervisor import main
     main()

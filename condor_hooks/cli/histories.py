@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 
 if TYPE_CHECKING:
     from condor_hooks.reporting.record import Record

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from condor_hooks import Error
 from condor_hooks.cli.screen import harmless
+from condor_hooks.common.errors import Error
 from condor_hooks.install import roles
 
 if TYPE_CHECKING:

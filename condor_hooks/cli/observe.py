@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from condor_hooks import Error
 from condor_hooks.cli import screen
+from condor_hooks.common.errors import Error
 
 _SHARE = Path(__file__).parent.parent / "share"
 _ALLOCATIONS = 8  # shown for each site
@@ -59,7 +59,7 @@ def _status(arguments: argparse.Namespace) -> None:
 
 
 def _show(arguments: argparse.Namespace) -> None:
-    from condor_hooks.bridge.operator import sites
+    from condor_hooks.admin.operator import sites
     from condor_hooks.monitoring.diagnosis import diagnose
 
     operators = sites(arguments.site)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from condor_hooks.cli.screen import harmless
 
 if TYPE_CHECKING:
-    from condor_hooks.bridge.operator import Operator
+    from condor_hooks.admin.operator import Operator
 
 _ORDERS = {
     "pause": ("paused", "submit no more allocations; those that exist go on"),
@@ -41,7 +41,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _sites(arguments: argparse.Namespace) -> list[Operator]:
-    from condor_hooks.bridge.operator import sites
+    from condor_hooks.admin.operator import sites
 
     return sites(arguments.site)
 

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TextIO
 
-from condor_hooks import Error
 from condor_hooks.cli import histories
+from condor_hooks.common.errors import Error
 
 if TYPE_CHECKING:
     from condor_hooks.reporting.job import Question

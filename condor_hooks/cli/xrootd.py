@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 
 _FILES = ("redirector.cfg", "server.cfg", "site-local-config.xml", "storage.json")
 

@@ -11,7 +11,7 @@ import contextlib
 import re
 import subprocess
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 
 _ENTRY = re.compile(r"^([\w.]+) (?:= ?(.*)$|@=(\w+)\n((?s:.*?))^@\3$)", re.MULTILINE)
 

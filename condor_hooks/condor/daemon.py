@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor.knobs import count, size
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from typing import Any
 
 import classad2
 
-from condor_hooks import Error
-from condor_hooks.rendezvous.messages import bytes_of, text_of
+from condor_hooks.common.errors import Error
+from condor_hooks.common.text import bytes_of, text_of
 
 _WORD = re.compile(r"(?:'(?:[^']|'')*'|[^'\s])+|'", re.ASCII)
 _REMAP = re.compile(r"(?:^|;)((?:[^=;]|(?<=\\)=)*?)(?<!\\)=((?:\\;|[^;])*)")

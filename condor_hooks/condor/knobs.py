@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 
 T = TypeVar("T")
 

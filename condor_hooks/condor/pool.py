@@ -14,7 +14,7 @@ from typing import Any
 
 import classad2
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 
 _TIMEOUT = 30
 # Reading needs no identity unless the other side insists.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.gpu.inventory import Row
 
 

@@ -7,13 +7,13 @@ import os
 import shutil
 from collections.abc import Mapping
 
-from condor_hooks import Error
+from condor_hooks.agent.gpus import probe
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Error, Refused
+from condor_hooks.common.files import write_atomically
 from condor_hooks.condor import config
 from condor_hooks.gpu import ads, settings
-from condor_hooks.gpu.driver import probe
-from condor_hooks.rendezvous import Refused, codec
-from condor_hooks.rendezvous.files import publish
-from condor_hooks.rendezvous.gpus import Survey
+from condor_hooks.protocol.gpus import Survey
 
 _MEMORY = "condor_hooks_gpus"  # in $(LOCK): the devices that the startd has, and what the trials showed
 _LATE = "it has appeared since the startd began, and needs condor_restart -startd"
@@ -61,7 +61,7 @@ def _survey(for_startd: bool, afresh: bool) -> tuple[Survey, str]:
         )
     if path and for_startd and survey != previous:
         try:
-            publish(path, [codec.seal(survey)], 0o644)
+            write_atomically(path, [codec.seal(survey)], 0o644)
         except OSError as error:
             mistake = mistake or f"cannot write {path}: {error.strerror}"
     return survey._replace(problem="; ".join(filter(None, (mistake, survey.problem)))), chosen.prefix

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from condor_hooks.rendezvous.gpus import Device, Survey
+from condor_hooks.protocol.gpus import Device, Survey
 
 RUNTIME = r"[1-9][0-9]?\.(?:0|[1-9][0-9]?)"
 # The minor versions that NVIDIA has released of each major one.

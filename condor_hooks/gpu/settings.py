@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
 from condor_hooks.condor.knobs import PATH, WORDS, Kind, count, duration, knob, list_of, matching
 from condor_hooks.gpu.runtimes import RUNTIME
-from condor_hooks.rendezvous.gpus import MATMUL, Trials
+from condor_hooks.protocol.gpus import MATMUL, Trials
 
 PREFIX = "CONDOR_HOOKS_GPU_"
 OFFLINE = PREFIX + "OFFLINE"  # which the script sets in the running startd

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from condor_hooks.condor.config import assignment
 from condor_hooks.gpu import ads
-from condor_hooks.rendezvous.gpus import Survey
+from condor_hooks.protocol.gpus import Survey
 
 # The startd assigns any free GPU that is not offline, so all of those must be known to be healthy.
 # A bare Id would first be sought in the slot and the job, which in a match spoils the lookups after it.

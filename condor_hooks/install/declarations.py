@@ -9,18 +9,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from condor_hooks.bridge.settings import PREFIX, site_prefix
 from condor_hooks.condor import knobs
+from condor_hooks.config.settings import PREFIX, site_prefix
 
 _PACKAGE = Path(__file__).parents[1]
 _SITE = site_prefix("<SITE>")
 # In the order of the reference. Any other comes last, under its package's name.
 _KNOWN = {
-    "bridge.Bridge": ("The bridge", ""),
-    "bridge.Site": ("Each site", _SITE),
+    "config.Bridge": ("The bridge", ""),
+    "config.Site": ("Each site", _SITE),
     "provision.Limits": ("A site's limits", _SITE),
     "provision.NodeType": ("Each node type", _SITE),
-    "bridge.staging.Staging": ("A site's transfer queue", _SITE),
+    "data.Staging": ("A site's transfer queue", _SITE),
     "services.Services": ("A site's services", _SITE),
     "accounting.Settings": ("Accounting", ""),
     "routing.Names": ("The list of routes", PREFIX),

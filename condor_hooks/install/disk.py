@@ -8,7 +8,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.install.places import Places
 from condor_hooks.install.plan import KEEP, REMOVE, Found, Step
 

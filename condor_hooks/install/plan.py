@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.install import contents, stamp
 from condor_hooks.install.contents import File
 from condor_hooks.install.places import Places

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 
 SHARE = Path(__file__).parents[1] / "share"
 DROP_INS = SHARE / "etc/condor/config.d"

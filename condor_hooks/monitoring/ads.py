@@ -7,7 +7,7 @@ from typing import Any
 
 from condor_hooks import __version__
 from condor_hooks.monitoring.diagnosis import Status
-from condor_hooks.rendezvous.readiness import quoted
+from condor_hooks.protocol.readiness import quoted
 
 Ad = dict[str, Any]
 FORMAT = 1

@@ -6,10 +6,10 @@ import math
 import secrets
 from collections.abc import Sequence
 
-from condor_hooks.bridge.settings import BOTH, JOINED, OWN, Bridge, Site
 from condor_hooks.condor.pool import Pool, tool
+from condor_hooks.config.settings import BOTH, JOINED, OWN, Bridge, Site
 from condor_hooks.monitoring import ads
-from condor_hooks.rendezvous.readiness import quoted
+from condor_hooks.protocol.readiness import quoted
 
 _OWN_POOL = Pool("")
 

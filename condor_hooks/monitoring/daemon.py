@@ -13,13 +13,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from condor_hooks import Error
-from condor_hooks.bridge import accounts, loading
-from condor_hooks.bridge.operator import Operator
-from condor_hooks.bridge.settings import PREFIX, Bridge
+from condor_hooks.admin.operator import Operator
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.condor.daemon import Signals, start_log
 from condor_hooks.condor.pool import Pool
+from condor_hooks.config import accounts, loading
+from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.monitoring import ads, advertiser
 from condor_hooks.monitoring.alarms import Board
 from condor_hooks.monitoring.diagnosis import Status, diagnose

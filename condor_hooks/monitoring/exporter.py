@@ -13,12 +13,12 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, MetricsHandler, generate_latest
 from prometheus_client.core import Metric
 
-from condor_hooks import Error
-from condor_hooks.bridge.settings import PREFIX
+from condor_hooks.common.errors import Error
+from condor_hooks.common.files import write_atomically
 from condor_hooks.condor.daemon import start_thread
+from condor_hooks.config.settings import PREFIX
 from condor_hooks.monitoring import metrics
 from condor_hooks.monitoring.diagnosis import Status
-from condor_hooks.rendezvous.files import publish
 
 FORMAT = 1
 
@@ -72,10 +72,10 @@ class Exporter:
             self._file = file
         with contextlib.suppress(OSError):  # the bridge daemon may have yet to make the record's folder
             if file and not self._record.exists():
-                publish(str(self._record), [json.dumps({"format": FORMAT, "file": file}).encode()])
+                write_atomically(str(self._record), [json.dumps({"format": FORMAT, "file": file}).encode()])
         try:
             if file:
-                publish(file, [generate_latest(self._registry)], 0o644)
+                write_atomically(file, [generate_latest(self._registry)], 0o644)
         except OSError as error:
             return f"{PREFIX}METRICS_FILE = {file!r}: expected a file that HTCondor's user can write: {error.strerror}"
         return ""

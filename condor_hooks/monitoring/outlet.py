@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor.daemon import start_thread
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ import re
 import time
 from pathlib import Path
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
+from condor_hooks.common.files import write_atomically
 from condor_hooks.monitoring.alarms import Alarms
-from condor_hooks.rendezvous.files import publish
 
 FORMAT = 1
 _PATIENCE = 10
@@ -37,7 +37,7 @@ class Webhook:
                 self.told[key] = detail
             stored = {"format": FORMAT, "raised": [[*key, text] for key, text in self.told.items()]}
             with contextlib.suppress(OSError):  # a full disk must not hold back its own alarm
-                publish(str(self._record), [json.dumps(stored).encode()])
+                write_atomically(str(self._record), [json.dumps(stored).encode()])
 
 
 def _message(bridge: str, site: str, name: str, state: str, detail: str) -> dict[str, object]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
+from condor_hooks.provision.budget import overlap, period
 from condor_hooks.provision.demand import longest_job
-from condor_hooks.provision.ledger import overlap, period
 from condor_hooks.provision.records import RUNNING, Allocation, Situation
 from condor_hooks.provision.settings import Limits, NodeType
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from condor_hooks.batch import State
+from condor_hooks.backends import State
 from condor_hooks.provision import demand as packer
 from condor_hooks.provision import vacuum
 from condor_hooks.provision.allowance import Allowance, used
-from condor_hooks.provision.demand import Demand, Kind, kind_of
-from condor_hooks.provision.records import CANCEL, DRAIN, DRAINING, END, SUBMIT, Decision, Held, Situation
+from condor_hooks.provision.demand import Demand, SlotKind, kind_of
+from condor_hooks.provision.records import CANCEL, DRAIN, DRAINING, END, SUBMIT, Decision, LiveAllocation, Situation
 from condor_hooks.provision.settings import DEMAND, FIXED, VACUUM, Limits, NodeType
 
 
@@ -23,7 +23,7 @@ class Plan:
     futile: set[str] = field(default_factory=set)  # allocations that go unused, though jobs seem to match them
     trusted: bool = True  # the listing made sense
 
-    def add(self, action: str, one: Held, reason: str) -> None:
+    def add(self, action: str, one: LiveAllocation, reason: str) -> None:
         self.decisions.append(Decision(action, one.allocation.node_type, one.name, reason))
 
     def submit(self, node_type: NodeType, lifetime: float, reason: str) -> None:
@@ -48,7 +48,7 @@ def decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situat
     counted = [one.allocation for one in situation.held if one.name not in ended]
     active = _keep(plan, limits, node_types, situation, [one for one in held if not one.allocation.draining])
     allowance = Allowance(limits, situation._replace(spent=spent), counted)
-    kept: list[Held] = []
+    kept: list[LiveAllocation] = []
     new: list[packer.Bin] = []
     for node_type in node_types.values():
         own = sorted((one for one in active if one.allocation.node_type == node_type.id), key=_worth)
@@ -68,11 +68,11 @@ def decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situat
     return plan
 
 
-def _ending(one: Held) -> str:
+def _ending(one: LiveAllocation) -> str:
     return f"the batch system reports {one.word}" if one.word else "the batch system no longer lists it"
 
 
-def _ends(plan: Plan, one: Held, demand: Demand | None) -> bool:
+def _ends(plan: Plan, one: LiveAllocation, demand: Demand | None) -> bool:
     nodes, draining = one.nodes, one.allocation.draining
     if one.state == State.ENDED or one.missing:
         plan.add(END, one, _ending(one))
@@ -90,18 +90,18 @@ def _ends(plan: Plan, one: Held, demand: Demand | None) -> bool:
     return True
 
 
-def _note_futility(plan: Plan, one: Held, demand: Demand | None) -> None:
+def _note_futility(plan: Plan, one: LiveAllocation, demand: Demand | None) -> None:
     if one.nodes.seen and not one.nodes.worked and demand is not None and demand.count(kind_of(one)):
         plan.futile.add(one.name)
 
 
-def _worth(one: Held) -> tuple[bool, bool]:
+def _worth(one: LiveAllocation) -> tuple[bool, bool]:
     return not one.nodes.busy, not one.nodes.alive
 
 
 def _keep(
-    plan: Plan, limits: Limits, node_types: Mapping[str, NodeType], situation: Situation, held: Sequence[Held]
-) -> list[Held]:
+    plan: Plan, limits: Limits, node_types: Mapping[str, NodeType], situation: Situation, held: Sequence[LiveAllocation]
+) -> list[LiveAllocation]:
     """Drain what must go whatever the policy, and return the rest."""
     spent = limits.budget and used(situation, limits.budget_period) >= 3600 * limits.budget
     active = []
@@ -130,11 +130,13 @@ def _keep(
     return [one for one in active if one.name not in surplus]
 
 
-def _waited(one: Held, now: float) -> float:
+def _waited(one: LiveAllocation, now: float) -> float:
     return now - one.allocation.submitted if one.state == State.PENDING else 0.0
 
 
-def _release(plan: Plan, node_type: NodeType, held: Sequence[Held], demand: Demand | None) -> list[Held]:
+def _release(
+    plan: Plan, node_type: NodeType, held: Sequence[LiveAllocation], demand: Demand | None
+) -> list[LiveAllocation]:
     """Of the allocations beyond ALLOCATIONS, drain the empty ones, and return the rest."""
     kept = []
     for one in held:
@@ -168,8 +170,8 @@ def _follow_use(
     allowance: Allowance,
     node_type: NodeType,
     situation: Situation,
-    held: Sequence[Held],
-    active: Sequence[Held],
+    held: Sequence[LiveAllocation],
+    active: Sequence[LiveAllocation],
     submitted: int,
 ) -> None:
     names = {one.name for one in active}
@@ -192,14 +194,14 @@ def _follow_demand(
     allowance: Allowance,
     node_types: Mapping[str, NodeType],
     situation: Situation,
-    active: Sequence[Held],
+    active: Sequence[LiveAllocation],
     new: Sequence[packer.Bin],
     demand: Demand,
 ) -> None:
     followers = [node_type for node_type in node_types.values() if node_type.policy == DEMAND]
     bins = [*packer.bins(active, node_types, situation.slots, situation.now), *new]
     packing = packer.pack(demand, bins, followers, situation.slots, allowance.take)
-    idle = {one.id: demand.count(Kind(one.id, one.site_name)) for one in followers}
+    idle = {one.id: demand.count(SlotKind(one.id, one.site_name)) for one in followers}
     for node_type, lifetime, shape in packing.wanted:
         size = "Cpus {}, Memory {}".format(*shape.size) + (f", GPUs {shape.size.gpus}" if shape.size.gpus else "")
         plan.submit(node_type, lifetime, f"{_matching(idle[node_type.id])}, and no node has room for {size}")

@@ -7,33 +7,33 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from condor_hooks.provision.records import Held
+from condor_hooks.protocol.messages import Resources, usable
+from condor_hooks.provision.records import LiveAllocation
 from condor_hooks.provision.settings import NodeType
-from condor_hooks.rendezvous.messages import Resources, usable
 
 
-class Kind(NamedTuple):
+class SlotKind(NamedTuple):
     """Slots that the same jobs match."""
 
     node_type: str
     site_name: str
 
 
-class Shape(NamedTuple):
+class JobShape(NamedTuple):
     """Idle jobs that are alike to the provisioner."""
 
     size: Resources
     run_time: float
-    kinds: frozenset[Kind]
+    kinds: frozenset[SlotKind]
 
 
 @dataclass(frozen=True)
 class Demand:
-    jobs: Mapping[Shape, int]
+    jobs: Mapping[JobShape, int]
     unseen: Sequence[str] = ()  # why there may be more
     left_out: Sequence[str] = ()  # the same, where it has been so for too long to wait
 
-    def count(self, kind: Kind) -> int:
+    def count(self, kind: SlotKind) -> int:
         return sum(number for shape, number in self.jobs.items() if kind in shape.kinds)
 
 
@@ -42,12 +42,12 @@ class Bin:
     """The free part of one node."""
 
     allocation: str  # empty for one that is yet to be submitted
-    kind: Kind
+    kind: SlotKind
     free: list[int]
     left: float
     reserved: int  # cores for each free GPU, which only jobs with GPUs can have
 
-    def fill(self, shape: Shape, jobs: int) -> int:
+    def fill(self, shape: JobShape, jobs: int) -> int:
         """Place as many as fit, and return that number."""
         if self.kind not in shape.kinds or shape.run_time > self.left:
             return 0
@@ -61,7 +61,7 @@ class Bin:
 @dataclass
 class Packing:
     needed: set[str] = field(default_factory=set)  # allocations that got a job
-    wanted: list[tuple[NodeType, float, Shape]] = field(default_factory=list)  # each with its lifetime and first job
+    wanted: list[tuple[NodeType, float, JobShape]] = field(default_factory=list)  # each with its lifetime and first job
     unplaced: collections.Counter[str] = field(default_factory=collections.Counter)  # jobs, by node type
 
 
@@ -75,12 +75,12 @@ def room_for(job: Resources, free: Resources, reserved: int) -> Resources:
     return free if job.gpus else free._replace(cpus=free.cpus - reserved * max(free.gpus, 0))
 
 
-def kind_of(one: Held) -> Kind:
-    return Kind(one.allocation.node_type, one.allocation.site_name)
+def kind_of(one: LiveAllocation) -> SlotKind:
+    return SlotKind(one.allocation.node_type, one.allocation.site_name)
 
 
 def bins(
-    active: Iterable[Held], node_types: Mapping[str, NodeType], slots: Mapping[str, Resources], now: float
+    active: Iterable[LiveAllocation], node_types: Mapping[str, NodeType], slots: Mapping[str, Resources], now: float
 ) -> list[Bin]:
     """In the order in which jobs should take them: running nodes, fullest first, and then the longest awaited."""
     running, coming = [], []
@@ -97,7 +97,7 @@ def bins(
 
 
 def new_bins(node_type: NodeType, slot: Resources, lifetime: float) -> list[Bin]:
-    kind = Kind(node_type.id, node_type.site_name)
+    kind = SlotKind(node_type.id, node_type.site_name)
     return [Bin("", kind, [*slot], longest_job(lifetime), node_type.gpu_reserved_cpus) for _ in range(node_type.nodes)]
 
 
@@ -131,6 +131,6 @@ def pack(
     return packing
 
 
-def _hardness(shape: Shape) -> tuple[object, ...]:
+def _hardness(shape: JobShape) -> tuple[object, ...]:
     size = shape.size
     return -size.gpus, len(shape.kinds), -size.cpus, -size.memory_mb, -shape.run_time, sorted(shape.kinds)

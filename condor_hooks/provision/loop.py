@@ -11,12 +11,14 @@ from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from condor_hooks import Error
-from condor_hooks.batch import Listed, State
+from condor_hooks.backends import Listed, State
+from condor_hooks.common.errors import Error
+from condor_hooks.protocol import layout
+from condor_hooks.protocol.messages import Resources
+from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.decide import Plan, decide
-from condor_hooks.provision.demand import Demand, Kind, kind_of
-from condor_hooks.provision.desk import Desk
-from condor_hooks.provision.ledger import Ledger
+from condor_hooks.provision.demand import Demand, SlotKind, kind_of
+from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import (
     CANCEL,
     DRAIN,
@@ -26,18 +28,16 @@ from condor_hooks.provision.records import (
     Charge,
     Control,
     Decision,
-    Held,
-    Hindrance,
-    Nodes,
+    LiveAllocation,
+    NodeSummary,
+    ProvisionerStatus,
     Situation,
-    Specimen,
-    Status,
+    SlotSample,
+    Throttle,
 )
 from condor_hooks.provision.remote import Remote
 from condor_hooks.provision.settings import Limits, NodeType
 from condor_hooks.provision.streaks import Failure, Streaks
-from condor_hooks.rendezvous import layout
-from condor_hooks.rendezvous.messages import Resources
 from condor_hooks.ssh import LinkDown
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ _KEPT_DECISIONS = 500
 
 
 @dataclass(frozen=True)
-class Brief:
+class ProvisionerSettings:
     site: str
     limits: Limits
     node_types: Mapping[str, NodeType]
@@ -53,7 +53,7 @@ class Brief:
     start_timeout: float
 
 
-class Tenant(Protocol):
+class SiteNodes(Protocol):
     """What runs in the allocations. It starts no job in one whose record says that it drains."""
 
     def deafness(self) -> str:
@@ -62,7 +62,7 @@ class Tenant(Protocol):
     def unfitness(self, connected: bool) -> str:
         """Why a node that started now could take no job."""
 
-    def nodes(self) -> Mapping[str, Nodes]: ...
+    def nodes(self) -> Mapping[str, NodeSummary]: ...
 
     def furnish(self, name: str, allocation: Allocation, batch_script: bytes) -> None:
         """Put what the allocation runs into its folder."""
@@ -77,11 +77,11 @@ class Tenant(Protocol):
 
 
 class Queues(Protocol):
-    specimens: dict[str, Specimen]
+    specimens: dict[str, SlotSample]
 
     def slots(self) -> dict[str, Resources]: ...
 
-    def look(self, now: float, held: set[Kind], running: set[str]) -> Demand | None:
+    def look(self, now: float, held: set[SlotKind], running: set[str]) -> Demand | None:
         """The idle jobs, if it is time to count them. `running` are the node types that have a slot."""
 
 
@@ -102,18 +102,18 @@ class _Watch:
 class Provisioner:
     def __init__(
         self,
-        brief: Brief,
+        brief: ProvisionerSettings,
         remote: Remote,
-        tenant: Tenant,
+        tenant: SiteNodes,
         queues: Queues,
-        desk: Desk,
+        desk: OperatorFiles,
         allocations: MutableMapping[str, Allocation],
         charges: MutableMapping[str, Charge],
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._brief, self._remote, self._tenant, self._queues, self._desk = brief, remote, tenant, queues, desk
         self._allocations, self._clock = allocations, clock
-        self._ledger = Ledger(charges, brief.limits.budget_period)
+        self._ledger = Budget(charges, brief.limits.budget_period)
         self._streaks = Streaks(brief.site, brief.limits.max_failures)
         self._watches: dict[str, _Watch] = {}
         self._control = Control()
@@ -155,7 +155,7 @@ class Provisioner:
             self.cycle()
         except Error as error:
             problem = str(error)
-        status = Status(
+        status = ProvisionerStatus(
             self._clock(), problem, self._situation, self._notes, [*self._decisions], {**self._queues.specimens}
         )
         try:
@@ -199,19 +199,19 @@ class Provisioner:
         self._control = control
         self._situation = self._situation._replace(order=control.order)
 
-    def _observe(self, listing: Mapping[str, Listed], all_nodes: Mapping[str, Nodes]) -> Situation:
+    def _observe(self, listing: Mapping[str, Listed], all_nodes: Mapping[str, NodeSummary]) -> Situation:
         now, deafness, held = self._clock(), self._tenant.deafness(), []
         for name, allocation in sorted(self._allocations.items(), key=lambda item: item[1].submitted):
             if not allocation.ended:
-                held.append(self._follow(name, listing.get(name), all_nodes.get(name, Nodes([])), now, deafness))
+                held.append(self._follow(name, listing.get(name), all_nodes.get(name, NodeSummary([])), now, deafness))
         hindrances = self._streaks.hindrances(now, self._on_trial(held))
         for name, node_type in self._brief.node_types.items():
             if reason := deafness or self._tenant.unfitness(node_type.connected):
-                hindrances[name] = Hindrance(0, reason)
+                hindrances[name] = Throttle(0, reason)
         spent = self._ledger.spent(now)
         return Situation(now, self._control.order, held, spent, hindrances, {**self._expired}, self._queues.slots())
 
-    def _on_trial(self, held: list[Held]) -> set[str]:
+    def _on_trial(self, held: list[LiveAllocation]) -> set[str]:
         """Node types with an allocation that has yet to show whether it starts, or whether jobs start in it."""
         node_types = self._brief.node_types
         return {
@@ -222,7 +222,9 @@ class Provisioner:
             and (not one.nodes.seen or one.nodes.idle_for < node_types[one.allocation.node_type].idle_timeout)
         }
 
-    def _follow(self, name: str, listed: Listed | None, nodes: Nodes, now: float, deafness: str) -> Held:
+    def _follow(
+        self, name: str, listed: Listed | None, nodes: NodeSummary, now: float, deafness: str
+    ) -> LiveAllocation:
         before = allocation = self._allocations[name]
         if name not in self._watches:  # it is from before this daemon's start
             pending = max(before.submitted, self._last_listing)
@@ -253,7 +255,7 @@ class Provisioner:
             watch.running_since = None
         elif watch.running_since is None:
             watch.running_since = now
-        return Held(
+        return LiveAllocation(
             name,
             allocation,
             state.value,
@@ -303,7 +305,7 @@ class Provisioner:
                 del self._allocations[name]
                 self._watches.pop(name, None)
 
-    def _act(self, decision: Decision, one: Held | None, listing: Mapping[str, Listed], plan: Plan) -> None:
+    def _act(self, decision: Decision, one: LiveAllocation | None, listing: Mapping[str, Listed], plan: Plan) -> None:
         name = decision.allocation
         if decision.action == SUBMIT:
             self._submit(decision)
@@ -323,7 +325,7 @@ class Provisioner:
                 self._end(one, decision.reason)
             self._judge(one, decision, name in plan.futile)
 
-    def _end(self, one: Held, reason: str) -> None:
+    def _end(self, one: LiveAllocation, reason: str) -> None:
         allocation, now = one.allocation, self._clock()
         # One that came and went between two listings has run for an unknown part of that time.
         ran = one.state != State.PENDING and self._watches[one.name].listed
@@ -334,7 +336,7 @@ class Provisioner:
         self._allocations[one.name] = self._allocations[one.name]._replace(ended=reason)
         self._tenant.evict(one.name, f"its allocation has ended: {reason}")
 
-    def _judge(self, one: Held, decision: Decision, futile: bool) -> None:
+    def _judge(self, one: LiveAllocation, decision: Decision, futile: bool) -> None:
         watch, allocation, unit = self._watches[one.name], one.allocation, self._brief.poll_interval
         node_type = self._brief.node_types.get(allocation.node_type)
         if node_type is None or allocation.draining or one.name in (self._control.revoked or ()):

@@ -11,10 +11,10 @@ from typing import Any
 
 import classad2
 
+from condor_hooks.protocol.messages import Resources, usable
 from condor_hooks.provision import slot
-from condor_hooks.provision.demand import Kind, Shape, longest_job, room_for
+from condor_hooks.provision.demand import JobShape, SlotKind, longest_job, room_for
 from condor_hooks.provision.settings import NodeType
-from condor_hooks.rendezvous.messages import Resources, usable
 
 _REQUESTS = ("RequestCpus", "RequestMemory", "RequestGPUs")
 _MEMORY_QUANTUM = 128  # to which a startd rounds a request up
@@ -33,7 +33,7 @@ _NOWHERE = "unallocated.invalid"
 classad2.parseOne("Any = 1", classad2.ParserType.Old)
 
 
-class Model:
+class ModelSlot:
     """A fresh, empty slot. `specimen` is the ad of a real one, once there has been one.
 
     `services` is what a split slot would now say of the site's services.
@@ -48,7 +48,7 @@ class Model:
         now: float,
         services: Mapping[str, str] | None = None,
     ) -> None:
-        self.kind, self.is_real = Kind(node_type.id, site_name), bool(specimen)
+        self.kind, self.is_real = SlotKind(node_type.id, site_name), bool(specimen)
         ad = self._ad = classad2.parseOne(specimen, classad2.ParserType.Old) if specimen else classad2.ClassAd()
         planned = node_type.slot
         self.size = Resources(
@@ -121,10 +121,10 @@ class Model:
         return job.lookup(name).eval(job, self._ad) if name in job else None
 
 
-def count(autoclusters: Iterable[tuple[classad2.ClassAd, Iterable[Model]]]) -> Mapping[Shape, int]:
+def count(autoclusters: Iterable[tuple[classad2.ClassAd, Iterable[ModelSlot]]]) -> Mapping[JobShape, int]:
     """Each autocluster comes with the slots that could run it."""
-    jobs: collections.Counter[Shape] = collections.Counter()
-    trials: dict[Kind, Shape] = {}
+    jobs: collections.Counter[JobShape] = collections.Counter()
+    trials: dict[SlotKind, JobShape] = {}
     for job, models in autoclusters:
         requests, kinds = [], []
         for model in models:
@@ -134,9 +134,9 @@ def count(autoclusters: Iterable[tuple[classad2.ClassAd, Iterable[Model]]]) -> M
                     requests.append(request)
                     kinds.append(model.kind)
                 elif request is not None and model.kind not in trials and model.may_be_wanted(job):
-                    trials[model.kind] = Shape(*request, frozenset([model.kind]))
+                    trials[model.kind] = JobShape(*request, frozenset([model.kind]))
         if kinds:
-            jobs[Shape(*requests[0], frozenset(kinds))] += _whole(job.get("JobCount"))
+            jobs[JobShape(*requests[0], frozenset(kinds))] += _whole(job.get("JobCount"))
     # One such job is worth one allocation, whose slot then settles it for all.
     jobs.update(shape for kind, shape in trials.items() if not any(kind in known.kinds for known in jobs))
     return jobs

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 
 import classad2
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor.pool import Pool, parse_ads
 from condor_hooks.gpu import ads as gpu_ads
+from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision import matching, slot
-from condor_hooks.provision.demand import Demand, Kind
-from condor_hooks.provision.matching import Model
-from condor_hooks.provision.records import Specimen
+from condor_hooks.provision.demand import Demand, SlotKind
+from condor_hooks.provision.matching import ModelSlot
+from condor_hooks.provision.records import SlotSample
 from condor_hooks.provision.settings import DEMAND, NodeType
-from condor_hooks.rendezvous.messages import Resources
 
 _FORGET_SCHEDD = 900  # as a collector does
 _NAMED = 3  # of the schedds that cannot be read
@@ -29,7 +29,7 @@ _NO_SLOT_UNIVERSES = "JobUniverse != 7 && JobUniverse != 9 && JobUniverse != 12"
 
 
 @dataclass(frozen=True)
-class Survey:
+class DemandQuery:
     """Which jobs count, and how often they are counted."""
 
     pool: Pool
@@ -39,32 +39,32 @@ class Survey:
     interval: float
 
 
-class Queues:
+class ScheddQueues:
     def __init__(
         self,
         site: str,
         node_types: Mapping[str, NodeType],
-        survey: Survey,
+        survey: DemandQuery,
         has_storage: bool,
         services: Callable[[], Mapping[str, str]],
     ) -> None:
         self._services = services
         self._site, self._node_types, self._survey, self._has_storage = site, node_types, survey, has_storage
-        self.specimens: dict[str, Specimen] = {}
+        self.specimens: dict[str, SlotSample] = {}
         self._heard: dict[str, float] = {}  # when each schedd last answered, or was first known
         self._now = 0.0
 
     def slots(self) -> dict[str, Resources]:
-        return {name: self._model(Kind(name, one.site_name)).size for name, one in self._node_types.items()}
+        return {name: self._model(SlotKind(name, one.site_name)).size for name, one in self._node_types.items()}
 
-    def look(self, now: float, held: set[Kind], running: set[str]) -> Demand | None:
+    def look(self, now: float, held: set[SlotKind], running: set[str]) -> Demand | None:
         followed = any(one.policy == DEMAND for one in self._node_types.values())
         if not followed or 0 <= now - self._now < self._survey.interval:
             return None
         self._now = now
         for name in running & self._node_types.keys():
             self._learn(self._node_types[name])
-        kinds = {Kind(name, one.site_name) for name, one in self._node_types.items()}
+        kinds = {SlotKind(name, one.site_name) for name, one in self._node_types.items()}
         models = [self._model(kind) for kind in sorted(kinds | held) if kind.node_type in self._node_types]
         schedds, unseen = self._schedds()
         autoclusters = []
@@ -94,13 +94,13 @@ class Queues:
         self._heard = {name: when for name, when in self._heard.items() if name in listed | known}
         return sorted(listed | known), [] if listed | known else ["the collector lists no schedd"]
 
-    def _read(self, schedd: str, models: Sequence[Model]) -> list[tuple[classad2.ClassAd, Sequence[Model]]]:
+    def _read(self, schedd: str, models: Sequence[ModelSlot]) -> list[tuple[classad2.ClassAd, Sequence[ModelSlot]]]:
         """Whether a job can be split depends on its file names, which would make each job its own autocluster."""
         survey, splittable = self._survey, slot.splittable().replace("TARGET.", "MY.")
         idle = f"JobStatus == 1 && time() - EnteredCurrentStatus >= {survey.min_idle_time:g} && ({survey.constraint})"
         connected = [model for model in models if self._node_types[model.kind.node_type].connected]
         others = f"{_NO_SLOT_UNIVERSES} && ({splittable}) =!= true"
-        found: list[tuple[classad2.ClassAd, Sequence[Model]]] = []
+        found: list[tuple[classad2.ClassAd, Sequence[ModelSlot]]] = []
         for clause, takers in ((splittable, models), (others, connected)):
             if takers:
                 attributes = {name for model in takers for name in model.job_attributes}
@@ -114,13 +114,13 @@ class Queues:
             with contextlib.suppress(Error):
                 ad = self._survey.pool.slot(f"PartitionableSlot && CondorHooksReady && {_GPUS_WORK} && {ours}")
                 if parse_ads(ad):
-                    self.specimens[node_type.id] = Specimen(self._digest(node_type), self._now, ad)
+                    self.specimens[node_type.id] = SlotSample(self._digest(node_type), self._now, ad)
 
-    def _model(self, kind: Kind) -> Model:
+    def _model(self, kind: SlotKind) -> ModelSlot:
         node_type, known = self._node_types[kind.node_type], self.specimens.get(kind.node_type)
         if known is not None and (known.knobs != self._digest(node_type) or self._now - known.time > _FORGET_SPECIMEN):
             known = None
-        return Model(self._site, node_type, kind.site_name, known.ad if known else "", self._now, self._services())
+        return ModelSlot(self._site, node_type, kind.site_name, known.ad if known else "", self._now, self._services())
 
     def _digest(self, one: NodeType) -> str:
         """Of the knobs that decide what a slot looks like."""

@@ -6,7 +6,7 @@ A field that is added later needs a default.
 
 from typing import NamedTuple, Optional
 
-from condor_hooks.rendezvous.messages import Resources
+from condor_hooks.protocol.messages import Resources
 
 # What an operator has ordered for a site.
 RUNNING, PAUSED, DRAINING = "running", "paused", "draining"
@@ -39,17 +39,17 @@ class Charge(NamedTuple):
     ended: float
 
 
-class Room(NamedTuple):
+class NodeCapacity(NamedTuple):
     """A node that takes jobs."""
 
     total: Resources
     used: Resources
 
 
-class Nodes(NamedTuple):
+class NodeSummary(NamedTuple):
     """What the bridge knows of one allocation's nodes."""
 
-    rooms: list[Room]
+    rooms: list[NodeCapacity]
     seen: int = 0
     alive: int = 0
     beating: bool = False  # one has reported just now
@@ -60,20 +60,20 @@ class Nodes(NamedTuple):
     dies: float = 0.0
 
 
-class Held(NamedTuple):
+class LiveAllocation(NamedTuple):
     """An allocation that was submitted and is not known to have ended."""
 
     name: str
     allocation: Allocation
     state: str  # a batch.State
     word: str
-    nodes: Nodes
+    nodes: NodeSummary
     missing: bool = False  # it has been absent from the listing for long enough to be believed
     overdue: bool = False  # it has run for long enough that all of its nodes should have reported
     spare_for: float = 0.0  # for how long no idle job has needed it
 
 
-class Hindrance(NamedTuple):
+class Throttle(NamedTuple):
     """What a node type's failures allow."""
 
     submissions: int
@@ -85,10 +85,10 @@ class Situation(NamedTuple):
 
     now: float
     order: str
-    held: list[Held]  # oldest first
+    held: list[LiveAllocation]  # oldest first
     spent: float  # core-seconds in the budget's period, by allocations that have ended
     # By node type:
-    hindrances: dict[str, Hindrance]
+    hindrances: dict[str, Throttle]
     expired: dict[str, float]  # when an allocation last ended for want of jobs
     slots: dict[str, Resources]  # what a node's slot has
 
@@ -102,7 +102,7 @@ class Decision(NamedTuple):
     time: float = 0.0
 
 
-class Specimen(NamedTuple):
+class SlotSample(NamedTuple):
     """The ad of a node type's real slot."""
 
     knobs: str  # a digest of those under which it was seen
@@ -118,7 +118,7 @@ class Control(NamedTuple):
     revoked: Optional[list[str]] = None
 
 
-class Status(NamedTuple):
+class ProvisionerStatus(NamedTuple):
     """From the provisioner to the operator."""
 
     time: float
@@ -126,4 +126,4 @@ class Status(NamedTuple):
     situation: Situation
     notes: dict[str, str]  # by node type, why no more is submitted
     decisions: list[Decision]  # the latest, oldest first
-    specimens: dict[str, Specimen]
+    specimens: dict[str, SlotSample]

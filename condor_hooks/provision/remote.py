@@ -7,10 +7,10 @@ import posixpath
 import re
 from collections.abc import Collection
 
-from condor_hooks import Error
-from condor_hooks.batch import BatchId, BatchSystem, Listed, Request, script
+from condor_hooks.backends import BatchId, BatchSystem, Listed, Request, script
+from condor_hooks.common.errors import Error
+from condor_hooks.protocol import layout
 from condor_hooks.provision.settings import NodeType
-from condor_hooks.rendezvous import layout
 from condor_hooks.ssh.link import Shell
 
 log = logging.getLogger(__name__)

@@ -21,8 +21,8 @@ from condor_hooks.condor.knobs import (
     size,
 )
 from condor_hooks.gpu import settings as gpu
-from condor_hooks.rendezvous.gpus import Trials
-from condor_hooks.rendezvous.messages import Resources
+from condor_hooks.protocol.gpus import Trials
+from condor_hooks.protocol.messages import Resources
 
 MAX_CPUS = 4096
 DEMAND, VACUUM, FIXED = "demand", "vacuum", "fixed"

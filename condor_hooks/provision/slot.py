@@ -8,8 +8,8 @@ from importlib import resources
 
 from condor_hooks.condor.config import assignment
 from condor_hooks.gpu.slot import keeps_cores
+from condor_hooks.protocol.readiness import quoted
 from condor_hooks.provision.settings import NodeType
-from condor_hooks.rendezvous.readiness import quoted
 
 # Whether all the services that the job needs work on a split node. The slot must have both of its attributes, as
 # the negotiator of HTCondor 23 makes an error of ?: after a slot's own string.

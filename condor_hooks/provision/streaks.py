@@ -6,7 +6,7 @@ import enum
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from condor_hooks.provision.records import Hindrance
+from condor_hooks.provision.records import Throttle
 
 _LONGEST_PAUSE = 3600
 
@@ -47,10 +47,10 @@ class Streaks:
     def clear(self) -> None:
         self._streaks.clear()
 
-    def hindrances(self, now: float, untried: Collection[str]) -> dict[str, Hindrance]:
+    def hindrances(self, now: float, untried: Collection[str]) -> dict[str, Throttle]:
         """One allocation at a time shows whether the next would fare better. `untried` have such a one."""
         return {
-            name: Hindrance(
+            name: Throttle(
                 int(not (self._stopped(streak) or name in untried or now < streak.time + streak.pause)),
                 self._reason(streak),
             )

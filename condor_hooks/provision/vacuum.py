@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from condor_hooks.provision.records import Held
+from condor_hooks.provision.records import LiveAllocation
 from condor_hooks.provision.settings import NodeType
 
 
-def use(active: Sequence[Held]) -> float:
+def use(active: Sequence[LiveAllocation]) -> float:
     """The percentage that is taken of the scarcest resource."""
     rooms = [room for one in active for room in one.nodes.rooms]
     totals, used = (map(sum, zip(*(room[side] for room in rooms))) for side in (0, 1))
     return max((100 * taken / total for total, taken in zip(totals, used) if total), default=0.0)
 
 
-def awaited(node_type: NodeType, active: Sequence[Held], retiring: int, since_expiry: float) -> tuple[int, str]:
+def awaited(
+    node_type: NodeType, active: Sequence[LiveAllocation], retiring: int, since_expiry: float
+) -> tuple[int, str]:
     """How many allocations should be in the batch queue, and why.
 
     `retiring` are those that drain and still have jobs. `since_expiry` is the time since one went for want of any.

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.reporting.record import Record
 

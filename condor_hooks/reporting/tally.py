@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.reporting import estimates
 from condor_hooks.reporting.job import OUTCOMES, UNWANTED, Job, Key, Links
 

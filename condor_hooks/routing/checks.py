@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import classad2
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.routing import conditions, jobs
 from condor_hooks.routing.router import Entry, Router
 from condor_hooks.routing.settings import LIST, PREFIX, Route, Settings

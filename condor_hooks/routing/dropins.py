@@ -7,8 +7,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from condor_hooks import Error
-from condor_hooks.rendezvous.files import discard
+from condor_hooks.common.errors import Error
+from condor_hooks.common.files import remove_tree
 from condor_hooks.routing import checks, templates
 from condor_hooks.routing.conditions import quoted
 from condor_hooks.routing.router import Router
@@ -61,7 +61,7 @@ def write(files: Mapping[str, str]) -> None:
         raise Error(f"cannot write {path}: {error.strerror}") from None
     finally:
         for leftover in partials.values():
-            discard(str(leftover))
+            remove_tree(str(leftover))
 
 
 def check(settings: Settings) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import classad2
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor.pool import parse_ads, tool
 from condor_hooks.routing.settings import Rule
 from condor_hooks.routing.tokens import Token

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import classad2
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.condor.pool import parse_ads
 

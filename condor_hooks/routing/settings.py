@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
 from condor_hooks.condor.knobs import BOOLEAN, Kind, count, duration, knob, list_of, matching, one_of
 

@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.routing.settings import Rule
 
 

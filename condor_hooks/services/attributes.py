@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from condor_hooks.rendezvous.readiness import quoted
-from condor_hooks.services.records import Copy
+from condor_hooks.protocol.readiness import quoted
+from condor_hooks.services.records import CopyRecord
 
 _MAX_PROBLEM = 1000
 
@@ -25,15 +25,15 @@ def of_tunnels(up: list[str], alarm: str) -> dict[str, str]:
     return {"CondorHooksTunnels": quoted(",".join(up)), "CondorHooksAlarm": quoted(alarm)}
 
 
-def of_replica(name: str, copy: Copy) -> dict[str, str]:
+def of_replica(name: str, copy: CopyRecord) -> dict[str, str]:
     """The revision has the name that pilots give it."""
     stem = "CVMFS_" + re.sub(r"\W", "_", name)
     return {f"{stem}_REVISION": copy.version, f"{stem}_AGE": _age(copy)}
 
 
-def of_mirror(name: str, copy: Copy) -> dict[str, str]:
+def of_mirror(name: str, copy: CopyRecord) -> dict[str, str]:
     return {f"MIRROR_{name}_VERSION": quoted(copy.version), f"MIRROR_{name}_AGE": _age(copy)}
 
 
-def _age(copy: Copy) -> str:
+def _age(copy: CopyRecord) -> str:
     return f"time() - {int(copy.current)}"

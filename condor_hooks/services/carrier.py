@@ -11,8 +11,8 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 
-from condor_hooks import Error
-from condor_hooks.ssh.link import FAST_CIPHER, Link, NoLink
+from condor_hooks.common.errors import Error
+from condor_hooks.ssh.link import FAST_CIPHER, Link, LocalShell
 from condor_hooks.ssh.login import Login
 
 _LONGEST_COMMAND = 1800  # removing a large tree
@@ -32,14 +32,14 @@ class Carrier:
 
     def exists(self, path: str) -> bool:
         """The question of each interval. It goes over the control link, and so costs no login."""
-        done = (self._control or NoLink()).run(["test", "-e", path])
+        done = (self._control or LocalShell()).run(["test", "-e", path])
         if done.returncode not in (0, 1):
             raise Error(f"test exited {done.returncode} on the login host: {_last(done.stderr)}")
         return not done.returncode
 
     def ask(self, *argv: str) -> str:
         with self._own_link() as link:
-            done = (link or NoLink()).run(argv, _LONGEST_COMMAND)
+            done = (link or LocalShell()).run(argv, _LONGEST_COMMAND)
         if done.returncode:
             raise Error(f"{argv[0]} failed on the login host, check SOFTWARE_DIRECTORY: {_last(done.stderr)}")
         return done.stdout

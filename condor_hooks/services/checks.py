@@ -7,8 +7,8 @@ import shutil
 import socket
 from collections.abc import Iterator
 
-from condor_hooks import Error
-from condor_hooks.rendezvous.tunnel import ask_proxy
+from condor_hooks.common.errors import Error
+from condor_hooks.protocol.tunnel import ask_proxy
 from condor_hooks.services.mirror import survey
 from condor_hooks.services.replica import published_revision
 from condor_hooks.services.settings import Services, Target

@@ -7,9 +7,9 @@ import time
 from collections.abc import MutableMapping, Sequence
 from typing import Protocol
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.services.carrier import Carrier
-from condor_hooks.services.records import Copy
+from condor_hooks.services.records import CopyRecord
 
 log = logging.getLogger(__name__)
 _FIRST_RETRY = 5.0
@@ -24,13 +24,13 @@ class Original(Protocol):
 
     name: str
 
-    def mark(self, copy: Copy) -> str:
+    def mark(self, copy: CopyRecord) -> str:
         """A path that exists for as long as the copy does."""
 
-    def holds(self, copy: Copy) -> bool:
+    def holds(self, copy: CopyRecord) -> bool:
         """Whether the copy is where the knobs now want it."""
 
-    def update(self, copy: Copy | None) -> Copy:
+    def update(self, copy: CopyRecord | None) -> CopyRecord:
         """Bring the copy up to date. After an error, it is as it was."""
 
 
@@ -39,7 +39,7 @@ class Copies:
         self,
         site: str,
         originals: Sequence[Original],
-        stored: MutableMapping[str, Copy],
+        stored: MutableMapping[str, CopyRecord],
         carrier: Carrier,
         interval: float,
     ) -> None:
@@ -49,7 +49,7 @@ class Copies:
         self._due = dict.fromkeys(self.originals, 0.0)
         self._failures = dict.fromkeys(self.originals, 0)
 
-    def copy(self, name: str) -> Copy | None:
+    def copy(self, name: str) -> CopyRecord | None:
         copy = self._stored.get(name)
         return copy if copy is not None and self.originals[name].holds(copy) else None
 

@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor.daemon import start_thread
-from condor_hooks.rendezvous.messages import Hop
+from condor_hooks.protocol.messages import TunnelEnd
 from condor_hooks.ssh.link import Link
 from condor_hooks.ssh.login import Login
 
@@ -23,7 +23,7 @@ class Keeper:
         name: str,
         login: Login,
         link: Callable[[], Link],
-        forward: Callable[[Link], Hop],
+        forward: Callable[[Link], TunnelEnd],
         heard: Callable[[], float],
         longest_delay: float,
     ) -> None:
@@ -31,7 +31,7 @@ class Keeper:
         self._name, self._login, self._new_link, self._forward = name, login, link, forward
         self._heard, self._longest_delay = heard, longest_delay
         self.link: Link | None = None
-        self.hop: Hop | None = None
+        self.hop: TunnelEnd | None = None
         self.problem = "it is being opened"
         self._over = threading.Event()
         start_thread(name, self._run)

@@ -12,10 +12,10 @@ import stat
 import time
 from collections.abc import Iterator
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.services.carrier import Carrier
 from condor_hooks.services.copies import NotYet
-from condor_hooks.services.records import Copy
+from condor_hooks.services.records import CopyRecord
 from condor_hooks.services.settings import Mirrored
 
 _VERSION = re.compile(r"^\d{8}T\d{6}Z-[0-9a-f]{4}$", re.MULTILINE)
@@ -55,13 +55,13 @@ class Mirror:
         self._settle, self._keep, self._carrier = settle, keep, carrier
         self._link, self._versions = posixpath.join(folder, self.name), posixpath.join(folder, f".{self.name}")
 
-    def mark(self, copy: Copy) -> str:
+    def mark(self, copy: CopyRecord) -> str:
         return self._link
 
-    def holds(self, copy: Copy) -> bool:
+    def holds(self, copy: CopyRecord) -> bool:
         return copy.path.startswith(f"{self._versions}/")
 
-    def update(self, copy: Copy | None) -> Copy:
+    def update(self, copy: CopyRecord | None) -> CopyRecord:
         now = time.time()
         copy = copy and self._prune(copy, now)
         source, changed = self._survey()
@@ -71,7 +71,7 @@ class Mirror:
             return self._publish(copy, source, now)
         return copy._replace(current=now)
 
-    def _prune(self, copy: Copy, now: float) -> Copy:
+    def _prune(self, copy: CopyRecord, now: float) -> CopyRecord:
         retired = copy.retired or {}
         expired = [version for version, since in retired.items() if now - since > self._keep]
         if expired:
@@ -84,7 +84,7 @@ class Mirror:
         except Error as error:
             raise Error(f"{error}; check MIRRORS") from None
 
-    def _publish(self, copy: Copy | None, source: str, now: float) -> Copy:
+    def _publish(self, copy: CopyRecord | None, source: str, now: float) -> CopyRecord:
         carrier, incoming = self._carrier, f"{self._versions}/incoming"
         real = os.path.realpath(self._source)
         inside = "" if os.path.isdir(real) else f"/{os.path.basename(real)}"
@@ -105,4 +105,4 @@ class Mirror:
         carrier.ask("mv", "-T", f"{self._versions}/next", self._link)
         known = (copy.retired if copy else None) or {}
         retired = {one: known.get(one, time.time()) for one in older}
-        return Copy(f"{self._versions}/{version}{inside}", version, source, now, retired=retired)
+        return CopyRecord(f"{self._versions}/{version}{inside}", version, source, now, retired=retired)

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Optional
 
 
-class Copy(NamedTuple):
+class CopyRecord(NamedTuple):
     """A whole copy on the shared filesystem."""
 
     path: str

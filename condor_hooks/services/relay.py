@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from condor_hooks.rendezvous import tunnel
+from condor_hooks.protocol import tunnel
 from condor_hooks.services.meter import Meter
 from condor_hooks.services.settings import Target
 
@@ -24,7 +24,7 @@ class Caller:
     def __init__(self) -> None:
         self.key = secrets.token_hex(16)
         self.meter = Meter()
-        self.heard = dict.fromkeys(tunnel.LANES, float("-inf"))
+        self.heard = dict.fromkeys(tunnel.TUNNEL_NAMES, float("-inf"))
 
 
 class Relay(socketserver.ThreadingUnixStreamServer):
@@ -76,23 +76,23 @@ class _Call(socketserver.BaseRequestHandler):
         relay, node = self.server, self.request
         with contextlib.suppress(OSError):
             node.settimeout(2 * relay.patience)
-            key, _, service = tunnel.hear(node).partition(" ")
+            key, _, service = tunnel.read_line(node).partition(" ")
             caller = relay.callers.get(key)
             if caller is None:
-                tunnel.say(node, "the bridge does not know this node")
+                tunnel.send_line(node, "the bridge does not know this node")
             elif service == tunnel.PULSE:
                 self._echo(caller)
             elif service not in relay.targets:
-                tunnel.say(node, "the bridge has no such service")
+                tunnel.send_line(node, "the bridge has no such service")
             elif (target := relay.connect(service)) is None:
-                tunnel.say(node, relay.last_calls[service][1] or "the bridge cannot connect")
+                tunnel.send_line(node, relay.last_calls[service][1] or "the bridge cannot connect")
             else:
                 with target:
-                    tunnel.say(node, tunnel.OK)
+                    tunnel.send_line(node, tunnel.OK)
                     tunnel.splice(node, target, lambda size: self._count(caller, size))
 
     def _echo(self, caller: Caller) -> None:
-        tunnel.say(self.request, tunnel.OK)
+        tunnel.send_line(self.request, tunnel.OK)
         for beat in iter(lambda: self.request.recv(1), b""):
             self.server.heard = caller.heard[self.server.lane] = time.monotonic()
             self.request.sendall(beat)

@@ -13,9 +13,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.services.carrier import Carrier
-from condor_hooks.services.records import Copy
+from condor_hooks.services.records import CopyRecord
 from condor_hooks.services.settings import Repository, Services
 
 _BATCH = 50000  # objects for each rsync, which a login host kills for its CPU time
@@ -51,13 +51,13 @@ class Replica:
         self._lock = locks / f"preload.{hashlib.sha256(bytes(self._cache)).hexdigest()[:8]}.lock"
         self._breadcrumb = f"cvmfschecksum.{self.name}"  # tells a client without a network which revision to mount
 
-    def mark(self, copy: Copy) -> str:
+    def mark(self, copy: CopyRecord) -> str:
         return posixpath.join(copy.path, self._breadcrumb)
 
-    def holds(self, copy: Copy) -> bool:
+    def holds(self, copy: CopyRecord) -> bool:
         return copy.path == self._path
 
-    def update(self, copy: Copy | None) -> Copy:
+    def update(self, copy: CopyRecord | None) -> CopyRecord:
         seen = time.time()
         try:
             revision = str(published_revision(self._repository))
@@ -69,7 +69,7 @@ class Replica:
             return copy._replace(current=seen)
         with self._alone() as lock:
             self._preload(dirtab, lock)
-            new = Copy(self._path, revision, source, seen, sent=time.time())
+            new = CopyRecord(self._path, revision, source, seen, sent=time.time())
             if not self._knobs.cvmfs_cache_mounted:
                 self._send(copy.sent - _CLOCK_SLACK if copy is not None and copy.source == source else 0)
         if not self._carrier.exists(self.mark(new)):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from condor_hooks.condor.knobs import BOOLEAN, PATH, WORDS, Kind, count, duration, knob, list_of, matching, one_of, size
-from condor_hooks.rendezvous.tunnel import CVMFS, FRONTIER
+from condor_hooks.protocol.tunnel import CVMFS, FRONTIER
 
 T = TypeVar("T")
 VIA_LOGIN, VIA_NODE = "login", "node"

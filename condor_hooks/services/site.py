@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from condor_hooks.condor.daemon import start_thread
-from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import Cvmfs, ServiceOrders, Supplies
-from condor_hooks.rendezvous.tunnel import CVMFS, FRONTIER, LOOPBACK
+from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.messages import Cvmfs, JobServices, ServiceOrders
+from condor_hooks.protocol.tunnel import CVMFS, FRONTIER, LOOPBACK
 from condor_hooks.services import attributes
 from condor_hooks.services.carrier import Carrier
 from condor_hooks.services.copies import Copies
 from condor_hooks.services.mirror import Mirror
-from condor_hooks.services.records import Copy
+from condor_hooks.services.records import CopyRecord
 from condor_hooks.services.replica import Replica
 from condor_hooks.services.settings import Services
 from condor_hooks.services.tunnels import SiteTunnels
@@ -29,7 +29,7 @@ _LONGEST_SETTLE = 60.0
 
 
 @dataclass(frozen=True)
-class Footing:
+class SiteAccess:
     """What the services need of their site."""
 
     login: Login
@@ -39,7 +39,7 @@ class Footing:
     longest_job: float
 
 
-class Client(NamedTuple):
+class ServedNode(NamedTuple):
     """A split node that is alive."""
 
     contained: bool  # all of its jobs run in containers
@@ -47,11 +47,11 @@ class Client(NamedTuple):
 
 
 class SiteServices:
-    def __init__(self, knobs: Services, footing: Footing, stored: MutableMapping[str, Copy]) -> None:
+    def __init__(self, knobs: Services, footing: SiteAccess, stored: MutableMapping[str, CopyRecord]) -> None:
         self._knobs, self._site = knobs, footing.login.access.site
         self._run = secrets.token_hex(4)
         self._tunnels = SiteTunnels(knobs, footing.login, footing.node_options) if knobs.ports else None
-        self._clients: Mapping[NodeId, Client] = {}
+        self._clients: Mapping[NodeId, ServedNode] = {}
         # A replica can take days, and must not keep the mirrors waiting.
         turn = threading.Lock()
         self._carriers = [
@@ -77,7 +77,7 @@ class SiteServices:
         for carrier in self._carriers:
             carrier.close()
 
-    def serve(self, clients: Mapping[NodeId, Client]) -> dict[NodeId, ServiceOrders]:
+    def serve(self, clients: Mapping[NodeId, ServedNode]) -> dict[NodeId, ServiceOrders]:
         self._clients, tunnels = clients, self._tunnels
         if tunnels is not None:
             tunnels.serve(clients.keys())
@@ -100,7 +100,7 @@ class SiteServices:
         """Of a node that is yet to come."""
         return {**self._copy_attributes(), **attributes.of_services(self._own_problems(), self._knobs.defaults)}
 
-    def supplies(self, contained: bool) -> Supplies:
+    def supplies(self, contained: bool) -> JobServices:
         """For a job that begins now. It keeps these versions of the mirrors to its end."""
         knobs, mirrors = self._knobs, self._whole(self._mirrors)
         environment = {f"CONDOR_HOOKS_FORWARD_{one.name.upper()}": f"{LOOPBACK}:{one.port}" for one in knobs.forwards}
@@ -109,7 +109,7 @@ class SiteServices:
             primary, backup = (f"http://{LOOPBACK}:{knobs.frontier_port + number}" for number in range(2))
             environment["FRONTIER_PROXY"] = primary
             environment["CONDOR_HOOKS_FRONTIER_PROXIES"] = f"(proxyurl={primary})(backupproxyurl={backup})"
-        return Supplies(
+        return JobServices(
             defaults=knobs.defaults,
             environment=environment,
             mirrors={name: copy.path for name, copy in mirrors.items()},
@@ -148,7 +148,7 @@ class SiteServices:
             problems[CVMFS] = "no replica is whole yet"
         return problems
 
-    def _problems(self, own: Mapping[str, str], client: Client) -> dict[str, str]:
+    def _problems(self, own: Mapping[str, str], client: ServedNode) -> dict[str, str]:
         asked = {name: name for name in (*self._knobs.ports, CVMFS)}
         if self._knobs.cvmfsexec:
             asked.update((name, name if name in client.problems else CVMFS) for name in self._replicas.originals)
@@ -169,5 +169,5 @@ class SiteServices:
         return found
 
     @staticmethod
-    def _whole(copies: Copies) -> dict[str, Copy]:
+    def _whole(copies: Copies) -> dict[str, CopyRecord]:
         return {name: copy for name in copies.originals if (copy := copies.copy(name)) is not None}

@@ -11,12 +11,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
+from condor_hooks.common.files import remove_tree
 from condor_hooks.condor.daemon import start_thread
-from condor_hooks.rendezvous.files import discard
-from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import Hop, Tunnels
-from condor_hooks.rendezvous.tunnel import BACKUP, FRONTIER, LANES
+from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.messages import TunnelEnd, Tunnels
+from condor_hooks.protocol.tunnel import BACKUP, FRONTIER, TUNNEL_NAMES
 from condor_hooks.services.keeper import Keeper
 from condor_hooks.services.relay import Caller, Relay
 from condor_hooks.services.settings import VIA_LOGIN, Services
@@ -48,8 +48,8 @@ class SiteTunnels:
         self._logins: dict[str, Login] = {}
         self._relays: dict[str, Relay] = {}
         self._user = ""
-        discard(str(self._folder))
-        for number, lane in enumerate(LANES):
+        remove_tree(str(self._folder))
+        for number, lane in enumerate(TUNNEL_NAMES):
             own = Login(dataclasses.replace(login.access, timeout=knobs.tunnel_timeout), login.folder)
             own.lock = login.lock  # so that one refusal stops all links, and no password is used twice
             if lane == BACKUP:
@@ -65,13 +65,13 @@ class SiteTunnels:
     def serve(self, nodes: Collection[NodeId]) -> None:
         """Have tunnels to exactly these nodes."""
         if nodes and not self._keepers:
-            self._keepers = {lane: self._keep_lane(lane) for lane in LANES}
+            self._keepers = {lane: self._keep_lane(lane) for lane in TUNNEL_NAMES}
         for node in self._ends.keys() - nodes:
             end = self._ends.pop(node)
             del self._callers[end.key]
             for keeper in end.keepers.values():
                 keeper.close()
-            discard(str(self._node_folder(end)))
+            remove_tree(str(self._node_folder(end)))
         for node in nodes:
             if node not in self._ends:
                 self._admit(node)
@@ -82,14 +82,16 @@ class SiteTunnels:
     def orders(self, node: NodeId) -> Tunnels:
         knobs, end = self._knobs, self._ends[node]
         keepers = end.keepers or self._keepers
-        hops = {lane: hop for lane in LANES if (hop := keepers[lane].hop)}
-        closed = {lane: self._keepers[lane].problem or keepers[lane].problem for lane in LANES if lane not in hops}
+        hops = {lane: hop for lane in TUNNEL_NAMES if (hop := keepers[lane].hop)}
+        closed = {
+            lane: self._keepers[lane].problem or keepers[lane].problem for lane in TUNNEL_NAMES if lane not in hops
+        }
         options = [*knobs.tunnel_ssh_options] if knobs.tunnel_via == VIA_LOGIN else []
         return Tunnels(end.key, knobs.ports, hops, closed, knobs.probe_url, knobs.tunnel_timeout, options)
 
     def up(self, node: NodeId) -> list[str]:
         now, heard = time.monotonic(), self._ends[node].heard
-        return [lane for lane in LANES if now - heard[lane] < self._knobs.tunnel_timeout]
+        return [lane for lane in TUNNEL_NAMES if now - heard[lane] < self._knobs.tunnel_timeout]
 
     def alarm(self, node: NodeId) -> str:
         return self._ends[node].alarm
@@ -108,7 +110,7 @@ class SiteTunnels:
                 "problem": next((keeper.problem for keeper in keepers if keeper and keeper.problem), ""),
             }
 
-        return {lane: lane_of(lane) for lane in LANES}
+        return {lane: lane_of(lane) for lane in TUNNEL_NAMES}
 
     def _weigh(self, node: NodeId) -> None:
         end, budget = self._ends[node], self._knobs.tunnel_budget
@@ -121,11 +123,11 @@ class SiteTunnels:
     def _keep_lane(self, lane: str) -> Keeper:
         name, login, relay = f"{self._site}.{lane}", self._logins[lane], self._relays[lane]
 
-        def forward(link: Link) -> Hop:
+        def forward(link: Link) -> TunnelEnd:
             if self._knobs.tunnel_via == VIA_LOGIN:  # LOGIN_HOSTS may name several machines at once
-                return Hop(_word(link, "uname", "-n"), link.forward(relay.path))
+                return TunnelEnd(_word(link, "uname", "-n"), link.forward(relay.path))
             self._user = _word(link, "id", "-un")
-            return Hop("", 0)
+            return TunnelEnd("", 0)
 
         return Keeper(name, login, lambda: Link(name, login), forward, lambda: relay.heard, login.access.timeout / 2)
 
@@ -144,12 +146,12 @@ class SiteTunnels:
                 f"{self._site}.{lane} to {node}",
                 login,
                 functools.partial(self._jump, lane, login),
-                lambda link: Hop("", link.forward(self._relays[lane].path)),
+                lambda link: TunnelEnd("", link.forward(self._relays[lane].path)),
                 lambda: end.heard[lane],
                 _NODE_RETRY,
             )
 
-        end.keepers = {lane: keep(lane) for lane in LANES}
+        end.keepers = {lane: keep(lane) for lane in TUNNEL_NAMES}
 
     def _jump(self, lane: str, login: Login) -> Link:
         """Through the lane's link, so that a node costs no login there. -J would make one of its own."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 
 HOST_PATTERN = r"(?:\w[\w.@-]*@)?\w[\w.-]*(?::\d{1,5})?"  # [user@]host[:port]
 

@@ -34,7 +34,7 @@ class Shell(Protocol):
         """Run a plain command on the login host. Raises LinkDown if its fate is unknown."""
 
 
-class NoLink:
+class LocalShell:
     """For a daemon that runs on the login host."""
 
     def run(self, argv: Sequence[str], timeout: float = 120) -> subprocess.CompletedProcess[str]:

@@ -16,9 +16,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from condor_hooks import Error
-from condor_hooks.rendezvous import Refused, codec
-from condor_hooks.rendezvous.files import publish
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Error, Refused
+from condor_hooks.common.files import write_atomically
 from condor_hooks.ssh import LinkDown, Refusal
 
 _ANSWER_TIME = 60  # for a command that waits for the next one-time password
@@ -106,7 +106,9 @@ class Login:
             # A few failures get an address blocked or an account locked. Some servers hang up without a word.
             if self._answered.exists() or _DENIED.search(_log(control).read_text(errors="replace")):
                 self._not_before = float("inf")  # in case the file cannot be written
-                publish(str(self._refusal), [codec.seal(Refusal(self._credentials(), time.time(), self._failure))])
+                write_atomically(
+                    str(self._refusal), [codec.seal(Refusal(self._credentials(), time.time(), self._failure))]
+                )
                 self._not_before = 0.0
                 raise LinkDown(self.need or self._failure)
         self._failures += 1
@@ -175,7 +177,7 @@ class Login:
         if answer:
             path = self._file(name)
             script = f'#!/bin/sh\n: >{shlex.quote(str(self._answered))}\nexec {shlex.join(answer)} "$1"\n'
-            publish(str(path), [os.fsencode(script)], 0o700)
+            write_atomically(str(path), [os.fsencode(script)], 0o700)
             environment.update(SSH_ASKPASS=str(path), SSH_ASKPASS_REQUIRE="force")
         return environment
 

@@ -16,7 +16,7 @@ from typing import Any
 import paramiko
 from paramiko import sftp as wire
 
-from condor_hooks.rendezvous.layout import PARTIAL
+from condor_hooks.common.files import PARTIAL
 from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.link import Link
 

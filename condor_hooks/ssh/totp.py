@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pyotp
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 
 _LAST_SECONDS = 2  # of a code's life, in which it might arrive too late
 

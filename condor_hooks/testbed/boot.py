@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import condor_hooks
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.testbed import services
 from condor_hooks.testbed.host import Host, wait_for
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.testbed.host import Host, wait_for
 from condor_hooks.testbed.rig import Rig
 

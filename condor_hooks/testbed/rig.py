@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.testbed import boot
 from condor_hooks.testbed.host import Host, wait_for
 from condor_hooks.testbed.root import cache, ensure_root

@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 
 SUITES = {23: "trixie", 25: "forky"}
 TOOLS = ("mmdebstrap", "debian-archive-keyring", "uidmap")  # on the machine

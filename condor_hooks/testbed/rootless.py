@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.testbed import root
 
 JOB_UIDS = "50000-59999"  # among the 65,536 that a user is given

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import classad2
 
-from condor_hooks import Error
-from condor_hooks.rendezvous.messages import bytes_of, text_of
+from condor_hooks.common.errors import Error
+from condor_hooks.common.text import bytes_of, text_of
 
 _MAX_ERROR = 400
 _HIGH_BYTE = re.compile(r"\\([23][0-7][0-7])|([\x80-\xff])|\\.")

@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.transfer import ads, settings, urls

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from condor_hooks.condor import knobs
 from condor_hooks.condor.knobs import PATH, WORDS, count, duration, knob, one_of
-from condor_hooks.rendezvous.messages import CHECKSUMS
+from condor_hooks.protocol.messages import CHECKSUMS
 
 PREFIX = "CONDOR_HOOKS_SCP_"
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.ssh import HOST_PATTERN
 
 # HTCondor encodes nothing, so the path is literal.

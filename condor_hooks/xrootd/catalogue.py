@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.xrootd.settings import PREFIX, Settings, Storage
 from condor_hooks.xrootd.templates import fill
 

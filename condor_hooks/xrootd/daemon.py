@@ -12,10 +12,10 @@ import threading
 import time
 from pathlib import Path
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
+from condor_hooks.common.files import write_atomically
 from condor_hooks.condor import config
 from condor_hooks.condor.daemon import Signals, start_log
-from condor_hooks.rendezvous.files import publish
 from condor_hooks.xrootd import host, probe, region
 from condor_hooks.xrootd.settings import DAEMON, PREFIX, Settings, load
 
@@ -114,7 +114,7 @@ class _Redirector:
         path = Path(self.settings.state_dir, "redirector.cfg")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            publish(str(path), [self.text.encode()])
+            write_atomically(str(path), [self.text.encode()])
         except OSError as error:
             expected = f"a folder that the redirector's account can write: {error.strerror}"
             raise Error(f"{PREFIX}STATE_DIR = {self.settings.state_dir!r}: expected {expected}") from None

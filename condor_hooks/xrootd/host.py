@@ -9,7 +9,7 @@ import shutil
 import socket
 from collections.abc import Iterator, Mapping
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.xrootd.settings import DAEMON, PREFIX, Settings
 
 PROGRAMS = ("cmsd", "xrootd")  # in the order of their start

@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.xrootd import host, region
 from condor_hooks.xrootd.settings import NAMESPACE, PREFIX, Address, Settings, Storage, cmsd_address
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.xrootd.settings import NAMESPACE, PREFIX, Settings
 from condor_hooks.xrootd.templates import fill
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
 from condor_hooks.condor.knobs import PATH, Kind, count, duration, knob, list_of, matching
 

@@ -3,7 +3,7 @@
 import re
 import secrets
 
-from condor_hooks.rendezvous.layout import NodeId
+from condor_hooks.protocol.layout import NodeId
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import HELD, RENDEZVOUS, TERMINATED
 

@@ -172,7 +172,7 @@ def test_a_file_as_people_type_and_save_it_gives_the_same_settings_or_names_its_
     careless = careless.replace("48h", "2-00:00:00").replace("90GB", "92160").replace(", ", " \\\n    ", 1)
     same = {"clean": clean, "windows": clean.replace("\n", "\r\n"), "careless": careless.replace("\n", "\r\n")}
     load = (
-        "from condor_hooks.bridge.loading import load; from condor_hooks.condor.config import read; print(load(read()))"
+        "from condor_hooks.config.loading import load; from condor_hooks.condor.config import read; print(load(read()))"
     )
     read = at_once(lambda name: alone("bridge", same[name].encode(), "python3", "-c", load), same)
     assert read["clean"] == read["windows"] == read["careless"] and "module load apptainer'" in read["clean"][1]

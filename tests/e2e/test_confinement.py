@@ -8,8 +8,8 @@ import zlib
 import pytest
 from gated import ROOT, Gated
 
-from condor_hooks.rendezvous import codec
-from condor_hooks.rendezvous.messages import Blob, Changes, Chirp, Description, Outcome, Progress, Report
+from condor_hooks.common import codec
+from condor_hooks.protocol.messages import Blob, Changes, Chirp, Description, Outcome, Progress, Report
 from condor_hooks.testbed.faults import MOUNT
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import EVICTED, EXECUTE, HELD

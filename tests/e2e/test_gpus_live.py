@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.gpu import slot
-from condor_hooks.rendezvous.gpus import Device, Survey
+from condor_hooks.protocol.gpus import Device, Survey
 from condor_hooks.testbed import boot, gpus
 from condor_hooks.testbed.gpus import A100, A100_SLICE, B200, T4, V100
 from condor_hooks.testbed.host import wait_for

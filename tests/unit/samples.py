@@ -1,5 +1,5 @@
-from condor_hooks.bridge import loading
-from condor_hooks.rendezvous.messages import Description
+from condor_hooks.config import loading
+from condor_hooks.protocol.messages import Description
 
 NODE = Description(4, 8000, 1 << 20, "x86_64", "5.14", "sles", "15.4", "SLES 15", ["avx2"], False)
 SITE = "CONDOR_HOOKS_SITE_MN_"

@@ -11,10 +11,11 @@ import pytest
 from dirq.QueueSimple import QueueSimple
 from samples import KNOBS, SITE, bridge
 
-from condor_hooks import Error, cli
+from condor_hooks import cli
 from condor_hooks.accounting import apel, identity, settings, spool, story, usage
 from condor_hooks.bridge.ledger import FILE, Entry, Ledger
-from condor_hooks.bridge.state import State, Table
+from condor_hooks.bridge.store import Store, Table
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import config, knobs
 from condor_hooks.condor.pool import tool
 from condor_hooks.install.roles import DROP_INS
@@ -106,7 +107,7 @@ def test_adjoining_questions_add_up_to_the_whole():
 
 @pytest.fixture
 def run(ledger, tmp_path, monkeypatch, capsys):
-    state = State(tmp_path / "bridge/state.sqlite")
+    state = Store(tmp_path / "bridge/state.sqlite")
     Table(state, "OLD.charge", Charge)["89abcdef"] = Charge("DEFAULT", 4, APRIL, APRIL + HOUR)
     given = {**KNOBS, "CONDOR_HOOKS_STATE_DIR": str(tmp_path), "CONDOR_IDS": "0.0"}
     monkeypatch.setattr(config, "read", lambda: given)

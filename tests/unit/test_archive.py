@@ -12,9 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from condor_hooks.rendezvous import Damaged, Refused, archive
-from condor_hooks.rendezvous.archive import Archive, Member
-from condor_hooks.rendezvous.messages import Blob
+from condor_hooks.common.errors import Damaged, Refused
+from condor_hooks.protocol import archive
+from condor_hooks.protocol.archive import Archive, Member
+from condor_hooks.protocol.messages import Blob
 
 names = (
     st.binary(min_size=1, max_size=150)

@@ -2,9 +2,9 @@ import subprocess
 
 import pytest
 
-from condor_hooks import Error
-from condor_hooks.batch import BatchId, Request, State, script
-from condor_hooks.batch.systems import SYSTEMS
+from condor_hooks.backends import BatchId, Request, State, script
+from condor_hooks.backends.systems import SYSTEMS
+from condor_hooks.common.errors import Error
 from condor_hooks.provision.remote import Remote
 
 REQUEST = Request("condor-0123abcd", 2, 90, "/d", "/d/script", "/d/log", cpus=48)

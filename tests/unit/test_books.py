@@ -5,14 +5,14 @@ import sqlite3
 import pytest
 from samples import NODE, Clock, bridge
 
-from condor_hooks import Error
 from condor_hooks.bridge.ledger import FILE, Ledger
 from condor_hooks.bridge.roster import Roster
-from condor_hooks.bridge.state import State
+from condor_hooks.bridge.store import Store
 from condor_hooks.bridge.uids import Uids
+from condor_hooks.common.errors import Error
+from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.messages import Blob, ConnectedJob, Outcome, Progress, Report, Resources, StartdLoad, Usage
 from condor_hooks.provision.records import Allocation
-from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import Blob, Claim, Load, Outcome, Progress, Report, Resources, Usage
 
 CN1 = NodeId("0123abcd", "cn1")
 UID, ATTEMPT, BLOB = 1900000000, "a" * 24, Blob(1024, 7)
@@ -29,12 +29,12 @@ class Site:
         self.hear(0)
 
     def restart(self):
-        knobs, state = bridge({"CONDOR_HOOKS_STATE_DIR": "/nonexistent"}), State(self._folder / "state")
+        knobs, state = bridge({"CONDOR_HOOKS_STATE_DIR": "/nonexistent"}), Store(self._folder / "state")
         self.roster = Roster(knobs, knobs.hpc_sites["MN"], state, Uids(knobs.job_uids), 1, self.clock, self.clock)
 
     def hear(self, age, progress=None, claims=None):
         self.clock.now = 1000.0 + age
-        load = claims and Load(Resources(), 0.0, True, {}, claims)
+        load = claims and StartdLoad(Resources(), 0.0, True, {}, claims)
         self.roster.hear(CN1, Report(NODE, 0, {ATTEMPT: progress} if progress else {}, age=age, left=9e4, load=load))
         self.roster.age(0, "")
 
@@ -97,7 +97,7 @@ def test_a_ledger_that_cannot_be_written_stops_no_job_and_loses_nothing(split, t
 
 
 def test_a_connected_nodes_job_counts_once_however_often_it_is_told(connected):
-    claim = Claim("ap#1.0#0", {"Owner": "alice"}, 2, 10.0, 90.0, Usage(80.0))
+    claim = ConnectedJob("ap#1.0#0", {"Owner": "alice"}, 2, 10.0, 90.0, Usage(80.0))
     connected.hear(100, claims={"1": claim})
     for age in (200, 300):
         connected.restart()
@@ -107,13 +107,13 @@ def test_a_connected_nodes_job_counts_once_however_often_it_is_told(connected):
 
 
 def test_a_connected_node_cannot_have_claimed_more_than_it_has(connected):
-    connected.hear(100, claims={str(n): Claim("ap#1.0#0", {}, 99, 0.0, 1e9, Usage(1e9)) for n in range(5)})
+    connected.hear(100, claims={str(n): ConnectedJob("ap#1.0#0", {}, 99, 0.0, 1e9, Usage(1e9)) for n in range(5)})
     entries = connected.entries()
     assert sum(entry.claimed for entry in entries) == sum(entry.cpu_seconds for entry in entries) == 4 * 100
 
 
 def test_the_jobs_of_a_connected_node_that_is_gone_are_lost(connected):
-    connected.hear(100, claims={"1": Claim("ap#1.0#0", {}, 1, 0.0, 100.0)})
+    connected.hear(100, claims={"1": ConnectedJob("ap#1.0#0", {}, 1, 0.0, 100.0)})
     connected.roster.evict(CN1.allocation, "it was cancelled")
     assert [(entry.claimed, entry.outcome) for entry in connected.entries()] == [(100, "lost")]
 

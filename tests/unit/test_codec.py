@@ -7,30 +7,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import NODE
 
-from condor_hooks.rendezvous import Damaged, Refused, codec, layout
-from condor_hooks.rendezvous.gpus import Device, Survey
-from condor_hooks.rendezvous.messages import (
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Damaged, Refused
+from condor_hooks.common.text import bytes_of, text_of
+from condor_hooks.protocol import layout
+from condor_hooks.protocol.gpus import Device, Survey
+from condor_hooks.protocol.messages import (
     Blob,
     Chirp,
-    Claim,
+    ConnectedJob,
     Ending,
-    Load,
     Outcome,
-    Parcel,
+    OutputFile,
     Progress,
     Report,
     Resources,
-    Stage,
+    StartdLoad,
     Tail,
+    TransferRequest,
     Usage,
-    bytes_of,
-    text_of,
 )
 
 numbers = st.integers(0, 2**62)
 seconds = st.floats(0, 1e9)
 texts = st.binary(max_size=20).map(text_of)
-parcels = st.lists(st.builds(Parcel, texts, texts, numbers, texts), max_size=2)
+parcels = st.lists(st.builds(OutputFile, texts, texts, numbers, texts), max_size=2)
 progresses = st.builds(
     Progress,
     st.builds(Usage, st.floats(0, 1e9), st.floats(0, 1e9), numbers, numbers, st.none() | st.floats(0, 8)),
@@ -47,14 +48,14 @@ progresses = st.builds(
         st.none() | st.builds(Blob, numbers, numbers),
         st.none() | texts,
     ),
-    st.none() | st.dictionaries(texts, st.builds(Stage, texts, texts, parcels), max_size=2),
+    st.none() | st.dictionaries(texts, st.builds(TransferRequest, texts, texts, parcels), max_size=2),
     st.none() | st.dictionaries(texts, seconds, max_size=2),
 )
 endings = st.dictionaries(texts, st.builds(Ending, texts, st.just(Outcome("exited"))), max_size=2)
-claim = st.builds(Claim, texts, st.just({"Owner": "é"}), numbers, seconds, seconds, st.just(Usage()), st.none())
+claim = st.builds(ConnectedJob, texts, st.just({"Owner": "é"}), numbers, seconds, seconds, st.just(Usage()), st.none())
 claims = st.none() | st.dictionaries(texts, claim, max_size=2)
 resources = st.builds(Resources, numbers, numbers, numbers)
-loads = st.none() | st.builds(Load, resources, seconds, st.booleans(), endings, claims)
+loads = st.none() | st.builds(StartdLoad, resources, seconds, st.booleans(), endings, claims)
 attempts = st.dictionaries(texts, progresses, max_size=3)
 services = st.none() | st.dictionaries(texts, texts, max_size=2)
 surveys = st.none() | st.builds(Survey, st.lists(texts.map(Device), max_size=2), numbers, texts, texts, st.none())
@@ -98,7 +99,7 @@ def test_any_value_in_any_field_is_refused_or_has_the_declared_type(report, fiel
     body = json.dumps({**json.loads(codec.dumps(report)), field: value}).encode()
     with contextlib.suppress(Refused):
         read = codec.unseal(Report, sealed(body))
-        optional = {"load": Load, "services": dict, "gpus": Survey}
+        optional = {"load": StartdLoad, "services": dict, "gpus": Survey}
         allowed = (optional[field], type(None)) if field in optional else (type(getattr(report, field)),)
         assert type(getattr(read, field)) in allowed
         assert all(type(progress) is Progress for progress in read.attempts.values())

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from condor_hooks.rendezvous.messages import text_of
+from condor_hooks.common.text import text_of
 from condor_hooks.ssh import LinkDown
 from condor_hooks.transfer import ads, copy
 from condor_hooks.transfer.copy import Copy, Ends, Item

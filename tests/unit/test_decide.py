@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import site
 
+from condor_hooks.protocol.messages import Resources
+from condor_hooks.provision.budget import period
 from condor_hooks.provision.decide import decide
-from condor_hooks.provision.demand import Demand, Kind, Shape
-from condor_hooks.provision.ledger import period
-from condor_hooks.provision.records import Allocation, Held, Nodes, Room, Situation
-from condor_hooks.rendezvous.messages import Resources
+from condor_hooks.provision.demand import Demand, JobShape, SlotKind
+from condor_hooks.provision.records import Allocation, LiveAllocation, NodeCapacity, NodeSummary, Situation
 
 HOUR = 3600
 NOW = calendar.timegm((2026, 3, 11, 12, 0, 0))
@@ -17,19 +17,21 @@ SLOT = Resources(48, 96000)
 
 
 def jobs(cpus=8, memory=1024, gpus=0, hours=0, types=("DEFAULT",), name="MN"):
-    return Shape(Resources(cpus, memory, gpus), hours * HOUR, frozenset(Kind(one, name) for one in types))
+    return JobShape(Resources(cpus, memory, gpus), hours * HOUR, frozenset(SlotKind(one, name) for one in types))
 
 
 def pending(name="p", node_type="DEFAULT", size=1, spare_for=0, submitted=NOW, connected=False):
     allocation = Allocation(node_type, "MN", connected, size, 48 * size, 24 * HOUR, 2 * HOUR, submitted)
-    return Held(name, allocation, "pending", "PENDING", Nodes([]), spare_for=spare_for)
+    return LiveAllocation(name, allocation, "pending", "PENDING", NodeSummary([]), spare_for=spare_for)
 
 
 def running(name="r", used=0, hours_left=20, idle_for=0, worked=True, draining=""):
     dies = NOW + hours_left * HOUR
-    rooms = [] if draining else [Room(SLOT, Resources(used, used * 1000))]
+    rooms = [] if draining else [NodeCapacity(SLOT, Resources(used, used * 1000))]
     allocation = pending().allocation._replace(started=dies - 24 * HOUR, draining=draining)
-    return Held(name, allocation, "running", "RUNNING", Nodes(rooms, 1, 1, True, used > 0, worked, idle_for, 0, dies))
+    return LiveAllocation(
+        name, allocation, "running", "RUNNING", NodeSummary(rooms, 1, 1, True, used > 0, worked, idle_for, 0, dies)
+    )
 
 
 def plan(idle=None, held=(), order="running", spent=0, expired=None, now=NOW, **knobs):

@@ -209,7 +209,7 @@ def test_the_matrix_benchmark_scores_each_device_that_multiplies_rightly(probe):
 
 WATCH = """
 import sys
-from condor_hooks.gpu.driver import meter, probe
+from condor_hooks.agent.gpus import meter, probe
 from condor_hooks.testbed.host import wait_for
 
 state, lock, first, second = sys.argv[1:]

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from condor_hooks import Error
 from condor_hooks.cli import gpus as cli
 from condor_hooks.cli import main
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import config, knobs
 from condor_hooks.condor.pool import parse_ads
 from condor_hooks.gpu import ads, chart, inventory, runtimes, settings, slot
-from condor_hooks.rendezvous.gpus import Device, Findings, Survey
+from condor_hooks.protocol.gpus import Device, Findings, Survey
 from condor_hooks.testbed.boot import DROP_INS
 
 DROP_IN = (DROP_INS / "50-condor-hooks-gpu.conf").read_text()

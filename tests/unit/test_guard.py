@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from condor_hooks.node import guard
-from condor_hooks.node.claims import Claims
+from condor_hooks.agent import guard
+from condor_hooks.agent.claims import Claims
 
 
 def start(tmp_path, *argv, **options):

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
+from condor_hooks.common.text import bytes_of
 from condor_hooks.condor import jobad
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.rendezvous.messages import bytes_of
 
 
 @given(st.lists(st.text()))

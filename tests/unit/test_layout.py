@@ -8,23 +8,44 @@ import pytest
 import condor_hooks
 
 PACKAGE = Path(condor_hooks.__file__).parent
+# Each package may import `common` and those that it names here.
 MAY_IMPORT = {
-    "rendezvous": set(),
-    "node": {"gpu", "rendezvous", "transfer"},
-    "batch": set(),
-    "condor": {"rendezvous"},
-    "ssh": {"rendezvous"},
-    "provision": {"batch", "condor", "gpu", "rendezvous", "ssh"},
-    "transfer": {"condor", "rendezvous", "ssh"},
+    "common": set(),
+    "protocol": set(),
+    "agent": {"protocol", "transfer"},
+    "condor": set(),
+    "ssh": set(),
+    "backends": set(),
+    "provision": {"backends", "condor", "gpu", "protocol", "ssh"},
+    "transfer": {"condor", "protocol", "ssh"},
     "reporting": {"condor"},
-    "gpu": {"condor", "rendezvous", "reporting"},
-    "routing": {"condor", "rendezvous"},
-    "xrootd": {"condor", "rendezvous"},
-    "services": {"condor", "rendezvous", "ssh"},
-    "bridge": {"batch", "condor", "gpu", "node", "provision", "rendezvous", "services", "ssh", "transfer"},
-    "monitoring": {"bridge", "condor", "rendezvous"},
-    "accounting": {"bridge", "condor", "provision", "rendezvous"},
-    "install": {"bridge", "condor"},
+    "gpu": {"agent", "condor", "protocol", "reporting"},
+    "routing": {"condor"},
+    "xrootd": {"condor"},
+    "services": {"condor", "protocol", "ssh"},
+    "data": {"condor", "protocol", "ssh", "transfer"},
+    "config": {"backends", "condor", "data", "protocol", "provision", "services", "ssh", "transfer"},
+    "hook": {"agent", "condor", "protocol", "transfer"},
+    "slots": {"condor", "config", "gpu", "hook", "protocol", "provision", "services"},
+    "workloads": {"condor", "config", "protocol", "provision"},
+    "bridge": {
+        "data",
+        "provision",
+        "workloads",
+        "protocol",
+        "gpu",
+        "condor",
+        "backends",
+        "services",
+        "ssh",
+        "config",
+        "hook",
+        "slots",
+    },
+    "admin": {"backends", "condor", "config", "provision", "services", "workloads"},
+    "monitoring": {"admin", "condor", "config", "protocol"},
+    "accounting": {"admin", "bridge", "condor", "config", "protocol", "provision"},
+    "install": {"condor", "config"},
 }
 MAY_IMPORT["check"] = {*MAY_IMPORT}
 
@@ -34,4 +55,5 @@ def test_imports_point_one_way(part):
     nodes = [node for path in (PACKAGE / part).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert modules
-    assert {name.split(".")[1] for name in modules if name.startswith("condor_hooks.")} <= {part, *MAY_IMPORT[part]}
+    imported = {name.split(".")[1] for name in modules if name.startswith("condor_hooks.")}
+    assert imported <= {part, "common", *MAY_IMPORT[part]}

@@ -6,8 +6,8 @@ import pytest
 from samples import site
 
 from condor_hooks.condor.pool import parse_ads
-from condor_hooks.provision.matching import Model, count
-from condor_hooks.rendezvous.messages import Resources
+from condor_hooks.protocol.messages import Resources
+from condor_hooks.provision.matching import ModelSlot, count
 from condor_hooks.services.attributes import of_services
 
 JOB = {
@@ -22,7 +22,7 @@ REAL = 'Arch = "X86_64"\nHasFileTransfer = true\nOpSysMajorVer = 9\nTotalSlotCpu
 
 def model(specimen="", services=None, **knobs):
     (node_type,) = site(**knobs).types.values()
-    return Model("MN", node_type, node_type.site_name, specimen, 1e9, services)
+    return ModelSlot("MN", node_type, node_type.site_name, specimen, 1e9, services)
 
 
 def counted(slot, **attributes):

@@ -11,16 +11,16 @@ import pytest
 from samples import bridge
 
 import condor_hooks
-from condor_hooks import Error
-from condor_hooks.bridge import quota
-from condor_hooks.bridge.caretaker import Caretaker
+from condor_hooks.bridge.housekeeping import Housekeeping
 from condor_hooks.cli import main, observe, screen
+from condor_hooks.common.errors import Error
 from condor_hooks.condor.daemon import log_of, start_log
+from condor_hooks.data import quota
 from condor_hooks.monitoring import ads, advertiser, metrics, webhook
 from condor_hooks.monitoring.alarms import Board
 from condor_hooks.monitoring.diagnosis import diagnose
 from condor_hooks.monitoring.exporter import Exporter
-from condor_hooks.ssh.link import NoLink
+from condor_hooks.ssh.link import LocalShell
 
 GPFS = (
     "mmlsquota:user:HEADER:version:reserved:reserved:filesystemName:quotaType:id:name:blockUsage:blockQuota:blockLimit:"
@@ -155,7 +155,7 @@ def test_a_script_may_print_tabs_and_du_may_name_a_folder_in_the_home(text, limi
 
 def test_a_stated_quota_completes_a_command_and_a_failure_is_no_figure(tmp_path):
     def measured(**knobs):
-        caretaker = Caretaker(bridge(**knobs).hpc_sites["MN"], NoLink(), str(tmp_path), tmp_path, str)
+        caretaker = Housekeeping(bridge(**knobs).hpc_sites["MN"], LocalShell(), str(tmp_path), tmp_path, str)
         caretaker.measure()
         return caretaker.disk
 
@@ -181,7 +181,7 @@ def test_ctrl_c_is_the_usual_end_of_a_watch(monkeypatch, capsys):
     def interrupt(_seconds):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("condor_hooks.bridge.operator.sites", lambda _name: [])
+    monkeypatch.setattr("condor_hooks.admin.operator.sites", lambda _name: [])
     monkeypatch.setattr("time.sleep", interrupt)
     assert main(["status", "--watch", "--json"]) == 0 and capsys.readouterr() == ("[]\n", "")
 

@@ -5,16 +5,16 @@ import subprocess
 import pytest
 import samples
 
-from condor_hooks.batch.slurm import Slurm
-from condor_hooks.provision.demand import Demand, Kind, Shape
-from condor_hooks.provision.desk import Desk
-from condor_hooks.provision.loop import Brief, Provisioner
-from condor_hooks.provision.records import Control, Nodes, Room
+from condor_hooks.backends.slurm import Slurm
+from condor_hooks.protocol.messages import Resources
+from condor_hooks.provision.demand import Demand, JobShape, SlotKind
+from condor_hooks.provision.loop import Provisioner, ProvisionerSettings
+from condor_hooks.provision.operator_files import OperatorFiles
+from condor_hooks.provision.records import Control, NodeCapacity, NodeSummary
 from condor_hooks.provision.remote import Remote
-from condor_hooks.rendezvous.messages import Resources
 from condor_hooks.testbed.bench import provision as bench
 
-JOB = Shape(Resources(48, 1024), 0, frozenset([Kind("DEFAULT", "MN")]))
+JOB = JobShape(Resources(48, 1024), 0, frozenset([SlotKind("DEFAULT", "MN")]))
 
 
 class Site:
@@ -25,12 +25,12 @@ class Site:
         self.squeue = self.sbatch = None  # (status, text) in place of the truth
         self.unfit = ""
         self.queues_it, self.idle, self.unseen, self.specimens = True, idle, [], {}
-        self.clock, self.allocations, self.charges, self.desk = samples.Clock(), {}, {}, Desk(folder, "MN")
+        self.clock, self.allocations, self.charges, self.desk = samples.Clock(), {}, {}, OperatorFiles(folder, "MN")
         self.knobs = samples.site(**knobs)
         self.restart()
 
     def restart(self):
-        brief = Brief("MN", self.knobs.limits, self.knobs.types, poll_interval=10, start_timeout=60)
+        brief = ProvisionerSettings("MN", self.knobs.limits, self.knobs.types, poll_interval=10, start_timeout=60)
         remote = Remote(self, Slurm(), "/d", "ours-")
         self.provisioner = Provisioner(brief, remote, self, self, self.desk, self.allocations, self.charges, self.clock)
 
@@ -47,11 +47,11 @@ class Site:
         return self.desk.status().notes["DEFAULT"]
 
     def start_all(self, busy=False):
-        room = Room(Resources(48, 96000), Resources(48 * busy))
+        room = NodeCapacity(Resources(48, 96000), Resources(48 * busy))
         for name in self.allocations:
             if self.queue.get(f"ours-{name}") == "PENDING":
                 self.queue[f"ours-{name}"] = "RUNNING"
-                self.seen[name] = Nodes([room], 1, 1, True, busy, busy, 0, self.clock.now, self.clock.now + 86340)
+                self.seen[name] = NodeSummary([room], 1, 1, True, busy, busy, 0, self.clock.now, self.clock.now + 86340)
 
     def run(self, argv):
         status, text = 0, ""

@@ -1,14 +1,14 @@
 import pytest
 from samples import NODE, Clock, bridge
 
-from condor_hooks import Error
 from condor_hooks.bridge.attempt import Lost
 from condor_hooks.bridge.roster import Roster
-from condor_hooks.bridge.state import State
+from condor_hooks.bridge.store import Store
 from condor_hooks.bridge.uids import Uids
+from condor_hooks.common.errors import Error
+from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.messages import Blob, Order, Orders, Outcome, Progress, Report, Resources
 from condor_hooks.provision.records import Allocation
-from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import Blob, Order, Orders, Outcome, Progress, Report, Resources
 
 CN1, CN2 = NodeId("0123abcd", "cn1"), NodeId("0123abcd", "cn2")
 UID, ATTEMPT, INPUT = 1900000000, "a" * 24, Blob(1024, 7)
@@ -24,7 +24,7 @@ def clock():
 def start(tmp_path, clock):
     def start(run):
         settings = bridge({"CONDOR_HOOKS_STATE_DIR": "/nonexistent"})
-        state = State(tmp_path / "state")
+        state = Store(tmp_path / "state")
         return Roster(settings, settings.hpc_sites["MN"], state, Uids(settings.job_uids), run, clock)
 
     return start
@@ -105,10 +105,10 @@ def test_blocks_of_uids_never_overlap_and_a_freed_one_rests():
 
 
 def test_state_of_a_later_format_is_refused_and_left_alone(tmp_path):
-    State(tmp_path / "state").execute("PRAGMA user_version = 2")
+    Store(tmp_path / "state").execute("PRAGMA user_version = 2")
     for _ in range(2):
         with pytest.raises(Error, match="has format 2"):
-            State(tmp_path / "state")
+            Store(tmp_path / "state")
 
 
 def test_a_node_has_room_for_what_its_attempts_leave(roster):

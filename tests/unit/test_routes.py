@@ -9,7 +9,7 @@ import time
 import classad2
 import pytest
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
 from condor_hooks.routing import checks, conditions, dropins, jobs, templates
 from condor_hooks.routing.explanation import clauses

@@ -8,8 +8,8 @@ import threading
 import pytest
 from samples import SITE, bridge, site
 
-from condor_hooks import Error
-from condor_hooks.rendezvous import tunnel
+from condor_hooks.common.errors import Error
+from condor_hooks.protocol import tunnel
 from condor_hooks.services.meter import Meter
 from condor_hooks.services.mirror import survey
 from condor_hooks.services.relay import Caller, Relay

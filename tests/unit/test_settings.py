@@ -5,10 +5,10 @@ import pytest
 from samples import SITE, bridge, site
 
 import condor_hooks
-from condor_hooks import Error
-from condor_hooks.bridge import settings
-from condor_hooks.bridge.staging.settings import Staging
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import config, knobs
+from condor_hooks.config import settings
+from condor_hooks.data.settings import Staging
 from condor_hooks.install import declarations
 from condor_hooks.provision.settings import Limits, NodeType
 from condor_hooks.services.settings import Services

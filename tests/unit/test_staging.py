@@ -3,11 +3,11 @@
 import pytest
 from samples import SITE, Clock, bridge, site
 
-from condor_hooks import Error
-from condor_hooks.bridge.staging.backlog import Backlog
-from condor_hooks.bridge.staging.shelf import Shelf
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import jobad
-from condor_hooks.rendezvous.messages import Parcel, Stage, Verdict
+from condor_hooks.data.input_cache import InputCache
+from condor_hooks.data.transfer_queue import TransferQueue
+from condor_hooks.protocol.messages import OutputFile, TransferRequest, TransferResult
 from condor_hooks.transfer import urls
 
 STORAGE = "scp://cms@a/data/cms, sftp://b:2222/"
@@ -15,11 +15,11 @@ STORAGE = "scp://cms@a/data/cms, sftp://b:2222/"
 
 def out(name, host="a"):
     url = f"scp://a/data/cms/{name}" if host == "a" else f"scp://b:2222/{name}"
-    return Stage("", "adler32", [Parcel(name, url, 1, "sum")])
+    return TransferRequest("", "adler32", [OutputFile(name, url, 1, "sum")])
 
 
 def inward(name):
-    return Stage(f"scp://a/data/cms/{name}", "", [])
+    return TransferRequest(f"scp://a/data/cms/{name}", "", [])
 
 
 def numbered(*stages):
@@ -37,7 +37,7 @@ def clock():
 
 @pytest.fixture
 def backlog(clock):
-    return Backlog(site(STORAGE=STORAGE, MAX_STAGE_OUT=2, MAX_STAGE_IN=3, MAX_BACKLOG=3).staging, {}, clock)
+    return TransferQueue(site(STORAGE=STORAGE, MAX_STAGE_OUT=2, MAX_STAGE_IN=3, MAX_BACKLOG=3).staging, {}, clock)
 
 
 def test_each_host_and_direction_has_its_own_limit(backlog):
@@ -59,7 +59,7 @@ def test_jobs_take_turns_and_so_do_directions_on_a_shared_link(backlog):
     while running := taken(backlog, alone=True):
         (transfer,) = running
         order.append(transfer.paths[0][-1])
-        backlog.finish(transfer, Verdict())
+        backlog.finish(transfer, TransferResult())
     assert "".join(order) == "afegbcd"
 
 
@@ -68,7 +68,7 @@ def test_one_url_is_fetched_by_one_transfer_at_a_time(backlog):
         backlog.want(job, numbered(inward(name)))
     first, other = taken(backlog)
     assert (first.owner, other.owner) == ("x", "z")
-    backlog.finish(first, Verdict())
+    backlog.finish(first, TransferResult())
     assert [one.owner for one in taken(backlog)] == ["y"]
 
 
@@ -84,8 +84,8 @@ def test_waiting_and_trouble_never_end_a_transfer_and_are_counted(backlog, clock
     figures = backlog.statistics()["out"]
     assert (figures["pending"], figures["longest_wait"], figures["trouble"]) == (1, 122000, "down")
     assert backlog.want("job", stages) == {} and backlog.waits("job")
-    backlog.finish(backlog.take(), Verdict(size=1))
-    assert backlog.want("job", stages) == {"0": Verdict(size=1, waited=120000, active=2000)}
+    backlog.finish(backlog.take(), TransferResult(size=1))
+    assert backlog.want("job", stages) == {"0": TransferResult(size=1, waited=120000, active=2000)}
     figures = backlog.statistics()["out"]
     assert [figures[name] for name in ("pending", "active", "done", "failed", "waiting_seconds")] == [
         0,
@@ -122,12 +122,12 @@ def test_the_backlog_counts_jobs_and_not_files(backlog):
     [
         {"../1": out("a")},
         {"0": out("\ud800")},
-        {"0": Stage("", "adler32", [Parcel("x", "scp://a/data/cms/\ud800/x", 1, "sum")])},
-        {"0": Stage("", "adler32", [Parcel("x", "scp://a/data/cms", 1, "sum")])},
-        {"0": Stage("", "md5", out("a").parcels)},
-        {"0": Stage("", "adler32", [])},
-        {"0": Stage("", "adler32", [*out("a").parcels, *out("a", "b").parcels])},
-        {"0": Stage("", "adler32", [Parcel("../../key", "scp://a/data/cms/x", 1, "sum")])},
+        {"0": TransferRequest("", "adler32", [OutputFile("x", "scp://a/data/cms/\ud800/x", 1, "sum")])},
+        {"0": TransferRequest("", "adler32", [OutputFile("x", "scp://a/data/cms", 1, "sum")])},
+        {"0": TransferRequest("", "md5", out("a").parcels)},
+        {"0": TransferRequest("", "adler32", [])},
+        {"0": TransferRequest("", "adler32", [*out("a").parcels, *out("a", "b").parcels])},
+        {"0": TransferRequest("", "adler32", [OutputFile("../../key", "scp://a/data/cms/x", 1, "sum")])},
     ],
 )
 def test_a_forged_request_fails_without_a_transfer(backlog, stages):
@@ -162,7 +162,7 @@ def test_a_wrong_prefix_is_refused(text):
 
 
 def test_an_input_stays_while_it_is_used_and_failed_output_for_its_time(clock):
-    shelf = Shelf(site(KEEP_INPUT=100, KEEP_FAILED_OUTPUT=1000).staging, {}, clock)
+    shelf = InputCache(site(KEEP_INPUT=100, KEEP_FAILED_OUTPUT=1000).staging, {}, clock)
     used, unused = shelf.put("used").folder, shelf.put("unused").folder
     shelf.keep_output("job.0")
     clock.now += 99

@@ -2,7 +2,7 @@ import base64
 
 import pytest
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.ssh import totp
 
 SECRET = base64.b32encode(b"12345678901234567890").decode()  # of RFC 6238's examples

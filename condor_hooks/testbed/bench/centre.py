@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from condor_hooks.batch.slurm import Slurm
-from condor_hooks.bridge.settings import Site
-from condor_hooks.provision.demand import Demand, Kind, Shape
-from condor_hooks.provision.desk import Desk
-from condor_hooks.provision.loop import Brief, Provisioner
-from condor_hooks.provision.records import Allocation, Nodes, Room, Specimen
+from condor_hooks.backends.slurm import Slurm
+from condor_hooks.config.settings import Site
+from condor_hooks.protocol.messages import Resources, usable
+from condor_hooks.provision.demand import Demand, JobShape, SlotKind
+from condor_hooks.provision.loop import Provisioner, ProvisionerSettings
+from condor_hooks.provision.operator_files import OperatorFiles
+from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary, SlotSample
 from condor_hooks.provision.remote import Remote
-from condor_hooks.rendezvous.messages import Resources, usable
 
 HOUR = 3600
 STEP = 60  # between the provisioner's cycles, and between the negotiator's
@@ -54,13 +54,13 @@ class Centre:
         self.runs: list[Run] = []
         self.jobs: list[tuple[float, float] | None] = []  # each start and end, or None if it was killed
         self.most_held = 0
-        self.specimens: dict[str, Specimen] = {}
+        self.specimens: dict[str, SlotSample] = {}
         self._queue: dict[str, Run] = {}
         self._known: dict[str, Run] = {}  # until the provisioner releases them
         self._records: dict[str, Allocation] = {}
-        brief = Brief(site.id, site.limits, site.types, STEP, site.heartbeat_timeout)
+        brief = ProvisionerSettings(site.id, site.limits, site.types, STEP, site.heartbeat_timeout)
         remote = Remote(self, Slurm(), "/simulated", "")
-        desk = Desk(folder, site.id)
+        desk = OperatorFiles(folder, site.id)
         self._provisioner = Provisioner(brief, remote, self, self, desk, self._records, {}, lambda: self.now)
 
     def step(self) -> None:
@@ -131,13 +131,13 @@ class Centre:
     def unfitness(self, connected: bool) -> str:
         return ""
 
-    def nodes(self) -> Mapping[str, Nodes]:
+    def nodes(self) -> Mapping[str, NodeSummary]:
         return {name: self._nodes(name, run) for name, run in self._known.items() if run.busy}
 
-    def _nodes(self, name: str, run: Run) -> Nodes:
+    def _nodes(self, name: str, run: Run) -> NodeSummary:
         used = Resources._make(len(run.ends_of_jobs) * amount for amount in JOB)
-        return Nodes(
-            rooms=[*itertools.repeat(Room(self._type.slot, used), self._takes_jobs(name, run))],
+        return NodeSummary(
+            rooms=[*itertools.repeat(NodeCapacity(self._type.slot, used), self._takes_jobs(name, run))],
             seen=1,
             alive=int(not run.ended),
             beating=not run.ended,
@@ -166,6 +166,6 @@ class Centre:
     def slots(self) -> dict[str, Resources]:
         return {self._type.id: self._type.slot}
 
-    def look(self, now: float, held: set[Kind], running: set[str]) -> Demand | None:
-        shape = Shape(JOB, 0, frozenset([Kind(self._type.id, self._type.site_name)]))
+    def look(self, now: float, held: set[SlotKind], running: set[str]) -> Demand | None:
+        shape = JobShape(JOB, 0, frozenset([SlotKind(self._type.id, self._type.site_name)]))
         return Demand({shape: self.idle} if self.idle else {})

@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.testbed.bench import Figure
 from condor_hooks.testbed.boot import NODES
 from condor_hooks.testbed.faults import BRISK, Faults

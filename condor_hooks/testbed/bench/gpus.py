@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.testbed import boot, gpus
 from condor_hooks.testbed.bench import Figure
 from condor_hooks.testbed.pool import Pool

@@ -11,15 +11,23 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from condor_hooks.bridge import loading
-from condor_hooks.bridge.settings import Site
 from condor_hooks.condor.pool import parse_ads
+from condor_hooks.config import loading
+from condor_hooks.config.settings import Site
+from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision import matching
+from condor_hooks.provision.budget import overlap
 from condor_hooks.provision.decide import decide
 from condor_hooks.provision.demand import Demand
-from condor_hooks.provision.ledger import overlap
-from condor_hooks.provision.records import RUNNING, SUBMIT, Allocation, Held, Nodes, Room, Situation
-from condor_hooks.rendezvous.messages import Resources
+from condor_hooks.provision.records import (
+    RUNNING,
+    SUBMIT,
+    Allocation,
+    LiveAllocation,
+    NodeCapacity,
+    NodeSummary,
+    Situation,
+)
 from condor_hooks.testbed.bench import Figure
 from condor_hooks.testbed.bench.centre import HOUR, STEP, Centre
 
@@ -149,13 +157,15 @@ def _decision_time(chance: random.Random) -> float:
         for number in range(_AUTOCLUSTERS)
     )
     allocation = Allocation(node_type.id, "HPC", False, 1, CORES, 48 * HOUR, 4 * HOUR, now, started=now)
-    room = Room(node_type.slot, Resources(24, 48000))
+    room = NodeCapacity(node_type.slot, Resources(24, 48000))
     held = [
-        Held(f"{number:08x}", allocation, "running", "RUNNING", Nodes([room], 1, 1, True, True, True, 0, now, dies))
+        LiveAllocation(
+            f"{number:08x}", allocation, "running", "RUNNING", NodeSummary([room], 1, 1, True, True, True, 0, now, dies)
+        )
         for number, dies in enumerate(now + chance.uniform(5, 48) * HOUR for _ in range(250))
     ]
     began = time.perf_counter()
-    model = matching.Model("HPC", node_type, "HPC", "", now)
+    model = matching.ModelSlot("HPC", node_type, "HPC", "", now)
     demand = Demand(matching.count((job, [model]) for job in parse_ads(text)))
     plan = decide(hpc.limits, hpc.types, Situation(now, RUNNING, held, 0, {}, {}, {node_type.id: model.size}), demand)
     seconds = time.perf_counter() - began

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from condor_hooks import Error
+from condor_hooks.common.errors import Error
 from condor_hooks.testbed import boot, gateways
 from condor_hooks.testbed.bench import Figure, cpu_seconds
 from condor_hooks.testbed.gateways import BATCH, SITES, Gateway

@@ -11,14 +11,14 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from condor_hooks.bridge import bell
-from condor_hooks.bridge.hook.client import Client
-from condor_hooks.bridge.records import Slot, SlotList
-from condor_hooks.rendezvous import codec
-from condor_hooks.rendezvous.archive import Archive
-from condor_hooks.rendezvous.files import discard, publish
-from condor_hooks.rendezvous.layout import NodeId
-from condor_hooks.rendezvous.messages import Description, Orders, Progress, Report, Usage
+from condor_hooks.common import codec
+from condor_hooks.common.files import remove_tree, write_atomically
+from condor_hooks.hook import hook_fifo
+from condor_hooks.hook.client import Client
+from condor_hooks.protocol.archive import Archive
+from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.messages import Description, Orders, Progress, Report, Usage
+from condor_hooks.slots.records import Slot, SlotList
 from condor_hooks.testbed.pool import RENDEZVOUS
 
 _NODE = Description(56, 96000, 1 << 27, "x86_64", "5.14", "sles", "15.4", "SLES 15", ["sse4_2", "avx", "avx2"], False)
@@ -40,11 +40,11 @@ class _Node:
         for serial in sorted(int(name) for name in os.listdir(folder) if name.isdigit()):
             self.orders_seen = serial
             self.attempts = [*codec.unseal(Orders, Path(folder, str(serial)).read_bytes()).attempts]
-            discard(f"{folder}/{serial}")
+            remove_tree(f"{folder}/{serial}")
         usage = Usage(self.serial * 19.5, self.serial * 0.25, 2_000_000, 500_000)
         report = Report(_NODE, self.orders_seen, dict.fromkeys(self.attempts, Progress(usage)), left=7 * 3600)
-        publish(f"{root}/{self.id.report(self.serial + 1)}", [codec.seal(report)])
-        discard(f"{root}/{self.id.report(self.serial)}")
+        write_atomically(f"{root}/{self.id.report(self.serial + 1)}", [codec.seal(report)])
+        remove_tree(f"{root}/{self.id.report(self.serial)}")
         self.due = time.monotonic() + (_HEARTBEAT if self.serial else random.uniform(0, _HEARTBEAT))
         self.serial += 1
 
@@ -80,9 +80,9 @@ def hooks(jobs: int) -> None:
 
 
 def _begin(slot: Slot, uid: int) -> int:
-    folder = bell.hook_folder(_STATE / "slots", slot.node, uid)
+    folder = hook_fifo.hook_folder(_STATE / "slots", slot.node, uid)
     folder.mkdir(parents=True, exist_ok=True)
-    discard(str(folder / "bell"))
+    remove_tree(str(folder / "bell"))
     os.mkfifo(folder / "bell")
     os.chmod(folder / "bell", 0o622)
     descriptor = os.open(folder / "bell", os.O_RDWR)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 
-from condor_hooks.rendezvous.tunnel import LANES
+from condor_hooks.protocol.tunnel import TUNNEL_NAMES
 from condor_hooks.testbed.bench import Figure
 from condor_hooks.testbed.boot import NODES
 from condor_hooks.testbed.host import wait_for
@@ -34,7 +34,7 @@ def _outage(pool: Pool, signal: str) -> float:
         return node.attempt("sh", "-c", _READ).stdout == "pong\n"
 
     def logins() -> int:
-        return sum(pool.bridge_log().count(f"DEMO.{lane}: connected") for lane in LANES)
+        return sum(pool.bridge_log().count(f"DEMO.{lane}: connected") for lane in TUNNEL_NAMES)
 
     def all_up() -> bool:
         return is_read() and all(slot.get("CondorHooksTunnels") == "primary,backup" for slot in pool.slots())

@@ -1,0 +1,1 @@
+"""What an administrator's commands do to a site. They run as root, and need no daemon."""

@@ -1,0 +1,167 @@
+"""One job's /cvmfs: the replicas through cvmfsexec, or an unpacked tree."""
+
+import contextlib
+import os
+import pkgutil
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from typing import Dict, List, Optional
+
+from condor_hooks.agent import ServiceFault, namespaces, processes
+from condor_hooks.agent.namespaces import MOUNT_POINT
+from condor_hooks.agent.sandbox import native
+from condor_hooks.common.files import remove_tree
+from condor_hooks.protocol.messages import Cvmfs
+from condor_hooks.protocol.tunnel import CVMFS
+
+_MOUNT_TIME = 120
+_HOLDER = 'echo >"$0"; read -r line'
+
+
+class View:
+    """The job does not run under cvmfsexec, which would print into its output, hide its signals and change its
+    exit status. cvmfsexec runs an idle shell, and the job joins that shell's mounts.
+    """
+
+    def __init__(self, orders: Cvmfs, folder: str) -> None:
+        self._orders, self._folder = orders, folder
+        self._process: Optional["subprocess.Popen[bytes]"] = None
+        self._holder = 0
+        self._tree = orders.tree and os.path.realpath(native(orders.tree))  # a mirror's link moves on
+        os.makedirs(self._own("root"))
+        if self._tree and not (os.path.isdir(self._tree) and os.listdir(self._tree)):
+            raise ServiceFault(CVMFS, "The node has nothing in %s: check CVMFS_TREE" % orders.tree)
+        if not self._tree:
+            try:
+                self._mount()
+            except OSError as error:
+                raise ServiceFault(CVMFS, "Cannot run %s: %s; check CVMFSEXEC" % (orders.cvmfsexec, error)) from None
+
+    @property
+    def container_bind(self) -> str:
+        return "%s:%s:ro" % (self._tree, MOUNT_POINT) if self._tree else MOUNT_POINT
+
+    def is_needed_by(self, contained: bool) -> bool:
+        """Whether the process must enter. A container runtime binds a tree, even without user namespaces."""
+        return not (contained and self._tree)
+
+    def outside(self, path: str) -> str:
+        """Where a container runtime finds an image."""
+        return self._tree + path[len(MOUNT_POINT) :] if self._tree and path.startswith(MOUNT_POINT + "/") else path
+
+    def enter(self) -> None:
+        """Between fork and exec, where the text of an exception is lost."""
+        try:
+            folder = os.getcwd()
+            if self._tree:
+                namespaces.bind(self._tree, self._own("root"))
+            else:
+                namespaces.join(self._holder)
+            os.chdir(folder)
+        except Exception as error:
+            with open(self._own("log"), "w") as note:
+                note.write(str(error))
+            raise
+
+    def failure(self) -> ServiceFault:
+        knob = "CVMFS_TREE" if self._tree else "CVMFSEXEC"
+        return ServiceFault(
+            CVMFS, "Cannot give the job /cvmfs, as %s needs user namespaces: %s" % (knob, self._last_words())
+        )
+
+    def close(self) -> None:
+        """cvmfsexec is given time to unmount, which on old kernels does not follow from its death."""
+        if self._process is not None and self._process.stdin is not None:
+            self._process.stdin.close()
+            try:
+                self._process.wait(5)
+            except subprocess.TimeoutExpired:
+                os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.wait()
+
+    def _mount(self) -> None:
+        ready = self._own("ready")
+        argv = [self._install(), *self._orders.repositories, "--", "/bin/sh", "-c", _HOLDER, ready]
+        with open(self._own("log"), "wb") as log:
+            self._process = subprocess.Popen(
+                argv,
+                env={**os.environ, "TMPDIR": self._folder},
+                cwd="/",
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        deadline = time.monotonic() + _MOUNT_TIME
+        while not os.path.exists(ready):
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                self.close()
+                raise ServiceFault(CVMFS, "CVMFSEXEC did not mount the replicas: %s" % self._last_words())
+            time.sleep(0.02)
+        table = processes.Table()
+        for pid in (self._process.pid, *(process.pid for process in table.descendants(self._process.pid))):
+            if _arguments(pid)[:3] == argv[-4:-1]:
+                self._holder = pid
+
+    def _install(self) -> str:
+        """cvmfsexec writes beside itself, so each job has its own, with links to the client's programs."""
+        script = native(self._orders.cvmfsexec)
+        source, target = os.path.dirname(script), self._own("cvmfsexec")
+        os.makedirs(os.path.join(target, "dist"))
+        for name in (os.path.basename(script), "mountrepo", "umountrepo"):
+            shutil.copy(os.path.join(source, name), target)
+        for entry in os.scandir(os.path.join(source, "dist")):
+            if entry.name == "etc":
+                shutil.copytree(entry.path, os.path.join(target, "dist", "etc"), symlinks=True)
+            elif entry.name not in ("var", "cvmfs"):
+                os.symlink(entry.path, os.path.join(target, "dist", entry.name))
+        folder = os.path.join(target, "dist", "etc", "cvmfs", "config.d")
+        os.makedirs(folder, exist_ok=True)
+        for name in self._orders.repositories:
+            cache = "CVMFS_ALIEN_CACHE=%s\n" % shlex.quote(os.path.join(native(self._orders.replicas), name))
+            with open(os.path.join(folder, name + ".local"), "ab") as local:
+                local.writelines(
+                    [b"\n", pkgutil.get_data("condor_hooks.agent", "cvmfs.conf") or b"", os.fsencode(cache)]
+                )
+        return os.path.join(target, os.path.basename(script))
+
+    def _last_words(self) -> str:
+        with contextlib.suppress(OSError), open(self._own("log"), errors="replace") as log:
+            return " ".join(log.read().split())[-200:] or "it said nothing"
+        return "it said nothing"
+
+    def _own(self, name: str) -> str:
+        return os.path.join(self._folder, name)
+
+
+def problems(orders: Cvmfs, folder: str) -> Dict[str, str]:
+    """By service. If the repositories cannot all be mounted, each is tried alone."""
+    found = {CVMFS: _problem(orders, folder)}
+    if found[CVMFS] and len(orders.repositories) > 1:
+        found.update((name, _problem(orders.only([name.lower()]), folder)) for name in orders.repositories)
+    return found
+
+
+def _problem(orders: Cvmfs, folder: str) -> str:
+    """Do as for a job, and tell what went wrong."""
+    try:
+        with contextlib.closing(View(orders, folder)) as view:
+            try:
+                if view.is_needed_by(orders.contained):
+                    subprocess.call(["/bin/true"], preexec_fn=view.enter)
+            except subprocess.SubprocessError:
+                raise view.failure() from None
+    except (ServiceFault, OSError) as error:
+        return str(error)
+    finally:
+        remove_tree(folder)
+    return ""
+
+
+def _arguments(pid: int) -> List[str]:
+    with contextlib.suppress(OSError), open("/proc/%d/cmdline" % pid, "rb") as source:
+        return os.fsdecode(source.read()).split("\0")
+    return []

@@ -1,0 +1,100 @@
+"""Runs a site's probe programs, forward-compatible drivers and benchmark on each device."""
+
+import functools
+import os
+import subprocess
+import tempfile
+import time
+from typing import Callable, Dict, List, NamedTuple
+
+from condor_hooks.agent.gpus.child import Call
+from condor_hooks.common.errors import Error
+from condor_hooks.protocol.gpus import MATMUL, Findings, Survey, Trials
+
+
+class _Result(NamedTuple):
+    value: float
+
+
+def complete(survey: Survey, trials: Trials) -> Survey:
+    """Give findings to each healthy device that has none from these trials. The devices are tried side by side."""
+    devices = [one if survey.trials == trials else one._replace(findings=None) for one in survey.devices]
+    ids = [one.id for one in devices if one.findings is None and not one.problem]
+    deadline = time.monotonic() + trials.timeout
+    problems: Dict[str, str] = {}
+
+    def attempt(who: str, function: Callable[[], float]) -> Dict[str, float]:
+        """By device. It is 0 where there was no answer."""
+        values, calls = dict.fromkeys(ids, 0.0), {}
+        left = round(max(deadline - time.monotonic(), 0), 1)
+        for one in ids:
+            try:
+                calls[one] = Call(who, _Result, functools.partial(_on, one, function), left)
+            except Error as error:
+                problems.setdefault(one, str(error))
+        for one, call in calls.items():
+            try:
+                values[one] = call.result().value
+            except Error as error:
+                problems.setdefault(one, str(error))
+        return values
+
+    compat = [attempt("the driver in " + one, functools.partial(_compat_version, one)) for one in trials.compat_dirs]
+    works = {name: attempt(program, functools.partial(_works, program)) for name, program in trials.probes.items()}
+    scores = attempt(trials.benchmark[0], lambda: _score(trials.benchmark)) if trials.benchmark else {}
+    findings = {
+        one: Findings(
+            verdicts={runtime: bool(values[one]) for runtime, values in works.items()},
+            compat_version=int(max([0, *(values[one] for values in compat)])),
+            score=scores.get(one, 0),
+            problem=problems.get(one, ""),
+        )
+        for one in ids
+    }
+    devices = [one._replace(findings=findings.get(one.id, one.findings)) for one in devices]
+    return survey._replace(devices=devices, trials=trials)
+
+
+def _on(device: str, function: Callable[[], float]) -> _Result:
+    os.environ["CUDA_VISIBLE_DEVICES"] = device
+    return _Result(function())
+
+
+def _compat_version(folder: str) -> float:
+    """It starts only with the kernel modules and the devices that it supports."""
+    from condor_hooks.agent.gpus.cuda import Cuda
+
+    try:
+        return Cuda(folder).version()
+    except Error as error:
+        raise Error("%s: %s" % (folder, error)) from None
+
+
+def _works(program: str) -> float:
+    return float(_run([program], subprocess.DEVNULL) == 0)
+
+
+def _score(command: List[str]) -> float:
+    if command == [MATMUL]:
+        from condor_hooks.agent.gpus import matmul
+
+        return matmul.gigaflops()
+    with tempfile.TemporaryFile() as output:  # what the command leaves running would hold a pipe open
+        status = _run(command, output.fileno())
+        output.seek(max(output.tell() - 4096, 0))
+        last_line = output.read().strip().rpartition(b"\n")[2]
+    if status:
+        raise Error("%s exited with %d" % (command[0], status))
+    try:
+        if 0 < float(last_line) < 1e15:
+            return float(last_line)
+    except ValueError:
+        pass
+    raise Error("the last line that %s printed is not a number above 0" % command[0])
+
+
+def _run(command: List[str], output: int) -> int:
+    try:
+        return subprocess.call(command, stdout=output)
+    except OSError as error:
+        raise Error("cannot run %s: %s" % (command[0], error.strerror)) from None

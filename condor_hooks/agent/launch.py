@@ -1,0 +1,212 @@
+"""From a job's manifest to a running process: prologue, container, and HTCondor's own starter."""
+
+import contextlib
+import errno
+import os
+import re
+import resource
+import signal
+import subprocess
+from typing import IO, Any, Dict, List, NamedTuple, Optional, Tuple
+
+from condor_hooks.agent import JobFault, NodeFault, blame
+from condor_hooks.agent.cvmfs import View
+from condor_hooks.agent.sandbox import Sandbox, native
+from condor_hooks.agent.starter import Starter
+from condor_hooks.protocol.messages import EXITED, SIGNALLED, Job
+
+_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+_SETUP_TIMEOUT = 300
+
+
+class Tools(NamedTuple):
+    """What the agent provides to every job."""
+
+    bin: str
+    container_runtime: Optional[str]
+
+    @property
+    def chirp(self) -> str:
+        return os.path.join(self.bin, "condor_chirp")
+
+
+class Command(NamedTuple):
+    argv: List[str]
+    environment: Dict[str, str]
+
+
+class Launch:
+    """Starts the job's main process."""
+
+    def __init__(self, job: Job, sandbox: Sandbox, tools: Tools, cvmfs: Optional[View]) -> None:
+        self._job, self._sandbox, self._tools, self._cvmfs = job, sandbox, tools, cvmfs
+        image = job.image or job.policy.default_image
+        self._enter = cvmfs.enter if cvmfs is not None and cvmfs.is_needed_by(bool(image)) else None
+        self._starter = (
+            Starter(native(job.policy.starter), sandbox.home, sandbox.scratch) if job.policy.starter else None
+        )
+        command = Command([sandbox.expand(job.executable), *map(native, job.arguments)], self._environment())
+        if image:
+            command = self._in_container(command, sandbox.expand(image))
+        self._program = command.argv[0]
+        with contextlib.ExitStack() as files:
+            mode = "ab" if job.append else "wb"
+            outputs = {name: files.enter_context(self._open_stream(name, mode)) for name in {job.stdout, job.stderr}}
+            stdin = files.enter_context(self._open_stream(job.stdin, "rb"))
+            if self._starter is None:
+                self._process = self._spawn(command, [stdin, outputs[job.stdout], outputs[job.stderr]])
+            else:
+                self._process = self._spawn(self._under_starter(self._starter, command), [subprocess.DEVNULL] * 3)
+        self.pid = self._process.pid
+
+    def stop(self) -> None:
+        """Deliver the job's kill signal. A starter passes its own SIGTERM on as that signal."""
+        wanted = signal.SIGTERM if self._starter else self._kill_signal()
+        with contextlib.suppress(OSError):
+            os.kill(self.pid, wanted)
+
+    def ending(self, status: int) -> Tuple[str, int]:
+        """How the job ended, given the wait status of the process that was started."""
+        if self._starter is None:
+            return (SIGNALLED, os.WTERMSIG(status)) if os.WIFSIGNALED(status) else (EXITED, os.WEXITSTATUS(status))
+        number = self._starter.exec_errno()
+        if number is not None:
+            raise self._cannot_execute(number)
+        return self._starter.ending(status)
+
+    def _kill_signal(self) -> signal.Signals:
+        name = self._job.kill_signal.upper()
+        return next((known for known in signal.Signals if name in (known.name, str(known.value))), signal.SIGTERM)
+
+    def _environment(self) -> Dict[str, str]:
+        environment = {native(name): self._sandbox.expand(value) for name, value in self._job.environment.items()}
+        environment["_CONDOR_BIN"] = self._tools.bin
+        environment["PATH"] = environment.get("PATH", _DEFAULT_PATH) + ":" + self._tools.bin
+        if "CONDOR_STARTER_PID" in environment:
+            environment["CONDOR_STARTER_PID"] = str(os.getpid())
+        if not self._job.policy.prologue:
+            return environment
+        # The prologue sees the account and its module system. The job gets only what the prologue changed.
+        before = {**os.environ, **environment}
+        script = "set -e\n{\n%s\n} >&2\nexec /usr/bin/env -0" % native(self._job.policy.prologue)
+        status, printed, complaint = self._set_up(Command(["/bin/bash", "-c", script], before))
+        if status:
+            raise NodeFault("The site's prologue failed: %s" % complaint)
+        for name, _, value in (os.fsdecode(entry).partition("=") for entry in printed.split(b"\0") if entry):
+            if before.get(name) != value and name not in ("_", "PWD", "OLDPWD", "SHLVL"):
+                environment[name] = value
+        return environment
+
+    def _in_container(self, command: Command, image: str) -> Command:
+        runtime, scratch = self._tools.container_runtime, self._sandbox.scratch
+        if runtime is None:
+            raise NodeFault("The node has no Apptainer or Singularity")
+        work = os.path.join(self._sandbox.home, "container")
+        os.mkdir(work)
+        prefix = [runtime, "--silent", "exec", "--containall", "--no-eval", "--workdir", work]
+        prefix += ["--home", scratch, "--pwd", scratch, *(["--nv"] if self._job.gpus else [])]
+        binds = [self._tools.bin, *map(native, self._job.policy.binds)]
+        if self._job.supplies is not None:
+            binds += ["%s:%s:ro" % (native(path), native(path)) for path in self._job.supplies.mirrors.values()]
+        if self._cvmfs is not None:
+            binds.append(self._cvmfs.container_bind)
+        for bind in binds:
+            prefix += ["--bind", bind]
+        prefix.append(self._cvmfs.outside(image) if self._cvmfs else image)
+        outside = {name: os.environ[name] for name in ("PATH", "HOME", "LD_LIBRARY_PATH") if name in os.environ}
+        inside = dict(command.environment)
+        if inside["PATH"] == _DEFAULT_PATH + ":" + self._tools.bin:  # then the image's own PATH applies
+            del inside["PATH"]
+            inside["APPEND_PATH"] = self._tools.bin
+        inside.pop("HOME", None)
+        family = "SINGULARITYENV_" if "singularity" in os.path.basename(runtime) else "APPTAINERENV_"
+        outside.update((family + name, value) for name, value in inside.items())
+        # The runtime's own failures would look like exit codes of the job.
+        probe = ["/bin/sh", "-c", 'test -x "$0" || command -v "$0" || exit 93', command.argv[0]]
+        status, _, complaint = self._set_up(Command(prefix + probe, outside))
+        if status == 93:
+            raise JobFault("Failed to execute '%s': it is not an executable in the container" % command.argv[0])
+        if status:
+            fault = JobFault if self._job.image else NodeFault
+            raise fault("Cannot start a container from %s: %s" % (image, complaint))
+        return Command(prefix + command.argv, outside)
+
+    def _under_starter(self, starter: Starter, command: Command) -> Command:
+        streams = {"In": self._job.stdin, "Out": self._job.stdout, "Err": self._job.stderr}
+        attributes = {attribute: self._stream_path(name) for attribute, name in streams.items()}
+        attributes["KillSig"] = self._kill_signal().name
+        return Command(*starter.prepare(command.argv, command.environment, attributes, self._job.append))
+
+    def _stream_path(self, name: str) -> str:
+        return self._sandbox.path(name) if name else os.devnull
+
+    def _open_stream(self, name: str, mode: str) -> IO[Any]:
+        try:
+            return open(self._stream_path(name), mode)
+        except OSError as error:
+            raise blame(error)("Failed to open a standard stream: %s" % error) from None
+
+    def _spawn(self, command: Command, streams: List[Any]) -> "subprocess.Popen[bytes]":
+        _, ceiling = resource.getrlimit(resource.RLIMIT_CORE)
+        wanted = self._job.core_size
+        if wanted is None or 0 <= ceiling < wanted:
+            wanted = ceiling
+        resource.setrlimit(resource.RLIMIT_CORE, (wanted, ceiling))
+        try:
+            return subprocess.Popen(
+                command.argv,
+                env=command.environment,
+                cwd=self._sandbox.scratch,
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                start_new_session=True,
+                preexec_fn=self._enter,
+            )
+        except subprocess.SubprocessError:
+            raise self._cannot_enter() from None
+        except ValueError as error:
+            raise JobFault("Failed to execute '%s': %s" % (self._program, error)) from None
+        except OSError as error:
+            if blame(error) is NodeFault or command.argv[0] != self._program:
+                raise NodeFault("Cannot start %s: %s" % (command.argv[0], error.strerror)) from None
+            raise self._cannot_execute(error.errno or 0) from None
+
+    def _cannot_enter(self) -> NodeFault:
+        assert self._cvmfs is not None
+        return self._cvmfs.failure()
+
+    def _cannot_execute(self, number: int) -> JobFault:
+        reason = "Failed to execute '%s': (errno=%d: '%s')" % (self._program, number, os.strerror(number))
+        interpreter = self._missing_interpreter()
+        return JobFault(reason + ("; the node has no interpreter %a" % interpreter if interpreter else ""))
+
+    def _missing_interpreter(self) -> str:
+        with contextlib.suppress(OSError), open(self._program, "rb") as program:
+            found = re.match(rb"#![ \t]*([^ \t\n]+)", program.read(256))
+            if found and not os.path.exists(os.path.join(os.fsencode(self._sandbox.scratch), found.group(1))):
+                return os.fsdecode(found.group(1))
+        return ""
+
+    def _set_up(self, command: Command) -> Tuple[int, bytes, str]:
+        """Run a preparatory command. Returns its status, its output and its last words."""
+        try:
+            done = subprocess.run(
+                command.argv,
+                env=command.environment,
+                cwd=self._sandbox.scratch,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                timeout=_SETUP_TIMEOUT,
+                preexec_fn=self._enter,
+            )
+        except subprocess.TimeoutExpired:
+            raise NodeFault("%s did not finish in %d s" % (command.argv[0], _SETUP_TIMEOUT)) from None
+        except subprocess.SubprocessError:
+            raise self._cannot_enter() from None
+        except (OSError, ValueError) as error:
+            fault = JobFault if getattr(error, "errno", errno.E2BIG) == errno.E2BIG else NodeFault
+            raise fault("Cannot start %s: %s" % (command.argv[0], error)) from None
+        said = done.stderr.decode("utf-8", "replace").strip()[-300:]
+        return done.returncode, done.stdout, said or "exit status %d" % done.returncode

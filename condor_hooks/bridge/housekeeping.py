@@ -1,0 +1,73 @@
+"""A site's slow round: it reads the disk quota, and rotates the logs that other programs write."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from condor_hooks.common.files import write_atomically
+from condor_hooks.common.text import printable
+from condor_hooks.config.settings import Site
+from condor_hooks.data import quota
+from condor_hooks.protocol import layout
+from condor_hooks.ssh import LinkDown
+from condor_hooks.ssh.link import Shell
+
+log = logging.getLogger(__name__)
+_PATIENCE = 100  # below the link's own, after which it would leave the login host
+
+
+class Housekeeping:
+    def __init__(self, site: Site, shell: Shell, root: str, links: Path, deafness: Callable[[], str]) -> None:
+        self._site, self._shell, self._root, self._links, self._deafness = site, shell, root, links, deafness
+        self.disk: dict[str, Any] | None = None
+
+    def run(self, max_log: int) -> None:
+        while True:
+            while self._deafness():  # the round is no reason to log in
+                time.sleep(1)
+            with contextlib.suppress(LinkDown):
+                self.measure()
+                if max_log:
+                    self.rotate(max_log)
+            time.sleep(self._site.quota_interval)
+
+    def measure(self) -> None:
+        command, stated = self._site.quota_command, self._site.quota
+        done = self._shell.run(["timeout", str(_PATIENCE), *command] if command else ["df", "-Pk", self._root])
+        found = quota.parse(done.stdout)  # whatever the exit code: `quota` fails for a user who is over
+        if found is not None:
+            limit = min(filter(None, (found.limit_bytes, stated)), default=0)
+            self.disk = {**found._replace(limit_bytes=limit)._asdict(), "problem": ""}
+            return
+        said = printable(" ".join((done.stderr or done.stdout).split())[-200:])
+        problem = f"{'QUOTA_COMMAND' if command else 'df'} exited {done.returncode} and printed no figures: {said!r}"
+        if self.disk is None or self.disk["problem"] != problem:
+            log.warning("%s: %s", self._site.id, problem)
+        self.disk = {**dict.fromkeys(quota.Quota._fields), "problem": problem}
+
+    def rotate(self, most: int) -> None:
+        """Their writers keep them open, so they are copied and truncated.
+
+        One that does not append goes on at its old offset, after a hole. So blocks count, and not the length.
+        """
+        for path in self._links.rglob(f"{self._site.id}.*log"):
+            with contextlib.suppress(OSError), path.open("r+b") as written:
+                if (status := os.fstat(written.fileno())).st_blocks * 512 > most:
+                    written.seek(max(0, status.st_size - most))
+                    write_atomically(f"{path}.old", [written.read(most)])
+                    written.truncate(0)
+        # By name, since the folders of busy allocations are slow to list.
+        names = re.findall(r"^[0-9a-f]{8}$", self._shell.run(["ls", "-1", self._root]).stdout, re.MULTILINE)
+        for start in range(0, len(names), 200):
+            logs = [f"{self._root}/{name}/{layout.LOG}" for name in names[start : start + 200]]
+            sizes = re.findall(r"^(\d{1,20})\t(.*)$", self._shell.run(["du", "-k", *logs]).stdout, re.MULTILINE)
+            for large in (name for kb, name in sizes if int(kb) << 10 > most and name in logs):
+                self._shell.run(["timeout", str(_PATIENCE), "cp", "--sparse=always", large, f"{large}.old"])
+                self._shell.run(["truncate", "-c", "-s", "0", large])

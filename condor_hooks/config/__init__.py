@@ -1,0 +1,1 @@
+"""A bridge host's knobs, and the accounts and logins that follow from them. All of its processes read these."""

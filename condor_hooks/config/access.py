@@ -1,0 +1,86 @@
+"""How a site's hosts, its storage and its pool are reached, by the daemon and the operator's commands alike."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+from condor_hooks.condor.pool import Pool
+from condor_hooks.config.settings import Bridge, Site
+from condor_hooks.provision.queues import DemandQuery, ScheddQueues
+from condor_hooks.ssh.login import Access, Login
+
+
+def login(bridge: Bridge, site: Site) -> Login:
+    answer = site.login_command
+    if site.totp_secret:
+        answer = (sys.executable, "-m", "condor_hooks.ssh.totp", site.totp_secret, f"{bridge.links_dir}/{site.id}.code")
+    access = Access(
+        site=site.id,
+        hosts=site.login_hosts,
+        options=_options(site.ssh_options, site.ssh_key, site.ssh_known_hosts),
+        timeout=site.link_timeout,
+        secrets=[path for path in (site.ssh_key, site.totp_secret) if path],
+        answer=answer,
+        attended=site.attended_login,
+        retry=site.login_retry,
+    )
+    return Login(access, bridge.links_dir)
+
+
+def transfer_login(site: Site, usual: Login) -> Login:
+    """The hosts through which the transfer queue reaches the shared filesystem."""
+    if not site.staging.transfer_hosts:
+        return usual
+    other = Login(
+        dataclasses.replace(
+            usual.access,
+            hosts=site.staging.transfer_hosts,
+            timeout=site.staging.stall_timeout,
+            attended=False,
+            role="transfer",
+        ),
+        usual.folder,
+    )
+    if usual.access.answer:  # two logins at once would use the same one-time password
+        other.lock = usual.lock
+    return other
+
+
+def storage_logins(bridge: Bridge, site: Site) -> dict[str, Login]:
+    knobs = site.staging
+    options = _options(knobs.storage_options, knobs.storage_key, knobs.storage_known_hosts)
+    access = Access(site.id, [], options, knobs.stall_timeout, [knobs.storage_key], retry=site.login_retry)
+    return {
+        host: Login(dataclasses.replace(access, hosts=[host], role=f"storage{number}"), bridge.links_dir)
+        for number, host in enumerate(knobs.endpoints)
+    }
+
+
+def link_logins(bridge: Bridge, site: Site, usual: Login) -> dict[str, Login]:
+    """By the name that the link's sockets have after the site's. Tunnels are the services' own."""
+    found = {"control": usual, "bulk": usual} if site.has_link else {}
+    if site.staging.storage:
+        found["transfer"] = transfer_login(site, usual)
+    return found | {one.access.role: one for one in storage_logins(bridge, site).values()}
+
+
+def node_options(site: Site) -> list[str]:
+    """For ssh to a node. The site's other options may name a jump host or a port, which are the login host's."""
+    return _options(site.services.tunnel_ssh_options, site.ssh_key, site.ssh_known_hosts)
+
+
+def queues(site: Site, services: Callable[[], Mapping[str, str]]) -> ScheddQueues:
+    pool = Pool(site.collector, site.query_token_directory)
+    survey = DemandQuery(pool, site.schedds, site.demand_constraint, site.min_idle_time, site.queue_poll_interval)
+    return ScheddQueues(site.id, site.types, survey, bool(site.staging.storage), services)
+
+
+def _options(given: Sequence[str], key: str, known_hosts: str) -> list[str]:
+    options = list(given)
+    if key:
+        options += ["-i", key, "-oIdentitiesOnly=yes"]
+    if known_hosts:
+        options.append(f'-oUserKnownHostsFile="{known_hosts}"')
+    return options

@@ -1,0 +1,50 @@
+"""A site's knobs for the transfer queue."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from condor_hooks.common.errors import Error
+from condor_hooks.condor.knobs import PATH, WORDS, Kind, count, duration, knob, list_of, matching, one_of, size
+from condor_hooks.protocol.messages import CHECKSUMS
+from condor_hooks.ssh import HOST_PATTERN
+from condor_hooks.transfer import urls
+
+
+def _prefix(text: str) -> str:
+    try:
+        if urls.admit(text, [text]).path.split("/")[1] == "~":
+            raise ValueError(text)
+    except Error:
+        raise ValueError(text) from None
+    return text
+
+
+@dataclass(frozen=True)
+class Staging:
+    storage: tuple[str, ...] = knob(
+        list_of(Kind("", _prefix), "a list of scp://[user@]host[:port]/folder, without .. or ~"),
+        "",
+        "The folders that jobs may read and write. If empty, no job with an scp:// or sftp:// URL matches.",
+    )
+    storage_key: str = knob(PATH, "", "The private key for those hosts, which only HTCondor's user may read.")
+    storage_known_hosts: str = knob(PATH, "", "Their keys. A host with an unknown key is refused.")
+    storage_options: tuple[str, ...] = knob(WORDS, "", "More options for ssh to them.")
+    storage_checksum: str = knob(one_of(*CHECKSUMS), "adler32", "What is compared before a file gets its name.")
+    transfer_hosts: tuple[str, ...] = knob(
+        list_of(matching(HOST_PATTERN, ""), "a list of [user@]host[:port]"),
+        "",
+        "The supercomputer's hosts for moving data, if not LOGIN_HOSTS. They have the same credentials.",
+    )
+    stall_timeout: float = knob(duration(1), "2m", "A transfer in which nothing moves for this long reconnects.")
+    max_stage_out: int = knob(count(1, 1000), "10", "How many transfers run at once to each storage host.")
+    max_stage_in: int = knob(count(1, 1000), "5", "How many run at once from each, beside those.")
+    max_backlog: int = knob(count(1, 10**6), "200", "While this many jobs wait for transfers, no new job matches.")
+    min_free_space: int = knob(size("MB"), "20GB", "Nor does one while the shared filesystem has less room than this.")
+    max_input_size: int = knob(size("MB", 1), "200GB", "The largest file or folder that an input URL may name.")
+    keep_input: float = knob(duration(1), "1h", "How long after its last use an input stays for other jobs.")
+    keep_failed_output: float = knob(duration(0), "2d", "How long output that could not be stored stays for rescue.")
+
+    @property
+    def endpoints(self) -> list[str]:
+        return [*dict.fromkeys(urls.parse(prefix).host for prefix in self.storage)]

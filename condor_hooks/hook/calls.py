@@ -1,0 +1,70 @@
+"""What a hook and the bridge daemon tell each other.
+
+The codec reads these annotations at run time, so they are real types, as Python 3.9 spells them.
+A field that is added later needs a default.
+"""
+
+from typing import NamedTuple, Optional
+
+from condor_hooks.protocol.messages import (
+    Blob,
+    JobServices,
+    Policy,
+    Progress,
+    Resources,
+    TransferRequest,
+    TransferResult,
+    Usage,
+)
+
+SENDING, RUNNING, RETURNING, STAGING_OUT = PHASES = ("sending", "running", "returning", "staging out")
+
+
+class Request(NamedTuple):
+    """A hook's call to the daemon: see docs/protocol.md."""
+
+    verb: str
+    attempt: str
+    text: str = ""
+    serial: int = 0  # 0 stands for the input, and a higher number for new credentials
+    offset: int = 0
+    size: int = 0
+    blob: Optional[Blob] = None
+    seconds: float = 0.0
+    share: Resources = Resources()
+    stages: Optional[dict[str, TransferRequest]] = None
+    identity: Optional[dict[str, str]] = None
+    starter: int = 0  # its pid
+
+
+class Terms(NamedTuple):
+    """What a hook needs to know of its site."""
+
+    policy: Policy
+    thread_variables: list[str]
+    patience: float  # for a file that is late or damaged
+    lease: float
+    storage: Optional[list[str]] = None  # the prefixes of the URLs that the queue serves
+    checksum: str = ""
+    supplies: Optional[JobServices] = None
+
+
+class Reply(NamedTuple):
+    lost: str = ""  # why the attempt cannot go on
+    trouble: str = ""  # why this call failed, though another may succeed
+    link_down: bool = False
+    offset: int = 0
+    terms: Optional[Terms] = None
+    progress: Optional[Progress] = None
+    verdicts: Optional[dict[str, TransferResult]] = None
+
+
+def usage_attributes(usage: Usage) -> str:
+    """Lines for .job.ad.out. The shadow wants MemoryUsage beside ResidentSetSize."""
+    return (
+        f"RemoteUserCpu = {usage.user_cpu:.2f}\nRemoteSysCpu = {usage.system_cpu:.2f}\n"
+        f"ResidentSetSize = {usage.memory_kb}\nImageSize = {usage.memory_kb}\n"
+        "MemoryUsage = ((ResidentSetSize + 1023) / 1024)\n"
+        + (f"DiskUsage = {usage.disk_kb}\n" if usage.disk_kb else "")
+        + ("" if usage.gpus is None else f"GPUsAverageUsage = {usage.gpus:.3f}\n")
+    )

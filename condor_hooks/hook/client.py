@@ -1,0 +1,172 @@
+"""A hook's calls to the bridge daemon. Each is repeated until it gets through a restart or a dead link."""
+
+from __future__ import annotations
+
+import io
+import select
+import socket
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Damaged
+from condor_hooks.hook.calls import Reply, Request
+from condor_hooks.protocol.archive import Archive
+
+_PAUSE = 0.3
+
+
+class Requeue(Exception):
+    """The job must run again, through no fault of its own."""
+
+
+class Client:
+    """`check` is called during every wait, and ends it by raising."""
+
+    def __init__(self, path: str, attempt: str, check: Callable[[], None]) -> None:
+        self._path, self._attempt, self._check = path, attempt, check
+
+    def call(self, verb: str, **fields: Any) -> Reply:
+        while True:
+            try:
+                with self.open(verb, **fields) as answer:
+                    return _reply(answer.readline())
+            except _DaemonAway:
+                self.pause()
+
+    def open(self, verb: str, body: Iterable[bytes] = (), **fields: Any) -> io.BufferedReader:
+        """Send a request, and return the stream that has the answer."""
+        stream = _Stream(self._check)
+        try:
+            stream.connect(self._path)
+            if stream.send(codec.dumps(Request(verb, self._attempt, **fields)) + b"\n"):
+                all(map(stream.send, body))
+        except BaseException:
+            stream.close()
+            raise
+        return io.BufferedReader(stream)
+
+    def pause(self) -> None:
+        self._check()
+        time.sleep(_PAUSE)
+
+    def send(self, archive: Archive, serial: int, patience: float) -> None:
+        """Put an archive on the shared filesystem, and tell the node of it."""
+        offset, deadline = 0, time.monotonic() + patience
+        while True:
+            try:
+                with self.open(
+                    "put", archive.chunks(offset), serial=serial, offset=offset, size=archive.size
+                ) as answer:
+                    reply = _reply(answer.readline())
+            except _DaemonAway:
+                self.pause()
+                continue
+            if not reply.trouble:
+                break
+            if reply.offset > offset:
+                offset, deadline = reply.offset, time.monotonic() + patience
+            if time.monotonic() > deadline:
+                raise Requeue(f"Cannot write to the shared filesystem: {reply.trouble}")
+            self.pause()
+        self.call("announce", serial=serial, blob=archive.blob)
+
+
+class Download:
+    """The output archive as one stream, however often it must be resumed."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._answer: io.BufferedReader | None = None
+        self._offset = self._frame = 0
+
+    def read(self, size: int) -> bytes:
+        while True:
+            try:
+                return self._read(size)
+            except _DaemonAway:
+                self.close()
+                self._client.pause()
+
+    def close(self) -> None:
+        if self._answer is not None:
+            self._answer.close()
+        self._answer, self._frame = None, 0
+
+    def _read(self, size: int) -> bytes:
+        if self._answer is None:
+            self._answer = self._client.open("get", offset=self._offset)
+        if not self._frame:
+            line = self._answer.readline()
+            if not line.endswith(b"\n") or not line[:-1].isdigit():
+                reply = _reply(line)
+                if reply.link_down:
+                    raise _DaemonAway
+                raise Damaged(reply.trouble or "the archive ends early")
+            self._frame = int(line)
+        data = self._answer.read(min(size, self._frame))
+        if not data:
+            raise _DaemonAway
+        self._offset += len(data)
+        self._frame -= len(data)
+        return data
+
+
+class _DaemonAway(Exception):
+    """The daemon, or its link, did not see the call through."""
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, check: Callable[[], None]) -> None:
+        self._check = check
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
+        self._socket.setblocking(False)
+
+    def connect(self, path: str) -> None:
+        try:
+            self._socket.connect(path)
+        except OSError:
+            raise _DaemonAway from None
+
+    def send(self, data: bytes) -> bool:
+        """Returns False if the daemon has hung up, perhaps with an answer that says why."""
+        rest = memoryview(data)
+        while rest:
+            self._wait(select.POLLOUT)
+            try:
+                rest = rest[self._socket.send(rest) :]
+            except ConnectionError:
+                return False
+        return True
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._wait(select.POLLIN)
+        try:
+            return self._socket.recv_into(buffer)
+        except ConnectionError:
+            return 0
+
+    def close(self) -> None:
+        self._socket.close()
+        super().close()
+
+    def _wait(self, event: int) -> None:
+        waiting = select.poll()
+        waiting.register(self._socket, event)
+        self._check()
+        while not waiting.poll(1000 * _PAUSE):
+            self._check()
+
+
+def _reply(line: bytes) -> Reply:
+    if not line.endswith(b"\n"):
+        raise _DaemonAway
+    reply = codec.loads(Reply, line)
+    if reply.lost:
+        raise Requeue(reply.lost)
+    return reply

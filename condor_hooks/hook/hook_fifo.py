@@ -1,0 +1,46 @@
+"""The pipe on which a waiting hook sleeps. Its lines are described in hook/hook.sh."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+from condor_hooks.protocol.layout import NodeId
+
+WAKE = b"wake\n"
+_ESCAPES = [bytes([byte]) if bytes([byte]).isalnum() else b"\\0%03o" % byte for byte in range(256)]
+_PIECE = 800  # escaped, this fits into one atomic write
+
+
+def hook_folder(slots_dir: Path, node: NodeId, uid: int) -> Path:
+    """The folder that belongs to one job's uid, and holds its bell."""
+    return slots_dir / str(node) / "hooks" / str(uid)
+
+
+def lines(verb: str, data: bytes) -> list[bytes]:
+    return [
+        b"%s %s\n" % (verb.encode(), b"".join(map(_ESCAPES.__getitem__, data[start : start + _PIECE])))
+        for start in range(0, len(data), _PIECE)
+    ]
+
+
+def send(folder: Path, messages: Iterable[bytes] = ()) -> bool:
+    """Write without waiting, and return whether a hook is there at all."""
+    try:
+        bell = os.open(f"{folder}/bell", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except OSError as error:
+        # Our own shortage of descriptors or memory says nothing about the hook.
+        return error.errno not in (errno.ENXIO, errno.ENOENT, errno.ELOOP)
+    try:
+        if not stat.S_ISFIFO(os.fstat(bell).st_mode):
+            return False
+        with contextlib.suppress(OSError):  # a busy hook misses nothing that is not repeated
+            for message in messages:
+                os.write(bell, message)
+        return True
+    finally:
+        os.close(bell)

@@ -1,0 +1,150 @@
+"""Resolves the starter's ads into a manifest, doing what an ordinary starter does before it runs a job."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from condor_hooks.agent.routes import is_ours
+from condor_hooks.common.errors import Error
+from condor_hooks.condor import jobad
+from condor_hooks.condor.jobad import Ad
+from condor_hooks.hook.calls import Terms
+from condor_hooks.protocol.messages import SCRATCH, Job, JobServices, TransferResult, UrlTransfers
+from condor_hooks.protocol.tunnel import CVMFS, FRONTIER
+from condor_hooks.transfer import urls
+
+CREDENTIAL_FOLDER = ".condor_creds"
+_NO_GPU = "10000"  # HTCondor's own word for it
+
+
+def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, TransferResult]) -> Job:
+    outputs = job.text("TransferOutput")
+    core_size = job.number("CoreSize") or 0
+    stdin = job.text("In") or os.devnull
+    # As prepare.sh has named them for the starter.
+    out, err = (job.text(f"Original{name}") or job.text(name) or os.devnull for name in ("Out", "Err"))
+    supplies = _supplies(job, terms.supplies) if terms.supplies else None
+    return Job(
+        executable=_executable(job),
+        arguments=jobad.arguments(job),
+        environment={**_environment(job, machine, terms, sandbox), **(supplies.environment if supplies else {})},
+        stdin="" if stdin == os.devnull else os.path.basename(stdin),
+        stdout="" if out == os.devnull else "_condor_stdout",
+        stderr="" if err == os.devnull else "_condor_stdout" if err == out else "_condor_stderr",
+        append=not job.flag("EraseOutputAndErrorOnRestart", True),
+        outputs=None if outputs is None else _outputs(outputs),
+        output_on_stop=job.text("WhenToTransferOutput") == "ON_EXIT_OR_EVICT",
+        credentials=_credentials(job, sandbox),
+        kill_signal=job.text("KillSig") or str(job.number("KillSig") or "SIGTERM"),
+        core_size=None if core_size < 0 else core_size,
+        memory_mb=machine.number("Memory") or 0,
+        disk_kb=machine.number("Disk") or 0,
+        image=_image(job, sandbox),
+        policy=terms.policy,
+        routes=_routes(job, terms, inputs) if terms.storage or inputs else None,
+        supplies=supplies,
+        gpus=_gpus(machine) or None,
+    )
+
+
+def _supplies(job: Ad, offered: JobServices) -> JobServices:
+    """Every job is told where the services are. The node tries and mounts only those that it needs."""
+    wanted = job.text("WantServices")
+    needs = {name.lower() for name in (offered.defaults if wanted is None else re.findall(r"[^,\s]+", wanted))}
+    cvmfs = offered.cvmfs
+    if cvmfs is not None and CVMFS not in needs:
+        cvmfs = cvmfs.only([*needs]) if needs & {*map(str.lower, cvmfs.repositories)} else None
+    return offered._replace(
+        mirrors={name: path for name, path in offered.mirrors.items() if name in needs},
+        frontier_port=offered.frontier_port if FRONTIER in needs else 0,
+        cvmfs=cvmfs,
+    )
+
+
+def _routes(job: Ad, terms: Terms, inputs: dict[str, TransferResult]) -> UrlTransfers:
+    destination, remaps = job.text("OutputDestination") or "", jobad.remaps(job)
+    if destination:  # then a stream goes to a URL only if its name is one
+        names = {"_condor_stdout": "Out", "_condor_stderr": "Err"}
+        remaps = {name: job.text(f"Original{names[name]}") or job.text(names[name]) or "" for name in names}
+
+    def admitted(url: str) -> str:
+        """Refused before the job has run, or with the host by which the node must group it."""
+        if not is_ours(url):
+            return url
+        scheme, _, host, path = [*url.split("/", 3), ""][:4]
+        return f"scp://{urls.admit(f'{scheme}//{host}/{path}', terms.storage or ()).host}/{path}"
+
+    return UrlTransfers(
+        terms.checksum, inputs, admitted(destination), {name: admitted(remaps[name]) for name in remaps}
+    )
+
+
+def _executable(job: Ad) -> str:
+    command = job.text("Cmd")
+    if not command:
+        raise Error("The job has no executable")
+    if job.flag("TransferExecutable", True):
+        return f"{SCRATCH}/{os.path.basename(command)}"
+    if job.flag("PreserveRelativeExecutable", False):
+        return command
+    return os.path.join(SCRATCH, command)
+
+
+def _outputs(listed: str) -> list[str]:
+    names = [name.strip() for name in listed.split(",") if name.strip()]
+    for name in names:
+        if os.path.isabs(name) or ".." in name.split("/"):
+            raise Error(f"The output {name!r} is outside the job's scratch directory, which this slot cannot return")
+    return names
+
+
+def _image(job: Ad, sandbox: str) -> str:
+    image = job.text("ContainerImage") or ""
+    name = os.path.basename(image.rstrip("/"))
+    transferred = job.flag("TransferContainer", True) and name and os.path.exists(os.path.join(sandbox, name))
+    return f"{SCRATCH}/{name}" if transferred else image and os.path.join(SCRATCH, image)
+
+
+def _credentials(job: Ad, sandbox: str) -> list[str]:
+    names = [os.path.basename(job.text(attribute) or "") for attribute in ("x509userproxy", "ScitokensFile")]
+    if os.path.isdir(os.path.join(sandbox, CREDENTIAL_FOLDER)):
+        names += [f"{CREDENTIAL_FOLDER}/{name}" for name in os.listdir(os.path.join(sandbox, CREDENTIAL_FOLDER))]
+    return [name for name in names if os.path.isfile(os.path.join(sandbox, name))]
+
+
+def _gpus(machine: Ad) -> list[str]:
+    return [name.removeprefix("CUDA") for name in re.findall(r"[^,\s]+", machine.text("AssignedGPUs") or "")]
+
+
+def _environment(job: Ad, machine: Ad, terms: Terms, sandbox: str) -> dict[str, str]:
+    environment = jobad.environment(job)
+    for name in terms.thread_variables:
+        environment[name] = environment.get(name) or str(machine.number("Cpus") or 1)
+    for name in ("_CONDOR_SCRATCH_DIR", "_CONDOR_JOB_IWD", "TMPDIR", "TEMP", "TMP"):
+        environment[name] = SCRATCH
+    environment.update(
+        APPTAINER_CACHEDIR=SCRATCH,
+        SINGULARITY_CACHEDIR=SCRATCH,
+        BATCH_SYSTEM="HTCondor",
+        _CHIRP_DELAYED_UPDATE_PREFIX=",".join(terms.policy.chirp_attributes),
+        _CONDOR_CHIRP_CONFIG=f"{SCRATCH}/.chirp.config",
+        _CONDOR_JOB_AD=f"{SCRATCH}/.job.ad",
+        _CONDOR_JOB_PIDS="",
+        _CONDOR_MACHINE_AD=f"{SCRATCH}/.machine.ad",
+        _CONDOR_SLOT=(machine.text("Name") or "").partition("@")[0],
+    )
+    if gpus := _gpus(machine):
+        environment.update(_CONDOR_AssignedGPUs=machine.text("AssignedGPUs") or "", CUDA_VISIBLE_DEVICES=",".join(gpus))
+    elif machine.number("TotalGPUs"):
+        environment["CUDA_VISIBLE_DEVICES"] = _NO_GPU
+    proxy = job.text("x509userproxy")
+    if proxy:
+        environment["X509_USER_PROXY"] = f"{SCRATCH}/{os.path.basename(proxy)}"
+    if os.path.isdir(os.path.join(sandbox, CREDENTIAL_FOLDER)):
+        environment["_CONDOR_CREDS"] = f"{SCRATCH}/{CREDENTIAL_FOLDER}"
+    series = re.search(r"\d+", machine.text("CondorVersion") or "")
+    if series and int(series.group()) >= 25:
+        # The HPC account's home is not the job's. The node fills in the pid.
+        environment.update(HOME=SCRATCH, CONDOR_STARTER_PID="")
+    return environment

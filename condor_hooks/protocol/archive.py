@@ -1,0 +1,227 @@
+"""Sandboxes as tar streams: a manifest, then plain files and folders, and nothing else.
+
+A stream can be produced again from any offset, so a transfer resumes without a copy on disk.
+"""
+
+import os
+import stat
+import sys
+import tarfile
+import zlib
+from typing import Callable, Iterable, Iterator, List, NamedTuple, Set, Tuple, Union
+
+from condor_hooks.common.errors import Damaged, Refused
+from condor_hooks.protocol.messages import Blob
+
+CHUNK = 1 << 20
+MANIFEST = ".condor_hooks"
+MAX_MANIFEST = 16 << 20
+MAX_NAME = 2048
+MAX_DEPTH = 100
+_BLOCK = tarfile.BLOCKSIZE
+_NAMES = (sys.getfilesystemencoding(), "surrogateescape")
+
+
+class Member(NamedTuple):
+    name: str
+    mode: int
+    size: int
+    source: Union[bytes, str, None]  # the content, a file's path, or None for a folder
+
+
+def walk(root: str, name: str) -> Iterator[Member]:
+    """A file, or a folder and all in it. As in HTCondor, a link to a file stands for that file."""
+    path = os.path.join(root, name)
+    status = os.stat(path)
+    if stat.S_ISREG(status.st_mode):
+        yield Member(name, status.st_mode & 0o777, status.st_size, path)
+    elif stat.S_ISDIR(status.st_mode):
+        yield Member(name, status.st_mode & 0o777, 0, None)
+        for child in sorted(os.listdir(path)):
+            inner = os.path.join(name, child)
+            check_name(inner)
+            if os.path.islink(os.path.join(root, inner)) and os.path.isdir(os.path.join(root, inner)):
+                raise Refused("%a is a link to a folder, which HTCondor does not transfer" % inner)
+            yield from walk(root, inner)
+
+
+def check_name(name: str) -> None:
+    parts = name.split("/")
+    if any(part in ("", ".", "..") for part in parts) or "\0" in name:
+        raise Refused("the name %a leaves the sandbox" % name[:100])
+    if len(parts) > MAX_DEPTH or len(name) > MAX_NAME or max(len(os.fsencode(part)) for part in parts) > 255:
+        raise Refused("the name %a is too long or too deep" % name[:100])
+
+
+class Archive:
+    def __init__(self, manifest: bytes, members: Iterable[Member]) -> None:
+        self._members = [Member(MANIFEST, 0o600, len(manifest), manifest), *members]
+        self._headers = [_header(member) for member in self._members]
+        self.size = sum(len(h) + _padded(m.size) for h, m in zip(self._headers, self._members)) + 2 * _BLOCK
+        self._summed = self._crc32 = 0
+
+    @property
+    def blob(self) -> Blob:
+        """Known once every byte has been produced."""
+        assert self._summed == self.size
+        return Blob(self.size, self._crc32)
+
+    def chunks(self, offset: int = 0) -> Iterator[bytes]:
+        """The stream from an offset that an earlier call has reached."""
+        assert offset <= self._summed
+        gathered: List[bytes] = []
+        length = 0
+        for piece in self._pieces(offset):
+            offset += len(piece)
+            if offset > self._summed:
+                self._crc32 = zlib.crc32(memoryview(piece)[self._summed - offset :], self._crc32)
+                self._summed = offset
+            gathered.append(piece)
+            length += len(piece)
+            if length >= CHUNK or offset == self.size:
+                yield b"".join(gathered)
+                gathered, length = [], 0
+
+    def _pieces(self, skip: int) -> Iterator[bytes]:
+        for size, source in self._parts():
+            if skip >= size:
+                skip -= size
+                continue
+            if isinstance(source, bytes):
+                yield source[skip:]
+            else:
+                yield from _read(source, skip, size)
+            skip = 0
+
+    def _parts(self) -> Iterator[Tuple[int, Union[bytes, str]]]:
+        for header, member in zip(self._headers, self._members):
+            yield len(header), header
+            if member.source is not None:
+                yield member.size, member.source
+                yield -member.size % _BLOCK, bytes(-member.size % _BLOCK)
+        yield 2 * _BLOCK, bytes(2 * _BLOCK)
+
+
+def extract(read: Callable[[int], bytes], blob: Blob, folder: str, max_files: int) -> bytes:
+    """Unpack an untrusted stream into an empty folder, and return its manifest.
+
+    No more is written than `blob.size`. After an exception, the folder's content is not to be used.
+    """
+    stream = _Stream(read, blob)
+    try:
+        manifest = _extract(stream, folder, max_files)
+    except Damaged:
+        raise
+    except Refused:
+        # Only a stream that is as its sender made it is the sender's fault.
+        stream.verify()
+        raise
+    stream.verify()
+    return manifest
+
+
+class _Stream:
+    def __init__(self, read: Callable[[int], bytes], blob: Blob) -> None:
+        self._read, self._blob = read, blob
+        self.left = blob.size
+        self._crc32 = 0
+
+    def pieces(self, size: int) -> Iterator[bytes]:
+        if size > self.left:
+            raise Refused("a member is larger than the archive")
+        while size:
+            piece = self._read(min(size, CHUNK))
+            if not piece:
+                raise Damaged("the archive ends %d bytes early" % self.left)
+            self._crc32 = zlib.crc32(piece, self._crc32)
+            size -= len(piece)
+            self.left -= len(piece)
+            yield piece
+
+    def take(self, size: int) -> bytes:
+        return b"".join(self.pieces(_padded(size)))[:size]
+
+    def verify(self) -> None:
+        for _ in self.pieces(self.left):
+            pass
+        if self._crc32 != self._blob.crc32:
+            raise Damaged("the archive fails its checksum")
+
+
+def _extract(stream: _Stream, folder: str, max_files: int) -> bytes:
+    members = _headers(stream)
+    first = next(members, None)
+    if first is None or first.name != MANIFEST or not first.isreg() or first.size > MAX_MANIFEST:
+        raise Refused("the archive does not begin with a manifest")
+    manifest = stream.take(first.size)
+    names: Set[str] = set()
+    folders = {""}
+    for member in members:
+        check_name(member.name)
+        if member.name in names or os.path.dirname(member.name) not in folders:
+            raise Refused("%a is in the archive twice, or before its folder" % member.name[:100])
+        if len(names) == max_files:
+            raise Refused("the archive has more than %d files" % max_files)
+        names.add(member.name)
+        path = os.path.join(folder, member.name)
+        if member.isdir():
+            os.mkdir(path)
+            os.chmod(path, member.mode & 0o777 | 0o700)
+            folders.add(member.name)
+            continue
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as target:
+            target.writelines(stream.pieces(member.size))
+            os.fchmod(target.fileno(), member.mode & 0o777)
+        for _ in stream.pieces(-member.size % _BLOCK):
+            pass
+    return manifest
+
+
+def _headers(stream: _Stream) -> Iterator[tarfile.TarInfo]:
+    """tarfile's own reader would expand sparse files and hold extended headers of any size in memory."""
+    while True:
+        member = _parse(stream.take(_BLOCK))
+        if member is not None and member.type == tarfile.GNUTYPE_LONGNAME and member.size <= 4 * MAX_NAME:
+            name = os.fsdecode(stream.take(member.size).rstrip(b"\0"))
+            member = _parse(stream.take(_BLOCK))
+            if member is not None:
+                member.name = name.rstrip("/") if member.isdir() else name
+        if member is None:
+            return
+        if member.type not in (tarfile.REGTYPE, tarfile.DIRTYPE):
+            raise Refused("%a is a link, a device or another special file" % member.name[:100])
+        yield member
+
+
+def _parse(block: bytes) -> Union[tarfile.TarInfo, None]:
+    if not any(block):
+        return None
+    try:
+        member = tarfile.TarInfo.frombuf(block, *_NAMES)
+    except (tarfile.HeaderError, ValueError):
+        raise Refused("the archive has a malformed header") from None
+    if member.size < 0:
+        raise Refused("the archive has a malformed header")
+    return member
+
+
+def _header(member: Member) -> bytes:
+    header = tarfile.TarInfo(member.name)
+    header.type = tarfile.DIRTYPE if member.source is None else tarfile.REGTYPE
+    header.mode, header.size = member.mode, member.size
+    return header.tobuf(tarfile.GNU_FORMAT, *_NAMES)
+
+
+def _read(path: str, offset: int, size: int) -> Iterator[bytes]:
+    with open(path, "rb", buffering=0) as source:
+        source.seek(offset)
+        while offset < size:
+            piece = source.read(min(CHUNK, size - offset))
+            if not piece:
+                raise Damaged("%a shrank while it was read" % path)
+            offset += len(piece)
+            yield piece
+
+
+def _padded(size: int) -> int:
+    return size + -size % _BLOCK

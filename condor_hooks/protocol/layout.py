@@ -1,0 +1,61 @@
+"""Where each file lies, relative to one bridge's rendezvous directory, and how often to look."""
+
+import re
+from typing import NamedTuple, Optional, Tuple
+
+REPORTS = "reports"
+STAGE = "stage"
+SOFTWARE = "software"
+AGENT = "agent.pyz"
+BATCH_SCRIPT = "allocation.sh"
+SETTINGS = "settings"
+TOKEN = "token"
+WITHDRAWN = "withdrawn"
+LOG = "log"
+
+HOST = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+ATTEMPT = re.compile(r"[0-9a-f]{24}\Z")
+_REPORT = re.compile(r"([0-9a-f]{8})\.(%s)\.([0-9]{1,18})\Z" % HOST)
+
+
+class NodeId(NamedTuple):
+    allocation: str
+    host: str
+
+    def __str__(self) -> str:
+        return "%s-%s" % (self.host, self.allocation)
+
+    @property
+    def orders(self) -> str:
+        return "%s/%s.orders" % (self.allocation, self.host)
+
+    @property
+    def data(self) -> str:
+        return "%s/%s.data" % (self.allocation, self.host)
+
+    def report(self, serial: int) -> str:
+        return "%s/%s.%s.%d" % (REPORTS, self.allocation, self.host, serial)
+
+    def input(self, attempt: str) -> str:
+        return "%s/%s.in" % (self.data, attempt)
+
+    def output(self, attempt: str) -> str:
+        return "%s/%s.out" % (self.data, attempt)
+
+    def credentials(self, attempt: str, serial: int) -> str:
+        return "%s/%s.credentials.%d" % (self.data, attempt, serial)
+
+
+def staged(folder: str) -> str:
+    """Outside any allocation's folder, since a transfer can outlast its node."""
+    return "%s/%s" % (STAGE, folder)
+
+
+def parse_report_name(name: str) -> Optional[Tuple[NodeId, int]]:
+    found = _REPORT.match(name)
+    return (NodeId(found.group(1), found.group(2)), int(found.group(3))) if found else None
+
+
+def poll_delay(quiet_for: float, longest: float) -> float:
+    """Look often just after a change, then back off: the filesystem serves many other users."""
+    return min(max(quiet_for / 20, 0.02), longest)

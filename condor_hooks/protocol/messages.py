@@ -1,0 +1,344 @@
+"""What the bridge and a node tell each other.
+
+Orders and reports are whole states, not events: the newest one makes up for any that were lost.
+A field that is added later needs a default, so that older agents and stored files stay readable.
+Text that stands for bytes, such as a file name, is UTF-8 with surrogate escapes.
+"""
+
+from typing import Dict, List, NamedTuple, Optional
+
+from condor_hooks.protocol.gpus import Survey, Trials
+
+# HTCondor's own stand-in for a scratch directory whose path is not known yet.
+SCRATCH = "#CoNdOrScRaTcHdIr#"
+# Files through which the starter and the hook talk. A job's own files of these names stay on the node.
+RESERVED = (
+    ".chirp.config",
+    ".condor_creds",
+    ".condor_hooks",
+    ".execution_overlay.ad",
+    ".job.ad",
+    ".job.ad.out",
+    ".machine.ad",
+    ".update.ad",
+    ".update.ad.tmp",
+    ".worker_stdout",
+)
+
+# How an attempt ended.
+EXITED = "exited"  # the job ran and exited with `code`
+SIGNALLED = "signalled"  # the job ran and signal `code` ended it
+HOLD = "hold"  # something is wrong with the job
+RETRY = "retry"  # something is wrong with the node, so the job should run again
+STOPPED = "stopped"  # it was told to stop before the job began
+KINDS = (EXITED, SIGNALLED, HOLD, RETRY, STOPPED)
+
+# What an attempt goes through on a split node.
+RECEIVED, STARTED, ENDED, PACKED = NODE_STEPS = ("received", "started", "ended", "packed")
+# The attributes of a job that say whose it is.
+IDENTITY = (
+    "Owner",
+    "AcctGroup",
+    "RoutedBy",
+    "x509userproxysubject",
+    "x509UserProxyVOName",
+    "x509UserProxyFirstFQAN",
+    "AuthTokenIssuer",
+    "AuthTokenSubject",
+    "AuthTokenGroups",
+    "orig_AuthTokenIssuer",
+    "orig_AuthTokenSubject",
+    "orig_AuthTokenGroups",
+)
+
+CHECKSUMS = ("adler32", "sha256")
+MAX_JOB_TRANSFERS = 16  # transfers that one running job has in the queue
+MAX_CONNECTED_JOBS = 1000  # in one report
+MAX_URL_OUTPUTS = 10000  # files that one job's output sends to URLs
+
+
+class Blob(NamedTuple):
+    """What an archive must measure."""
+
+    size: int
+    crc32: int
+
+
+class Resources(NamedTuple):
+    cpus: int = 0
+    memory_mb: int = 0
+    gpus: int = 0
+
+
+class StartdSettings(NamedTuple):
+    """For a connected node, where the agent runs a startd in place of jobs."""
+
+    configuration: str
+    condor_dir: str
+    image: str
+    binds: List[str]
+    prologue: str
+    slot: Resources  # 0 stands for the node's own
+    drain: float
+    idle_timeout: float
+
+
+class AgentSettings(NamedTuple):
+    heartbeat_interval: float
+    lease: float
+    scratch: str
+    container_runtime: str
+    lifetime: float
+    startd: Optional[StartdSettings] = None
+    gpus: Optional[Trials] = None  # for a split node that should have any
+
+
+class OutputFile(NamedTuple):
+    """A file in a stage's folder, bound for storage."""
+
+    name: str
+    url: str
+    size: int
+    checksum: str  # empty for a folder
+
+
+class TransferRequest(NamedTuple):
+    """One transfer for the queue: either an input, or parcels for one host."""
+
+    url: str
+    algorithm: str
+    parcels: List[OutputFile]
+
+
+class TransferResult(NamedTuple):
+    error: str = ""
+    rerun: bool = False  # the error is not the job's
+    source: str = ""  # where an input now is, or where output that was not stored is kept
+    size: int = 0
+    mode: int = 0
+    is_folder: bool = False
+    algorithm: str = ""
+    checksum: str = ""
+    waited: float = 0.0
+    active: float = 0.0
+
+
+class UrlTransfers(NamedTuple):
+    """How a job's files come from URLs and go to them, at a site that has storage."""
+
+    algorithm: str
+    inputs: Dict[str, TransferResult]  # by name; the archive has an empty stand-in for each
+    destination: str
+    remaps: Dict[str, str]
+
+
+class Order(NamedTuple):
+    input: Blob
+    stop: bool = False
+    credentials: Optional[Blob] = None
+    credentials_serial: int = 0
+    verdicts: Optional[Dict[str, TransferResult]] = None  # on the stages of the last report
+
+
+class TunnelEnd(NamedTuple):
+    """Where a tunnel from the bridge ends."""
+
+    host: str  # a login host, or empty for the node itself
+    port: int  # on that host's loopback
+
+
+class Tunnels(NamedTuple):
+    key: str  # by which the bridge knows this node
+    ports: Dict[str, int]  # by service, where jobs find it
+    hops: Dict[str, TunnelEnd]  # by lane
+    closed: Dict[str, str]  # why the other lanes have none
+    probe_url: str
+    timeout: float
+    ssh_options: List[str]
+
+
+class Cvmfs(NamedTuple):
+    """Either cvmfsexec with the replicas that are whole, or a tree."""
+
+    cvmfsexec: str
+    replicas: str
+    repositories: List[str]
+    tree: str
+    contained: bool  # all jobs run in containers
+
+    def only(self, names: List[str]) -> "Cvmfs":
+        """With these repositories, and those for configuration, which have that word in their names."""
+        return self._replace(repositories=[one for one in self.repositories if one.lower() in names or "config" in one])
+
+
+class ServiceOrders(NamedTuple):
+    run: str  # a daemon that has just started needs a report
+    tunnels: Optional[Tunnels]
+    cvmfs: Optional[Cvmfs]
+
+
+class JobServices(NamedTuple):
+    """What the site's services give a job."""
+
+    defaults: List[str]  # the services that a job needs unless it names its own
+    environment: Dict[str, str]
+    mirrors: Dict[str, str]  # by name, the path of the job's version
+    frontier_port: int
+    probe_url: str
+    cvmfs: Optional[Cvmfs]
+
+
+class Orders(NamedTuple):
+    """All that a node should be running. An attempt that is absent is killed and forgotten."""
+
+    attempts: Dict[str, Order]
+    leave: bool = False
+    problem: str = ""  # why a connected node should take no jobs
+    drain: bool = False  # it should leave once it is empty
+    services: Optional[ServiceOrders] = None
+
+
+class Description(NamedTuple):
+    cpus: int
+    memory_mb: int
+    disk_kb: int
+    arch: str
+    kernel: str
+    os_id: str
+    os_version: str
+    os_name: str
+    cpu_flags: List[str]
+    containers: bool
+
+
+class Usage(NamedTuple):
+    user_cpu: float = 0.0
+    system_cpu: float = 0.0
+    memory_kb: int = 0  # the peak
+    disk_kb: int = 0
+    gpus: Optional[float] = None  # how many were busy on average, if that can be measured
+
+
+class Tail(NamedTuple):
+    """The last bytes, in base64, of the `size` that the job has written to a stream."""
+
+    size: int
+    data: str
+
+
+class Chirp(NamedTuple):
+    expression: str
+    delayed: bool
+
+
+class Outcome(NamedTuple):
+    kind: str
+    code: int = 0
+    reason: str = ""
+    seconds: float = 0.0
+    output: Optional[Blob] = None
+    service: Optional[str] = None  # for want of which the job did not start
+
+
+class Progress(NamedTuple):
+    usage: Usage = Usage()
+    stdout: Optional[Tail] = None
+    stderr: Optional[Tail] = None
+    chirps: Optional[Dict[str, Chirp]] = None
+    outcome: Optional[Outcome] = None
+    stages: Optional[Dict[str, TransferRequest]] = None  # by number, those that the running job waits for
+    steps: Optional[Dict[str, float]] = None  # the allocation's age at each
+
+
+class Ending(NamedTuple):
+    job: str  # its GlobalJobId
+    outcome: Outcome
+
+
+class ConnectedJob(NamedTuple):
+    """A job on a connected node."""
+
+    job: str  # its GlobalJobId
+    identity: Dict[str, str]
+    cpus: int
+    began: float  # the allocation's age then
+    seconds: float = 0.0
+    usage: Usage = Usage()
+    outcome: Optional[Outcome] = None
+
+
+class StartdLoad(NamedTuple):
+    """What a connected node's startd is doing."""
+
+    used: Resources
+    idle_for: float
+    worked: bool  # it has had a job
+    endings: Dict[str, Ending]  # the last few, under serial numbers
+    claims: Optional[Dict[str, ConnectedJob]] = None  # by number; one that has ended stays until the bridge has read it
+
+
+class Report(NamedTuple):
+    description: Description
+    orders_seen: int
+    attempts: Dict[str, Progress]
+    problem: str = ""
+    leaving: bool = False
+    age: float = 0.0  # of the allocation, in seconds
+    left: float = 0.0  # until the agent stops
+    load: Optional[StartdLoad] = None
+    services: Optional[Dict[str, str]] = None  # each that it has tried, with what is wrong
+    gpus: Optional[Survey] = None
+
+
+class Policy(NamedTuple):
+    """The site's part in how a job runs."""
+
+    prologue: str
+    default_image: str
+    binds: List[str]
+    starter: str
+    enforce_memory: bool
+    output_allowance: int
+    max_files: int
+    tail_bytes: int
+    chirp_attributes: List[str]
+
+
+class Job(NamedTuple):
+    """The manifest of an input archive: a job with all of its ClassAd logic resolved."""
+
+    executable: str
+    arguments: List[str]
+    environment: Dict[str, str]
+    stdin: str  # a name in the scratch directory, or empty for none
+    stdout: str
+    stderr: str
+    append: bool
+    outputs: Optional[List[str]]  # None stands for every new or changed file
+    output_on_stop: bool
+    credentials: List[str]
+    kill_signal: str
+    core_size: Optional[int]  # None stands for no limit
+    memory_mb: int
+    disk_kb: int
+    image: str
+    policy: Policy
+    routes: Optional[UrlTransfers] = None
+    supplies: Optional[JobServices] = None
+    gpus: Optional[List[str]] = None  # as CUDA_VISIBLE_DEVICES names them
+
+    @property
+    def max_output(self) -> int:
+        return self.disk_kb * 1024 + self.policy.output_allowance
+
+
+class Changes(NamedTuple):
+    """The manifest of an output or credentials archive."""
+
+    removed: List[str]
+    stages: Optional[Dict[str, TransferRequest]] = None  # by number; the archive has an empty stand-in for each parcel
+
+
+def usable(lifetime: float) -> float:
+    """The part of an allocation in which jobs run. The rest lets the agent stop before the batch system does it."""
+    return lifetime - min(60, lifetime / 10)

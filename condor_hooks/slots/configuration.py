@@ -1,0 +1,99 @@
+"""The whole configuration of one node's startd."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from condor_hooks.condor.config import assignment
+from condor_hooks.config.settings import Bridge
+from condor_hooks.gpu import slot as gpu
+from condor_hooks.protocol.readiness import quoted
+from condor_hooks.provision import slot as common
+from condor_hooks.slots import description
+from condor_hooks.slots.records import Slot
+
+# The bridge's other settings may describe the bridge, or run things on it.
+_INHERITED = re.compile(
+    r"((STARTD|STARTER)\.)?("
+    r"(SEC|ALLOW|DENY|AUTH_SSL|CERTIFICATE|KERBEROS|SCITOKENS|TRUST|COLLECTOR|CCB|NETWORK|PRIVATE_NETWORK"
+    r"|SHARED_PORT|TCP_FORWARDING|PROCD|DAEMON_SOCKET)_\w+"
+    r"|RELEASE_DIR|LOCAL_DIR|ETC|BIN|SBIN|LIB|LIBEXEC|SHARE|LOCK|RUN|STARTER|CONDOR_HOST|CONDOR_IDS|UID_DOMAIN"
+    r"|DEFAULT_DOMAIN_NAME|NO_DNS|BIND_ALL_INTERFACES|(ENABLE|PREFER)_IPV[46]|USE_SHARED_PORT|USE_PROCD"
+    r"|(IN_|OUT_)?(LOW|HIGH)PORT|FILETRANSFER_PLUGINS|UPDATE_INTERVAL|POLLING_INTERVAL|KILLING_TIMEOUT"
+    r"|MACHINEMAXVACATETIME|CLAIM_WORKLIFE|DELEGATE_\w+|(ALL|STARTD|STARTER)_DEBUG)"
+)
+_SCP_PLUGIN = "CONDOR_HOOKS_SCP_PLUGIN"
+# The plugin waits for its turn in the transfer queue, however long.
+_STAGING = """FILETRANSFER_PLUGINS = $(FILETRANSFER_PLUGINS), $(CONDOR_HOOKS_NODE_DIR)/plugin.sh
+MAX_FILE_TRANSFER_PLUGIN_LIFETIME = 100000000
+"""
+
+
+@dataclass(frozen=True)
+class Host:
+    """What slots take from the bridge's own HTCondor."""
+
+    inherited: Mapping[str, str]
+    full_name: str
+    logs: Path
+    startd: str
+    advertise: str
+
+    @classmethod
+    def of(cls, knobs: Mapping[str, str], customised: Collection[str]) -> Host:
+        inherited = {name: knobs[name] for name in knobs if name in customised and _INHERITED.fullmatch(name)}
+        if "FILETRANSFER_PLUGINS" in inherited:  # the ordinary scp plugin needs a user with an account
+            plugins = re.findall(r"[^,\s]+", inherited["FILETRANSFER_PLUGINS"])
+            inherited["FILETRANSFER_PLUGINS"] = ", ".join(one for one in plugins if one != knobs.get(_SCP_PLUGIN))
+        logs, advertise = Path(knobs["LOG"], "condor-hooks"), f"{knobs['SBIN']}/condor_advertise"
+        return cls(inherited, knobs["FULL_HOSTNAME"], logs, knobs["STARTD"], advertise)
+
+
+def render(bridge: Bridge, host: Host, slot: Slot) -> str:
+    site, folder = bridge.hpc_sites[slot.site], bridge.slots_dir / str(slot.node)
+    node_type = site.node_type(slot.node_type)
+    users = {f"condor-hooks-{uid}": uid for uid in range(slot.first_uid, slot.first_uid + slot.description.cpus)}
+    knobs: dict[str, object] = {
+        "CONDOR_HOOKS_NODE_DIR": folder,
+        "STARTD_NAME": f"{slot.node}@{host.full_name}",
+        "FILESYSTEM_DOMAIN": f"{slot.node}.invalid",
+        "LOG": host.logs / str(slot.node),
+        "EXECUTE": folder / "execute",
+        "SPOOL": folder / "spool",
+        "STARTER_UPDATE_INTERVAL": round(site.usage_interval),
+        "STARTER_MAX_FILE_DESCRIPTORS": site.starter_updates(node_type) + 2048,
+        "CHIRP_DELAYED_UPDATE_PREFIX": ",".join(site.chirp_attrs),
+        # HTCondor takes users from this map without asking the system, so they need no accounts.
+        "USERID_MAP": " ".join(f"{name}={uid},{uid}" for name, uid in users.items()),
+        **{f"SLOT1_{number}_USER": name for number, name in enumerate(users, 1)},
+        **description.knobs(slot.description),
+    }
+    if site.collector:
+        knobs.update(COLLECTOR_HOST=site.collector, CCB_ADDRESS=site.collector if site.ccb else "")
+        # The bridge's shared port daemon and its tokens belong to its own pool.
+        knobs.update(USE_SHARED_PORT=False, SEC_TOKEN_SYSTEM_DIRECTORY=site.token_directory or folder / "spool")
+        knobs.update(SEC_TOKEN_DIRECTORY=knobs["SEC_TOKEN_SYSTEM_DIRECTORY"])
+    attributes = {
+        **description.attributes(slot.node.host, slot.description),
+        **common.attributes(site.id, node_type, slot.site_name),
+        "GLIDEIN_ToRetire": slot.retires,
+        "GLIDEIN_ToDie": slot.dies,
+        "CondorHooksNode": quoted(slot.node.host),
+        "CondorHooksAllocation": quoted(slot.node.allocation),
+        "CondorHooksBatchId": quoted(slot.batch_id),
+    }
+    parts = [
+        "# Written by condor-hooks, which replaces it at any time.\nLOCAL_CONFIG_FILE =\nLOCAL_CONFIG_DIR =\n",
+        *(assignment(name, value) for name, value in host.inherited.items()),
+        (resources.files("condor_hooks.slots") / "slot.conf").read_text(),
+        *(assignment(name, value) for name, value in knobs.items()),
+        _STAGING if site.staging.storage else "",
+        common.configuration(node_type, False, attributes),
+        gpu.configuration(slot.gpus, node_type.gpu_prefix, node_type.gpu_reserved_cpus) if slot.gpus else "",
+        f"include : {node_type.startd_config}\n" if node_type.startd_config else "",
+    ]
+    return "".join(parts)

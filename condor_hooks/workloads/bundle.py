@@ -1,0 +1,24 @@
+"""The agent as one file: a zip of the code that runs on a node, which Python executes as it is."""
+
+from __future__ import annotations
+
+import functools
+import io
+import zipfile
+from pathlib import Path
+
+import condor_hooks
+
+
+@functools.cache
+def agent() -> bytes:
+    package = Path(condor_hooks.__file__).parent
+    sources = [package / "__init__.py", *package.glob("common/*.py"), *package.glob("protocol/*.py")]
+    sources += [package / "transfer" / name for name in ("__init__.py", "disk.py")]
+    sources += [path for path in package.glob("agent/**/*.*") if path.suffix != ".pyc"]
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as bundle:
+        bundle.writestr("__main__.py", "from condor_hooks.agent.main import main\n\nmain()\n")
+        for source in sources:
+            bundle.writestr(str(source.relative_to(package.parent)), source.read_bytes())
+    return buffer.getvalue()

@@ -1,0 +1,46 @@
+"""What a connected node needs to start its startd."""
+
+from __future__ import annotations
+
+from importlib import resources
+from pathlib import Path
+
+from condor_hooks.common.errors import Error
+from condor_hooks.common.text import text_of
+from condor_hooks.condor.config import assignment
+from condor_hooks.config.settings import Bridge, Site
+from condor_hooks.protocol.messages import Resources, StartdSettings
+from condor_hooks.protocol.readiness import quoted
+from condor_hooks.provision import slot
+from condor_hooks.provision.settings import NodeType
+
+_SET_BY_THE_AGENT = ("CondorHooksNode", "CondorHooksBatchId", "GLIDEIN_ToRetire", "GLIDEIN_ToDie")
+
+
+def startd(bridge: Bridge, site: Site, node_type: NodeType, allocation: str) -> StartdSettings:
+    attributes = {
+        **slot.attributes(site.id, node_type, node_type.site_name),
+        "CondorHooksAllocation": quoted(allocation),
+        **dict.fromkeys(_SET_BY_THE_AGENT),
+    }
+    try:
+        own = text_of(Path(node_type.startd_config).read_bytes()) if node_type.startd_config else ""
+    except OSError as error:
+        raise Error(f"cannot read the STARTD_CONFIG {node_type.startd_config}: {error.strerror}") from None
+    parts = [
+        (resources.files("condor_hooks.workloads.connected") / "startd.conf").read_text(),
+        assignment("COLLECTOR_HOST", site.collector or bridge.own_collector),
+        assignment("TRUST_DOMAIN", site.trust_domain),
+        slot.configuration(node_type, True, attributes),
+        own + "\n",
+    ]
+    return StartdSettings(
+        configuration="".join(parts),
+        condor_dir=node_type.condor_dir,
+        image=node_type.startd_image,
+        binds=list(node_type.binds),
+        prologue=node_type.prologue,
+        slot=Resources(node_type.cpus, node_type.memory >> 20),
+        drain=node_type.drain_period,
+        idle_timeout=node_type.idle_timeout if not node_type.allocations else site.lease,
+    )
