@@ -1,17 +1,23 @@
 # Each target does its own set-up on a fresh Debian or Ubuntu machine.
 PYTHON ?= python3
 
-.PHONY: demo test test-fast lint root clean
+APT_INSTALL = test "$$(id -u)" = 0 && { apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(1); }
+
+.PHONY: demo test test-release test-fast lint root clean
 
 demo: .venv/installed
 	.venv/bin/condor-hooks demo
 
-test: root .venv/bin/tox
+test: root .venv/bin/tox /usr/sbin/sshd
 	.venv/bin/tox -e lint
 	.venv/bin/tox -e tests,tests25
 
-test-fast: .venv/bin/tox
-	.venv/bin/tox -e tests -- --numprocesses=2 --dist=load tests/unit
+test-release: root .venv/bin/tox /usr/sbin/sshd
+	.venv/bin/tox -e lint
+	.venv/bin/tox -e tests,tests25 -- --release
+
+test-fast: .venv/bin/tox /usr/sbin/sshd
+	.venv/bin/tox -e tests -- --dist=load --ignore=tests/e2e
 
 lint: .venv/bin/tox
 	.venv/bin/tox -e lint
@@ -19,9 +25,14 @@ lint: .venv/bin/tox
 root:
 	@test "$$(id -u)" = 0 || { echo "The testbed makes namespaces and needs root: sudo make $(MAKECMDGOALS)" >&2; exit 1; }
 
+# The loopback tests start an sshd of their own. The marker file keeps Debian from running one as a service.
+/usr/sbin/sshd:
+	@{ install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run 2>/dev/null && $(call APT_INSTALL,openssh-server); } \
+	  || { echo "The loopback tests need sshd: apt-get install openssh-server" >&2; exit 1; }
+
 .venv/bin/pip:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null \
-	  || { test "$$(id -u)" = 0 && apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y python3-venv; } \
+	  || { $(call APT_INSTALL,python3-venv); } \
 	  || { echo "Python 3.9 or newer is needed, with venv: apt-get install python3-venv" >&2; exit 1; }
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 9) and "Python 3.9 or newer is needed: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
