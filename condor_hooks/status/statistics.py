@@ -1,0 +1,132 @@
+"""The figures that the bridge daemon writes to statistics.json, for the monitor and the operator's commands.
+
+Field names are the keys of that file and of `condor-hooks status --json`, so they cannot change. A new field needs
+a default. The codec reads these annotations at run time, so they are written as Python 3.9 spells them.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple, Optional
+
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Refused
+from condor_hooks.common.files import write_atomically
+
+FORMAT = 1
+
+
+class JobUsage(NamedTuple):
+    claimed_core_seconds: float
+    used_core_seconds: float
+    jobs: dict[str, int]  # by phase
+
+
+class DiskUsage(NamedTuple):
+    """The shared filesystem's quota. A limit of 0 means no limit. If there is a problem, all figures are None."""
+
+    used_bytes: Optional[int]
+    limit_bytes: Optional[int]
+    used_files: Optional[int]
+    limit_files: Optional[int]
+    problem: str = ""
+
+
+class DirectionStatistics(NamedTuple):
+    """The transfers of one direction, either to the storage or from it."""
+
+    pending: int
+    active: int
+    done: int
+    failed: int
+    shared: int
+    bytes_per_second: int
+    waiting_seconds: float
+    active_seconds: float
+    longest_wait: float
+    trouble: str  # why a pending transfer failed when it was last tried
+
+
+class TransferStatistics(NamedTuple):
+    problem: str  # why the queue takes no more jobs
+    free_bytes: Optional[int]
+    directions: dict[str, DirectionStatistics]  # "out" and "in", which JSON has beside the other fields
+
+
+class ServiceStatistics(NamedTuple):
+    nodes_up: int
+    problem: str
+    version: str  # of a replica or a mirror
+    age: Optional[int]  # seconds since that copy was last known to equal its source
+
+
+class TunnelStatistics(NamedTuple):
+    nodes_up: int
+    bytes: int
+    problem: str
+
+
+class SiteServicesStatistics(NamedTuple):
+    nodes: int  # those that should have the services
+    services: dict[str, ServiceStatistics]
+    tunnels: dict[str, TunnelStatistics]
+    alarms: list[str]  # one for each node that is over TUNNEL_BUDGET
+    planned_attributes: dict[str, str]  # what the slot of a future node would advertise
+
+
+class SiteStatistics(NamedTuple):
+    """The defaults describe a site about which nothing is known."""
+
+    ticks: int = 0
+    tick_seconds: float = 0.0
+    operations: int = 0
+    link_problem: str = ""
+    slot_problem: str = ""
+    node_problems: dict[str, int] = {}  # noqa: RUF012 - how many nodes take no jobs, by reason
+    usage: Optional[JobUsage] = None
+    disk: Optional[DiskUsage] = None
+    transfers: Optional[TransferStatistics] = None
+    services: Optional[SiteServicesStatistics] = None
+    agents: dict[str, int] = {}  # noqa: RUF012 - live nodes, by the version of their agent
+    store_problem: str = ""  # why the state database or the ledger cannot be written now
+
+
+def write(path: Path, sites: dict[str, SiteStatistics], now: float) -> None:
+    """Replace the file, or raise OSError."""
+    stored = as_json(sites)
+    for site in stored.values():
+        for part in ("transfers", "services"):
+            if site[part] is None:
+                del site[part]
+    write_atomically(str(path), [json.dumps({"format": FORMAT, "time": now, "sites": stored}).encode()])
+
+
+def read(path: Path, site: str) -> SiteStatistics:
+    """A missing or damaged file says nothing about the site. The daemon replaces it within seconds."""
+    try:
+        stored = json.loads(path.read_bytes(), parse_int=_bounded, parse_float=_bounded)
+        if stored["format"] != FORMAT:
+            return SiteStatistics()
+        fields = stored["sites"][site]
+        if transfers := fields.get("transfers"):
+            transfers["directions"] = {direction: transfers.pop(direction) for direction in ("out", "in")}
+        return codec.loads(SiteStatistics, json.dumps(fields).encode())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, Refused):
+        return SiteStatistics()
+
+
+def as_json(value: Any) -> Any:
+    """A record as the dicts and lists that json.dumps takes. Unlike the codec, this keeps fields that are None."""
+    if isinstance(value, TransferStatistics):
+        return {"problem": value.problem, "free_bytes": value.free_bytes, **as_json(value.directions)}
+    if hasattr(value, "_asdict"):
+        return as_json(value._asdict())
+    if isinstance(value, dict):
+        return {name: as_json(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [as_json(item) for item in value]
+    return value
+
+
+def _bounded(text: str) -> float:
+    """An age is negative after the clock is set back, and `df` can print exabytes. The codec would refuse both."""
+    return min(max(int(text) if text.lstrip("-").isdigit() else float(text), 0), 2**62)
