@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import csv
 import dataclasses
 import functools
 import json
@@ -21,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from condor_hooks.cli import screen
 from condor_hooks.common.errors import Error
+from condor_hooks.common.tables import write_csv
 
 if TYPE_CHECKING:
     from condor_hooks.accounting.reader import LedgerReader
@@ -121,10 +121,7 @@ def _usage(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps([dict(zip(columns, row)) for row in rows], indent=2))
     elif arguments.csv:
-        from condor_hooks.reporting.text import no_formula  # a job may be able to choose its VO's name
-
-        safe = ([no_formula(one) if isinstance(one, str) else one for one in row] for row in rows)
-        csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows([columns, *safe])
+        write_csv([columns, *rows], sys.stdout)
     else:
         head = [name.upper().replace("_", " ") for name in (*names, *_HOURS, "attempts")]
         cells = [[f"{one:.2f}" if isinstance(one, float) else str(one) for one in row] for row in rows]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
-from typing import Any
 
 from condor_hooks.cli import histories
+from condor_hooks.cli.options import add_formats
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -23,19 +22,12 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     inventory = verbs.add_parser("inventory", help="count the pool's GPUs by site, model, capability and driver")
     inventory.set_defaults(run=_inventory)
     inventory.add_argument("--pool", default="", metavar="COLLECTOR", help="if not this host's own")
-    _add_formats(inventory).add_argument("--chart", metavar="FILE", help="draw a .png, .svg or .pdf")
+    add_formats(inventory).add_argument("--chart", metavar="FILE", help="draw a .png, .svg or .pdf")
 
     usage = verbs.add_parser("usage", help="sum the GPU-hours of past jobs by user and model")
     usage.set_defaults(run=_usage)
     histories.add_options(usage)
-    _add_formats(usage)
-
-
-def _add_formats(parser: argparse.ArgumentParser) -> argparse._MutuallyExclusiveGroup:
-    formats = parser.add_mutually_exclusive_group()
-    formats.add_argument("--csv", action="store_true", help="print CSV")
-    formats.add_argument("--json", action="store_true", help="print JSON")
-    return formats
+    add_formats(usage)
 
 
 def _probe(arguments: argparse.Namespace) -> None:
@@ -48,6 +40,7 @@ def _probe(arguments: argparse.Namespace) -> None:
 
 
 def _inventory(arguments: argparse.Namespace) -> None:
+    from condor_hooks.common.tables import write_records
     from condor_hooks.condor.pool import Pool
     from condor_hooks.gpu import chart, inventory
 
@@ -55,46 +48,17 @@ def _inventory(arguments: argparse.Namespace) -> None:
     if arguments.chart:
         chart.draw(rows, arguments.chart)
     else:
-        _report(arguments, inventory.Row._fields, rows)
+        write_records(inventory.Row._fields, rows, arguments.form, sys.stdout)
 
 
 def _usage(arguments: argparse.Namespace) -> None:
+    from condor_hooks.common.tables import visible, write_records
     from condor_hooks.gpu import usage
-    from condor_hooks.reporting.text import visible
 
     source = histories.Histories(arguments)
-    _report(arguments, usage.Row._fields, usage.rows(source.records(usage.CONSTRAINT), source.since, source.until))
+    rows = usage.rows(source.records(usage.CONSTRAINT), source.since, source.until)
+    write_records(
+        usage.Row._fields, rows if arguments.form else [*map(usage.with_percent, rows)], arguments.form, sys.stdout
+    )
     for warning in source.warnings:
         print(visible(warning), file=sys.stderr)
-
-
-def _report(arguments: argparse.Namespace, names: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    import csv
-    import json
-
-    from condor_hooks.cli.screen import table
-
-    if arguments.json:
-        print(json.dumps([dict(zip(names, row)) for row in rows], indent=2))
-    elif arguments.csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows([names, *([*map(_field, row)] for row in rows)])
-    else:
-        headings = [name.upper().replace("_", " ") for name in names]
-        print(*table([headings, *([*map(_cell, names, row)] for row in rows)]), sep="\n")
-
-
-def _field(value: object) -> object:
-    from condor_hooks.reporting.text import no_formula, visible
-
-    if isinstance(value, float):
-        return round(value, 6)
-    return no_formula(visible(value)) if isinstance(value, str) else value
-
-
-def _cell(name: str, value: object) -> str:
-    from condor_hooks.reporting.text import visible
-
-    if isinstance(value, float):
-        return f"{100 * value:.0f} %" if name == "average_use" else f"{value:.2f}"
-    return "-" if value is None else visible(str(value))

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from condor_hooks.common.durations import parse_duration
 from condor_hooks.common.errors import Error
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Histories:
 
     def records(self, wanted: str = "true") -> Iterator[Record]:
         """Schedds send only the jobs that are recent enough and `wanted`. Files give all."""
-        from condor_hooks.reporting.text import visible
+        from condor_hooks.common.tables import visible
 
         recent = f"EnteredCurrentStatus >= {self.since:.0f} || CompletionDate >= {self.since:.0f}"
         remote = (self._reader.schedd(name, self._pool, f"({recent}) && ({wanted})") for name in self._schedds)
@@ -68,14 +69,12 @@ class Histories:
 def _moment(flag: str, text: str) -> float:
     from datetime import datetime
 
-    from condor_hooks.condor.knobs import duration
-
     try:
         if "-" in text:
             return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
         if text.isdigit():  # it might be a year, a date, a Unix time or a number of seconds
             raise ValueError(text)
-        return time.time() - duration(0).parse(text)
+        return time.time() - parse_duration(text)
     except (ValueError, OverflowError):
         raise Error(f"{flag} {text!r}: expected a date such as 2025-01-31, or a time such as 12h or 30d") from None
 

@@ -47,6 +47,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _report(arguments: argparse.Namespace) -> None:
+    from condor_hooks.common.tables import visible
     from condor_hooks.reporting import job, page, tally, text
 
     top = (0 if arguments.csv else _TOP) if arguments.top is None else arguments.top
@@ -65,7 +66,7 @@ def _report(arguments: argparse.Namespace) -> None:
         elif counted.groups:
             text.write_table(lambda: counted.rows(top, bool(question.period)), question, out)
     for note in notes:
-        print(text.visible(note), file=sys.stderr)
+        print(visible(note), file=sys.stderr)
 
 
 def _question(arguments: argparse.Namespace, source: histories.Histories) -> Question:

@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from condor_hooks.common.durations import parse_duration
 from condor_hooks.common.errors import Error
 
 T = TypeVar("T")
@@ -142,36 +143,9 @@ def list_of(item: Kind[T], expected: str, least: int = 0) -> Kind[tuple[T, ...]]
     return Kind(expected, parse)
 
 
-def _quantity(units: Mapping[str, int], least: float, expected: str) -> Kind[float]:
-    def parse(text: str) -> float:
-        found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([a-z]*)", text.lower())
-        if found is None or found.group(2) not in units:
-            raise ValueError(text)
-        value = float(found.group(1)) * units[found.group(2)]
-        if value < least:
-            raise ValueError(text)
-        return value
-
-    return Kind(expected, parse)
-
-
 def duration(least: float) -> Kind[float]:
-    spellings = {
-        1: ",s,sec,secs,second,seconds",
-        60: "m,min,mins,minute,minutes",
-        3600: "h,hr,hrs,hour,hours",
-        86400: "d,day,days",
-    }
-    units = {word: factor for factor, words in spellings.items() for word in words.split(",")}
-    part = _quantity(units, 0, "")
-
     def parse(text: str) -> float:
-        # As batch systems write it. With only two fields, Slurm means minutes and most people hours.
-        if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
-            text = "{}d {}h {}m {}s".format(*clock.groups("0"))
-        parts = re.split(r"(?<=[a-z])\s*(?=\d)", text.lower())
-        seconds = sum(map(part.parse, parts))
-        if seconds < least or (len(parts) > 1 and parts[-1][-1].isdigit()):
+        if (seconds := parse_duration(text)) < least:
             raise ValueError(text)
         return seconds
 
@@ -179,13 +153,15 @@ def duration(least: float) -> Kind[float]:
 
 
 def size(bare: str, least: int = 0) -> Kind[int]:
-    """A number of bytes. As in HTCondor, units are powers of 1024."""
-    units = {"b": 1}
-    for power, letter in enumerate("kmgt", 1):
-        units.update({letter + ending: 1024**power for ending in ("", "b", "ib")})
-    units[""] = units[bare.lower()]
-    quantity = _quantity(units, least, f"a size{' above 0' * bool(least)}, in {bare} or with B, KB, MB, GB or TB")
-    return Kind(quantity.expected, lambda text: int(quantity.parse(text)))
+    """A number of bytes, where `bare` is the unit of a plain number. As in HTCondor, units are powers of 1024."""
+
+    def parse(text: str) -> int:
+        found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*(|b|[kmgt](?:i?b)?)", text.lower())
+        if found is None or (value := float(found[1]) * 1024 ** "bkmgt".index((found[2] or bare.lower())[0])) < least:
+            raise ValueError(text)
+        return int(value)
+
+    return Kind(f"a size{' above 0' * bool(least)}, in {bare} or with B, KB, MB, GB or TB", parse)
 
 
 def count(least: int, most: int) -> Kind[int]:

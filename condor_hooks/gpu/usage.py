@@ -94,3 +94,9 @@ def _shares(record: Record) -> Iterator[_Share]:
             use=None if busy is None else min(busy / count, 1),
             score=float(score) if isinstance(score, (int, float)) and 0 < score < 1e15 else None,
         )
+
+
+def with_percent(row: Row) -> list[object]:
+    """The row for a table, which shows the average use in per cent."""
+    percent = None if row.average_use is None else f"{100 * row.average_use:.0f} %"
+    return [*{**row._asdict(), "average_use": percent}.values()]

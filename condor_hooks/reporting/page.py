@@ -13,6 +13,7 @@ from typing import TextIO
 import jinja2
 
 from condor_hooks import __version__
+from condor_hooks.common.tables import visible
 from condor_hooks.reporting import text
 from condor_hooks.reporting.job import OUTCOMES, Question
 from condor_hooks.reporting.tally import Tally
@@ -40,16 +41,16 @@ def write(
         by=text.headings(question, False),
         jobs=sum(tally.verdicts.get(outcome, 0) for outcome in OUTCOMES),
         span=[_moment(seconds) for seconds in (tally.first, tally.last) if seconds is not None],
-        constraint=text.visible(question.constraint),
-        success=text.visible(question.success),
+        constraint=visible(question.constraint),
+        success=visible(question.success),
         sections=[
             (title, picture, text.headings(question, by_period), rows(by_period))
             for (title, by_period), picture in itertools.zip_longest(tables, pictures)
         ],
         groups=tally.groups,
         headings=text.HEADINGS,
-        notes=map(text.visible, notes),
-        sources=[*map(text.visible, sources)],
+        notes=map(visible, notes),
+        sources=[*map(visible, sources)],
         version=__version__,
         written=_moment(time.time()),
     )

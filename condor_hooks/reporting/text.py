@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import csv
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
+from condor_hooks.common import tables
+from condor_hooks.common.tables import visible
 from condor_hooks.reporting.estimates import Estimate
 from condor_hooks.reporting.job import NEVER_RAN, ON_ACCESS_POINT, OUTCOMES, UNKNOWN, Key, Question
 from condor_hooks.reporting.tally import DOUBLE, Row, Tally
@@ -28,13 +28,6 @@ _FIELDS = (
 )
 _OTHERS = "(all others)"
 _WIDEST = 60
-
-
-def visible(text: str) -> str:
-    """With escapes for what would steer a terminal, turn the text around, or not be allowed in XML."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def shortened(text: str, most: int) -> str:
@@ -73,7 +66,6 @@ def notes(tally: Tally, top: int) -> list[str]:
 
 
 def write_table(rows: Callable[[], Iterable[Row]], question: Question, out: TextIO) -> None:
-    """The rows are gone through twice, since they may not fit in memory."""
     left = [shortened(heading, _WIDEST) for heading in headings(question, bool(question.period))]
 
     def lines() -> Iterator[Sequence[str]]:
@@ -81,36 +73,25 @@ def write_table(rows: Callable[[], Iterable[Row]], question: Question, out: Text
         for row in rows():
             yield [*(shortened(label, _WIDEST) for label in labels(row, question)), *cells(row)]
 
-    widths = [0] * (len(left) + len(HEADINGS))
-    for line in lines():
-        widths = [*map(max, widths, map(_width, line))]
-    for line in lines():
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(line, widths)]
-        padded = [cell + gap if at < len(left) else gap + cell for at, (cell, gap) in enumerate(zip(line, gaps))]
-        out.write("  ".join(padded) + "\n")
+    out.writelines(line + "\n" for line in tables.aligned(lines, len(left)))
 
 
 def write_csv(rows: Iterable[Row], question: Question, out: TextIO) -> None:
-    # All text is quoted, as some spreadsheets split at a semicolon, and would find a formula after it.
-    writer = csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([*map(no_formula, headings(question, bool(question.period))), *_FIELDS])
-    for row in rows:
-        names: list[Key] = [*map(no_formula, labels(row, question))]
-        for at, key in enumerate(row.keys or (), bool(row.period)):
+    def fields(row: Row) -> list[Key]:
+        names: list[Key] = [*labels(row, question)]
+        for column, key in enumerate(row.keys or (), bool(row.period)):
             if isinstance(key, (int, float)):
-                names[at] = key
+                names[column] = key
         figures = (*row.success, *row.efficiency, row.core_hours, row.rerun_core_hours)
         counts = (row.jobs, row.succeeded, row.failed, row.removed, row.unknown)
-        writer.writerow([*names, *counts, *(one and round(one, 6) for one in figures)])
+        return [*names, *counts, *(figure and round(figure, 6) for figure in figures)]
+
+    tables.write_csv([[*headings(question, bool(question.period)), *_FIELDS]], out)
+    tables.write_csv(map(fields, rows), out)
 
 
 def _label(key: Key) -> str:
     return "(undefined)" if key is None else visible(str(key)) or "(empty)"
-
-
-def no_formula(text: str) -> str:
-    first = unicodedata.normalize("NFKC", text.lstrip()[:1])  # some spreadsheets take the full-width signs too
-    return "'" + text if first in ("=", "+", "-", "@") else text
 
 
 def _percent(share: float | None) -> str:
@@ -123,9 +104,3 @@ def _percent(share: float | None) -> str:
 def _estimate(estimate: Estimate) -> tuple[str, str]:
     value, low, high = estimate
     return _percent(value), "-" if low is None or high is None else f"{100 * low:.1f} to {100 * high:.1f}"
-
-
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF") for char in text)

@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 import pytest
 
 from condor_hooks.cli import histories, main
+from condor_hooks.common.tables import visible
 from condor_hooks.reporting import estimates, page, sources, text
 
 NEW_YEAR = 1735689600  # 2025-01-01, a Wednesday
@@ -261,7 +262,7 @@ class Page(HTMLParser):
 def test_text_stays_text_in_the_page_and_its_plots_and_the_page_needs_no_other_file(report):
     history = [ad(JobType=f'"{name}"', CompletionDate=NEW_YEAR + day * DAY) for name in HOSTILE for day in (0, 1, 3)]
     shown = Page(report(history, "--by", "type", "--period", "day", "--constraint", '"<b>" != ""', "--html", "-"))
-    names = {*map(text.visible, HOSTILE)}
+    names = {*map(visible, HOSTILE)}
     assert names <= shown.texts and not {"script", "b", "link"} & shown.tags and len(shown.links) == 2
     for link, most in zip(shown.links, (48, 24)):
         picture = ElementTree.fromstring(base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")))
