@@ -1,11 +1,13 @@
 """Typed records as JSON, and the envelope that gives a file its version, size and checksum."""
 
 import json
+import os
 import re
 import zlib
-from typing import Any, Dict, List, Type, TypeVar, Union, cast
+from typing import Any, Dict, List, Optional, Type, TypeVar, Union, cast
 
 from condor_hooks.common.errors import Damaged, Refused
+from condor_hooks.common.files import write_atomically
 
 T = TypeVar("T")
 VERSION = 1
@@ -18,21 +20,26 @@ def dumps(record: object) -> bytes:
     return json.dumps(_plain(record), separators=(",", ":")).encode("ascii")
 
 
-def loads(kind: Type[T], text: bytes) -> T:
-    """Read a record whose every field is known, of its declared type and, if a number, not negative."""
+def loads(kind: Type[T], text: bytes, unknown: Optional[List[str]] = None) -> T:
+    """Read a record whose every field is of its declared type and, if a number, not negative.
+
+    A field that the record does not declare is refused. If a list is given as `unknown`, such a field is
+    left out instead, and its dotted name is added to the list.
+    """
     try:
         value = json.loads(text.decode("ascii"))
     except (ValueError, RecursionError):
         raise Refused("it is not JSON") from None
-    return cast(T, _typed(kind, value, kind.__name__))
+    return cast(T, _typed(kind, value, kind.__name__, unknown))
 
 
 def seal(record: object) -> bytes:
+    """The record after a header line with the format's version, and the record's size and checksum."""
     body = dumps(record)
     return b"condor-hooks %d %d %08x\n" % (VERSION, len(body), zlib.crc32(body)) + body
 
 
-def unseal(kind: Type[T], data: bytes) -> T:
+def unseal(kind: Type[T], data: bytes, unknown: Optional[List[str]] = None) -> T:
     header = _HEADER.match(data)
     if header is None:
         raise Damaged("it has no header")
@@ -41,7 +48,18 @@ def unseal(kind: Type[T], data: bytes) -> T:
     body = data[header.end() :]
     if len(body) != int(header.group(2)) or zlib.crc32(body) != int(header.group(3), 16):
         raise Damaged("it is truncated or fails its checksum")
-    return loads(kind, body)
+    return loads(kind, body, unknown)
+
+
+def read(kind: Type[T], path: "Union[str, os.PathLike[str]]", unknown: Optional[List[str]] = None) -> T:
+    """The sealed record in a file. Raises OSError or Refused."""
+    with open(path, "rb") as source:
+        return unseal(kind, source.read(), unknown)
+
+
+def write(path: "Union[str, os.PathLike[str]]", record: object, mode: int = 0o600) -> None:
+    """Replace a file with a sealed record, atomically."""
+    write_atomically(os.fspath(path), [seal(record)], mode)
 
 
 def _plain(value: Any) -> Any:
@@ -56,31 +74,34 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _typed(kind: Any, value: Any, where: str) -> Any:
+def _typed(kind: Any, value: Any, where: str, unknown: Optional[List[str]]) -> Any:
     found = type(value)
     if found is kind or (kind is float and found is int):
         if kind in (int, float) and not 0 <= value <= _LARGEST:
             raise Refused("%s is out of range" % where)
         return float(value) if kind is float else value
     origin: Any = getattr(kind, "__origin__", None)
-    if origin is Union:  # only ever Optional
-        return None if value is None else _typed(kind.__args__[0], value, where)
+    if origin is Union:  # The only union in use is Optional.
+        return None if value is None else _typed(kind.__args__[0], value, where, unknown)
     if origin in (list, List) and found is list:
-        return [_typed(kind.__args__[0], item, where) for item in value]
+        return [_typed(kind.__args__[0], item, where, unknown) for item in value]
     if origin in (dict, Dict) and found is dict:
-        return {name: _typed(kind.__args__[1], item, where) for name, item in value.items()}
+        return {name: _typed(kind.__args__[1], item, where, unknown) for name, item in value.items()}
     if hasattr(kind, "_fields") and found is dict:
-        return _record(kind, value, where)
+        return _record(kind, value, where, unknown)
     raise Refused("%s has the wrong type" % where)
 
 
-def _record(kind: Any, value: Dict[str, Any], where: str) -> Any:
+def _record(kind: Any, value: Dict[str, Any], where: str, unknown: Optional[List[str]]) -> Any:
     types = kind.__annotations__
     fields = {}
     for name, item in value.items():
-        if name not in types:
+        if name in types:
+            fields[name] = _typed(types[name], item, where + "." + name, unknown)
+        elif unknown is None:
             raise Refused("%s has the unknown field %a" % (where, name[:40]))
-        fields[name] = _typed(types[name], item, where + "." + name)
+        else:
+            unknown.append(where + "." + name[:40])
     try:
         return kind(**fields)
     except TypeError:

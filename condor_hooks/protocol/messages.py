@@ -7,6 +7,7 @@ Text that stands for bytes, such as a file name, is UTF-8 with surrogate escapes
 
 from typing import Dict, List, NamedTuple, Optional
 
+from condor_hooks.protocol.capabilities import AgentInfo
 from condor_hooks.protocol.gpus import Survey, Trials
 
 # HTCondor's own stand-in for a scratch directory whose path is not known yet.
@@ -288,6 +289,8 @@ class Report(NamedTuple):
     load: Optional[StartdLoad] = None
     services: Optional[Dict[str, str]] = None  # each that it has tried, with what is wrong
     gpus: Optional[Survey] = None
+    agent: Optional[AgentInfo] = None  # None stands for RELEASE_AGENT.
+    orders_problem: Optional[str] = None  # What the agent has ignored of its orders or settings, or could not read.
 
 
 class Policy(NamedTuple):

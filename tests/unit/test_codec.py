@@ -11,6 +11,7 @@ from condor_hooks.common import codec
 from condor_hooks.common.errors import Damaged, Refused
 from condor_hooks.common.text import bytes_of, text_of
 from condor_hooks.protocol import layout
+from condor_hooks.protocol.capabilities import AgentInfo
 from condor_hooks.protocol.gpus import Device, Survey
 from condor_hooks.protocol.messages import (
     Blob,
@@ -59,9 +60,9 @@ loads = st.none() | st.builds(StartdLoad, resources, seconds, st.booleans(), end
 attempts = st.dictionaries(texts, progresses, max_size=3)
 services = st.none() | st.dictionaries(texts, texts, max_size=2)
 surveys = st.none() | st.builds(Survey, st.lists(texts.map(Device), max_size=2), numbers, texts, texts, st.none())
-reports = st.builds(
-    Report, st.just(NODE), numbers, attempts, texts, st.booleans(), seconds, seconds, loads, services, surveys
-)
+agents = st.none() | st.builds(AgentInfo, texts, st.lists(texts, max_size=2))
+node_fields = (texts, st.booleans(), seconds, seconds, loads, services, surveys, agents, st.none() | texts)
+reports = st.builds(Report, st.just(NODE), numbers, attempts, *node_fields)
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (
@@ -99,7 +100,7 @@ def test_any_value_in_any_field_is_refused_or_has_the_declared_type(report, fiel
     body = json.dumps({**json.loads(codec.dumps(report)), field: value}).encode()
     with contextlib.suppress(Refused):
         read = codec.unseal(Report, sealed(body))
-        optional = {"load": StartdLoad, "services": dict, "gpus": Survey}
+        optional = {"load": StartdLoad, "services": dict, "gpus": Survey, "agent": AgentInfo, "orders_problem": str}
         allowed = (optional[field], type(None)) if field in optional else (type(getattr(report, field)),)
         assert type(getattr(read, field)) in allowed
         assert all(type(progress) is Progress for progress in read.attempts.values())
@@ -140,3 +141,29 @@ def test_only_well_formed_names_are_reports(name):
 
 def test_an_unused_optional_field_is_left_out_for_readers_that_do_not_know_it():
     assert json.loads(codec.dumps(Outcome("exited"))) == {"kind": "exited", "code": 0, "reason": "", "seconds": 0}
+
+
+LATER = b'{"usage": {"watts": 3, "disk_kb": 7}, "stages": {"0": {"url": "", "algorithm": "", "parcels": [], "x": []}}}'
+
+
+def test_an_unknown_field_is_refused_by_default():
+    with pytest.raises(Refused, match=r"Progress\.usage has the unknown field 'watts'"):
+        codec.loads(Progress, LATER)
+
+
+def test_a_reader_that_asks_for_the_unknown_fields_gets_their_names_and_all_the_rest():
+    unknown = []
+    progress = codec.unseal(Progress, sealed(LATER), unknown)
+    assert progress == Progress(Usage(disk_kb=7), stages={"0": TransferRequest("", "", [])})
+    assert unknown == ["Progress.usage.watts", "Progress.stages.x"]
+
+
+def test_a_reader_that_tolerates_unknown_fields_still_refuses_a_wrong_type():
+    with pytest.raises(Refused, match=r"Usage\.disk_kb has the wrong type"):
+        codec.loads(Usage, b'{"watts": 3, "disk_kb": "7"}', [])
+
+
+def test_a_record_file_reads_back_and_has_the_given_mode(tmp_path):
+    codec.write(tmp_path / "record", Blob(1, 2), 0o400)
+    assert codec.read(Blob, tmp_path / "record") == Blob(1, 2)
+    assert (tmp_path / "record").stat().st_mode & 0o777 == 0o400

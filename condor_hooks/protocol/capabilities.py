@@ -1,0 +1,40 @@
+"""What an agent can do. An allocation outlives an upgrade, so a bridge meets agents that are older than itself.
+
+To add a feature, name its capability here, give its field the default None, and list that field below.
+A field that is None is not written at all, so an agent that lacks the capability never meets it.
+"""
+
+from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple
+
+if TYPE_CHECKING:
+    from condor_hooks.protocol.messages import Orders
+
+CREDENTIALS = "credentials"  # It replaces the proxy or the tokens of a running job.
+DRAIN = "drain"  # It closes a startd of its own to new jobs, and leaves once that is empty.
+SERVICES = "services"  # It keeps tunnels and tries /cvmfs.
+URL_TRANSFERS = "url-transfers"  # It passes a job's files to and from the bridge's transfer queue.
+
+# The capability that a field needs, for the fields of Orders and for those of each Order in them.
+_NODE_FIELDS = {"problem": DRAIN, "drain": DRAIN, "services": SERVICES}
+_ATTEMPT_FIELDS = {"credentials": CREDENTIALS, "credentials_serial": CREDENTIALS, "verdicts": URL_TRANSFERS}
+
+
+class AgentInfo(NamedTuple):
+    """Which agent has written a report."""
+
+    version: str  # The version of condor-hooks that shipped it.
+    capabilities: List[str]
+
+
+# The agent of the first release does not describe itself. It refuses any orders with a field that it does not know.
+RELEASE_AGENT = AgentInfo("0.1.0", [CREDENTIALS, DRAIN, SERVICES, URL_TRANSFERS])
+
+
+def understood(orders: "Orders", agent: AgentInfo) -> "Orders":
+    """The orders without the parts for which this agent lacks the capability."""
+
+    def defaults(record: Any, needs: Dict[str, str]) -> Dict[str, Any]:
+        return {field: record._field_defaults[field] for field in needs if needs[field] not in agent.capabilities}
+
+    attempts = {name: order._replace(**defaults(order, _ATTEMPT_FIELDS)) for name, order in orders.attempts.items()}
+    return orders._replace(attempts=attempts, **defaults(orders, _NODE_FIELDS))
