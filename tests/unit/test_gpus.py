@@ -1,16 +1,16 @@
 """What follows from a survey, from slots' ads and from jobs' ads."""
 
-import argparse
 import json
 import re
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from condor_hooks.cli import gpus as cli
 from condor_hooks.cli import main
 from condor_hooks.common.errors import Error
+from condor_hooks.common.tables import write_records
 from condor_hooks.condor import config, knobs
 from condor_hooks.condor.pool import parse_ads
 from condor_hooks.gpu import ads, chart, inventory, runtimes, settings, slot
@@ -143,7 +143,7 @@ def test_a_chart_shows_each_row_whatever_its_text(tmp_path):
 
 
 def test_a_name_stays_text_in_a_spreadsheet(capsys):
-    cli._report(argparse.Namespace(json=False, csv=True), ["site", "model", "use"], [("=1+1", 'a,"b"\n', None)])
+    write_records(["site", "model", "use"], [("=1+1", 'a,"b"\n', None)], "csv", sys.stdout)
     assert capsys.readouterr().out == '"site","model","use"\n"\'=1+1","a,""b""\\n",""\n'
 
 
