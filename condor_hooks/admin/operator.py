@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from condor_hooks.backends import State
+from condor_hooks.backends import BatchState
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.config import access, accounts, loading
@@ -189,7 +189,9 @@ def _listens(path: Path) -> bool:
 
 def _describe(one: LiveAllocation, now: float) -> dict[str, Any]:
     allocation, nodes = one.allocation, one.nodes
-    state = "submitted" if one.state == State.ABSENT else one.word if one.state == State.UNKNOWN else one.state
+    state = (
+        "submitted" if one.state == BatchState.ABSENT else one.word if one.state == BatchState.UNKNOWN else one.state
+    )
     return {
         "name": one.name,
         "node_type": allocation.node_type,

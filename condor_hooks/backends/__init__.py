@@ -1,20 +1,21 @@
-"""Batch systems: their command lines, and parsers of what those print. The caller runs the commands.
+"""Where allocations come from.
 
-A command is plain words, for keys that may run nothing else. A parser seeks its own marks, since a
-login shell or a site's wrapper may print anything around them.
+A batch system is one file with its command lines and parsers, behind `batch.BatchBackend`. Any other source of
+nodes implements `Backend` itself. Either gets its name in `registry.py`.
 """
 
 from __future__ import annotations
 
 import enum
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from condor_hooks.data.rendezvous import Rendezvous
 
 
-class State(str, enum.Enum):
+class BatchState(str, enum.Enum):
     PENDING = "pending"
     RUNNING = "running"
     ENDED = "ended"
@@ -23,18 +24,16 @@ class State(str, enum.Enum):
 
 
 @dataclass(frozen=True)
-class Request:
-    name: str  # unique, so that an allocation is found again when its id was never heard
+class AllocationRequest:
     nodes: int
     seconds: float
-    folder: str
-    script: str
-    log: str
     cpus: int = 1  # on each node
     gpus: int = 0
     partition: str = ""
     cluster: str = ""
     options: Sequence[str] = ()
+    python: str = "python3"  # which runs the agent
+    launcher: str = ""  # the site's own way to start a command on each node
 
 
 @dataclass(frozen=True)
@@ -44,42 +43,42 @@ class BatchId:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedJob:
     batch_id: BatchId
     name: str
-    state: State
+    state: BatchState
     word: str  # the batch system's own name for the state
 
 
-class Ask(Protocol):
-    def __call__(self, *argv: str, also: Collection[int] = ()) -> str:
-        """Run a command and return its output. Raises an Error unless it exits with 0, or one of `also`."""
+class Backend(Protocol):
+    """Allocations are known by the names that the bridge gives them, so one is found even if its id never arrived.
 
+    A call raises LinkDown if nothing is known of its effect, and another Error if it has failed.
+    """
 
-class BatchSystem(Protocol):
-    launcher: str  # the file with the shell lines that run "$@" once on every node
+    @property
+    def rendezvous(self) -> Rendezvous:
+        """Where the bridge leaves orders for this back end's nodes, and finds their reports."""
 
-    def submit_commands(self, request: Request) -> list[list[str]]: ...
+    def prepare(self) -> None:
+        """Make, or repair, what nodes need in order to report."""
 
-    def submitted_id(self, output: str) -> BatchId | None:
-        """From the last command's output. None where that would be a guess."""
+    def leftovers(self, known: Collection[str]) -> Collection[str]:
+        """The other allocations of which there is still something to `remove`."""
 
-    def listing(self, ask: Ask, clusters: Collection[str]) -> list[Listed]:
-        """The account's jobs. The cluster "" is the login host's own."""
+    def submit(self, name: str, request: AllocationRequest, files: Mapping[str, bytes]) -> BatchId:
+        """Ask for nodes, each of which gets these files and runs the agent that is among them."""
 
-    def cancel_command(self, batch_id: BatchId) -> list[str]: ...
+    def list(self, clusters: Collection[str]) -> Mapping[str, ListedJob]:
+        """This bridge's allocations, by name. The cluster "" is the default one."""
 
+    def describe(self, name: str) -> str:
+        """A sentence on what became of an allocation whose nodes never reported."""
 
-def script(system: BatchSystem, request: Request, command: Sequence[str], launcher: str = "") -> bytes:
-    """The batch script. It takes no arguments, since not every system can pass them."""
-    launch = f'exec {launcher} "$@"\n' if launcher else (resources.files(__name__) / system.launcher).read_text()
-    head = f"#!/bin/sh\nNODES={request.nodes}\nLOG={shlex.quote(request.log)}\nset -- {shlex.join(command)}\n"
-    return (head + launch).encode("utf-8", "surrogateescape")
+    def withdraw(self, name: str) -> None:
+        """See to it that a node which starts from now on leaves at once."""
 
+    def cancel(self, batch_id: BatchId) -> None: ...
 
-def states(words: Mapping[State, str]) -> dict[str, State]:
-    return {word: state for state, some in words.items() for word in some.split()}
-
-
-def the_only(found: Collection[BatchId]) -> BatchId | None:
-    return next(iter(found)) if len({*found}) == 1 else None
+    def remove(self, name: str) -> bool:
+        """Remove what an ended allocation has left. Returns False if that should be tried again."""

@@ -1,17 +1,19 @@
+"""Cobalt."""
+
 from __future__ import annotations
 
 import math
 import re
 from collections.abc import Collection
 
-from condor_hooks.backends import Ask, BatchId, Listed, Request, State, states, the_only
-from condor_hooks.backends.account import account
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
+from condor_hooks.backends.batch import BatchJob, RunCommand, account_name, read_launcher, states, the_only
 
 _STATES = states(
     {
-        State.PENDING: "queued starting user_hold admin_hold dep_hold maxrun_hold",
-        State.RUNNING: "running",
-        State.ENDED: "exiting killing done",
+        BatchState.PENDING: "queued starting user_hold admin_hold dep_hold maxrun_hold",
+        BatchState.RUNNING: "running",
+        BatchState.ENDED: "exiting killing done",
     }
 )
 _ID = re.compile(r"^(\d+)\s*$", re.MULTILINE)
@@ -19,29 +21,29 @@ _JOB = re.compile(r"JobID: (\d+)\s*\n +JobName *: (\S+)\s*\n +State *: (\w+)\s*\
 
 
 class Cobalt:
-    launcher = "cobalt.sh"
+    launcher = read_launcher("cobalt.sh")
 
-    def submit_commands(self, request: Request) -> list[list[str]]:
+    def submit_commands(self, job: BatchJob, request: AllocationRequest) -> list[list[str]]:
         return [
-            ["chmod", "700", request.script],
+            ["chmod", "700", job.script],
             [
                 "qsub",
                 *request.options,
                 *(["-q", request.partition] if request.partition else []),
-                *("--mode", "script", "--jobname", request.name),
+                *("--mode", "script", "--jobname", job.name),
                 *("-n", str(request.nodes), "-t", str(math.ceil(request.seconds / 60))),
-                *("--cwd", request.folder, "-o", request.log, "-e", request.log),
-                *("--debuglog", f"{request.log}.cobalt", request.script),
+                *("--cwd", job.folder, "-o", job.log, "-e", job.log),
+                *("--debuglog", f"{job.log}.cobalt", job.script),
             ],
         ]
 
     def submitted_id(self, output: str) -> BatchId | None:
         return the_only([BatchId(found) for found in _ID.findall(output)])
 
-    def listing(self, ask: Ask, clusters: Collection[str]) -> list[Listed]:
-        output = ask("qstat", "-l", "-u", account(ask), "--header", "JobID:JobName:State")
+    def listing(self, run: RunCommand, clusters: Collection[str]) -> list[ListedJob]:
+        output = run("qstat", "-l", "-u", account_name(run), "--header", "JobID:JobName:State")
         return [
-            Listed(BatchId(number), name, _STATES.get(word, State.UNKNOWN), word)
+            ListedJob(BatchId(number), name, _STATES.get(word, BatchState.UNKNOWN), word)
             for number, name, word in _JOB.findall(output)
         ]
 

@@ -6,11 +6,11 @@ import math
 import re
 from collections.abc import Collection
 
-from condor_hooks.backends import Ask, BatchId, Listed, Request, State, states, the_only
-from condor_hooks.backends.account import account
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
+from condor_hooks.backends.batch import BatchJob, RunCommand, account_name, read_launcher, states, the_only
 
 # In state E, PBS has yet to deliver the log into the allocation's folder.
-_STATES = states({State.PENDING: "Q H W T", State.RUNNING: "R B E", State.ENDED: "F X"})
+_STATES = states({BatchState.PENDING: "Q H W T", BatchState.RUNNING: "R B E", BatchState.ENDED: "F X"})
 _ID = re.compile(r"^(\d+\.[A-Za-z][\w.-]*)\s*$", re.MULTILINE)
 _ROW = re.compile(r"^(\d+)\.[A-Za-z]\S* +\S+ +\S+ +\S+ ", re.MULTILINE)
 _JOB = re.compile(r"Job Id: (\d+\.[\w.-]+)\s*\n +Job_Name = (\S+)\s*\n(?:[ \t].*\n)*? +job_state = (\w+)\s*\n")
@@ -20,9 +20,9 @@ _PER_QUERY = 500
 
 
 class Pbs:
-    launcher = "pbs.sh"
+    launcher = read_launcher("pbs.sh")
 
-    def submit_commands(self, request: Request) -> list[list[str]]:
+    def submit_commands(self, job: BatchJob, request: AllocationRequest) -> list[list[str]]:
         seconds = math.ceil(request.seconds)
         chunk = f"ncpus={request.cpus}" + (f":ngpus={request.gpus}" if request.gpus else "")
         shape = {"select=": f"{request.nodes}:{chunk}", "place=": "scatter:excl"}
@@ -33,22 +33,22 @@ class Pbs:
                 *(word for resource in ours for word in ("-l", resource)),
                 *request.options,
                 *(["-q", request.partition] if request.partition else []),
-                *("-N", request.name, "-r", "n", "-S", "/bin/sh", "-j", "oe", "-o", request.log),
+                *("-N", job.name, "-r", "n", "-S", "/bin/sh", "-j", "oe", "-o", job.log),
                 *("-l", f"walltime={seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"),
-                request.script,
+                job.script,
             ]
         ]
 
     def submitted_id(self, output: str) -> BatchId | None:
         return the_only([BatchId(found) for found in _ID.findall(output)])
 
-    def listing(self, ask: Ask, clusters: Collection[str]) -> list[Listed]:
+    def listing(self, run: RunCommand, clusters: Collection[str]) -> list[ListedJob]:
         """The table cuts names short, and the JSON is not valid when a job's environment has a backslash."""
-        ids = _ROW.findall(ask("qstat", "-w", "-u", account(ask)))
+        ids = _ROW.findall(run("qstat", "-w", "-u", account_name(run)))
         return [
-            Listed(BatchId(number), name, _STATES.get(word, State.UNKNOWN), word)
+            ListedJob(BatchId(number), name, _STATES.get(word, BatchState.UNKNOWN), word)
             for start in range(0, len(ids), _PER_QUERY)
-            for number, name, word in _JOB.findall(ask("qstat", "-f", *ids[start : start + _PER_QUERY], also=_GONE))
+            for number, name, word in _JOB.findall(run("qstat", "-f", *ids[start : start + _PER_QUERY], also=_GONE))
         ]
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:

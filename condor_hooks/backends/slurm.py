@@ -1,16 +1,19 @@
+"""Slurm."""
+
 from __future__ import annotations
 
 import math
 import re
 from collections.abc import Collection
 
-from condor_hooks.backends import Ask, BatchId, Listed, Request, State, states, the_only
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
+from condor_hooks.backends.batch import BatchJob, RunCommand, read_launcher, states, the_only
 
 _STATES = states(
     {
-        State.PENDING: "PENDING PD CONFIGURING CF REQUEUED RQ REQUEUE_FED RF REQUEUE_HOLD RH RESV_DEL_HOLD RD",
-        State.RUNNING: "RUNNING R RESIZING RS SIGNALING SI",
-        State.ENDED: "BOOT_FAIL BF CANCELLED CA COMPLETED CD COMPLETING CG DEADLINE DL FAILED F NODE_FAIL NF "
+        BatchState.PENDING: "PENDING PD CONFIGURING CF REQUEUED RQ REQUEUE_FED RF REQUEUE_HOLD RH RESV_DEL_HOLD RD",
+        BatchState.RUNNING: "RUNNING R RESIZING RS SIGNALING SI",
+        BatchState.ENDED: "BOOT_FAIL BF CANCELLED CA COMPLETED CD COMPLETING CG DEADLINE DL FAILED F NODE_FAIL NF "
         "OUT_OF_MEMORY OOM PREEMPTED PR STAGE_OUT SO TIMEOUT TO",
     }
 )
@@ -22,9 +25,9 @@ _BARE_ID = re.compile(r"^(\d+)(?:;([\w.-]+))?\s*$", re.MULTILINE)
 
 
 class Slurm:
-    launcher = "slurm.sh"
+    launcher = read_launcher("slurm.sh")
 
-    def submit_commands(self, request: Request) -> list[list[str]]:
+    def submit_commands(self, job: BatchJob, request: AllocationRequest) -> list[list[str]]:
         # Of two values for an option sbatch takes the last: the site may change those before its own.
         return [
             [
@@ -33,26 +36,26 @@ class Slurm:
                 *request.options,
                 *([f"--partition={request.partition}"] if request.partition else []),
                 *_on(request.cluster),
-                f"--job-name={request.name}",
+                f"--job-name={job.name}",
                 f"--nodes={request.nodes}",
                 f"--time={math.ceil(request.seconds / 60)}",
-                f"--chdir={request.folder}",
-                f"--output={request.log.replace('%', '%%')}",
+                f"--chdir={job.folder}",
+                f"--output={job.log.replace('%', '%%')}",
                 "--no-requeue",
-                request.script,
+                job.script,
             ]
         ]
 
     def submitted_id(self, output: str) -> BatchId | None:
         return the_only([BatchId(*found) for found in _SPOKEN_ID.findall(output) or _BARE_ID.findall(output)])
 
-    def listing(self, ask: Ask, clusters: Collection[str]) -> list[Listed]:
+    def listing(self, run: RunCommand, clusters: Collection[str]) -> list[ListedJob]:
         """One cluster at a time, since squeue hides the failure of one among several."""
         command = ["squeue", "--me", "--all", "--noheader", "--states=all", f"--format={_FORMAT}"]
         return [
-            Listed(BatchId(number, cluster), name, _STATES.get(word.partition(" ")[0], State.UNKNOWN), word)
+            ListedJob(BatchId(number, cluster), name, _STATES.get(word.partition(" ")[0], BatchState.UNKNOWN), word)
             for cluster in sorted(clusters)
-            for number, word, name in _LINE.findall(ask(*command, *_on(cluster)))
+            for number, word, name in _LINE.findall(run(*command, *_on(cluster)))
         ]
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:

@@ -314,7 +314,7 @@ class Roster:
 
     @_locked
     def release(self, allocation: str) -> bool:
-        self.evict(allocation, "its allocation has ended")
+        self.evict(allocation, f"its allocation has ended: {self.allocations[allocation].ended}")
         nodes = self._of(allocation)
         if any(node.attempts or self._clock() < node.slot_until for node in nodes):
             return False

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from condor_hooks.backends.systems import SYSTEMS
+from condor_hooks.backends.registry import BACKENDS
 from condor_hooks.bridge.exchange import Exchange
 from condor_hooks.bridge.housekeeping import Housekeeping
 from condor_hooks.bridge.roster import Roster
 from condor_hooks.bridge.store import Store, Table
 from condor_hooks.common import codec
-from condor_hooks.common.errors import Error
 from condor_hooks.condor.daemon import start_thread
 from condor_hooks.config import access
 from condor_hooks.config.settings import Bridge, Site
@@ -24,10 +22,10 @@ from condor_hooks.data.site import SiteTransfers
 from condor_hooks.hook.calls import Terms
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.messages import AgentSettings
-from condor_hooks.provision.loop import Provisioner, ProvisionerSettings
+from condor_hooks.provision.loop import Provisioner
 from condor_hooks.provision.operator_files import OperatorFiles
-from condor_hooks.provision.records import Allocation, Charge, NodeSummary
-from condor_hooks.provision.remote import Remote
+from condor_hooks.provision.records import Allocation, Charge, NodeSummary, WorkloadKind
+from condor_hooks.provision.tracker import ProvisionerSettings
 from condor_hooks.services.records import CopyRecord
 from condor_hooks.services.site import SiteAccess, SiteServices
 from condor_hooks.slots.records import Slot
@@ -53,7 +51,6 @@ class SiteRuntime:
 
         self.rendezvous = Rendezvous(self._control, self._bulk, root, mount)
         self.exchange = Exchange(site, roster, self.rendezvous.listener)
-        prefix = f"condor-{hashlib.sha256(root.encode()).hexdigest()[:8]}-"
         shell = self._control if site.has_link else LocalShell()
         footing = SiteAccess(
             login,
@@ -65,14 +62,14 @@ class SiteRuntime:
         self.services = SiteServices(site.services, footing, Table(state, f"{site.id}.copy", CopyRecord))
         self._provisioner = Provisioner(
             ProvisionerSettings(site.id, site.limits, site.types, site.batch_poll_interval, site.heartbeat_timeout),
-            Remote(shell, SYSTEMS[site.batch_system], root, prefix),
+            BACKENDS[site.batch_system](shell, self.rendezvous, root),
             self,
             access.queues(site, self.services.planned_attributes),
             OperatorFiles(bridge.daemon_dir, site.id),
             roster.allocations,
             Table(state, f"{site.id}.charge", Charge),
         )
-        self._caretaker = Housekeeping(site, shell, root, bridge.links_dir, self.deafness)
+        self._caretaker = Housekeeping(site, shell, root, bridge.links_dir, self.link_problem)
         self._node_problems: list[str] = []
 
         self._transfers = SiteTransfers(
@@ -145,38 +142,27 @@ class SiteRuntime:
 
     # The provisioner's tenant.
 
-    def deafness(self) -> str:
+    def link_problem(self) -> str:
         return self.exchange.deafness
 
-    def unfitness(self, connected: bool) -> str:
-        return "" if connected else self.roster.site_problem
+    def slot_problem(self, workload: WorkloadKind) -> str:
+        return self.roster.site_problem if workload.slots_on_bridge else ""
 
-    def nodes(self) -> Mapping[str, NodeSummary]:
+    def summaries(self) -> Mapping[str, NodeSummary]:
         return self.roster.nodes()
 
-    def furnish(self, name: str, allocation: Allocation, batch_script: bytes) -> None:
+    def files(self, name: str, allocation: Allocation) -> dict[str, bytes]:
         site, node_type = self.site, self.site.node_type(allocation.node_type)
         settings = AgentSettings(
             site.heartbeat_interval, site.lease, node_type.scratch, node_type.container_runtime, allocation.lifetime
         )
-        files = {layout.AGENT: bundle.agent(), layout.BATCH_SCRIPT: batch_script}
+        files = {layout.AGENT: bundle.agent()}
         if allocation.connected:
             settings = settings._replace(startd=startd_settings.startd(self._bridge, site, node_type, name))
             files[layout.TOKEN] = tokens.issue(site, name, node_type.max_queue_wait + allocation.lifetime)
         elif node_type.node_gpus:
             settings = settings._replace(gpus=node_type.gpu_trials)
-        self._write(name, {**files, layout.SETTINGS: codec.seal(settings)})
-
-    def withdraw(self, name: str) -> None:
-        self._write(name, {layout.WITHDRAWN: b""})
-
-    def evict(self, name: str, reason: str) -> None:
-        self.roster.evict(name, reason)
+        return {**files, layout.SETTINGS: codec.seal(settings)}
 
     def release(self, name: str) -> bool:
         return self.roster.release(name)
-
-    def _write(self, folder: str, files: Mapping[str, bytes]) -> None:
-        with self.rendezvous.session() as directory:
-            for name, error in directory.write({f"{folder}/{name}": files[name] for name in files}).items():
-                raise Error(f"cannot write {name} to the shared filesystem: {error}")

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import posixpath
 import re
 import secrets
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Generator, Iterator
 
 from condor_hooks.admin.operator import Operator
-from condor_hooks.backends import Request
-from condor_hooks.backends.systems import SYSTEMS
+from condor_hooks.backends.batch import BatchJob, run_command
+from condor_hooks.backends.registry import BATCH_SYSTEMS
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, logins, pool, verdicts
 from condor_hooks.common.errors import Error
 from condor_hooks.config import access
@@ -101,7 +102,7 @@ class SiteCheck:
     def _directory(self, shell: Shell, link: Link | None) -> Finding:
         site, knob = self._site, f"{self._prefix}DIRECTORY"
         try:
-            _ask(shell, "mkdir", "-p", "-m", "700", self._folder)
+            run_command(shell, "mkdir", "-p", "-m", "700", self._folder)
         except Error as error:
             return Finding(FAILED, "directory", f"{error}. Set {knob} to a folder in which the account can write")
         files: Directory
@@ -117,17 +118,16 @@ class SiteCheck:
         try:
             for failure in files.write({_SCRIPT: _SCRIPT_TEXT + f"{mark}\n".encode()}).values():
                 raise failure
-            if mark not in _ask(shell, "tail", "-c", "600", posixpath.join(self._folder, _SCRIPT)):
+            if mark not in run_command(shell, "tail", "-c", "600", posixpath.join(self._folder, _SCRIPT)):
                 raise Error("the login host sees other contents")
         except (Error, OSError) as error:
             return Finding(FAILED, "directory", _sentences(f"cannot pass a file through {way}: {error}", advice))
         return Finding(GOOD, "directory", f"{site.directory}, through {way}")
 
     def _batch(self, shell: Shell, rehearse: bool) -> Iterator[Finding]:
-        site, system = self._site, SYSTEMS[self._site.batch_system]
+        site, system = self._site, BATCH_SYSTEMS[self._site.batch_system]
 
-        def ask(*argv: str, also: Collection[int] = ()) -> str:
-            return _ask(shell, *argv, also=also)
+        ask = functools.partial(run_command, shell)
 
         try:
             listed = system.listing(ask, {name for one in site.types.values() for name in one.clusters or [""]})
@@ -136,9 +136,10 @@ class SiteCheck:
             yield Finding(FAILED, "batch", f"{error}. {advice}")
             return
         yield Finding(GOOD, "batch", f"{site.batch_system} lists {len(listed)} of the account's jobs")
+        job = BatchJob("condor-check", self._folder, f"{self._folder}/{_SCRIPT}", f"{self._folder}/log")
         # Only Slurm can judge a request without queueing it.
         for one in site.types.values() if rehearse and site.batch_system == "slurm" else ():
-            ((program, *options),) = system.submit_commands(self._request(one))
+            ((program, *options),) = system.submit_commands(job, one.request(one.lifetime))
             try:
                 ask(program, "--test-only", *options)
             except Error as error:
@@ -146,11 +147,6 @@ class SiteCheck:
                 yield Finding(FAILED, "batch", f"{error}. Correct {knobs}")
             else:
                 yield Finding(GOOD, "batch", f"sbatch would take an allocation of the type {one.id}")
-
-    def _request(self, one: NodeType) -> Request:
-        script, log = (posixpath.join(self._folder, name) for name in (_SCRIPT, "log"))
-        shape = one.node_cpus, one.node_gpus, one.partition, ",".join(one.clusters), one.submit_options
-        return Request("condor-check", one.nodes, one.lifetime, self._folder, script, log, *shape)
 
     def _python(self, shell: Shell, one: NodeType) -> Finding:
         """Only an allocation reaches a node, so the login host stands in until one has."""
@@ -220,11 +216,3 @@ class SiteCheck:
 
 def _sentences(*parts: str) -> str:
     return ". ".join(part.rstrip(".") for part in parts if part).replace("?. ", "? ")
-
-
-def _ask(shell: Shell, *argv: str, also: Collection[int] = ()) -> str:
-    done = shell.run(argv)
-    if done.returncode and done.returncode not in also:
-        said = " ".join((done.stderr or done.stdout).split())[-300:]
-        raise Error(f"{argv[0]} exited {done.returncode} on the login host: {said}")
-    return done.stdout

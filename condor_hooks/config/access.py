@@ -63,7 +63,7 @@ def link_logins(bridge: Bridge, site: Site, usual: Login) -> dict[str, Login]:
     found = {"control": usual, "bulk": usual} if site.has_link else {}
     if site.staging.storage:
         found["transfer"] = transfer_login(site, usual)
-    return found | {one.access.role: one for one in storage_logins(bridge, site).values()}
+    return found | {storage.access.role: storage for storage in storage_logins(bridge, site).values()}
 
 
 def node_options(site: Site) -> list[str]:

@@ -80,7 +80,7 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
             problems.append(f"{prefix}LOGIN_COMMAND = {site.login_command[0]!r}: expected a program that exists")
         if site.token_directory and not _private(site.token_directory, {0, account.pw_uid}):
             problems.append(f"{prefix}TOKEN_DIRECTORY = {site.token_directory!r}: expected a folder of mode 0700")
-        configurations = sorted({("STARTD_CONFIG", one.startd_config) for one in site.types.values()})
+        configurations = sorted({("STARTD_CONFIG", node_type.startd_config) for node_type in site.types.values()})
         hosts = ("SSH_KNOWN_HOSTS", site.ssh_known_hosts), ("STORAGE_KNOWN_HOSTS", site.staging.storage_known_hosts)
         for name, path in (*hosts, *configurations):
             if path and not os.path.isfile(path):

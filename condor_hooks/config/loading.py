@@ -70,15 +70,15 @@ def _site(name: str, config: Mapping[str, str], known: list[str], problems: list
     known += [knob for declared in _SITE_KNOBS for knob in knobs.names(declared, prefix)]
     types: dict[str, dict[str, Any]] = {}
     values["node_types"] = _unique(values.get("node_types", ()))
-    for one in values["node_types"]:
-        own = type_prefix(name, one) if config.get(prefix + "NODE_TYPES") else prefix
-        types[one] = knobs.load(NodeType, own, config, problems, parent=prefix)
-        types[one]["site_name"] = types[one].get("site_name") or name
+    for type_id in values["node_types"]:
+        own = type_prefix(name, type_id) if config.get(prefix + "NODE_TYPES") else prefix
+        types[type_id] = knobs.load(NodeType, own, config, problems, parent=prefix)
+        types[type_id]["site_name"] = types[type_id].get("site_name") or name
         known += knobs.names(NodeType, own)
     # The site's own values need not be complete, but those that it gives must be right.
-    complaints: list[str] = []
-    shared = knobs.load(NodeType, prefix, config, complaints)
-    problems += [complaint for complaint in complaints if " is not set: " not in complaint]
+    site_problems: list[str] = []
+    shared = knobs.load(NodeType, prefix, config, site_problems)
+    problems += [problem for problem in site_problems if " is not set: " not in problem]
     if not types:
         problems.append(f"{prefix}NODE_TYPES = {config.get(prefix + 'NODE_TYPES')!r}: expected at least one name")
     if len(problems) > before:
@@ -87,7 +87,7 @@ def _site(name: str, config: Mapping[str, str], known: list[str], problems: list
     values["trust_domain"] = values["trust_domain"] or config.get("TRUST_DOMAIN", "")
     return Site(
         id=name,
-        types={one: NodeType(id=one, **types[one]) for one in types},
+        types={type_id: NodeType(id=type_id, **types[type_id]) for type_id in types},
         limits=Limits(shared["max_allocations"], shared["max_cores"], **limits),
         staging=Staging(**staging),
         services=Services(**services),
@@ -134,25 +134,25 @@ def _contradictions(site: Site, config: Mapping[str, str]) -> Iterator[str]:
         yield wrong(name, "only one of TOTP_SECRET, LOGIN_COMMAND and ATTENDED_LOGIN")
     if site.batch_system == "local" and (len(site.login_hosts) > 1 or not site.has_link):
         yield wrong("LOGIN_HOSTS", "one host for the batch system local, such as USER@localhost, since jobs run there")
-    if any(one.connected for one in site.types.values()):
+    if any(kind.workload.has_token for kind in site.types.values()):
         if os.path.basename(site.signing_key) in ("", "POOL"):
             yield wrong("SIGNING_KEY", "a key that is kept for connected allocations alone")
         if site.collector and not config.get(site_prefix(site.id) + "TRUST_DOMAIN"):
             yield wrong("TRUST_DOMAIN", "that of the pool which COLLECTOR names")
-    if sum(one.allocations for one in site.types.values()) > site.limits.max_allocations:
+    if sum(kind.allocations for kind in site.types.values()) > site.limits.max_allocations:
         yield wrong("MAX_ALLOCATIONS", "at least the ALLOCATIONS of all node types together")
 
-    for one in site.types.values():
-        if one.drain_period >= usable(one.lifetime):
-            yield wrong("DRAIN_PERIOD", f"less than {usable(one.lifetime):g} s for this LIFETIME", one)
-        if not one.connected and site.starter_updates(one) > _MAX_STARTER_UPDATES:
-            least = math.ceil(one.lifetime / _MAX_STARTER_UPDATES)
+    for kind in site.types.values():
+        if kind.drain_period >= usable(kind.lifetime):
+            yield wrong("DRAIN_PERIOD", f"less than {usable(kind.lifetime):g} s for this LIFETIME", kind)
+        if kind.workload.slots_on_bridge and site.starter_updates(kind) > _MAX_STARTER_UPDATES:
+            least = math.ceil(kind.lifetime / _MAX_STARTER_UPDATES)
             yield wrong("USAGE_INTERVAL", f"at least {least} s for this LIFETIME")
-        if one.allocations > one.max_allocations:
-            yield wrong("MAX_ALLOCATIONS", f"at least ALLOCATIONS, {one.allocations}", one)
-        if any(0 < cap < one.cores for cap in (one.max_cores, site.limits.max_cores)):
-            yield wrong("MAX_CORES", f"room for one allocation of {one.id}, {one.cores} cores", one)
-        if one.clusters and site.batch_system != "slurm":
-            yield wrong("CLUSTERS", "Slurm as the BATCH_SYSTEM", one)
-        if one.nodes > 1 and site.batch_system == "local":
-            yield wrong("NODES", "1 for the batch system local", one)
+        if kind.allocations > kind.max_allocations:
+            yield wrong("MAX_ALLOCATIONS", f"at least ALLOCATIONS, {kind.allocations}", kind)
+        if any(0 < cap < kind.cores for cap in (kind.max_cores, site.limits.max_cores)):
+            yield wrong("MAX_CORES", f"room for one allocation of {kind.id}, {kind.cores} cores", kind)
+        if kind.clusters and site.batch_system != "slurm":
+            yield wrong("CLUSTERS", "Slurm as the BATCH_SYSTEM", kind)
+        if kind.nodes > 1 and site.batch_system == "local":
+            yield wrong("NODES", "1 for the batch system local", kind)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from condor_hooks.backends.systems import SYSTEMS
+from condor_hooks.backends.registry import BACKENDS
 from condor_hooks.condor.knobs import (
     BOOLEAN,
     EXPRESSION,
@@ -78,7 +78,7 @@ class Site:
     )
     mounted_directory: str = knob(PATH, "", "That folder's path on the bridge, if it is mounted. Else SFTP is used.")
 
-    batch_system: str = knob(one_of(*SYSTEMS), "slurm", "What starts the allocations.")
+    batch_system: str = knob(one_of(*BACKENDS), "slurm", "What starts the allocations.")
     batch_poll_interval: float = knob(duration(0.1), "20s", "How often it is asked. Each time is one cycle.")
     node_types: tuple[str, ...] = knob(
         _NAMES, "DEFAULT", "The kinds of node. A job that matches several has the first that the caps allow."

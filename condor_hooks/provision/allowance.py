@@ -16,9 +16,10 @@ _SITE = ""  # in place of a node type
 def used(situation: Situation, period_name: str) -> float:
     """The core-seconds that have gone in the present period."""
     so_far = period(period_name, situation.now)[0], situation.now
-    running = [one.allocation for one in situation.held if one.allocation.started]
+    running = [live.allocation for live in situation.held if live.allocation.started]
     return situation.spent + sum(
-        one.cores * overlap((one.started, one.started + one.lifetime), so_far) for one in running
+        allocation.cores * overlap((allocation.started, allocation.started + allocation.lifetime), so_far)
+        for allocation in running
     )
 
 
@@ -37,8 +38,8 @@ class Allowance:
         self._periods = spans if limits.budget else []
         self._room = [3600.0 * limits.budget - situation.spent, 3600.0 * limits.budget]  # in those two periods
         self.refusals: dict[str, str] = {}  # by node type
-        for one in held:
-            self._add(one.node_type, one.cores, one.lifetime, one.started)
+        for allocation in held:
+            self._add(allocation.node_type, allocation.cores, allocation.lifetime, allocation.started)
 
     def take(self, node_type: NodeType, run_time: float = 0.0) -> float:
         """The lifetime of one more allocation, in which a job this long can run. If 0, `refusals` says why not."""
@@ -71,11 +72,11 @@ class Allowance:
             self._cores[key] -= allocation.cores
 
     def _refusal(self, node_type: NodeType) -> str:
-        hindrance = self._situation.hindrances.get(node_type.id)
+        throttle = self._situation.hindrances.get(node_type.id)
         if self._situation.order != RUNNING:
             return f"the site is {self._situation.order}"
-        if hindrance is not None and self._submitted[node_type.id] >= hindrance.submissions:
-            return hindrance.reason
+        if throttle is not None and self._submitted[node_type.id] >= throttle.submissions:
+            return throttle.reason
         if cap := self.exceeded(node_type, 1, node_type.cores):
             return cap
         if self._submitted[_SITE] >= self._limits.max_submissions:

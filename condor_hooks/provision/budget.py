@@ -24,11 +24,13 @@ def period(name: str, now: float) -> tuple[float, float]:
     return start.timestamp(), end.timestamp()
 
 
-def overlap(one: tuple[float, float], other: tuple[float, float]) -> float:
-    return max(0.0, min(one[1], other[1]) - max(one[0], other[0]))
+def overlap(span: tuple[float, float], other: tuple[float, float]) -> float:
+    return max(0.0, min(span[1], other[1]) - max(span[0], other[0]))
 
 
 class Budget:
+    """What the allocations that have ended were charged."""
+
     def __init__(self, charges: MutableMapping[str, Charge], period_name: str) -> None:
         self._charges, self._period_name = charges, period_name
         self._period, self._spent = (0.0, 0.0), 0.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from condor_hooks.backends import State
+from condor_hooks.backends import BatchState
 from condor_hooks.provision import demand as packer
 from condor_hooks.provision import vacuum
 from condor_hooks.provision.allowance import Allowance, used
@@ -23,8 +23,8 @@ class Plan:
     futile: set[str] = field(default_factory=set)  # allocations that go unused, though jobs seem to match them
     trusted: bool = True  # the listing made sense
 
-    def add(self, action: str, one: LiveAllocation, reason: str) -> None:
-        self.decisions.append(Decision(action, one.allocation.node_type, one.name, reason))
+    def add(self, action: str, live: LiveAllocation, reason: str) -> None:
+        self.decisions.append(Decision(action, live.allocation.node_type, live.name, reason))
 
     def submit(self, node_type: NodeType, lifetime: float, reason: str) -> None:
         short = f"; the budget cuts it to {lifetime / 3600:.1f} h" if lifetime < node_type.lifetime else ""
@@ -34,24 +34,24 @@ class Plan:
 def decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situation, demand: Demand | None) -> Plan:
     """`demand` is None in a cycle that has not read the queues."""
     plan = Plan()
-    if any(one.nodes.beating and one.state == State.ABSENT for one in situation.held):
-        for one in (one for one in situation.held if one.state == State.ENDED):
-            plan.add(END, one, _ending(one))
+    if any(live.nodes.beating and live.state == BatchState.ABSENT for live in situation.held):
+        for live in (live for live in situation.held if live.state == BatchState.ENDED):
+            plan.add(END, live, _ending(live))
         plan.notes = dict.fromkeys(node_types, "the batch system's listing lacks allocations whose nodes still report")
         plan.trusted = False
         return plan
 
-    held = [one for one in situation.held if not _ends(plan, one, demand)]
-    # One that is cancelled counts against the caps until the next cycle. One that has ended is not in the ledger yet.
-    ended = {one.allocation for one in plan.decisions if one.action == END}
-    spent = used(situation._replace(held=[one for one in situation.held if one.name in ended]), limits.budget_period)
-    counted = [one.allocation for one in situation.held if one.name not in ended]
-    active = _keep(plan, limits, node_types, situation, [one for one in held if not one.allocation.draining])
+    held = [live for live in situation.held if not _ends(plan, live, demand)]
+    # One that is cancelled counts against the caps until the next cycle. One that has ended is not charged yet.
+    ended = {decision.allocation for decision in plan.decisions if decision.action == END}
+    spent = used(situation._replace(held=[live for live in situation.held if live.name in ended]), limits.budget_period)
+    counted = [live.allocation for live in situation.held if live.name not in ended]
+    active = _keep(plan, limits, node_types, situation, [live for live in held if not live.allocation.draining])
     allowance = Allowance(limits, situation._replace(spent=spent), counted)
     kept: list[LiveAllocation] = []
     new: list[packer.Bin] = []
     for node_type in node_types.values():
-        own = sorted((one for one in active if one.allocation.node_type == node_type.id), key=_worth)
+        own = sorted((live for live in active if live.allocation.node_type == node_type.id), key=_worth)
         own = own[: node_type.allocations] + _release(plan, node_type, own[node_type.allocations :], demand)
         kept += own
         reason = f"ALLOCATIONS is {node_type.allocations}"
@@ -63,40 +63,42 @@ def decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situat
         elif node_type.policy == FIXED:
             plan.notes[node_type.id] = allowance.refusals.get(node_type.id, reason)
     if demand is not None:
-        names = {one.name for one in kept}
-        _follow_demand(plan, allowance, node_types, situation, [one for one in held if one.name in names], new, demand)
+        names = {live.name for live in kept}
+        _follow_demand(
+            plan, allowance, node_types, situation, [live for live in held if live.name in names], new, demand
+        )
     return plan
 
 
-def _ending(one: LiveAllocation) -> str:
-    return f"the batch system reports {one.word}" if one.word else "the batch system no longer lists it"
+def _ending(live: LiveAllocation) -> str:
+    return f"the batch system reports {live.word}" if live.word else "the batch system no longer lists it"
 
 
-def _ends(plan: Plan, one: LiveAllocation, demand: Demand | None) -> bool:
-    nodes, draining = one.nodes, one.allocation.draining
-    if one.state == State.ENDED or one.missing:
-        plan.add(END, one, _ending(one))
-    elif one.state == State.ABSENT or nodes.alive:
+def _ends(plan: Plan, live: LiveAllocation, demand: Demand | None) -> bool:
+    nodes, draining = live.nodes, live.allocation.draining
+    if live.state == BatchState.ENDED or live.missing:
+        plan.add(END, live, _ending(live))
+    elif live.state == BatchState.ABSENT or nodes.alive:
         return False
-    elif one.overdue or nodes.seen >= one.allocation.size:
-        plan.add(CANCEL, one, "all of its nodes are gone" if nodes.seen else "none of its nodes reported")
-    elif draining and one.state == State.PENDING:
+    elif live.overdue or nodes.seen >= live.allocation.size:
+        plan.add(CANCEL, live, "all of its nodes are gone" if nodes.seen else "none of its nodes reported")
+    elif draining and live.state == BatchState.PENDING:
         # It was withdrawn before this listing, so it takes no job even if it starts before the cancellation arrives.
-        plan.add(CANCEL, one, draining)
+        plan.add(CANCEL, live, draining)
     else:
         return False
     if not draining:
-        _note_futility(plan, one, demand)
+        _note_futility(plan, live, demand)
     return True
 
 
-def _note_futility(plan: Plan, one: LiveAllocation, demand: Demand | None) -> None:
-    if one.nodes.seen and not one.nodes.worked and demand is not None and demand.count(kind_of(one)):
-        plan.futile.add(one.name)
+def _note_futility(plan: Plan, live: LiveAllocation, demand: Demand | None) -> None:
+    if live.nodes.seen and not live.nodes.worked and demand is not None and demand.count(kind_of(live)):
+        plan.futile.add(live.name)
 
 
-def _worth(one: LiveAllocation) -> tuple[bool, bool]:
-    return not one.nodes.busy, not one.nodes.alive
+def _worth(live: LiveAllocation) -> tuple[bool, bool]:
+    return not live.nodes.busy, not live.nodes.alive
 
 
 def _keep(
@@ -105,33 +107,33 @@ def _keep(
     """Drain what must go whatever the policy, and return the rest."""
     spent = limits.budget and used(situation, limits.budget_period) >= 3600 * limits.budget
     active = []
-    for one in held:
-        allocation, node_type = one.allocation, node_types.get(one.allocation.node_type)
+    for live in held:
+        allocation, node_type = live.allocation, node_types.get(live.allocation.node_type)
         if situation.order == DRAINING:
-            plan.add(DRAIN, one, "the site is draining")
+            plan.add(DRAIN, live, "the site is draining")
         elif node_type is None:
-            plan.add(DRAIN, one, "its node type is not in NODE_TYPES")
+            plan.add(DRAIN, live, "its node type is not in NODE_TYPES")
         elif spent:
-            plan.add(DRAIN, one, "the BUDGET is spent")
-        elif one.nodes.seen and situation.now >= one.nodes.dies - allocation.drain:
-            plan.add(DRAIN, one, "its DRAIN_PERIOD has begun")
-        elif allocation.connected and _waited(one, situation.now) > node_type.max_queue_wait:
-            plan.add(DRAIN, one, "it has waited for longer than MAX_QUEUE_WAIT, so its token would expire")
+            plan.add(DRAIN, live, "the BUDGET is spent")
+        elif live.nodes.seen and situation.now >= live.nodes.dies - allocation.drain:
+            plan.add(DRAIN, live, "its DRAIN_PERIOD has begun")
+        elif allocation.workload.has_token and _waited(live, situation.now) > node_type.max_queue_wait:
+            plan.add(DRAIN, live, "it has waited for longer than MAX_QUEUE_WAIT, so its token would expire")
         else:
-            active.append(one)
+            active.append(live)
 
     # A cap can have been lowered.
-    allowance, surplus = Allowance(limits, situation, [one.allocation for one in active]), set()
-    for one in sorted(active, key=_worth)[::-1]:
-        if cap := allowance.exceeded(node_types[one.allocation.node_type]):
-            plan.add(DRAIN, one, cap)
-            allowance.give_back(one.allocation)
-            surplus.add(one.name)
-    return [one for one in active if one.name not in surplus]
+    allowance, surplus = Allowance(limits, situation, [live.allocation for live in active]), set()
+    for live in sorted(active, key=_worth)[::-1]:
+        if cap := allowance.exceeded(node_types[live.allocation.node_type]):
+            plan.add(DRAIN, live, cap)
+            allowance.give_back(live.allocation)
+            surplus.add(live.name)
+    return [live for live in active if live.name not in surplus]
 
 
-def _waited(one: LiveAllocation, now: float) -> float:
-    return now - one.allocation.submitted if one.state == State.PENDING else 0.0
+def _waited(live: LiveAllocation, now: float) -> float:
+    return now - live.allocation.submitted if live.state == BatchState.PENDING else 0.0
 
 
 def _release(
@@ -139,21 +141,21 @@ def _release(
 ) -> list[LiveAllocation]:
     """Of the allocations beyond ALLOCATIONS, drain the empty ones, and return the rest."""
     kept = []
-    for one in held:
+    for live in held:
         if node_type.policy == FIXED:
-            plan.add(DRAIN, one, f"ALLOCATIONS is {node_type.allocations}")
+            plan.add(DRAIN, live, f"ALLOCATIONS is {node_type.allocations}")
         # Whether it was futile shows only in a cycle that has read the queues.
         elif (
-            one.nodes.alive
-            and not one.nodes.busy
-            and one.nodes.idle_for >= node_type.idle_timeout
-            and (one.nodes.worked or demand is not None or node_type.policy != DEMAND)
+            live.nodes.alive
+            and not live.nodes.busy
+            and live.nodes.idle_for >= node_type.idle_timeout
+            and (live.nodes.worked or demand is not None or node_type.policy != DEMAND)
         ):
-            plan.add(DRAIN, one, f"it has had no job for {one.nodes.idle_for:.0f} s")
+            plan.add(DRAIN, live, f"it has had no job for {live.nodes.idle_for:.0f} s")
             plan.expired.add(node_type.id)
-            _note_futility(plan, one, demand)
+            _note_futility(plan, live, demand)
         else:
-            kept.append(one)
+            kept.append(live)
     return kept
 
 
@@ -174,16 +176,16 @@ def _follow_use(
     active: Sequence[LiveAllocation],
     submitted: int,
 ) -> None:
-    names = {one.name for one in active}
+    names = {live.name for live in active}
     retiring = sum(
-        one.allocation.node_type == node_type.id and one.name not in names and one.nodes.busy for one in held
+        live.allocation.node_type == node_type.id and live.name not in names and live.nodes.busy for live in held
     )
     expired = situation.now if node_type.id in plan.expired else situation.expired.get(node_type.id, float("-inf"))
     count, reason = vacuum.awaited(node_type, active, retiring, situation.now - expired)
     if node_type.id in plan.expired and not count:
-        for one in (one for one in active[node_type.allocations :] if not one.nodes.seen):
-            plan.add(DRAIN, one, "another allocation has found no work")
-    waiting = submitted + sum(not one.nodes.seen for one in active)
+        for live in (live for live in active[node_type.allocations :] if not live.nodes.seen):
+            plan.add(DRAIN, live, "another allocation has found no work")
+    waiting = submitted + sum(not live.nodes.seen for live in active)
     _submit(plan, allowance, node_type, count - waiting, reason)
     enough = f"{max(count, waiting)} wait in the batch queue" if count else reason
     plan.notes[node_type.id] = allowance.refusals.get(node_type.id, enough)
@@ -201,19 +203,19 @@ def _follow_demand(
     followers = [node_type for node_type in node_types.values() if node_type.policy == DEMAND]
     bins = [*packer.bins(active, node_types, situation.slots, situation.now), *new]
     packing = packer.pack(demand, bins, followers, situation.slots, allowance.take)
-    idle = {one.id: demand.count(SlotKind(one.id, one.site_name)) for one in followers}
+    idle = {node_type.id: demand.count(SlotKind(node_type.id, node_type.site_name)) for node_type in followers}
     for node_type, lifetime, shape in packing.wanted:
         size = "Cpus {}, Memory {}".format(*shape.size) + (f", GPUs {shape.size.gpus}" if shape.size.gpus else "")
         plan.submit(node_type, lifetime, f"{_matching(idle[node_type.id])}, and no node has room for {size}")
 
-    plan.spare = set() if demand.unseen else {one.name for one in active} - packing.needed
+    plan.spare = set() if demand.unseen else {live.name for live in active} - packing.needed
     for node_type in followers:
-        own = sorted((one for one in active if one.allocation.node_type == node_type.id), key=_worth)
-        for one in own[node_type.allocations :]:
-            unused = not one.nodes.worked and not one.nodes.busy
-            if unused and one.name in plan.spare and one.spare_for >= node_type.idle_timeout:
-                plan.add(DRAIN, one, f"no idle job has needed it for {one.spare_for:.0f} s")
-                _note_futility(plan, one, demand)
+        own = sorted((live for live in active if live.allocation.node_type == node_type.id), key=_worth)
+        for live in own[node_type.allocations :]:
+            unused = not live.nodes.worked and not live.nodes.busy
+            if unused and live.name in plan.spare and live.spare_for >= node_type.idle_timeout:
+                plan.add(DRAIN, live, f"no idle job has needed it for {live.spare_for:.0f} s")
+                _note_futility(plan, live, demand)
         note = _matching(idle[node_type.id])
         if packing.unplaced[node_type.id]:
             note += f", and there is no room for {packing.unplaced[node_type.id]}: {allowance.refusals[node_type.id]}"

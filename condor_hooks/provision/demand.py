@@ -75,8 +75,8 @@ def room_for(job: Resources, free: Resources, reserved: int) -> Resources:
     return free if job.gpus else free._replace(cpus=free.cpus - reserved * max(free.gpus, 0))
 
 
-def kind_of(one: LiveAllocation) -> SlotKind:
-    return SlotKind(one.allocation.node_type, one.allocation.site_name)
+def kind_of(live: LiveAllocation) -> SlotKind:
+    return SlotKind(live.allocation.node_type, live.allocation.site_name)
 
 
 def bins(
@@ -84,16 +84,16 @@ def bins(
 ) -> list[Bin]:
     """In the order in which jobs should take them: running nodes, fullest first, and then the longest awaited."""
     running, coming = [], []
-    for one in active:
-        left = one.nodes.dies - now if one.nodes.seen else longest_job(one.allocation.lifetime)
-        reserved = node_types[one.allocation.node_type].gpu_reserved_cpus
-        for room in one.nodes.rooms:
-            running.append(Bin(one.name, kind_of(one), [total - used for total, used in zip(*room)], left, reserved))
+    for live in active:
+        left = live.nodes.dies - now if live.nodes.seen else longest_job(live.allocation.lifetime)
+        reserved = node_types[live.allocation.node_type].gpu_reserved_cpus
+        for room in live.nodes.rooms:
+            running.append(Bin(live.name, kind_of(live), [total - used for total, used in zip(*room)], left, reserved))
         # A node that has never been fit for a job is waited for. Another of its type would be no fitter.
-        unfit = 0 if one.nodes.worked else one.nodes.alive - len(one.nodes.rooms)
-        for _ in range(unfit + (0 if one.overdue else one.allocation.size - one.nodes.seen)):
-            coming.append(Bin(one.name, kind_of(one), [*slots[one.allocation.node_type]], left, reserved))
-    return [*sorted((one for one in running if one.free[0] > 0), key=lambda one: one.free), *coming]
+        unfit = 0 if live.nodes.worked else live.nodes.alive - len(live.nodes.rooms)
+        for _ in range(unfit + (0 if live.overdue else live.allocation.size - live.nodes.seen)):
+            coming.append(Bin(live.name, kind_of(live), [*slots[live.allocation.node_type]], left, reserved))
+    return [*sorted((node for node in running if node.free[0] > 0), key=lambda node: node.free), *coming]
 
 
 def new_bins(node_type: NodeType, slot: Resources, lifetime: float) -> list[Bin]:
@@ -112,22 +112,22 @@ def pack(
     packing = Packing()
     for shape in sorted(demand.jobs, key=_hardness):
         jobs = demand.jobs[shape]
-        for one in open_bins:
-            placed = one.fill(shape, jobs)
+        for node in open_bins:
+            placed = node.fill(shape, jobs)
             if placed:
-                packing.needed.add(one.allocation)
+                packing.needed.add(node.allocation)
                 jobs -= placed
                 if not jobs:
                     break
-        fitting = [one for one in node_types if new_bins(one, slots[one.id], one.lifetime)[0].fill(shape, 1)]
+        fitting = [kind for kind in node_types if new_bins(kind, slots[kind.id], kind.lifetime)[0].fill(shape, 1)]
         for node_type in fitting:
             while jobs and (lifetime := take(node_type, shape.run_time)):
                 packing.wanted.append((node_type, lifetime, shape))
-                for one in new_bins(node_type, slots[node_type.id], lifetime):
-                    jobs -= one.fill(shape, jobs)
-                    open_bins.append(one)
+                for node in new_bins(node_type, slots[node_type.id], lifetime):
+                    jobs -= node.fill(shape, jobs)
+                    open_bins.append(node)
         packing.unplaced.update({node_type.id: jobs for node_type in fitting})
-        open_bins = [one for one in open_bins if one.free[0] > 0]
+        open_bins = [node for node in open_bins if node.free[0] > 0]
     return packing
 
 

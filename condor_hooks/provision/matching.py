@@ -70,7 +70,7 @@ class ModelSlot:
         ad["GLIDEIN_ToRetire"] = dies - int(node_type.drain_period)
         # The schedd checks whether a job can be split, and the packing how long it runs.
         published = {**slot.attributes(site, node_type, site_name), "Requirements": node_type.start}
-        if services and not node_type.connected:
+        if services and node_type.workload.slots_on_bridge:
             published.update(services, Requirements=f"{slot.SERVED} && ({node_type.start})")
         for name, text in published.items():
             ad[name] = classad2.ExprTree(text.encode("utf-8", "surrogateescape").decode("latin-1"))

@@ -98,10 +98,10 @@ class ScheddQueues:
         """Whether a job can be split depends on its file names, which would make each job its own autocluster."""
         survey, splittable = self._survey, slot.splittable().replace("TARGET.", "MY.")
         idle = f"JobStatus == 1 && time() - EnteredCurrentStatus >= {survey.min_idle_time:g} && ({survey.constraint})"
-        connected = [model for model in models if self._node_types[model.kind.node_type].connected]
+        direct = [model for model in models if not self._node_types[model.kind.node_type].workload.slots_on_bridge]
         others = f"{_NO_SLOT_UNIVERSES} && ({splittable}) =!= true"
         found: list[tuple[classad2.ClassAd, Sequence[ModelSlot]]] = []
-        for clause, takers in ((splittable, models), (others, connected)):
+        for clause, takers in ((splittable, models), (others, direct)):
             if takers:
                 attributes = {name for model in takers for name in model.job_attributes}
                 found += [(ad, takers) for ad in survey.pool.autoclusters(schedd, f"{idle} && {clause}", attributes)]

@@ -4,6 +4,7 @@ The codec reads these annotations at run time, so they are real types, as Python
 A field that is added later needs a default.
 """
 
+import enum
 from typing import NamedTuple, Optional
 
 from condor_hooks.protocol.messages import Resources
@@ -12,6 +13,37 @@ from condor_hooks.protocol.messages import Resources
 RUNNING, PAUSED, DRAINING = "running", "paused", "draining"
 # What a decision does to an allocation.
 SUBMIT, DRAIN, CANCEL, END = "submit", "drain", "cancel", "end"
+
+
+class WorkloadKind(NamedTuple):
+    """What any part may need to know of what an allocation runs. The behaviour is in workloads/."""
+
+    name: str
+    slots_on_bridge: bool  # its jobs pass through the bridge, so they must be splittable and need the link
+    has_token: bool  # its nodes join the pool with an IDTOKEN, which expires and can be revoked
+
+
+SPLIT = WorkloadKind("split", slots_on_bridge=True, has_token=False)
+CONNECTED = WorkloadKind("connected", slots_on_bridge=False, has_token=True)
+
+
+class AllocationState(enum.Enum):
+    SUBMITTING = "submitting"  # it has a record, but no id from the back end
+    QUEUED = "queued"
+    STARTED = "started"
+    DRAINING = "draining"
+    ENDED = "ended"
+
+
+# What each state may become. None stands for having no record.
+ALLOCATION_CHANGES = {
+    None: {AllocationState.SUBMITTING, AllocationState.DRAINING},  # the latter after the state was lost
+    AllocationState.SUBMITTING: {*AllocationState},
+    AllocationState.QUEUED: {AllocationState.STARTED, AllocationState.DRAINING, AllocationState.ENDED},
+    AllocationState.STARTED: {AllocationState.DRAINING, AllocationState.ENDED},
+    AllocationState.DRAINING: {AllocationState.ENDED},
+    AllocationState.ENDED: {None},
+}
 
 
 class Allocation(NamedTuple):
@@ -28,6 +60,20 @@ class Allocation(NamedTuple):
     started: float = 0.0
     draining: str = ""  # why, once it is. There is no way back.
     ended: str = ""  # why, once it has
+
+    @property
+    def workload(self) -> WorkloadKind:
+        return CONNECTED if self.connected else SPLIT
+
+    @property
+    def state(self) -> AllocationState:
+        if self.ended:
+            return AllocationState.ENDED
+        if self.draining:
+            return AllocationState.DRAINING
+        if self.started:
+            return AllocationState.STARTED
+        return AllocationState.QUEUED if self.batch_id else AllocationState.SUBMITTING
 
 
 class Charge(NamedTuple):
@@ -50,7 +96,7 @@ class NodeSummary(NamedTuple):
     """What the bridge knows of one allocation's nodes."""
 
     rooms: list[NodeCapacity]
-    seen: int = 0
+    seen: int = 0  # how many have ever reported
     alive: int = 0
     beating: bool = False  # one has reported just now
     busy: bool = False
@@ -65,8 +111,8 @@ class LiveAllocation(NamedTuple):
 
     name: str
     allocation: Allocation
-    state: str  # a batch.State
-    word: str
+    state: str  # a BatchState
+    word: str  # the batch system's own name for that state
     nodes: NodeSummary
     missing: bool = False  # it has been absent from the listing for long enough to be believed
     overdue: bool = False  # it has run for long enough that all of its nodes should have reported

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from condor_hooks.backends import AllocationRequest
 from condor_hooks.condor import knobs
 from condor_hooks.condor.knobs import (
     BOOLEAN,
@@ -23,6 +24,7 @@ from condor_hooks.condor.knobs import (
 from condor_hooks.gpu import settings as gpu
 from condor_hooks.protocol.gpus import Trials
 from condor_hooks.protocol.messages import Resources
+from condor_hooks.provision.records import CONNECTED, SPLIT, WorkloadKind
 
 MAX_CPUS = 4096
 DEMAND, VACUUM, FIXED = "demand", "vacuum", "fixed"
@@ -140,6 +142,16 @@ class NodeType:
     max_queue_wait: float = knob(
         duration(1), "3d", "Connected: a token lasts for this plus LIFETIME, so an allocation waits no longer."
     )
+
+    @property
+    def workload(self) -> WorkloadKind:
+        return CONNECTED if self.connected else SPLIT
+
+    def request(self, lifetime: float) -> AllocationRequest:
+        place = self.partition, ",".join(self.clusters), self.submit_options
+        return AllocationRequest(
+            self.nodes, lifetime, self.node_cpus, self.node_gpus, *place, self.python, self.launcher
+        )
 
     @property
     def slot(self) -> Resources:

@@ -9,6 +9,7 @@ from importlib import resources
 from condor_hooks.condor.config import assignment
 from condor_hooks.gpu.slot import keeps_cores
 from condor_hooks.protocol.readiness import quoted
+from condor_hooks.provision.records import WorkloadKind
 from condor_hooks.provision.settings import NodeType
 
 # Whether all the services that the job needs work on a split node. The slot must have both of its attributes, as
@@ -27,12 +28,17 @@ def attributes(site: str, node_type: NodeType, site_name: str) -> dict[str, str]
     }
 
 
-def configuration(node_type: NodeType, connected: bool, published: Mapping[str, object]) -> str:
+def configuration(node_type: NodeType, workload: WorkloadKind, published: Mapping[str, object]) -> str:
     """A startd's slot and policy. An attribute whose value is None is given one elsewhere."""
     in_time = "time() < GLIDEIN_ToRetire && (CondorHooksRunTime ?: 0) <= GLIDEIN_ToDie - time()"
-    clauses = ["CondorHooksReady", *([] if connected else [splittable(), SERVED]), in_time, f"({node_type.start})"]
+    clauses = [
+        "CondorHooksReady",
+        *([splittable(), SERVED] if workload.slots_on_bridge else []),
+        in_time,
+        f"({node_type.start})",
+    ]
     knobs = {**published, "STARTD_ATTRS": " ".join(published), "START": " && ".join(clauses)}
-    if connected and node_type.node_gpus:  # a split node describes its own
+    if node_type.node_gpus and not workload.slots_on_bridge:  # a split node describes its own
         knobs["START"] = " && ".join([*clauses, keeps_cores(node_type.gpu_reserved_cpus)])
         knobs["MACHINE_RESOURCE_GPUs"] = ", ".join(f"CUDA{number}" for number in range(node_type.node_gpus))
         knobs["ENVIRONMENT_FOR_AssignedGPUs"] = "CUDA_VISIBLE_DEVICES"  # for which it keeps only the digits

@@ -10,7 +10,7 @@ from condor_hooks.provision.settings import NodeType
 
 def use(active: Sequence[LiveAllocation]) -> float:
     """The percentage that is taken of the scarcest resource."""
-    rooms = [room for one in active for room in one.nodes.rooms]
+    rooms = [room for live in active for room in live.nodes.rooms]
     totals, used = (map(sum, zip(*(room[side] for room in rooms))) for side in (0, 1))
     return max((100 * taken / total for total, taken in zip(totals, used) if total), default=0.0)
 
@@ -22,7 +22,7 @@ def awaited(
 
     `retiring` are those that drain and still have jobs. `since_expiry` is the time since one went for want of any.
     """
-    running = [one for one in active if one.nodes.alive]
+    running = [live for live in active if live.nodes.alive]
     if running:
         percent = use(running)
         if percent < node_type.ramp_threshold:

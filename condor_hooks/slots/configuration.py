@@ -13,6 +13,7 @@ from condor_hooks.config.settings import Bridge
 from condor_hooks.gpu import slot as gpu
 from condor_hooks.protocol.readiness import quoted
 from condor_hooks.provision import slot as common
+from condor_hooks.provision.records import SPLIT
 from condor_hooks.slots import description
 from condor_hooks.slots.records import Slot
 
@@ -92,7 +93,7 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         (resources.files("condor_hooks.slots") / "slot.conf").read_text(),
         *(assignment(name, value) for name, value in knobs.items()),
         _STAGING if site.staging.storage else "",
-        common.configuration(node_type, False, attributes),
+        common.configuration(node_type, SPLIT, attributes),
         gpu.configuration(slot.gpus, node_type.gpu_prefix, node_type.gpu_reserved_cpus) if slot.gpus else "",
         f"include : {node_type.startd_config}\n" if node_type.startd_config else "",
     ]

@@ -1,13 +1,14 @@
 import subprocess
+from dataclasses import replace
 
 import pytest
 
-from condor_hooks.backends import BatchId, Request, State, script
-from condor_hooks.backends.systems import SYSTEMS
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState
+from condor_hooks.backends.batch import BatchBackend, BatchJob, batch_script
+from condor_hooks.backends.registry import BATCH_SYSTEMS
 from condor_hooks.common.errors import Error
-from condor_hooks.provision.remote import Remote
 
-REQUEST = Request("condor-0123abcd", 2, 90, "/d", "/d/script", "/d/log", cpus=48)
+JOB, REQUEST = BatchJob("condor-0123abcd", "/d", "/d/script", "/d/log"), AllocationRequest(2, 90, cpus=48)
 ID = "uid=2000(grid01) gid=2000(grid) groups=2000(grid)\n"
 PBS_TABLE = (
     "\nserver:\n\nJob ID   Username Queue Jobname  SessID NDS TSK Memory Time  S Time\n-------- --------\n"
@@ -41,7 +42,9 @@ class Host:
 
 
 def listing(system, host, clusters=("",)):
-    found = Remote(host, SYSTEMS[system], "/d", "ours-").listing(clusters)
+    backend = BatchBackend(BATCH_SYSTEMS[system], host, None, "/d")
+    backend.prefix = "ours-"
+    found = backend.list(clusters)
     return {name[-1]: (one.batch_id.id.partition(".")[0], one.state) for name, one in found.items()}
 
 
@@ -61,14 +64,14 @@ def listing(system, host, clusters=("",)):
     ],
 )
 def test_the_id_is_found_or_not_guessed(system, output, expected):
-    assert SYSTEMS[system].submitted_id(output) == expected
+    assert BATCH_SYSTEMS[system].submitted_id(output) == expected
 
 
 @pytest.mark.parametrize("noise", NOISE)
 @pytest.mark.parametrize("system", LISTINGS)
 def test_what_is_printed_around_a_listing_changes_nothing(system, noise):
     host = Host(LISTINGS[system], noise, noise)
-    assert listing(system, host) == {"1": ("11", State.RUNNING), "2": ("12", State.PENDING)}
+    assert listing(system, host) == {"1": ("11", BatchState.RUNNING), "2": ("12", BatchState.PENDING)}
 
 
 @pytest.mark.parametrize("system", LISTINGS)
@@ -82,11 +85,11 @@ def test_a_listing_that_is_cut_anywhere_has_nothing_wrong_in_it(system):
 @pytest.mark.parametrize(
     ("word", "state"),
     [
-        ("RD", State.PENDING),
-        ("R", State.RUNNING),
-        ("CANCELLED by 1234", State.ENDED),
-        ("TIMEOUT", State.ENDED),
-        ("NEVER_SEEN", State.UNKNOWN),
+        ("RD", BatchState.PENDING),
+        ("R", BatchState.RUNNING),
+        ("CANCELLED by 1234", BatchState.ENDED),
+        ("TIMEOUT", BatchState.ENDED),
+        ("NEVER_SEEN", BatchState.UNKNOWN),
     ],
 )
 def test_slurms_states(word, state):
@@ -102,38 +105,48 @@ def test_squeue_is_never_asked_for_ids_that_it_may_have_forgotten_so_any_failure
 
 def test_a_pbs_job_that_has_just_finished_hides_no_other_but_another_failure_is_unknown():
     rest = PBS_JOB.format(12, 2, "Q")
-    assert listing("pbs", Host({"qstat -w": PBS_TABLE, "qstat -f": (35, rest)})) == {"2": ("12", State.PENDING)}
+    assert listing("pbs", Host({"qstat -w": PBS_TABLE, "qstat -f": (35, rest)})) == {"2": ("12", BatchState.PENDING)}
     with pytest.raises(Error, match="qstat exited 2"):
         listing("pbs", Host({"qstat -w": PBS_TABLE, "qstat -f": (2, rest)}))
 
 
 def test_a_local_allocation_is_found_among_the_accounts_processes():
     processes = "    PID COMMAND\n1234567 /bin/sh /d 7/allocation.sh allocation:ours-00000001:end\n     99 sleep 1\n"
-    assert listing("local", Host({"ps": processes}, "Quota: 4711")) == {"1": ("1234567", State.RUNNING)}
+    assert listing("local", Host({"ps": processes}, "Quota: 4711")) == {"1": ("1234567", BatchState.RUNNING)}
 
 
-@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("system", BATCH_SYSTEMS)
 def test_commands_need_no_quoting_so_a_restricted_key_can_run_them(system):
     host = Host({**LISTINGS.get(system, {}), "ps": ""})
     listing(system, host)
-    commands = [*host.asked, *SYSTEMS[system].submit_commands(REQUEST), SYSTEMS[system].cancel_command(BatchId("1"))]
+    commands = [
+        *host.asked,
+        *BATCH_SYSTEMS[system].submit_commands(JOB, REQUEST),
+        BATCH_SYSTEMS[system].cancel_command(BatchId("1")),
+    ]
     assert not {*"".join(word for argv in commands for word in argv)} & {*" '\"$&|;<>()`*?\\"}
 
 
 def test_a_sites_options_cannot_change_the_name_by_which_an_allocation_is_found():
-    request = Request(**{**vars(REQUEST), "options": ["--job-name=theirs"], "cluster": "alpha", "gpus": 4})
-    (argv,) = SYSTEMS["slurm"].submit_commands(request)
+    request = replace(REQUEST, options=["--job-name=theirs"], cluster="alpha", gpus=4)
+    (argv,) = BATCH_SYSTEMS["slurm"].submit_commands(JOB, request)
     assert argv.index("--job-name=theirs") < argv.index("--job-name=condor-0123abcd") < argv.index("/d/script")
     assert {"--time=2", "--clusters=alpha", "--gres=gpu:4"} <= {*argv}
 
 
 def test_a_sites_own_select_takes_the_place_of_ours():
-    (ours,) = SYSTEMS["pbs"].submit_commands(REQUEST)
-    (theirs,) = SYSTEMS["pbs"].submit_commands(Request(**{**vars(REQUEST), "options": ["-l", "select=2:system=x"]}))
+    (ours,) = BATCH_SYSTEMS["pbs"].submit_commands(JOB, REQUEST)
+    (theirs,) = BATCH_SYSTEMS["pbs"].submit_commands(JOB, replace(REQUEST, options=["-l", "select=2:system=x"]))
     assert [word for word in ours if "select" in word] == ["select=2:ncpus=48"] and "walltime=00:01:30" in ours
     assert [word for word in theirs if "select" in word] == ["select=2:system=x"]
 
 
 def test_a_sites_launcher_gets_the_node_count_and_the_command_as_it_is():
-    text = script(SYSTEMS["slurm"], REQUEST, ["/a b/python", "$HOME", "it's"], "printf [%s] $NODES")
+    text = batch_script(
+        BATCH_SYSTEMS["slurm"], JOB, replace(REQUEST, launcher="printf [%s] $NODES"), ["/a b/python", "$HOME", "it's"]
+    )
     assert subprocess.run(["sh"], input=text, capture_output=True).stdout == b"[2][/a b/python][$HOME][it's]"
+
+
+def test_allocations_have_the_names_by_which_the_release_knew_them():
+    assert BatchBackend(BATCH_SYSTEMS["slurm"], None, None, "/d").prefix == "condor-4823e769-"

@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "agent": {"protocol", "transfer"},
     "condor": set(),
     "ssh": set(),
-    "backends": set(),
+    "backends": {"data", "protocol", "ssh"},
     "provision": {"backends", "condor", "gpu", "protocol", "ssh"},
     "transfer": {"condor", "protocol", "ssh"},
     "reporting": {"condor"},

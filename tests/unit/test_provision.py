@@ -1,50 +1,55 @@
 """The provisioner against a scripted login host, for what a real Slurm cannot be made to do."""
 
+import contextlib
 import subprocess
 
 import pytest
 import samples
 
+from condor_hooks.backends.batch import BatchBackend
 from condor_hooks.backends.slurm import Slurm
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision.demand import Demand, JobShape, SlotKind
-from condor_hooks.provision.loop import Provisioner, ProvisionerSettings
+from condor_hooks.provision.loop import Provisioner
 from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import Control, NodeCapacity, NodeSummary
-from condor_hooks.provision.remote import Remote
+from condor_hooks.provision.tracker import ProvisionerSettings
 from condor_hooks.testbed.bench import provision as bench
 
 JOB = JobShape(Resources(48, 1024), 0, frozenset([SlotKind("DEFAULT", "MN")]))
 
 
 class Site:
-    """The link, the tenant and the queues. Each idle job needs a whole node."""
+    """The login host, the nodes and the queues. Each idle job needs a whole node."""
 
     def __init__(self, folder, idle=0, **knobs):
         self.queue, self.cancelled, self.seen, self.evicted, self.withdrawn = {}, [], {}, [], []
         self.squeue = self.sbatch = None  # (status, text) in place of the truth
         self.unfit = ""
         self.queues_it, self.idle, self.unseen, self.specimens = True, idle, [], {}
-        self.clock, self.allocations, self.charges, self.desk = samples.Clock(), {}, {}, OperatorFiles(folder, "MN")
+        self.clock, self.allocations, self.charges, self.operator = samples.Clock(), {}, {}, OperatorFiles(folder, "MN")
         self.knobs = samples.site(**knobs)
         self.restart()
 
     def restart(self):
-        brief = ProvisionerSettings("MN", self.knobs.limits, self.knobs.types, poll_interval=10, start_timeout=60)
-        remote = Remote(self, Slurm(), "/d", "ours-")
-        self.provisioner = Provisioner(brief, remote, self, self, self.desk, self.allocations, self.charges, self.clock)
+        settings = ProvisionerSettings("MN", self.knobs.limits, self.knobs.types, poll_interval=10, start_timeout=60)
+        backend = BatchBackend(Slurm(), self, self, "/d")
+        backend.prefix = "ours-"
+        self.provisioner = Provisioner(
+            settings, backend, self, self, self.operator, self.allocations, self.charges, self.clock
+        )
 
     def cycle(self, times=1):
         """Returns the last cycle's problem."""
         for _ in range(times):
             self.clock.now += 10
             self.seen = {name: one._replace(idle_for=one.idle_for + 10) for name, one in self.seen.items()}
-            problem = self.provisioner.tend()
+            problem = self.provisioner.step()
         return problem
 
     @property
     def note(self):
-        return self.desk.status().notes["DEFAULT"]
+        return self.operator.status().notes["DEFAULT"]
 
     def start_all(self, busy=False):
         room = NodeCapacity(Resources(48, 96000), Resources(48 * busy))
@@ -69,25 +74,27 @@ class Site:
             text = "python3: not found"
         return subprocess.CompletedProcess(argv, status, text, "")
 
-    def deafness(self):
+    def link_problem(self):
         return ""
 
-    def unfitness(self, connected):
+    def slot_problem(self, workload):
         return self.unfit
 
-    def nodes(self):
+    def summaries(self):
         return self.seen
 
-    def furnish(self, name, allocation, script):
-        pass
+    def files(self, name, allocation):
+        return {}
 
-    def withdraw(self, name):
-        self.withdrawn.append(name)
+    def session(self):
+        return contextlib.nullcontext(self)
 
-    def evict(self, name, reason):
-        self.evicted.append(name)
+    def write(self, files):
+        self.withdrawn += [path.partition("/")[0] for path in files if path.endswith("/withdrawn")]
+        return {}
 
     def release(self, name):
+        self.evicted.append(name)
         self.seen.pop(name, None)
         return True
 
@@ -181,7 +188,7 @@ def test_allocations_that_fail_at_start_up_back_off_then_stop_and_say_why_until_
     # Ten at first, and ten before their failure was seen to be the rule, would be twenty.
     assert submitted[-1] <= 27 and submitted[50] < submitted[-1] == submitted[500]
     assert "`condor-hooks resume MN`" in site.note and "python3: not found" in site.note
-    site.desk.order(Control(resumed=site.clock.now))
+    site.operator.order(Control(resumed=site.clock.now))
     site.cycle()
     assert len(site.queue) == submitted[-1] + 10
 
@@ -274,7 +281,7 @@ def test_what_was_spent_and_decided_outlives_a_restart(make):
     site.idle = 2
     site.cycle(2)
     assert [allocation.lifetime for allocation in site.allocations.values()] == [239 * 60]
-    assert [decision.action for decision in site.desk.status().decisions] == ["submit", "end", "submit"]
+    assert [decision.action for decision in site.operator.status().decisions] == ["submit", "end", "submit"]
     assert "the BUDGET of 240 core-hours a month is committed" in site.note
 
 

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
-import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
-from condor_hooks.backends.slurm import Slurm
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
+from condor_hooks.common.errors import Error
 from condor_hooks.config.settings import Site
 from condor_hooks.protocol.messages import Resources, usable
 from condor_hooks.provision.demand import Demand, JobShape, SlotKind
-from condor_hooks.provision.loop import Provisioner, ProvisionerSettings
+from condor_hooks.provision.loop import Provisioner
 from condor_hooks.provision.operator_files import OperatorFiles
-from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary, SlotSample
-from condor_hooks.provision.remote import Remote
+from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary, SlotSample, WorkloadKind
+from condor_hooks.provision.tracker import ProvisionerSettings
 
 HOUR = 3600
 STEP = 60  # between the provisioner's cycles, and between the negotiator's
@@ -29,7 +31,6 @@ _START = 1767225600.0  # of a year, and so of a month and a day
 class Run:
     """One allocation, as the batch system knows it."""
 
-    number: int
     starts: float
     lifetime: float
     ended: float = 0.0
@@ -44,7 +45,7 @@ class Run:
 
 
 class Centre:
-    """To the provisioner it is the login host, the tenant and the queues. Jobs declare no run time."""
+    """To the provisioner it is the back end, the nodes and the queues. Jobs declare no run time."""
 
     def __init__(self, site: Site, seed: int, folder: Path) -> None:
         (self._type,) = site.types.values()
@@ -58,10 +59,9 @@ class Centre:
         self._queue: dict[str, Run] = {}
         self._known: dict[str, Run] = {}  # until the provisioner releases them
         self._records: dict[str, Allocation] = {}
-        brief = ProvisionerSettings(site.id, site.limits, site.types, STEP, site.heartbeat_timeout)
-        remote = Remote(self, Slurm(), "/simulated", "")
-        desk = OperatorFiles(folder, site.id)
-        self._provisioner = Provisioner(brief, remote, self, self, desk, self._records, {}, lambda: self.now)
+        settings = ProvisionerSettings(site.id, site.limits, site.types, STEP, site.heartbeat_timeout)
+        operator = OperatorFiles(folder, site.id)
+        self._provisioner = Provisioner(settings, self, self, self, operator, self._records, {}, lambda: self.now)
 
     def step(self) -> None:
         self.now += STEP
@@ -104,34 +104,51 @@ class Centre:
             self.idle += 1
         run.ends_of_jobs = {}
 
-    # The login host.
+    # The back end.
 
-    def run(self, argv: Sequence[str], timeout: float = 120) -> subprocess.CompletedProcess[str]:
-        output = ""
-        if argv[0] == "sbatch":
-            options = dict(word.split("=", 1) for word in argv if "=" in word)
-            run = Run(len(self.runs), self.now + self._random.uniform(300, HOUR), 60 * int(options["--time"]))
-            self._queue[options["--job-name"]] = self._known[options["--job-name"]] = run
-            self.runs.append(run)
-            output = f"Submitted batch job {run.number}"
-        elif argv[0] == "squeue":
-            output = "".join(
-                f"allocation:{run.number}:{'PENDING' if self.now < run.starts else 'RUNNING'}:{name}:end\n"
-                for name, run in self._queue.items()
-            )
-        elif argv[0] == "scancel":
-            self._end(next(name for name, run in self._queue.items() if run.number == int(argv[1])))
-        return subprocess.CompletedProcess(argv, 0, output, "")
+    @property
+    def rendezvous(self) -> NoReturn:
+        raise Error("simulated nodes have no rendezvous directory")
 
-    # The tenant.
+    def prepare(self) -> None:
+        """Simulated nodes need no folder."""
 
-    def deafness(self) -> str:
+    def leftovers(self, known: Collection[str]) -> Collection[str]:
+        return self._known.keys() - known
+
+    def submit(self, name: str, request: AllocationRequest, files: Mapping[str, bytes]) -> BatchId:
+        seconds = 60 * math.ceil(request.seconds / 60)  # as Slurm grants it
+        run = Run(self.now + self._random.uniform(300, HOUR), seconds)
+        self._queue[name] = self._known[name] = run
+        self.runs.append(run)
+        return BatchId(name)
+
+    def list(self, clusters: Collection[str]) -> dict[str, ListedJob]:
+        states = {name: "pending" if self.now < run.starts else "running" for name, run in self._queue.items()}
+        return {name: ListedJob(BatchId(name), name, BatchState(state), state) for name, state in states.items()}
+
+    def describe(self, name: str) -> str:
+        return "It is simulated"
+
+    def withdraw(self, name: str) -> None:
+        self._known[name].withdrawn = True
+
+    def cancel(self, batch_id: BatchId) -> None:
+        self._end(batch_id.id)
+
+    def remove(self, name: str) -> bool:
+        del self._known[name]
+        return True
+
+    # The nodes.
+
+    def link_problem(self) -> str:
         return ""
 
-    def unfitness(self, connected: bool) -> str:
+    def slot_problem(self, workload: WorkloadKind) -> str:
         return ""
 
-    def nodes(self) -> Mapping[str, NodeSummary]:
+    def summaries(self) -> Mapping[str, NodeSummary]:
         return {name: self._nodes(name, run) for name, run in self._known.items() if run.busy}
 
     def _nodes(self, name: str, run: Run) -> NodeSummary:
@@ -148,17 +165,10 @@ class Centre:
             dies=run.dies,
         )
 
-    def furnish(self, name: str, allocation: Allocation, batch_script: bytes) -> None:
-        """A simulated node needs no files."""
-
-    def withdraw(self, name: str) -> None:
-        self._known[name].withdrawn = True
-
-    def evict(self, name: str, reason: str) -> None:
-        """Its jobs went with it."""
+    def files(self, name: str, allocation: Allocation) -> dict[str, bytes]:
+        return {}
 
     def release(self, name: str) -> bool:
-        del self._known[name]
         return True
 
     # The queues.

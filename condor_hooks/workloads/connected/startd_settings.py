@@ -12,6 +12,7 @@ from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.protocol.messages import Resources, StartdSettings
 from condor_hooks.protocol.readiness import quoted
 from condor_hooks.provision import slot
+from condor_hooks.provision.records import CONNECTED
 from condor_hooks.provision.settings import NodeType
 
 _SET_BY_THE_AGENT = ("CondorHooksNode", "CondorHooksBatchId", "GLIDEIN_ToRetire", "GLIDEIN_ToDie")
@@ -31,7 +32,7 @@ def startd(bridge: Bridge, site: Site, node_type: NodeType, allocation: str) -> 
         (resources.files("condor_hooks.workloads.connected") / "startd.conf").read_text(),
         assignment("COLLECTOR_HOST", site.collector or bridge.own_collector),
         assignment("TRUST_DOMAIN", site.trust_domain),
-        slot.configuration(node_type, True, attributes),
+        slot.configuration(node_type, CONNECTED, attributes),
         own + "\n",
     ]
     return StartdSettings(

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from condor_hooks.common.backoff import backoff
 from condor_hooks.provision.records import Throttle
 
 _LONGEST_PAUSE = 3600
@@ -26,17 +27,19 @@ class _Streak:
     detail: str
 
 
-class Streaks:
+class FailureStreaks:
     def __init__(self, site: str, most: int) -> None:
         self._site, self._most = site, most
         self._streaks: dict[str, _Streak] = {}
 
-    def fail(self, node_type: str, failure: Failure, submitted: float, now: float, unit: float, detail: str) -> str:
+    def fail(
+        self, node_type: str, failure: Failure, submitted: float, now: float, first_pause: float, detail: str
+    ) -> str:
         """Returns what follows. Allocations that were submitted before the last failure add nothing to it."""
         last = self._streaks.get(node_type)
         if last is None or submitted >= last.time:
             count = last.count + 1 if last is not None and last.failure is failure else 1
-            pause = min(unit * 2 ** min(count - 1, 20), _LONGEST_PAUSE)
+            pause = backoff(count, first_pause, _LONGEST_PAUSE)
             self._streaks[node_type] = _Streak(failure, count, now, pause, detail)
         return self._reason(self._streaks[node_type])
 
@@ -47,11 +50,11 @@ class Streaks:
     def clear(self) -> None:
         self._streaks.clear()
 
-    def hindrances(self, now: float, untried: Collection[str]) -> dict[str, Throttle]:
-        """One allocation at a time shows whether the next would fare better. `untried` have such a one."""
+    def throttles(self, now: float, on_trial: Collection[str]) -> dict[str, Throttle]:
+        """One allocation at a time shows whether the next would fare better. The node types `on_trial` have one."""
         return {
             name: Throttle(
-                int(not (self._stopped(streak) or name in untried or now < streak.time + streak.pause)),
+                int(not (self._stopped(streak) or name in on_trial or now < streak.time + streak.pause)),
                 self._reason(streak),
             )
             for name, streak in self._streaks.items()
