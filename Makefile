@@ -8,16 +8,15 @@ APT_INSTALL = test "$$(id -u)" = 0 && { apt-get update -qq; DEBIAN_FRONTEND=noni
 demo: .venv/installed
 	.venv/bin/condor-hooks demo
 
+# The short environments run while the one for the tests installs its packages and builds the testbed's roots.
 test: root .venv/bin/tox /usr/sbin/sshd
-	.venv/bin/tox -e lint
-	.venv/bin/tox -e tests,tests25
+	.venv/bin/tox run-parallel --parallel all --parallel-live
 
 test-release: root .venv/bin/tox /usr/sbin/sshd
-	.venv/bin/tox -e lint
-	.venv/bin/tox -e tests,tests25 -- --release
+	.venv/bin/tox run-parallel --parallel all --parallel-live -- --release
 
 test-fast: .venv/bin/tox /usr/sbin/sshd
-	.venv/bin/tox -e tests -- --dist=load --ignore=tests/e2e
+	.venv/bin/tox -e tests -- --ignore=tests/e2e
 
 lint: .venv/bin/tox
 	.venv/bin/tox -e lint

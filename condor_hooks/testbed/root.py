@@ -72,6 +72,7 @@ def _bootstrap(suite: str, root: Path) -> None:
     settings = _run(["apt-config", "dump"]).splitlines()
     inherited = ("Acquire::Check-Valid-Until ", "Acquire::Check-Date ", "Acquire::http::Proxy ")
     options = [f"--aptopt={line}" for line in settings if line.startswith(inherited)]
+    options.append("--dpkgopt=force-unsafe-io")  # an interrupted root is thrown away, so dpkg need not sync
     # In a mount namespace of its own, an interrupted run leaves nothing mounted.
     command = ["unshare", "--mount", "mmdebstrap", "--variant=apt", f"--include={PACKAGES}"]
     _run([*command, *options, suite, str(partial)])

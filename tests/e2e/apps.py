@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import shutil
+import subprocess
 
 import rattler
 
@@ -25,12 +26,22 @@ def install(name):
             shutil.rmtree(prefix, ignore_errors=True)
             asyncio.run(_install(SPECS[name], prefix))
             (prefix / "installed").touch()
+        if name.startswith("python") and not (prefix / "compiled").exists():
+            _compile(prefix)
+            (prefix / "compiled").touch()
     return prefix / "bin"
 
 
 async def _install(spec, prefix):
     records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, show_progress=False)
+
+
+def _compile(prefix):
+    """The package's bytecode can be stale, and hosts cannot write here, so each agent would compile the library."""
+    (library,) = {path.parent.resolve() for path in prefix.glob("lib/python3*/os.py")}
+    unused = "/(tests?|site-packages|idlelib|lib2to3|tkinter|turtledemo)/"
+    subprocess.run([prefix / "bin/python3", "-I", "-m", "compileall", "-q", "-x", unused, library], check=True)
 
 
 def lend(host, name):

@@ -16,24 +16,13 @@ from condor_hooks.testbed.rig import Rig
 
 # Every starter asks each plugin for its ad, and those for Box, Google Drive and OneDrive take half a second of CPU.
 PLUGINS = "FILETRANSFER_PLUGINS = $(LIBEXEC)/curl_plugin, $(LIBEXEC)/data_plugin\n"
-# So that no worker begins a long module when the others are nearly done.
-LONGEST_FIRST = """faults scp_plugin transfer_queue running_jobs connected provisioning site_features differential
-    bench federation_faults batch_systems testbed login confinement federation tunnels"""
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Each worker has a rig of its own. Tests that share a module's set-up stay on one worker."""
-    for item in items:
-        access = getattr(item, "callspec", None) and item.callspec.params.get("knobs")
-        item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{access}"))
-    names = [f"test_{name}" for name in LONGEST_FIRST.split()]
-    items.sort(key=lambda item: names.index(item.path.stem) if item.path.stem in names else len(names))
+# A collector otherwise forks for every query, and tests ask several times a second.
+COLLECTOR = "COLLECTOR_QUERY_WORKERS = 0\n"
 
 
 @pytest.fixture(scope="session")
 def series(request):
-    return request.config.getoption("--condor")
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -44,6 +33,7 @@ def pool(series):
             rig[node].run("ln", "-s", f"{folder}/python3", "/usr/local/bin/python3")
         for name in ("ap", "bridge", "ce", "peer"):
             rig[name].write("/etc/condor/config.d/01-plugins.conf", PLUGINS)
+        rig["ap"].write("/etc/condor/config.d/02-collector.conf", COLLECTOR)
         rig["ap"].run("condor_reconfig")
         pool = Pool(rig)
         pool.hold_nodes()
@@ -127,6 +117,16 @@ def empty(on_demand):
         clear()
     finally:
         pool.configure()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """An idle rig would take CPU from the loopback and unit tests, which come after the last that needs it."""
+    pool = (item.funcargs or {}).get("pool")
+    result = yield
+    if pool is not None and nextitem is not None and nextitem.path.parent != item.path.parent:
+        pool.rig.down()
+    return result
 
 
 @pytest.hookimpl(wrapper=True)
