@@ -10,12 +10,12 @@ import os
 import time
 from typing import Callable, Iterator, List, Sequence, Tuple
 
+from condor_hooks.common import disk
 from condor_hooks.common.errors import Damaged
 from condor_hooks.common.files import remove_tree
-from condor_hooks.common.text import bytes_of
+from condor_hooks.common.text import bytes_of, text_of
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.messages import OutputFile, TransferRequest, TransferResult
-from condor_hooks.transfer import disk
 
 
 class Depot:
@@ -72,7 +72,7 @@ class Depot:
     def _copy_in(self, fetched: TransferResult, target: bytes, check: Callable[[], object]) -> None:
         source, checksums = os.path.join(self._directory, bytes_of(fetched.source)), []
         with _reading():
-            entries = list(disk.walk(source))
+            entries = list(disk.walk(disk.Disk(), text_of(source)))
         for name, size, mode, _ in entries:
             here, there = (os.path.join(root, bytes_of(name)) if name else root for root in (source, target))
             if size == disk.FOLDER:

@@ -19,13 +19,13 @@ from condor_hooks.common.errors import Error
 from condor_hooks.config import access
 from condor_hooks.config.settings import Bridge, Site, site_prefix, type_prefix
 from condor_hooks.data.directory import Directory, MountedDirectory
+from condor_hooks.data.storage import urls
 from condor_hooks.provision.settings import NodeType
 from condor_hooks.services import checks
 from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.link import Link, LocalShell, Shell
 from condor_hooks.ssh.login import Login
 from condor_hooks.ssh.sftp import Sftp, SftpDirectory
-from condor_hooks.transfer import urls
 
 _OLDEST_PYTHON = (3, 6)
 _NOT_A_PROGRAM = (126, 127)

@@ -11,10 +11,10 @@ from typing import Any
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
 from condor_hooks.config.settings import NO_HOST, PREFIX, Bridge, Site, site_prefix, type_prefix
-from condor_hooks.data.settings import Staging
+from condor_hooks.data.settings import TransferSettings
 from condor_hooks.protocol.messages import usable
 from condor_hooks.provision.settings import Limits, NodeType
-from condor_hooks.services.settings import Services
+from condor_hooks.services.settings import ServiceSettings
 from condor_hooks.transfer import settings as transfer
 
 _MAX_STARTER_UPDATES = 15000
@@ -33,7 +33,7 @@ _OTHER_ROLES = (
     transfer.PREFIX,
     *(f"{PREFIX}{part}_" for part in ("ACCOUNTING", "GPU", "REPORT", "ROUTE", "ROUTES", "XROOTD")),
 )
-_SITE_KNOBS = (Site, Limits, NodeType, Staging, Services)
+_SITE_KNOBS = (Site, Limits, NodeType, TransferSettings, ServiceSettings)
 
 
 def load(config: Mapping[str, str]) -> Bridge:
@@ -65,7 +65,7 @@ def load(config: Mapping[str, str]) -> Bridge:
 def _site(name: str, config: Mapping[str, str], known: list[str], problems: list[str]) -> Site | None:
     prefix, before = site_prefix(name), len(problems)
     values, limits, staging, services = (
-        knobs.load(declared, prefix, config, problems) for declared in (Site, Limits, Staging, Services)
+        knobs.load(declared, prefix, config, problems) for declared in (Site, Limits, TransferSettings, ServiceSettings)
     )
     known += [knob for declared in _SITE_KNOBS for knob in knobs.names(declared, prefix)]
     types: dict[str, dict[str, Any]] = {}
@@ -89,8 +89,8 @@ def _site(name: str, config: Mapping[str, str], known: list[str], problems: list
         id=name,
         types={type_id: NodeType(id=type_id, **types[type_id]) for type_id in types},
         limits=Limits(shared["max_allocations"], shared["max_cores"], **limits),
-        staging=Staging(**staging),
-        services=Services(**services),
+        staging=TransferSettings(**staging),
+        services=ServiceSettings(**services),
         **values,
     )
 

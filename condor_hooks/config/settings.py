@@ -22,10 +22,10 @@ from condor_hooks.condor.knobs import (
     one_of,
     size,
 )
-from condor_hooks.data.settings import Staging
+from condor_hooks.data.settings import TransferSettings
 from condor_hooks.protocol.messages import Policy
 from condor_hooks.provision.settings import Limits, NodeType
-from condor_hooks.services.settings import Services
+from condor_hooks.services.settings import ServiceSettings
 from condor_hooks.ssh import HOST_PATTERN
 
 PREFIX = "CONDOR_HOOKS_"
@@ -49,8 +49,8 @@ class Site:
     id: str
     types: Mapping[str, NodeType]
     limits: Limits
-    staging: Staging
-    services: Services
+    staging: TransferSettings
+    services: ServiceSettings
 
     login_hosts: tuple[str, ...] = knob(
         list_of(_HOST, "a list of [user@]host[:port]", least=1),

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, MutableMapping
 
 from condor_hooks.data.records import KeptFolder
-from condor_hooks.data.settings import Staging
+from condor_hooks.data.settings import TransferSettings
 from condor_hooks.protocol.messages import TransferResult
 
 
@@ -16,7 +16,10 @@ class InputCache:
     """An input's folder has a new name each time, so none is in use again once the sweeper has given it up."""
 
     def __init__(
-        self, settings: Staging, records: MutableMapping[str, KeptFolder], clock: Callable[[], float] = time.time
+        self,
+        settings: TransferSettings,
+        records: MutableMapping[str, KeptFolder],
+        clock: Callable[[], float] = time.time,
     ) -> None:
         self._settings, self._records, self._clock = settings, records, clock
         self._lock = threading.RLock()

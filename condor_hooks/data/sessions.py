@@ -9,10 +9,10 @@ import threading
 import time
 from collections.abc import Iterator
 
+from condor_hooks.data.storage.base import Store
+from condor_hooks.data.storage.scp import Stores
 from condor_hooks.ssh.link import FAST_CIPHER, Link
 from condor_hooks.ssh.login import Login
-from condor_hooks.transfer.server import Stores
-from condor_hooks.transfer.store import Store
 
 _PER_LINK = 5  # one ssh process encrypts for all of them, and sshd allows ten
 _IDLE = 60.0

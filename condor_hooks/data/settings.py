@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.knobs import PATH, WORDS, Kind, count, duration, knob, list_of, matching, one_of, size
+from condor_hooks.data.storage import urls
 from condor_hooks.protocol.messages import CHECKSUMS
 from condor_hooks.ssh import HOST_PATTERN
-from condor_hooks.transfer import urls
 
 
 def _prefix(text: str) -> str:
@@ -21,7 +21,7 @@ def _prefix(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Staging:
+class TransferSettings:
     storage: tuple[str, ...] = knob(
         list_of(Kind("", _prefix), "a list of scp://[user@]host[:port]/folder, without .. or ~"),
         "",

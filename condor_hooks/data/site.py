@@ -8,7 +8,7 @@ from condor_hooks.condor.daemon import start_thread
 from condor_hooks.data.input_cache import InputCache
 from condor_hooks.data.records import KeptFolder, PartialFiles, Tables
 from condor_hooks.data.sessions import SessionPool
-from condor_hooks.data.settings import Staging
+from condor_hooks.data.settings import TransferSettings
 from condor_hooks.data.sweeper import Sweeper
 from condor_hooks.data.transfer_queue import TransferQueue
 from condor_hooks.data.worker import TransferWorker
@@ -19,7 +19,7 @@ from condor_hooks.ssh.login import Login
 class SiteTransfers:
     def __init__(
         self,
-        settings: Staging,
+        settings: TransferSettings,
         heartbeat_interval: float,
         root: str,
         shell: Shell,

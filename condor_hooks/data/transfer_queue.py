@@ -19,12 +19,12 @@ from dataclasses import dataclass, field
 
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.common.text import bytes_of, printable
+from condor_hooks.data.copy import Copy
 from condor_hooks.data.records import TransferTotals
-from condor_hooks.data.settings import Staging
+from condor_hooks.data.settings import TransferSettings
+from condor_hooks.data.storage import urls
 from condor_hooks.protocol.archive import check_name
 from condor_hooks.protocol.messages import CHECKSUMS, TransferRequest, TransferResult
-from condor_hooks.transfer import urls
-from condor_hooks.transfer.copy import Copy
 
 log = logging.getLogger(__name__)
 OUT, IN = "out", "in"
@@ -93,7 +93,7 @@ class _Lane:
 class TransferQueue:
     def __init__(
         self,
-        settings: Staging,
+        settings: TransferSettings,
         tallies: MutableMapping[str, TransferTotals],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:

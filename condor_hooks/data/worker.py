@@ -13,20 +13,20 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping
 
+from condor_hooks.common import disk
+from condor_hooks.common.disk import FOLDER, Entry, Fault
 from condor_hooks.common.errors import Error
+from condor_hooks.data.copy import READ, WRITE, Copy, Ends, Item, temporary
 from condor_hooks.data.input_cache import InputCache
 from condor_hooks.data.records import PartialFiles
 from condor_hooks.data.sessions import SessionPool
-from condor_hooks.data.settings import Staging
+from condor_hooks.data.settings import TransferSettings
+from condor_hooks.data.storage.base import Store
+from condor_hooks.data.storage.scp import permanent
 from condor_hooks.data.transfer_queue import IN, Transfer, TransferQueue
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.messages import TransferResult
 from condor_hooks.ssh import LinkDown
-from condor_hooks.transfer import disk
-from condor_hooks.transfer.copy import READ, WRITE, Copy, Ends, Item, temporary
-from condor_hooks.transfer.disk import FOLDER, Entry, Fault
-from condor_hooks.transfer.server import permanent
-from condor_hooks.transfer.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class _Later(Error):
 class TransferWorker:
     def __init__(
         self,
-        settings: Staging,
+        settings: TransferSettings,
         patience: float,
         root: str,
         backlog: TransferQueue,

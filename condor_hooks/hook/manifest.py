@@ -9,10 +9,10 @@ from condor_hooks.agent.routes import is_ours
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import jobad
 from condor_hooks.condor.jobad import Ad
+from condor_hooks.data.storage import urls
 from condor_hooks.hook.calls import Terms
 from condor_hooks.protocol.messages import SCRATCH, Job, JobServices, TransferResult, UrlTransfers
 from condor_hooks.protocol.tunnel import CVMFS, FRONTIER
-from condor_hooks.transfer import urls
 
 CREDENTIAL_FOLDER = ".condor_creds"
 _NO_GPU = "10000"  # HTCondor's own word for it

@@ -11,17 +11,17 @@ from condor_hooks.common.errors import Error
 from condor_hooks.protocol.tunnel import ask_proxy
 from condor_hooks.services.mirror import survey
 from condor_hooks.services.replica import published_revision
-from condor_hooks.services.settings import Services, Target
+from condor_hooks.services.settings import ServiceSettings, Target
 
 _PATIENCE = 10
 
 
-def problems(knobs: Services) -> Iterator[tuple[str, str]]:
+def problems(knobs: ServiceSettings) -> Iterator[tuple[str, str]]:
     """Each is a knob, and what is wrong with it. This process should be HTCondor's user."""
     yield from ((knob, problem) for knob, problem in _all(knobs) if problem)
 
 
-def _all(knobs: Services) -> Iterator[tuple[str, str]]:
+def _all(knobs: ServiceSettings) -> Iterator[tuple[str, str]]:
     for squid in knobs.squids:
         problem = _connect(squid, "")
         yield ("SQUIDS", problem) if problem else ("PROBE_URL", knobs.probe_url and _connect(squid, knobs.probe_url))
@@ -47,7 +47,7 @@ def _all(knobs: Services) -> Iterator[tuple[str, str]]:
         yield "MIRRORS", _program("rsync")
 
 
-def _dirtabs(knobs: Services) -> str:
+def _dirtabs(knobs: ServiceSettings) -> str:
     """A repository whose dirtab is misnamed would be fetched whole."""
     try:
         strays = {*os.listdir(knobs.cvmfs_dirtabs)} - {one.name for one in knobs.cvmfs_repositories}

@@ -16,7 +16,7 @@ from pathlib import Path
 from condor_hooks.common.errors import Error
 from condor_hooks.services.carrier import Carrier
 from condor_hooks.services.records import CopyRecord
-from condor_hooks.services.settings import Repository, Services
+from condor_hooks.services.settings import Repository, ServiceSettings
 
 _BATCH = 50000  # objects for each rsync, which a login host kills for its CPU time
 _CLOCK_SLACK = 60  # the cache may lie on a file server
@@ -44,7 +44,9 @@ def published_revision(repository: Repository) -> int:
 
 
 class Replica:
-    def __init__(self, repository: Repository, knobs: Services, folder: str, locks: Path, carrier: Carrier) -> None:
+    def __init__(
+        self, repository: Repository, knobs: ServiceSettings, folder: str, locks: Path, carrier: Carrier
+    ) -> None:
         self.name, self._repository, self._knobs, self._carrier = repository.name, repository, knobs, carrier
         self._cache, self._path = Path(knobs.cvmfs_cache, self.name), posixpath.join(folder, self.name)
         # Sites may share a cache.

@@ -80,7 +80,7 @@ def _assignments(kind: Kind[T], expected: str) -> Kind[tuple[T, ...]]:
 
 
 @dataclass(frozen=True)
-class Services:
+class ServiceSettings:
     default_services: tuple[str, ...] = knob(
         list_of(Kind("", str.lower), f"{ALL}, {NONE}, or a list of services"),
         ALL,

@@ -20,7 +20,7 @@ from condor_hooks.services.copies import Copies
 from condor_hooks.services.mirror import Mirror
 from condor_hooks.services.records import CopyRecord
 from condor_hooks.services.replica import Replica
-from condor_hooks.services.settings import Services
+from condor_hooks.services.settings import ServiceSettings
 from condor_hooks.services.tunnels import SiteTunnels
 from condor_hooks.ssh.link import Link
 from condor_hooks.ssh.login import Login
@@ -47,7 +47,7 @@ class ServedNode(NamedTuple):
 
 
 class SiteServices:
-    def __init__(self, knobs: Services, footing: SiteAccess, stored: MutableMapping[str, CopyRecord]) -> None:
+    def __init__(self, knobs: ServiceSettings, footing: SiteAccess, stored: MutableMapping[str, CopyRecord]) -> None:
         self._knobs, self._site = knobs, footing.login.access.site
         self._run = secrets.token_hex(4)
         self._tunnels = SiteTunnels(knobs, footing.login, footing.node_options) if knobs.ports else None

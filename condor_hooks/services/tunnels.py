@@ -19,7 +19,7 @@ from condor_hooks.protocol.messages import TunnelEnd, Tunnels
 from condor_hooks.protocol.tunnel import BACKUP, FRONTIER, TUNNEL_NAMES
 from condor_hooks.services.keeper import Keeper
 from condor_hooks.services.relay import Caller, Relay
-from condor_hooks.services.settings import VIA_LOGIN, Services
+from condor_hooks.services.settings import VIA_LOGIN, ServiceSettings
 from condor_hooks.ssh.link import Link
 from condor_hooks.ssh.login import Access, Login, through
 
@@ -38,7 +38,7 @@ class _End(Caller):
 class SiteTunnels:
     """They are open only while there are nodes. One thread calls all of this."""
 
-    def __init__(self, knobs: Services, login: Login, node_options: Sequence[str]) -> None:
+    def __init__(self, knobs: ServiceSettings, login: Login, node_options: Sequence[str]) -> None:
         """`node_options` are for ssh from the bridge to a node."""
         self._knobs, self._site, self._node_options = knobs, login.access.site, node_options
         self._folder = login.folder / f"{self._site}.nodes"

@@ -13,9 +13,10 @@ from collections.abc import Iterator, Sequence
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.transfer import ads, settings, urls
+from condor_hooks.data.copy import File, Item
+from condor_hooks.data.storage import urls
+from condor_hooks.transfer import ads, settings
 from condor_hooks.transfer.ads import Request
-from condor_hooks.transfer.copy import File, Item
 from condor_hooks.transfer.server import Server
 
 _KEY, _KNOWN_HOSTS = "SshKeyFile", "SshKnownHostsFile"

@@ -4,53 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import random
-import re
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from condor_hooks.common.disk import Disk
+from condor_hooks.data.copy import Copy, Ends, Item
+from condor_hooks.data.storage.base import Store
+from condor_hooks.data.storage.scp import Stores, permanent
 from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.link import FAST_CIPHER, Link
 from condor_hooks.ssh.login import Access, Login
-from condor_hooks.transfer.copy import Copy, Ends, Item
-from condor_hooks.transfer.disk import Disk
 from condor_hooks.transfer.settings import Settings
-from condor_hooks.transfer.shell import NoShell, ShellStore
-from condor_hooks.transfer.store import Store
 
 _LONGEST_PAUSE = 60
-# A refused login is known by other means.
-_PERMANENT = re.compile(
-    "Host key verification failed|Name or service not known|cannot run ssh|No user exists|Bad (owner|configuration)"
-    "|subsystem request failed|no SFTP server answered"
-)
-
-
-def permanent(login: Login, error: LinkDown) -> str:
-    """The cause of a loss that trying again will not mend."""
-    return login.refusal or (str(error) if _PERMANENT.search(str(error)) else "")
-
-
-class Stores:
-    """Opens sessions of the best kind that a server has. `shell` is whether to try for one before SFTP."""
-
-    def __init__(self, shell: bool) -> None:
-        self._shell, self._proven = shell, False
-
-    def open(self, link: Link) -> Store:
-        if self._shell:
-            try:
-                store = ShellStore(link)
-                self._proven = True
-                return store
-            except NoShell:
-                if self._proven:
-                    raise LinkDown("the server refused a session, as it does beyond its MaxSessions") from None
-                self._shell = False
-        from condor_hooks.transfer.sftp import SftpStore  # paramiko takes 0.3 s and 30 MB
-
-        return SftpStore(link)
 
 
 class Server:

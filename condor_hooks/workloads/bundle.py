@@ -14,7 +14,6 @@ import condor_hooks
 def agent() -> bytes:
     package = Path(condor_hooks.__file__).parent
     sources = [package / "__init__.py", *package.glob("common/*.py"), *package.glob("protocol/*.py")]
-    sources += [package / "transfer" / name for name in ("__init__.py", "disk.py")]
     sources += [path for path in package.glob("agent/**/*.*") if path.suffix != ".pyc"]
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as bundle:

@@ -204,6 +204,6 @@ def test_a_wrong_knob_holds_the_job_and_says_so(storage, knob, reason):
 
 @one_server
 def test_the_servers_side_runs_on_the_oldest_python(storage):
-    source = storage.pool.ap.shell("cat /usr/local/lib/python3*/dist-packages/condor_hooks/transfer/disk.py")
+    source = storage.pool.ap.shell("cat /usr/local/lib/python3*/dist-packages/condor_hooks/common/disk.py")
     request = 'hello\n["digests", [["/dev/zero", 0, 1]], "adler32"]\n'
     assert storage.pool.rig["cn1"].run("python3", "-c", source, stdin=request).endswith('[{"value": "00010001"}]\n')

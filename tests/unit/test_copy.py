@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from condor_hooks.common.disk import Disk
 from condor_hooks.common.text import text_of
+from condor_hooks.data import copy
+from condor_hooks.data.copy import Copy, Ends, Item
 from condor_hooks.ssh import LinkDown
-from condor_hooks.transfer import ads, copy
-from condor_hooks.transfer.copy import Copy, Ends, Item
-from condor_hooks.transfer.disk import Disk
+from condor_hooks.transfer import ads
 
 DATA = bytes(range(256)) * 10
 

@@ -8,10 +8,10 @@ import condor_hooks
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config, knobs
 from condor_hooks.config import settings
-from condor_hooks.data.settings import Staging
+from condor_hooks.data.settings import TransferSettings
 from condor_hooks.install import declarations
 from condor_hooks.provision.settings import Limits, NodeType
-from condor_hooks.services.settings import Services
+from condor_hooks.services.settings import ServiceSettings
 from condor_hooks.transfer import settings as transfer
 
 DROP_IN = Path(condor_hooks.__file__).parent / "share/etc/condor/config.d/50-condor-hooks-bridge.conf"
@@ -148,7 +148,9 @@ def test_a_node_type_has_the_sites_values_unless_it_has_its_own():
 
 def test_the_drop_in_documents_every_knob_as_it_is_declared():
     text = DROP_IN.read_text()
-    of_a_site = dict.fromkeys((settings.Site, Limits, NodeType, Staging, Services), settings.site_prefix("<SITE>"))
+    of_a_site = dict.fromkeys(
+        (settings.Site, Limits, NodeType, TransferSettings, ServiceSettings), settings.site_prefix("<SITE>")
+    )
     for declared, prefix in {settings.Bridge: settings.PREFIX, **of_a_site}.items():
         reference = knobs.reference(declared, prefix)
         assert reference in text, f"the drop-in should say:\n{reference}"

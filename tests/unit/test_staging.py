@@ -6,9 +6,9 @@ from samples import SITE, Clock, bridge, site
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import jobad
 from condor_hooks.data.input_cache import InputCache
+from condor_hooks.data.storage import urls
 from condor_hooks.data.transfer_queue import TransferQueue
 from condor_hooks.protocol.messages import OutputFile, TransferRequest, TransferResult
-from condor_hooks.transfer import urls
 
 STORAGE = "scp://cms@a/data/cms, sftp://b:2222/"
 

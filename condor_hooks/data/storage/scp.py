@@ -6,16 +6,19 @@ import base64
 import contextlib
 import functools
 import json
+import re
 import socket
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from condor_hooks.common import disk
+from condor_hooks.common.disk import Ending, Entry, Fault, Piece
+from condor_hooks.data.storage.base import Store
 from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.link import Link
-from condor_hooks.transfer import disk
-from condor_hooks.transfer.disk import Ending, Entry, Fault, Piece
+from condor_hooks.ssh.login import Login
 
 _MAX_BANNER_LINES = 10000
 _MAX_LINE = 64 << 20
@@ -115,3 +118,36 @@ class ShellStore:
 def _program() -> str:
     packed = base64.b64encode(zlib.compress(Path(disk.__file__).read_bytes())).decode()
     return f'import base64,zlib;exec(zlib.decompress(base64.b64decode("{packed}")))'
+
+
+# A refused login is known by other means.
+_PERMANENT = re.compile(
+    "Host key verification failed|Name or service not known|cannot run ssh|No user exists|Bad (owner|configuration)"
+    "|subsystem request failed|no SFTP server answered"
+)
+
+
+def permanent(login: Login, error: LinkDown) -> str:
+    """The cause of a loss that trying again will not mend."""
+    return login.refusal or (str(error) if _PERMANENT.search(str(error)) else "")
+
+
+class Stores:
+    """Opens sessions of the best kind that a server has. `shell` is whether to try for one before SFTP."""
+
+    def __init__(self, shell: bool) -> None:
+        self._shell, self._proven = shell, False
+
+    def open(self, link: Link) -> Store:
+        if self._shell:
+            try:
+                store = ShellStore(link)
+                self._proven = True
+                return store
+            except NoShell:
+                if self._proven:
+                    raise LinkDown("the server refused a session, as it does beyond its MaxSessions") from None
+                self._shell = False
+        from condor_hooks.data.storage.sftp import SftpStore
+
+        return SftpStore(link)

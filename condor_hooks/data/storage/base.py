@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from condor_hooks.transfer.disk import Ending, Entry, Fault, Piece
+from condor_hooks.common.disk import Ending, Entry, Fault, Piece
 
 
 class Store(Protocol):

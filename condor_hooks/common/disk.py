@@ -105,7 +105,7 @@ class Reading(Iterator[bytes]):
 class Disk:
     def survey(self, paths: Sequence[str]) -> List[Union[List[Entry], Fault]]:
         """Each file, or each folder with all that is in it. Links are followed."""
-        return each(lambda path: list(walk(_native(path))), zip(paths))
+        return each(lambda path: list(walk(self, path)), zip(paths))
 
     def read(self, pieces: Sequence[Piece]) -> Iterator[bytes]:
         return Reading(pieces)
@@ -156,19 +156,19 @@ def _native(path: str) -> bytes:
     return path.encode("utf-8", "surrogateescape")
 
 
-def walk(path: bytes, name: str = "", depth: int = 0) -> Iterator[Entry]:
+def walk(disk: Disk, path: str, name: str = "", depth: int = 0) -> Iterator[Entry]:
     try:
-        status = os.stat(path)
+        status = os.stat(_native(path))
         if depth > _MAX_DEPTH or not (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
             raise OSError(errno.EINVAL, "neither a plain file nor a folder of at most %d levels" % _MAX_DEPTH)
-        os.close(os.open(path, os.O_RDONLY))
-        names = sorted(os.listdir(path)) if stat.S_ISDIR(status.st_mode) else None
+        os.close(os.open(_native(path), os.O_RDONLY))
+        names = sorted(os.listdir(_native(path))) if stat.S_ISDIR(status.st_mode) else None
     except OSError as error:
         raise OSError(error.errno, "%s: %s" % (name, error.strerror) if name else error.strerror) from None
     yield name, status.st_size if names is None else FOLDER, status.st_mode & 0o777, status.st_mtime_ns
     for inner in names or ():
-        relative = os.path.join(name, inner.decode("utf-8", "surrogateescape"))
-        yield from walk(os.path.join(path, inner), relative, depth + 1)
+        text = inner.decode("utf-8", "surrogateescape")
+        yield from walk(disk, os.path.join(path, text), os.path.join(name, text), depth + 1)
 
 
 def _chunks(path: str, offset: int, length: int) -> Iterator[bytes]:

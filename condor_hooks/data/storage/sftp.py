@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 import paramiko
 from paramiko import sftp as wire
 
+from condor_hooks.common import disk
+from condor_hooks.common.disk import FOLDER, Ending, Entry, Fault, Piece
 from condor_hooks.ssh.link import Link
 from condor_hooks.ssh.sftp import Sftp, status_of
-from condor_hooks.transfer import disk
-from condor_hooks.transfer.disk import FOLDER, Ending, Entry, Fault, Piece
 
 _MAX_DEPTH = 100
 _FULL = 16 << 20

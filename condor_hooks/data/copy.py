@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from condor_hooks.transfer.disk import FOLDER, PIECE, Entry, Fault, Piece, fingerprint
-from condor_hooks.transfer.store import Store
+from condor_hooks.common.disk import FOLDER, PIECE, Entry, Fault, Piece, fingerprint
+from condor_hooks.data.storage.base import Store
 
 T = TypeVar("T")
 READ, WRITE, VERIFY = "read", "write", "verify"  # the steps that can fail

@@ -1,0 +1,1 @@
+"""Storage protocols, one in each file."""
