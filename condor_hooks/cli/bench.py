@@ -28,6 +28,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     chaos.add_argument("--jobs", type=_positive, default=1000, help="default: %(default)s")
     chaos.add_argument("--rounds", type=_positive, default=5, help="strikes of each kind of fault (default: 5)")
     chaos.add_argument("--seed", type=int, default=1, help="default: %(default)s")
+    chaos.add_argument("--only", action="append", metavar="FAULT", help="strike with this kind; may be repeated")
     chaos.set_defaults(run=_chaos)
     provision = benchmarks.add_parser("provision", help="the policies over 48 simulated hours; needs no testbed")
     provision.add_argument("--seed", type=int, default=1, help="default: %(default)s")
@@ -71,7 +72,10 @@ def _in_parts(arguments: argparse.Namespace) -> None:
 def _chaos(arguments: argparse.Namespace) -> None:
     from condor_hooks.testbed.bench.chaos import Chaos
 
-    _on_testbed(arguments, lambda pool: Chaos(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds))
+    def measure(pool: Pool) -> Iterable[Figure]:
+        return Chaos(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds, arguments.only or ())
+
+    _on_testbed(arguments, measure)
 
 
 def _routes(arguments: argparse.Namespace) -> None:

@@ -53,7 +53,7 @@ def compiler(folder: str, source: str = str(SOURCE)) -> list[str]:
 
 def state(gpus: Sequence[Gpu], cuda: int = 12020, driver: str = "535.104.05", behaviour: str = "works") -> str:
     """`behaviour` may also be hangs, crashes or mismatched. With the `driver` "-", NVML does not start."""
-    devices = [(-1, gpu) for gpu in gpus] + [(parent, one) for parent, gpu in enumerate(gpus) for one in gpu.slices]
+    devices = [(-1, gpu) for gpu in gpus] + [(index, part) for index, gpu in enumerate(gpus) for part in gpu.slices]
     rows = [
         (gpu.id, parent, *gpu.capability.split("."), gpu.memory_mb, gpu.compute_units, gpu.busy, gpu.fault, gpu.name)
         for parent, gpu in devices

@@ -68,7 +68,7 @@ class Host:
         done = self.attempt("find", *arguments)
         folders = itertools.takewhile(os.path.isabs, arguments)
         vanished = all(line.endswith("No such file or directory") for line in done.stderr.splitlines())
-        if done.returncode and not (done.stderr and vanished and all(self.path(one).exists() for one in folders)):
+        if done.returncode and not (done.stderr and vanished and all(self.path(name).exists() for name in folders)):
             raise Error(f"find exited {done.returncode} on {self.name}: {done.stderr.strip()}")
         return done.stdout
 

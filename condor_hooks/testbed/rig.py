@@ -83,9 +83,9 @@ class Rig:
         finally:
             self.down()
 
-    def cut(self, one: str, other: str) -> None:
+    def cut(self, first: str, second: str) -> None:
         """Silently drop all traffic between two hosts."""
-        for host, peer in ((self[one], self[other]), (self[other], self[one])):
+        for host, peer in ((self[first], self[second]), (self[second], self[first])):
             for address in boot.ADDRESSES[peer.name].values():
                 host.run("nft", f"add rule inet testbed cut ip saddr {address} drop")
 

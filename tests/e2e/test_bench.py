@@ -3,20 +3,30 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from condor_hooks.testbed.bench import scale
 from condor_hooks.testbed.pool import Pool
 from condor_hooks.testbed.rig import Rig
 
 
-def test_a_short_chaos_run_loses_nothing():
+@pytest.mark.parametrize(
+    ("jobs", "options"),
+    [
+        (24, ["--only=node killed", "--only=link cut beyond the lease"]),
+        pytest.param(108, [], marks=pytest.mark.release),
+    ],
+    ids=["two faults", "every fault"],
+)
+def test_a_short_chaos_run_loses_nothing(jobs, options):
     done = subprocess.run(
-        [sys.executable, "-m", "condor_hooks", "bench", "chaos", "--jobs=108", "--rounds=1", "--json"],
+        [sys.executable, "-m", "condor_hooks", "bench", "chaos", f"--jobs={jobs}", "--rounds=1", "--json", *options],
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
     figures = {figure["name"]: figure["value"] for figure in json.loads(done.stdout)["figures"]}
-    assert (figures["jobs"], figures["jobs lost"], figures["files and processes left"]) == (108, 0, 0)
+    assert (figures["jobs"], figures["jobs lost"], figures["files and processes left"]) == (jobs, 0, 0)
 
 
 def test_remote_operations_do_not_grow_with_running_jobs():

@@ -1,4 +1,4 @@
-"""The demo as the user nobody, from an empty cache. Only this test's own mounts give that user any ids."""
+"""The demo as the user nobody. Only this test's own mounts give that user any ids."""
 
 import shutil
 import subprocess
@@ -9,11 +9,14 @@ from pathlib import Path
 import pytest
 
 import condor_hooks
-from condor_hooks.testbed.root import ensure_tools
+from condor_hooks.testbed.rig import DEFAULT_SERIES
+from condor_hooks.testbed.root import ensure_root, ensure_tools
 
 AS_NOBODY = """mount --bind "$0/ids" /etc/subuid; mount --bind "$0/ids" /etc/subgid; cd "$0"
 exec setpriv --reuid=nobody --regid=nogroup --clear-groups \
-    env -i HOME="$0" PATH=/usr/bin:/bin "$1" -m condor_hooks demo"""
+    env -i HOME="$0" PATH=/usr/bin:/bin "$@"
+"""
+IDS = "nobody:300000:65536\n"
 
 
 @pytest.fixture
@@ -26,15 +29,32 @@ def home():
         yield Path(folder)
 
 
-def demo(home, ids):
+def as_nobody(home, ids, *command, stdin=None):
     (home / "ids").write_text(ids)
+    argv = ["unshare", "--mount", "sh", "-ec", AS_NOBODY, home, *command]
+    return subprocess.run(argv, stdin=stdin, capture_output=True, text=True, timeout=900)
+
+
+def demo(home, ids):
     python = shutil.which("python3", path="/usr/bin") or sys.executable
-    argv = ["unshare", "--mount", "sh", "-ec", AS_NOBODY, home, python]
-    return subprocess.run(argv, capture_output=True, text=True, timeout=900)
+    return as_nobody(home, ids, python, "-m", "condor_hooks", "demo")
 
 
-def test_the_demo_runs_without_root(home):
-    done = demo(home, "nobody:300000:65536\n")
+def copy_root(home):
+    """Give the user the machine's Debian root under the user's own ids, which is much quicker than a bootstrap."""
+    root = ensure_root(DEFAULT_SERIES, print)
+    pack = ["tar", "--create", "--numeric-owner", f"--exclude={root.name}/dev/*", "-C", root.parent, root.name]
+    unpack = "mkdir -p .cache/condor-hooks/roots; tar --extract --numeric-owner -C .cache/condor-hooks/roots"
+    with subprocess.Popen(pack, stdout=subprocess.PIPE) as tar:
+        done = as_nobody(home, IDS, "unshare", "--map-root-user", "--map-auto", "sh", "-ec", unpack, stdin=tar.stdout)
+    assert (tar.returncode, done.returncode) == (0, 0), done.stderr
+
+
+@pytest.mark.parametrize("cache", ["filled", pytest.param("empty", marks=pytest.mark.release)])
+def test_the_demo_runs_without_root(home, cache):
+    if cache == "filled":
+        copy_root(home)
+    done = demo(home, IDS)
     assert done.returncode == 0, done.stderr
     assert "T3_DEMO_HPC" in done.stdout and "slot1_1@cn" in done.stdout
     assert not list((home / ".cache/condor-hooks/rigs").iterdir())

@@ -8,7 +8,7 @@ import hashlib
 import random
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from condor_hooks.common.errors import Error
 from condor_hooks.testbed.bench import Figure
@@ -64,12 +64,15 @@ class Chaos:
             "node fails every job": self._black_hole,
         }
 
-    def run(self, jobs: int, rounds: int) -> Iterator[Figure]:
-        """Each kind of fault strikes `rounds` times, and each strike gets its share of the jobs."""
+    def run(self, jobs: int, rounds: int, only: Collection[str] = ()) -> Iterator[Figure]:
+        """Each kind of fault, or each in `only`, strikes `rounds` times. Each strike gets its share of the jobs."""
+        if unknown := {*only} - self._kinds.keys():
+            raise Error(f"--only is {min(unknown)!r}: expected one of {', '.join(map(repr, self._kinds))}")
+        kinds = [kind for kind in self._kinds if not only or kind in only]
         pool = self._pool
         pool.configure(**self._knobs)
         pool.renew_allocations()
-        plan = [kind for _ in range(rounds) for kind in self._random.sample([*self._kinds], len(self._kinds))]
+        plan = [kind for _ in range(rounds) for kind in self._random.sample(kinds, len(kinds))]
         if jobs < len(plan):
             raise Error(f"--jobs is {jobs}: expected at least one for each of the {len(plan)} faults")
         clusters: dict[Cluster, int] = {}
@@ -90,14 +93,14 @@ class Chaos:
         pool.configure(**self._knobs, ALLOCATIONS=0)
         with contextlib.suppress(Error):
             wait_for("the clean-up", lambda: not self._faults.leftovers())
-        yield from self._verdict(clusters, len(plan))
+        yield from self._verdict(clusters, plan)
 
     def _submit(self, jobs: int) -> Cluster:
         cluster = self._pool.submit(_SCRIPT, _COMMANDS, jobs=jobs, files={"input": _INPUT})
         wait_for("a job to begin", lambda: cluster.count(EXECUTE), 300, 0.05)
         return cluster
 
-    def _verdict(self, clusters: dict[Cluster, int], strikes: int) -> Iterator[Figure]:
+    def _verdict(self, clusters: dict[Cluster, int], plan: list[str]) -> Iterator[Figure]:
         wrong: collections.Counter[str] = collections.Counter()
         for cluster, jobs in clusters.items():
             endings = re.findall(r"^005 \(\d+\.0*(\d+)\..*\n\s*(.*)", cluster.log, re.MULTILINE)
@@ -112,7 +115,7 @@ class Chaos:
         for leftover in leftovers:
             self._progress(f"Left behind: {leftover}")
         yield Figure("jobs", sum(clusters.values()))
-        yield Figure(f"faults, of {len(self._kinds)} kinds", strikes)
+        yield Figure(f"faults, of {len({*plan})} kinds", len(plan))
         yield Figure("reruns", sum(cluster.count(EVICTED) for cluster in clusters), at_least=1)
         for mistake in ("jobs lost", "jobs completed twice", "jobs with a wrong exit code or output"):
             yield Figure(mistake, wrong[mistake], at_most=0)

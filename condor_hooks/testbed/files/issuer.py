@@ -24,7 +24,7 @@ def trust(cache: str, *issuers: str) -> None:
     Path(cache, "scitokens").mkdir(parents=True, exist_ok=True)
     with sqlite3.connect(f"{cache}/scitokens/scitokens_cpp.sqllite") as database:
         database.execute("CREATE TABLE IF NOT EXISTS keycache (issuer text UNIQUE PRIMARY KEY NOT NULL, keys text)")
-        database.executemany("REPLACE INTO keycache VALUES (?, ?)", [(one, json.dumps(keys)) for one in issuers])
+        database.executemany("REPLACE INTO keycache VALUES (?, ?)", [(url, json.dumps(keys)) for url in issuers])
 
 
 if sys.argv[1] == "trust":
