@@ -5,6 +5,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from disks import SmallDisks
+from harness import Bridge
 from openssh import Sshd
 
 
@@ -19,3 +21,27 @@ def short_tmp_path():
 def sshd(tmp_path_factory):
     with contextlib.closing(Sshd(tmp_path_factory.mktemp("sshd"))) as server:
         yield server
+
+
+@pytest.fixture
+def small_disks():
+    """With this, the bridge's STATE_DIR, the shared filesystem and the nodes' scratch space can be filled."""
+    with contextlib.closing(SmallDisks()) as disks:
+        yield disks
+
+
+@pytest.fixture
+def bridge(request, short_tmp_path, sshd):
+    """A bridge whose daemon the test has yet to `start`."""
+    disks = request.getfixturevalue("small_disks") if "small_disks" in request.fixturenames else None
+    with contextlib.closing(Bridge(short_tmp_path, sshd, disks)) as bridge:
+        yield bridge
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    bridge = (getattr(item, "funcargs", None) or {}).get("bridge")
+    if report.failed and report.when == "call" and isinstance(bridge, Bridge):
+        report.sections.append(("logs", bridge.evidence()))
+    return report

@@ -53,6 +53,7 @@ class Sshd:
             "KexAlgorithms curve25519-sha256\n"  # the default costs a fifth of a second for each login
         )
         self.options = ["-F", str(self.client_config)]  # all that ssh needs to log in
+        self.prefix = []  # a command that starts sshd
         self.configure()
         self._connections, self._lock = [], threading.Lock()
         self._refusing, self._open = False, threading.Event()
@@ -115,4 +116,5 @@ class Sshd:
                 self._open.wait()
                 with connection, self._lock:
                     if not self._refusing:
-                        self._connections.append(subprocess.Popen(argv, stdin=connection, stdout=connection))
+                        server = subprocess.Popen([*self.prefix, *argv], stdin=connection, stdout=connection)
+                        self._connections.append(server)

@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+import re
 import signal
+import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -60,3 +63,43 @@ def kill_marked(folder):
         return not pids
 
     wait_for(none_left, f"the processes of {folder} to end")
+
+
+def is_alive(pid):
+    return read(pid, "stat").rpartition(b")")[2].split()[:1] not in ([], [b"Z"])
+
+
+@contextlib.contextmanager
+def stopped(pids):
+    send(pids, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        send(pids, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def repeatedly(action, seconds):
+    over = threading.Event()
+
+    def repeat():
+        while not over.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def matching(pids, pattern):
+    commands = {pid: read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip() for pid in pids}
+    return sorted(pid for pid, command in commands.items() if re.search(pattern, command))
+
+
+def write_program(path, text):
+    """Were this process to write it, a child that another thread forks meanwhile would keep it from being run."""
+    subprocess.run(["sh", "-c", 'cat >"$0" && chmod 755 "$0"', path], input=text.encode(), check=True)

@@ -1,0 +1,103 @@
+"""A stand-in for the supervisor, its startds and the schedd: it runs idle jobs on the slots that the daemon lists."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib import resources
+from pathlib import Path
+
+from jobs import format_ad
+from processes import write_program
+from starter import Starter
+
+import condor_hooks
+
+
+class Node:
+    """The folder of one slot, laid out as the supervisor does it, and the starters there."""
+
+    def __init__(self, bridge, slot):
+        self.slot, self.host, self.name = slot, slot["node"]["host"], name_of(slot)
+        self.path = bridge.folder / "state" / "slots" / self.name
+        self.folder = bridge.view(self.path)
+        self.uids = range(slot["first_uid"], slot["first_uid"] + slot["description"]["cpus"])
+        self.starters = []
+        shutil.rmtree(self.folder, ignore_errors=True)
+        for name in ("execute", "evictions", *(f"hooks/{uid}" for uid in self.uids)):
+            (self.folder / name).mkdir(parents=True)
+        for uid in self.uids:
+            os.mkfifo(self.folder / "hooks" / str(uid) / "bell")
+        paths = [str(Path(condor_hooks.__file__).parent.parent), *(path for path in sys.path if "-packages" in path)]
+        for name, module in (("step.py", "steps"), ("plugin.py", "plugin")):
+            launcher = f"import sys\nsys.path += {paths!r}\nfrom condor_hooks.hook.{module} import main\nmain()\n"
+            (self.folder / name).write_text(launcher)
+        places = {"@node@": self.path, "@python@": sys.executable, "@socket@": bridge.folder / "state/bridge/socket"}
+        for name in ("hook.sh", "prepare.sh", "plugin.sh"):
+            script = (resources.files("condor_hooks.hook") / name).read_text()
+            for mark, place in places.items():
+                script = script.replace(mark, str(place))
+            write_program(self.folder / name, script)
+
+    def takes(self, job):
+        free = len(self.uids) - sum(starter.job.ad["RequestCpus"] for starter in self.starters)
+        wanted = job.first in (None, self.host) or job.nodes
+        return wanted and not self.slot["problem"] and job.ad["RequestCpus"] <= free
+
+    def start(self, job):
+        uid = min({*self.uids} - {starter.uid for starter in self.starters})
+        job.is_idle = False
+        job.nodes.append(self.host)
+        job.starter = Starter(self, job, uid)
+        self.starters.append(job.starter)
+        job.starter.start()
+
+
+class Pool:
+    def __init__(self, bridge):
+        self._bridge, self._idle = bridge, ""
+        self.nodes, self.jobs, self.job_numbers = {}, [], itertools.count(1)
+        (bridge.folder / "idle_jobs").touch()
+
+    def step(self):
+        listed = {name_of(slot): slot for slot in self._bridge.slots()}
+        for name in listed.keys() - self.nodes.keys():
+            with contextlib.suppress(OSError, subprocess.CalledProcessError):  # on a full disk
+                self.nodes[name] = Node(self._bridge, listed[name])
+        for name, node in [*self.nodes.items()]:
+            node.slot = listed.get(name) or {**node.slot, "problem": "it is shutting down"}
+            node.starters = [starter for starter in node.starters if starter.is_alive()]
+            if name not in listed:
+                for starter in node.starters:
+                    starter.stop()
+                if not node.starters:
+                    shutil.rmtree(self.nodes.pop(name).folder, ignore_errors=True)
+        for job in [job for job in self.jobs if job.is_idle]:
+            if node := next((node for _, node in sorted(self.nodes.items()) if node.takes(job)), None):
+                node.start(job)
+        idle = "\n".join(format_ad({**job.ad, "JobCount": 1}) for job in self.jobs if job.is_idle)
+        if idle != self._idle:
+            (self._bridge.folder / "idle_jobs.new").write_text(idle)
+            (self._bridge.folder / "idle_jobs.new").replace(self._bridge.folder / "idle_jobs")
+            self._idle = idle
+
+    def kill_starters(self):
+        for starter in [job.starter for job in self.jobs if job.starter]:
+            while starter.is_alive():
+                starter.kill()
+                starter.join(0.05)
+
+
+def name_of(slot):
+    return "{host}-{allocation}".format(**slot["node"])
+
+
+def read_slot_list(path):
+    """The file's records as plain JSON. The daemon writes it for a supervisor that may be of another version."""
+    try:
+        return json.loads(path.read_bytes().partition(b"\n")[2])["slots"]
+    except FileNotFoundError:
+        return []

@@ -1,0 +1,181 @@
+"""A stand-in for condor_starter. It runs the real prepare.sh, plugin.sh and hook.sh, and moves a job's files."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import socketserver
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import classad2
+import processes
+from jobs import EVICTED, EXECUTE, HELD, TERMINATED, format_ad, parse_ad
+
+STANDINS = Path(__file__).parent / "standins"
+_RESULT = ".job.ad.out"
+
+
+class _Hold(Exception):
+    pass
+
+
+class _Chirp(socketserver.StreamRequestHandler):
+    def handle(self):
+        for line in self.rfile:
+            if found := re.match(r"set_job_attr(?:_delayed)? (\S+) (.*)", line.decode()):
+                self.server.chirps[found[1]] = re.sub(r"\\(.)", r"\1", found[2])
+            self.wfile.write(b"0\n")
+
+
+class Starter(threading.Thread):
+    """One run of a job. Unlike HTCondor's starter, it takes no exit of the hook for the job's success by itself."""
+
+    def __init__(self, node, job, uid):
+        super().__init__(daemon=True)
+        self.node, self.job, self.uid, self._bridge = node, job, uid, job.bridge
+        self._path = node.path / "execute" / f"dir_{job.id}.{len(job.nodes)}"
+        self.sandbox = self._bridge.view(self._path)
+        self._ending, self._fast = "", False  # if it has been told to stop
+        self._children = []
+
+    def stop(self, event=EVICTED, fast=False):
+        """As when the job is vacated or removed. When fast, the job is killed at once and nothing is transferred."""
+        self._ending, self._fast = self._ending or event, fast
+
+    def kill(self):
+        """As at a reboot of the bridge: the hook dies too, and tells nobody."""
+        self.stop(fast=True)
+        pids = processes.with_descendants(child.pid for child in self._children if child.poll() is None)
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            processes.send(pids, number)
+
+    def news(self):
+        """What the hook says of the running job."""
+        return parse_ad((self.sandbox / _RESULT).read_text())
+
+    def run(self):
+        job = self.job
+        with socketserver.TCPServer(("127.0.0.1", 0), _Chirp) as self._chirp:
+            self._chirp.chirps, self._chirp.timeout = job.chirps, 0.02
+            try:
+                event = self._run_job()
+            except _Hold as reason:
+                event, job.hold_reason = (self._ending, "") if self._ending else (HELD, str(reason))
+            except OSError:  # on a full disk
+                event = EVICTED
+        for child in self._children:
+            child.communicate()
+        shutil.rmtree(self.sandbox, ignore_errors=True)
+        if event == EVICTED and EXECUTE not in job.events[-1:]:
+            time.sleep(0.5)  # a shadow's failure to start a job is no eviction, and it does not try again at once
+        else:
+            job.events.append(event)
+        job.is_idle = event == EVICTED
+
+    def _run_job(self):
+        ad = self._prepare()
+        if ad.get("HookStatusCode", 0) >= 300:
+            return EVICTED
+        for name in self.job.inputs:
+            (self.sandbox / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(self.job.folder / name, self.sandbox / name)
+        urls = re.findall(r"\w+://[^,]+", ad.get("TransferInput", ""))
+        self._plugin({url.rpartition("/")[2]: url for url in urls})
+        before = self._catalogue()
+        self.job.events.append(EXECUTE)
+        status = self._run_hook()
+        if self._fast:
+            return self._ending
+        if status:
+            reason = self.sandbox / ".worker_stdout"
+            raise _Hold(reason.read_text() if reason.exists() else f"the hook ended with {status}")
+        self.job.result = self.news()
+        if not self._ending or (self._ending == EVICTED and ad.get("WhenToTransferOutput") == "ON_EXIT_OR_EVICT"):
+            self._return_output(ad, {name for name, state in self._catalogue().items() if before.get(name) != state})
+        return self._ending or TERMINATED
+
+    def _prepare(self):
+        ad, slot = self.job.ad, self.node.slot
+        self.sandbox.mkdir(0o700)
+        machine = {"Name": f"slot1_{self.uid - slot['first_uid'] + 1}@{self.node.name}"}
+        machine.update(Cpus=ad["RequestCpus"], Memory=ad["RequestMemory"], Disk=ad["RequestDisk"])
+        (self.sandbox / ".machine.ad").write_text(format_ad({**machine, "CondorHooksNode": self.node.host}))
+        (self.sandbox / ".job.ad").write_text(format_ad(ad))
+        (self.sandbox / ".chirp.config").write_text(f"127.0.0.1 {self._chirp.server_address[1]} cookie\n")
+        changes = parse_ad(self._spawn(self.node.path / "prepare.sh").communicate(format_ad(ad))[0])
+        self._children.pop()
+        if "HookStatusMessage" in changes and "HookStatusCode" not in changes:
+            raise _Hold(changes["HookStatusMessage"])
+        ad = {name: value for name, value in {**ad, **changes}.items() if value is not classad2.Value.Undefined}
+        (self.sandbox / ".job.ad").write_text(format_ad(ad))
+        return ad
+
+    def _run_hook(self):
+        shell = self._spawn(STANDINS / "starter.sh", self.node.path, self._path)
+        hook, removals = int(shell.stdout.readline() or 0), 0
+        eviction = self.node.folder / "evictions" / str(shell.pid)
+        while processes.is_alive(hook):
+            if eviction.exists():  # the supervisor's part
+                self.stop(fast=True)
+                eviction.unlink()
+            if removals < bool(self._ending) + self._fast:
+                removals += 1
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(shell.stdin.fileno(), b"\n")
+            self._chirp.handle_request()
+        self._children.remove(shell)
+        shell.communicate()
+        return shell.returncode
+
+    def _return_output(self, ad, changed):
+        streams = {ad[name]: ad[f"Original{name}"] for name in ("Out", "Err") if f"Original{name}" in ad}
+        names = re.findall(r"[^,\s]+", ad["TransferOutput"]) if "TransferOutput" in ad else changed - {*streams}
+        remaps = dict(re.findall(r"([^;=\s]+) *= *([^;\s]+)", ad.get("TransferOutputRemaps", "")))
+        if "OutputDestination" in ad:
+            remaps = {name: f"{ad['OutputDestination'].rstrip('/')}/{name}" for name in names}
+        targets = {**streams, **{name: remaps.get(name, os.path.basename(name)) for name in names}}
+        self._plugin({name: target for name, target in targets.items() if "://" in target}, "-upload")
+        for name, target in targets.items():
+            source = self.sandbox / name
+            if "://" in target:
+                continue
+            if not source.exists():
+                raise _Hold(f"Transfer output files failure: {name}: No such file or directory")
+            if source.is_dir():
+                shutil.copytree(source, self.job.folder / target, dirs_exist_ok=True)
+            else:
+                shutil.copy(source, self.job.folder / target)
+            if self._ending:
+                self.job.inputs.setdefault(target, "")  # the next run gets it
+
+    def _plugin(self, urls, *options):
+        if not urls:
+            return
+        asked, answered = (self.job.folder.with_name(f"{self.job.id}.plugin.{end}") for end in ("in", "out"))
+        ads = [classad2.ClassAd({"Url": url, "LocalFileName": f"{self._path}/{name}"}) for name, url in urls.items()]
+        asked.write_text("".join(map(repr, ads)))
+        plugin = self._spawn(self.node.path / "plugin.sh", "-infile", asked, "-outfile", answered, *options)
+        while plugin.poll() is None:
+            if self._ending:
+                plugin.kill()
+            self._chirp.handle_request()
+        if plugin.returncode:
+            ads = classad2.parseAds(answered.read_text(), classad2.ParserType.New) if answered.exists() else []
+            raise _Hold(next((ad["TransferError"] for ad in ads if "TransferError" in ad), "the plugin failed"))
+
+    def _catalogue(self):
+        files = (path for path in self.sandbox.iterdir() if path.is_file())
+        return {path.name: (path.stat().st_size, path.stat().st_mtime_ns) for path in files}
+
+    def _spawn(self, *argv):
+        """The process is the daemon's caller with this run's uid. Until that is noted, the daemon would refuse it."""
+        variables = {**self._bridge.environment, "LOOPBACK_UID": str(self.uid), "_CONDOR_SCRATCH_DIR": str(self._path)}
+        note = 'echo "$LOOPBACK_UID" >"$LOOPBACK_FOLDER/callers/$$"; cd "$_CONDOR_SCRATCH_DIR" && exec "$@"'
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        argv = [*self._bridge.prefix, "sh", "-c", note, "-", *argv]
+        self._children.append(subprocess.Popen(argv, env=variables, start_new_session=True, **pipes))
+        return self._children[-1]
