@@ -20,7 +20,7 @@ PLACE = ("CondorHooksSite", "CondorHooksNodeType")  # what an expression sees be
 class Settings:
     # Unlike a condition, it may be a string: all jobs are then that VO's.
     vo: str = knob(
-        knobs.Kind(EXPRESSION.expected, lambda text: EXPRESSION.parse(f"({text})"), verbatim=True),
+        knobs.KnobType(EXPRESSION.expected, lambda text: EXPRESSION.parse(f"({text})"), verbatim=True),
         'x509UserProxyVOName ?: split(AuthTokenGroups ?: orig_AuthTokenGroups, "/,")[0]',
         "A job's VO, from the attributes that the ledger keeps.",
     )

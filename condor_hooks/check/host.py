@@ -15,7 +15,7 @@ import condor_hooks
 from condor_hooks import __version__
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, verdicts
 from condor_hooks.common.errors import Error
-from condor_hooks.condor.pool import tool
+from condor_hooks.condor.tools import tool
 from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.install import stamp
 from condor_hooks.install.roles import ROLES, Role

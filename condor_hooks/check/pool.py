@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from condor_hooks.check import FAILED, GOOD, Finding, verdicts
 from condor_hooks.common.errors import Error
-from condor_hooks.condor.pool import Pool, tool
+from condor_hooks.condor.pool import Pool
+from condor_hooks.condor.tools import tool
 from condor_hooks.config.settings import Site, site_prefix
 from condor_hooks.workloads.connected import tokens
 

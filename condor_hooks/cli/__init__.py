@@ -13,21 +13,21 @@ from collections.abc import Sequence
 from condor_hooks import __version__
 from condor_hooks.common.errors import Error
 
-_GROUPS = (
-    "bridge",
-    "provision",
-    "transfer",
-    "routes",
-    "gpus",
-    "xrootd",
-    "install",
-    "observe",
-    "report",
-    "account",
-    "testbed",
-    "bench",
-)
-_ONE_COMMAND = ("routes", "gpus", "xrootd")  # named for it, so that no other need be imported
+# The commands that each module registers. Only the module of the chosen command is imported.
+COMMANDS = {
+    "bridge": ["daemon"],
+    "provision": ["decisions", "preview", "pause", "drain", "resume", "login", "logout", "revoke"],
+    "transfer": ["scp-plugin"],
+    "routes": ["routes"],
+    "gpus": ["gpus"],
+    "xrootd": ["xrootd"],
+    "install": ["install", "uninstall", "check", "knobs"],
+    "observe": ["status", "monitor"],
+    "report": ["report"],
+    "account": ["usage", "apel", "logs", "trace"],
+    "testbed": ["demo", "testbed"],
+    "bench": ["bench"],
+}
 _STDOUT = 1
 
 
@@ -35,9 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="condor-hooks", description="Supercomputer nodes as HTCondor slots.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    words = sys.argv[1:] if argv is None else argv
-    for group in [name for name in _ONE_COMMAND if name in words[:1]] or _GROUPS:
-        importlib.import_module(f"{__name__}.{group}").register(commands)
+    command = next(iter(sys.argv[1:] if argv is None else argv), "")
+    for module in [module for module, names in COMMANDS.items() if command in names] or COMMANDS:
+        importlib.import_module(f"{__name__}.{module}").register(commands)
     arguments = parser.parse_args(argv)
     try:
         arguments.run(arguments)
@@ -59,15 +59,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _log(text: str, cause: Exception | None = None) -> None:
-    """A daemon's stderr leads nowhere."""
-    import logging  # which would be a tenth of the GPU script's time
+    """Also write to a daemon's log, because condor_master discards its stderr."""
+    import logging  # At the top, this would take a tenth of the GPU script's time.
 
     if logging.getLogger().handlers:
         logging.error("ERROR: %s", text, exc_info=cause)
 
 
 def _reader_has_gone() -> bool:
-    """As after `| head`. Any other broken pipe is a fault."""
+    """Whether stdout is a pipe that nobody reads, as after `| head`. Any other broken pipe is a bug."""
     output = select.poll()
     output.register(_STDOUT, select.POLLERR)
     return bool(output.poll(0))

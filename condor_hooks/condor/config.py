@@ -9,9 +9,10 @@ from __future__ import annotations
 import codecs
 import contextlib
 import re
-import subprocess
 
 from condor_hooks.common.errors import Error
+from condor_hooks.common.text import text_of
+from condor_hooks.condor import tools
 
 _ENTRY = re.compile(r"^([\w.]+) (?:= ?(.*)$|@=(\w+)\n((?s:.*?))^@\3$)", re.MULTILINE)
 
@@ -32,7 +33,7 @@ def sources() -> list[str]:
 
 
 def flaw(path: str) -> str:
-    """What an editor has done to a file, that HTCondor passes over in silence or does not explain."""
+    """Damage that an editor has done to a configuration file, which HTCondor ignores or does not explain."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
         content = file.read()
         if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -56,12 +57,9 @@ def assignment(name: str, value: object) -> str:
 
 
 def _config_val(*options: str) -> str:
-    try:
-        done = subprocess.run(["condor_config_val", *options], capture_output=True, timeout=60)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise Error(f"cannot run condor_config_val: {error}. Is HTCondor installed and on the PATH?") from None
+    done = tools.run(["condor_config_val", *options], {})
     if done.returncode:
-        said = " ".join(done.stderr.decode(errors="replace").split())
-        flaws = [found for path in re.findall(r'source "?(/[^\s",]+)', said) if (found := flaw(path))]
-        raise Error(f"HTCondor cannot read its configuration: {flaws[0] if flaws else said}")
-    return done.stdout.decode("utf-8", "surrogateescape")
+        reason = " ".join(done.stderr.decode(errors="replace").split())
+        problems = [problem for path in re.findall(r'source "?(/[^\s",]+)', reason) if (problem := flaw(path))]
+        raise Error(f"HTCondor cannot read its configuration: {problems[0] if problems else reason}")
+    return text_of(done.stdout)

@@ -15,39 +15,43 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Kind(Generic[T]):
-    expected: str
+class KnobType(Generic[T]):
+    """The values that a knob takes."""
+
+    expected: str  # completes "expected ..." in an error
     parse: Callable[[str], T]  # raises ValueError
     verbatim: bool = False  # quotes around the value are part of it
 
 
-def knob(kind: Kind[T], default: str | None, sentence: str) -> T:
+def knob(kind: KnobType[T], default: str | None, sentence: str) -> T:
     """Declare a knob. A default of None makes it required."""
     field: T = dataclasses.field(metadata={"kind": kind, "default": default, "sentence": sentence})
     return field
 
 
-class Declared(NamedTuple):
+class Declaration(NamedTuple):
     name: str  # without its prefix
-    kind: Kind[Any]
+    kind: KnobType[Any]
     default: str | None
     sentence: str
 
 
-def declared(settings: type[Any]) -> list[Declared]:
-    return [Declared(field.name.upper(), **field.metadata) for field in dataclasses.fields(settings) if field.metadata]
+def declared(settings: type[Any]) -> list[Declaration]:
+    return [
+        Declaration(field.name.upper(), **field.metadata) for field in dataclasses.fields(settings) if field.metadata
+    ]
 
 
 def names(settings: type[Any], prefix: str) -> list[str]:
-    return [prefix + one.name for one in declared(settings)]
+    return [prefix + declaration.name for declaration in declared(settings)]
 
 
 def load(
     settings: type[Any], prefix: str, config: Mapping[str, str], problems: list[str], parent: str = ""
 ) -> dict[str, Any]:
-    """The values of those knobs that are right. What is wrong with the others is added to `problems`.
+    """The values of the valid knobs, by field name. A line for each invalid knob is added to `problems`.
 
-    A knob that is not set has the value of its namesake with the prefix `parent`.
+    A knob that is not set inherits the value of the knob with the same ending and the prefix `parent`.
     """
     values = {}
     for ending, kind, default, _ in declared(settings):
@@ -58,8 +62,8 @@ def load(
         text = (given if kind.verbatim else _unquote(given)) or default
         if text is None:
             problems.append(f"{name} is not set: expected {kind.expected}")
-        elif not kind.verbatim and (slip := _slip(given)):
-            problems.append(f"{name} = {given!r}: expected {kind.expected}; {slip}")
+        elif not kind.verbatim and (problem := _typing_problem(given)):
+            problems.append(f"{name} = {given!r}: expected {kind.expected}; {problem}")
         else:
             try:
                 values[ending.lower()] = kind.parse(text)
@@ -69,12 +73,12 @@ def load(
 
 
 def unknown(config: Mapping[str, str], prefix: str, known: Iterable[str]) -> list[str]:
-    """A complaint for each knob with our prefix that nothing declares."""
+    """A problem for each knob that has this prefix but is not among the `known`."""
     endings = sorted(name[len(prefix) :] for name in known)
     problems = []
     for name, value in config.items():
         if name.startswith(prefix) and name[len(prefix) :] not in endings:
-            import difflib  # the GPU script loads knobs, and must start fast
+            import difflib  # The GPU script loads knobs, and must start fast.
 
             close = difflib.get_close_matches(name[len(prefix) :], endings, n=1)
             hint = f"did you mean {prefix}{close[0]}?" if close else "see the drop-in for the knobs that exist"
@@ -82,11 +86,11 @@ def unknown(config: Mapping[str, str], prefix: str, known: Iterable[str]) -> lis
     return problems
 
 
-def load_alone(settings: type[T], prefix: str, config: Mapping[str, str]) -> T:
-    """For settings that have the prefix to themselves. Raises an Error with a line for each knob that is wrong."""
+def load_alone(settings: type[T], prefix: str, config: Mapping[str, str], undeclared: Iterable[str] = ()) -> T:
+    """Load settings that share their prefix only with the knobs `undeclared`. The Error has a line for each problem."""
     problems: list[str] = []
     values = load(settings, prefix, config, problems)
-    problems += unknown(config, prefix, names(settings, prefix))
+    problems += unknown(config, prefix, [*undeclared, *names(settings, prefix)])
     if problems:
         raise Error("\n".join(problems))
     return settings(**values)
@@ -109,8 +113,8 @@ def _unquote(text: str) -> str:
     return text.strip() if found is None else (found.group(1) or found.group(2) or "").strip()
 
 
-def _slip(text: str) -> str:
-    """What a path or a list of words would otherwise take in without complaint."""
+def _typing_problem(text: str) -> str:
+    """A common typing mistake that would otherwise become part of a path or of a list of words."""
     outside = re.sub(r""""[^"]*"|'[^']*'""", "''", text)
     if re.search(r"(^|\s)#", outside):
         return "HTCondor takes a comment for part of the value, so give it a line of its own"
@@ -119,40 +123,45 @@ def _slip(text: str) -> str:
     return ""
 
 
-def matching(pattern: str, expected: str) -> Kind[str]:
+def matching(pattern: str, expected: str) -> KnobType[str]:
     def parse(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise ValueError(text)
         return text
 
-    return Kind(expected, parse)
+    return KnobType(expected, parse)
 
 
-def one_of(*choices: str) -> Kind[str]:
+def one_of(*choices: str) -> KnobType[str]:
     spelt = [choice.lower() for choice in choices]
-    return Kind(f"{', '.join(choices[:-1])} or {choices[-1]}", lambda text: choices[spelt.index(text.lower())])
+    return KnobType(f"{', '.join(choices[:-1])} or {choices[-1]}", lambda text: choices[spelt.index(text.lower())])
 
 
-def list_of(item: Kind[T], expected: str, least: int = 0) -> Kind[tuple[T, ...]]:
+def split_list(text: str) -> list[str]:
+    """The items of one of HTCondor's lists, which commas or white space separate."""
+    return re.findall(r"[^,\s]+", text)
+
+
+def list_of(item: KnobType[T], expected: str, least: int = 0) -> KnobType[tuple[T, ...]]:
     def parse(text: str) -> tuple[T, ...]:
-        items = tuple(item.parse(_unquote(word)) for word in re.findall(r"[^,\s]+", text))
+        items = tuple(item.parse(_unquote(word)) for word in split_list(text))
         if len(items) < least:
             raise ValueError(text)
         return items
 
-    return Kind(expected, parse)
+    return KnobType(expected, parse)
 
 
-def duration(least: float) -> Kind[float]:
+def duration(least: float) -> KnobType[float]:
     def parse(text: str) -> float:
         if (seconds := parse_duration(text)) < least:
             raise ValueError(text)
         return seconds
 
-    return Kind(f"a time of at least {least:g} s, in seconds or with s, m, h or d", parse)
+    return KnobType(f"a time of at least {least:g} s, in seconds or with s, m, h or d", parse)
 
 
-def size(bare: str, least: int = 0) -> Kind[int]:
+def size(bare: str, least: int = 0) -> KnobType[int]:
     """A number of bytes, where `bare` is the unit of a plain number. As in HTCondor, units are powers of 1024."""
 
     def parse(text: str) -> int:
@@ -161,16 +170,16 @@ def size(bare: str, least: int = 0) -> Kind[int]:
             raise ValueError(text)
         return int(value)
 
-    return Kind(f"a size{' above 0' * bool(least)}, in {bare} or with B, KB, MB, GB or TB", parse)
+    return KnobType(f"a size{' above 0' * bool(least)}, in {bare} or with B, KB, MB, GB or TB", parse)
 
 
-def count(least: int, most: int) -> Kind[int]:
+def count(least: int, most: int) -> KnobType[int]:
     def parse(text: str) -> int:
         if not least <= int(text) <= most:
             raise ValueError(text)
         return int(text)
 
-    return Kind(f"a whole number from {least} to {most}", parse)
+    return KnobType(f"a whole number from {least} to {most}", parse)
 
 
 def _boolean(text: str) -> bool:
@@ -178,20 +187,15 @@ def _boolean(text: str) -> bool:
 
 
 def _expression(text: str) -> str:
-    import classad2  # which the GPU script has no time for
+    from condor_hooks.condor.ads import is_expression  # The GPU script loads knobs, and must not wait for classad2.
 
-    text = " ".join(text.splitlines())
-    try:
-        # The parser of bare expressions stops in silence at the first word that it does not expect.
-        if len(classad2.ClassAd(f"[ expression = {text} ]")) != 1:
-            raise ValueError(text)
-    except Exception:  # the class differs between versions of the bindings
-        raise ValueError(text) from None
+    if not is_expression(text := " ".join(text.splitlines())):
+        raise ValueError(text)
     return text
 
 
 def _condition(text: str) -> str:
-    """In quotes it would be a string, which is never true and no number."""
+    """An expression in quotes is refused, because a string is neither true nor a number."""
     if re.fullmatch(r""""([^"\\]|\\.)*"|'[^']*'""", text):
         raise ValueError(text)
     return _expression(text)
@@ -208,9 +212,11 @@ def _attributes(text: str) -> tuple[tuple[str, str], ...]:
     return tuple((line.group(1), _expression(line.group(2).strip())) for line in lines if line)
 
 
-BOOLEAN = Kind("true or false", _boolean)
-PATH = Kind("an absolute path", _path)
-TEXT = Kind("any text", str, verbatim=True)
-WORDS = Kind("words, quoted as in a shell", lambda text: tuple(shlex.split(text.replace("\N{NO-BREAK SPACE}", " "))))
-EXPRESSION = Kind("a ClassAd expression", _condition, verbatim=True)
-ATTRIBUTES = Kind('lines such as Name = "text" or Name = 42', _attributes, verbatim=True)
+BOOLEAN = KnobType("true or false", _boolean)
+PATH = KnobType("an absolute path", _path)
+TEXT = KnobType("any text", str, verbatim=True)
+WORDS = KnobType(
+    "words, quoted as in a shell", lambda text: tuple(shlex.split(text.replace("\N{NO-BREAK SPACE}", " ")))
+)
+EXPRESSION = KnobType("a ClassAd expression", _condition, verbatim=True)
+ATTRIBUTES = KnobType('lines such as Name = "text" or Name = 42', _attributes, verbatim=True)

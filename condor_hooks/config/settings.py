@@ -13,7 +13,7 @@ from condor_hooks.condor.knobs import (
     EXPRESSION,
     PATH,
     WORDS,
-    Kind,
+    KnobType,
     count,
     duration,
     knob,
@@ -181,7 +181,7 @@ class Bridge:
         "What sets this bridge's files and allocations apart from another's. If empty, the host's full name.",
     )
     job_uids: range = knob(
-        Kind("a range FIRST-LAST, from 1000 up", _uid_range),
+        KnobType("a range FIRST-LAST, from 1000 up", _uid_range),
         "1900000000-1900999999",
         "User and group ids for jobs on the bridge, one for each core. They need no accounts and must have none.",
     )

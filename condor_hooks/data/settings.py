@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from condor_hooks.common.errors import Error
-from condor_hooks.condor.knobs import PATH, WORDS, Kind, count, duration, knob, list_of, matching, one_of, size
+from condor_hooks.condor.knobs import PATH, WORDS, KnobType, count, duration, knob, list_of, matching, one_of, size
 from condor_hooks.data.storage import urls
 from condor_hooks.protocol.messages import CHECKSUMS
 from condor_hooks.ssh import HOST_PATTERN
@@ -23,7 +23,7 @@ def _prefix(text: str) -> str:
 @dataclass(frozen=True)
 class TransferSettings:
     storage: tuple[str, ...] = knob(
-        list_of(Kind("", _prefix), "a list of scp://[user@]host[:port]/folder, without .. or ~"),
+        list_of(KnobType("", _prefix), "a list of scp://[user@]host[:port]/folder, without .. or ~"),
         "",
         "The folders that jobs may read and write. If empty, no job with an scp:// or sftp:// URL matches.",
     )

@@ -12,6 +12,7 @@ from condor_hooks.common import codec
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.common.files import write_atomically
 from condor_hooks.condor import config
+from condor_hooks.condor.tools import tool
 from condor_hooks.gpu import ads, settings
 from condor_hooks.protocol.gpus import Survey
 
@@ -83,7 +84,5 @@ def _recall(path: str) -> Survey | None:
 
 def _withhold(ids: str) -> None:
     """Only its configuration can make a startd pass over a device. What is set at run time ends with the startd."""
-    from condor_hooks.condor.pool import tool
-
     tool("condor_config_val", "-startd", "-rset", f"{settings.OFFLINE} = {ids}")
     tool("condor_reconfig", "-daemon", "startd")

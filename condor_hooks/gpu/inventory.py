@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import classad2
 
-from condor_hooks.condor.pool import value
+from condor_hooks.condor.ads import value
 from condor_hooks.gpu import ads
 
 CONSTRAINT = 'TotalSlotGPUs > 0 || (AssignedGPUs ?: "") != "" || (OfflineGPUs ?: "") != ""'

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
-from condor_hooks.condor.knobs import PATH, WORDS, Kind, count, duration, knob, list_of, matching
+from condor_hooks.condor.knobs import PATH, WORDS, KnobType, count, duration, knob, list_of, matching
 from condor_hooks.gpu.runtimes import RUNTIME
 from condor_hooks.protocol.gpus import MATMUL, Trials
 
@@ -22,17 +22,17 @@ def _benchmark(text: str) -> tuple[str, ...]:
     return words
 
 
-def _bare_count(least: int, most: int) -> Kind[int]:
+def _bare_count(least: int, most: int) -> KnobType[int]:
     """For a knob that the drop-in hands to HTCondor as it is written."""
     kind = count(least, most)
-    return Kind(f"{kind.expected}, without quotes", kind.parse, verbatim=True)
+    return KnobType(f"{kind.expected}, without quotes", kind.parse, verbatim=True)
 
 
 _WORD = matching(r"[A-Za-z][A-Za-z0-9_]{0,30}", "a name of letters, digits and _")
-ATTRIBUTE_PREFIX = Kind(_WORD.expected, lambda text: _WORD.parse(text).rstrip("_"))
+ATTRIBUTE_PREFIX = KnobType(_WORD.expected, lambda text: _WORD.parse(text).rstrip("_"))
 PROBES = list_of(matching(RUNTIME + r"=/\S+", ""), "a list such as 11.8=/path/one, 12.4=/path/other")
 FOLDERS = list_of(matching(r"/\S*", ""), "a list of absolute paths")
-BENCHMARK = Kind(f"{MATMUL}, or an absolute path and its arguments, quoted as in a shell", _benchmark)
+BENCHMARK = KnobType(f"{MATMUL}, or an absolute path and its arguments, quoted as in a shell", _benchmark)
 
 
 def trials(probes: tuple[str, ...], compat_dirs: tuple[str, ...], benchmark: tuple[str, ...]) -> Trials:
@@ -64,12 +64,7 @@ class Settings:
 
 
 def load(config: Mapping[str, str]) -> Settings:
-    problems: list[str] = []
-    values = knobs.load(Settings, PREFIX, config, problems)
-    problems += knobs.unknown(config, PREFIX, [OFFLINE, *knobs.names(Settings, PREFIX)])
-    if problems:
-        raise Error("\n".join(problems))
-    return Settings(**values)
+    return knobs.load_alone(Settings, PREFIX, config, [OFFLINE])
 
 
 def check(config: Mapping[str, str]) -> None:

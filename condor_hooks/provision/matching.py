@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 
 import classad2
 
+from condor_hooks.condor.ads import parse_ad
 from condor_hooks.protocol.messages import Resources, usable
 from condor_hooks.provision import slot
 from condor_hooks.provision.demand import JobShape, SlotKind, longest_job, room_for
@@ -18,48 +20,51 @@ from condor_hooks.provision.settings import NodeType
 
 _REQUESTS = ("RequestCpus", "RequestMemory", "RequestGPUs")
 _MEMORY_QUANTUM = 128  # to which a startd rounds a request up
-# What only a real slot can tell.
-_UNFORESEEN = re.compile(
+# The attributes that are not known until a real slot has advertised them.
+_UNKNOWN_IN_ADVANCE = re.compile(
     r"(?i)(TARGET\.)?(OpSys.+|Microarch|has_(avx|sse|ssse).*|Utsname.+|Condor(Version|Platform)|AvailableGPUs"
     r"|Has(Container|Singularity|SIF|SandboxImage|DockerURL|UserNamespaces|Job(Deferral|TransferPlugins)"
     r"|FileTransferPluginMethods|SelfCheckpointTransfers)"
     r"|GPUs_.+|CUDA.+|.+_(CUDA_SUPPORTED_RUNTIMES|NVIDIA_DRIVER_VERSION)|CondorHooksGPUScore)"
 )
 _COUNT_MATCHES = re.compile(r"(?i)countMatches\((MY\.)?RequireGPUs, ?(TARGET\.)?AvailableGPUs\)")
-# On a slot without a version, the test of the disk that HTCondor 25 gives every job is an error.
-_OLDEST = "$CondorVersion: 23.9.0 2024-08-08 $"
-_NOWHERE = "unallocated.invalid"
-# Until their first ad in the old syntax, the bindings lack HTCondor's own functions, such as stringListIMember.
-classad2.parseOne("Any = 1", classad2.ParserType.Old)
+# HTCondor 25 gives every job a requirement on disk that is an error on a slot without a version.
+_OLDEST_VERSION = "$CondorVersion: 23.9.0 2024-08-08 $"
+_PLACEHOLDER_NAME = "unallocated.invalid"
+
+
+def slot_size(node_type: NodeType, sample: str) -> Resources:
+    """The size that the knobs set, or else that of the real slot whose ad is `sample`, or else the planned one."""
+    real, planned = _sample_size(sample), node_type.slot
+    return Resources(
+        node_type.cpus or real.cpus or planned.cpus,
+        node_type.memory >> 20 or real.memory_mb or planned.memory_mb,
+        real.gpus or planned.gpus,
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _sample_size(sample: str) -> Resources:
+    ad = parse_ad(sample)
+    return Resources(*(_whole(ad.get(f"TotalSlot{name}")) for name in ("Cpus", "Memory", "GPUs")))
 
 
 class ModelSlot:
-    """A fresh, empty slot. `specimen` is the ad of a real one, once there has been one.
+    """The ad that an empty slot of a node type would have. `sample` is a real slot's ad, or empty if none has run.
 
-    `services` is what a split slot would now say of the site's services.
+    `services` holds the attributes in which a split slot would now describe the site's services.
     """
 
     def __init__(
-        self,
-        site: str,
-        node_type: NodeType,
-        site_name: str,
-        specimen: str,
-        now: float,
-        services: Mapping[str, str] | None = None,
+        self, site: str, node_type: NodeType, site_name: str, sample: str, now: float, services: Mapping[str, str]
     ) -> None:
-        self.kind, self.is_real = SlotKind(node_type.id, site_name), bool(specimen)
-        ad = self._ad = classad2.parseOne(specimen, classad2.ParserType.Old) if specimen else classad2.ClassAd()
-        planned = node_type.slot
-        self.size = Resources(
-            node_type.cpus or _whole(ad.get("TotalSlotCpus")) or planned.cpus,
-            node_type.memory >> 20 or _whole(ad.get("TotalSlotMemory")) or planned.memory_mb,
-            _whole(ad.get("TotalSlotGPUs")) or planned.gpus,
-        )
+        self.kind, self.is_real = SlotKind(node_type.id, site_name), bool(sample)
+        ad = self._ad = parse_ad(sample)
+        self.size = slot_size(node_type, sample)
         self._longest, self._reserved = longest_job(node_type.lifetime), node_type.gpu_reserved_cpus
-        if not specimen:
+        if not sample:
             ad.update(Arch=node_type.node_arch, OpSys="LINUX", HasFileTransfer=True, PartitionableSlot=True)
-        ad.update(dict.fromkeys(("Name", "Machine", "CondorHooksNode", "FileSystemDomain"), _NOWHERE))
+        ad.update(dict.fromkeys(("Name", "Machine", "CondorHooksNode", "FileSystemDomain"), _PLACEHOLDER_NAME))
         for names, value in zip(("Cpus TotalCpus", "Memory TotalMemory", "GPUs TotalGPUs"), self.size):
             ad.update(dict.fromkeys(names.split(), value))
         gpus = [name for name in ad if name.startswith("GPUs_") and isinstance(ad.get(name), classad2.ClassAd)]
@@ -68,33 +73,33 @@ class ModelSlot:
         dies = int(now + usable(node_type.lifetime))
         ad.update(Disk=_whole(ad.get("TotalSlotDisk")) or 1 << 50, CondorHooksReady=True, GLIDEIN_ToDie=dies)
         ad["GLIDEIN_ToRetire"] = dies - int(node_type.drain_period)
-        # The schedd checks whether a job can be split, and the packing how long it runs.
+        # START's other clauses are left out: the query selects jobs that can be split, and `pack` checks run times.
         published = {**slot.attributes(site, node_type, site_name), "Requirements": node_type.start}
         if services and node_type.workload.slots_on_bridge:
             published.update(services, Requirements=f"{slot.SERVED} && ({node_type.start})")
         for name, text in published.items():
             ad[name] = classad2.ExprTree(text.encode("utf-8", "surrogateescape").decode("latin-1"))
         self._unversioned = classad2.ClassAd()
-        if not specimen:
+        if not sample:
             self._unversioned.update(ad)
-            ad.setdefault("CondorVersion", _OLDEST)
+            ad.setdefault("CondorVersion", _OLDEST_VERSION)
         self._run_time = ad.lookup("CondorHooksRunTime")
-        looked_at = [*ad.externalRefs(ad.lookup("Requirements")), *ad.externalRefs(self._run_time)]
+        references = [*ad.externalRefs(ad.lookup("Requirements")), *ad.externalRefs(self._run_time)]
         self.job_attributes = {
             "Requirements",
             "RequiresGPU",
             *_REQUESTS,
-            *(name.rpartition(".")[2] for name in looked_at),
+            *(name.rpartition(".")[2] for name in references),
         }
 
     def request(self, job: classad2.ClassAd) -> tuple[Resources, float] | None:
-        """What the job would take here and for how long, if the slot would have it and is worth having for it."""
-        if not job.matches(self._ad):  # which evaluates its argument's requirements
+        """The job's resources and run time on this slot, or None if the job is no reason to start such a slot."""
+        if not job.matches(self._ad):  # This evaluates the slot's requirements, not the job's.
             return None
         cpus, memory, gpus = (self._evaluate(job, name) for name in _REQUESTS)
         quanta = math.ceil(_whole(memory) / _MEMORY_QUANTUM)
         size = Resources(max(_whole(cpus), 1), max(quanta, 1) * _MEMORY_QUANTUM, _whole(gpus))
-        if size.gpus and self._evaluate(job, "RequiresGPU") in (0, "0"):  # it takes only GPUs that are there anyway
+        if size.gpus and self._evaluate(job, "RequiresGPU") in (0, "0"):  # It uses GPUs only if some are free.
             return None
         seconds = self._run_time.eval(self._ad, job)
         if type(seconds) not in (int, float) and seconds is not classad2.Value.Undefined:
@@ -103,11 +108,11 @@ class ModelSlot:
         fits = all(need <= have for need, have in zip(size, room)) and _whole(seconds) <= self._longest
         return (size, _whole(seconds)) if fits else None
 
-    def is_wanted(self, job: classad2.ClassAd) -> bool:
+    def satisfies(self, job: classad2.ClassAd) -> bool:
         return bool(self._ad.matches(job))
 
-    def may_be_wanted(self, job: classad2.ClassAd) -> bool:
-        """Whether the job's requirements turn on something that only a real slot can tell."""
+    def may_satisfy(self, job: classad2.ClassAd) -> bool:
+        """Whether the job's requirements depend on attributes that are unknown until a real slot has run."""
         if self.is_real or "Requirements" not in job:
             return False
         # Where the devices are unknown, countMatches is 0 and not undefined.
@@ -115,14 +120,14 @@ class ModelSlot:
         requirements = classad2.ExprTree(text) if "AvailableGPUs" in text else job.lookup("Requirements")
         if requirements.eval(job, self._unversioned) is False:
             return False
-        return any(map(_UNFORESEEN.fullmatch, job.externalRefs(requirements)))
+        return any(map(_UNKNOWN_IN_ADVANCE.fullmatch, job.externalRefs(requirements)))
 
     def _evaluate(self, job: classad2.ClassAd, name: str) -> Any:
         return job.lookup(name).eval(job, self._ad) if name in job else None
 
 
 def count(autoclusters: Iterable[tuple[classad2.ClassAd, Iterable[ModelSlot]]]) -> Mapping[JobShape, int]:
-    """Each autocluster comes with the slots that could run it."""
+    """The number of idle jobs of each shape. Each autocluster comes with the slots that could run it."""
     jobs: collections.Counter[JobShape] = collections.Counter()
     trials: dict[SlotKind, JobShape] = {}
     for job, models in autoclusters:
@@ -130,14 +135,14 @@ def count(autoclusters: Iterable[tuple[classad2.ClassAd, Iterable[ModelSlot]]]) 
         for model in models:
             with contextlib.suppress(Exception):  # a user's expression can yield what the bindings cannot convert
                 request = model.request(job)
-                if request is not None and model.is_wanted(job):
+                if request is not None and model.satisfies(job):
                     requests.append(request)
                     kinds.append(model.kind)
-                elif request is not None and model.kind not in trials and model.may_be_wanted(job):
+                elif request is not None and model.kind not in trials and model.may_satisfy(job):
                     trials[model.kind] = JobShape(*request, frozenset([model.kind]))
         if kinds:
             jobs[JobShape(*requests[0], frozenset(kinds))] += _whole(job.get("JobCount"))
-    # One such job is worth one allocation, whose slot then settles it for all.
+    # Jobs that may match count as one job. That brings one allocation, whose real slot shows whether they do.
     jobs.update(shape for kind, shape in trials.items() if not any(kind in known.kinds for known in jobs))
     return jobs
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import classad2
 
 from condor_hooks.common.errors import Error
-from condor_hooks.condor.pool import Pool, parse_ads
+from condor_hooks.condor.ads import parse_ad
+from condor_hooks.condor.pool import Pool
 from condor_hooks.gpu import ads as gpu_ads
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision import matching, slot
@@ -21,8 +22,8 @@ from condor_hooks.provision.records import SlotSample
 from condor_hooks.provision.settings import DEMAND, NodeType
 
 _FORGET_SCHEDD = 900  # as a collector does
-_NAMED = 3  # of the schedds that cannot be read
-_REFRESH_SPECIMEN, _FORGET_SPECIMEN = 600, 7 * 86400
+_NAMED = 3  # Only this many unreadable schedds are named.
+_REFRESH_SAMPLE, _FORGET_SAMPLE = 600, 7 * 86400
 # A node whose driver has failed does not show what the others have.
 _GPUS_WORK = f'{gpu_ads.HEALTHY} =!= ""'
 _NO_SLOT_UNIVERSES = "JobUniverse != 7 && JobUniverse != 9 && JobUniverse != 12"  # scheduler, grid and local
@@ -44,27 +45,29 @@ class ScheddQueues:
         self,
         site: str,
         node_types: Mapping[str, NodeType],
-        survey: DemandQuery,
+        query: DemandQuery,
         has_storage: bool,
         services: Callable[[], Mapping[str, str]],
     ) -> None:
         self._services = services
-        self._site, self._node_types, self._survey, self._has_storage = site, node_types, survey, has_storage
+        self._site, self._node_types, self._query, self._has_storage = site, node_types, query, has_storage
         self.specimens: dict[str, SlotSample] = {}
-        self._heard: dict[str, float] = {}  # when each schedd last answered, or was first known
+        self._last_answer: dict[str, float] = {}  # when each schedd last answered, or was first known
         self._now = 0.0
 
     def slots(self) -> dict[str, Resources]:
-        return {name: self._model(SlotKind(name, one.site_name)).size for name, one in self._node_types.items()}
+        return {
+            name: matching.slot_size(node_type, self._sample(node_type)) for name, node_type in self._node_types.items()
+        }
 
     def look(self, now: float, held: set[SlotKind], running: set[str]) -> Demand | None:
-        followed = any(one.policy == DEMAND for one in self._node_types.values())
-        if not followed or 0 <= now - self._now < self._survey.interval:
+        followed = any(node_type.policy == DEMAND for node_type in self._node_types.values())
+        if not followed or 0 <= now - self._now < self._query.interval:
             return None
         self._now = now
         for name in running & self._node_types.keys():
-            self._learn(self._node_types[name])
-        kinds = {SlotKind(name, one.site_name) for name, one in self._node_types.items()}
+            self._refresh_sample(self._node_types[name])
+        kinds = {SlotKind(name, node_type.site_name) for name, node_type in self._node_types.items()}
         models = [self._model(kind) for kind in sorted(kinds | held) if kind.node_type in self._node_types]
         schedds, unseen = self._schedds()
         autoclusters = []
@@ -73,59 +76,71 @@ class ScheddQueues:
             for name, answer in [(name, threads.submit(self._read, name, models)) for name in schedds]:
                 try:
                     autoclusters += answer.result()
-                    self._heard[name] = now
+                    self._last_answer[name] = now
                 except Error as error:
-                    # One that stays out of reach must not keep allocations in the batch queue for ever.
-                    recent = now - self._heard.setdefault(name, now) < _FORGET_SCHEDD
+                    # A schedd that stays out of reach must not keep allocations in the batch queue for ever.
+                    recent = now - self._last_answer.setdefault(name, now) < _FORGET_SCHEDD
                     (unseen if recent else left_out).append(f"the schedd {name} cannot be read: {error}")
         if len(left_out) == len(schedds):
             unseen, left_out = unseen + left_out, []
         return Demand(matching.count(autoclusters), unseen[:_NAMED], left_out[:_NAMED])
 
     def _schedds(self) -> tuple[list[str], list[str]]:
-        """A collector that has just restarted lists none, so those of late count as well."""
-        if self._survey.schedds:
-            return [*self._survey.schedds], []
-        known = {name for name, when in self._heard.items() if self._now - when < _FORGET_SCHEDD}
+        """The schedds, and why some may be missing. Recent ones are kept, since a restarted collector lists none."""
+        if self._query.schedds:
+            return [*self._query.schedds], []
+        known = {name for name, when in self._last_answer.items() if self._now - when < _FORGET_SCHEDD}
         try:
-            listed = {*self._survey.pool.schedds()}
+            listed = {*self._query.pool.schedds()}
         except Error as error:
             return [], [f"the collector cannot be read: {error}"]
-        self._heard = {name: when for name, when in self._heard.items() if name in listed | known}
+        self._last_answer = {name: when for name, when in self._last_answer.items() if name in listed | known}
         return sorted(listed | known), [] if listed | known else ["the collector lists no schedd"]
 
     def _read(self, schedd: str, models: Sequence[ModelSlot]) -> list[tuple[classad2.ClassAd, Sequence[ModelSlot]]]:
-        """Whether a job can be split depends on its file names, which would make each job its own autocluster."""
-        survey, splittable = self._survey, slot.splittable().replace("TARGET.", "MY.")
-        idle = f"JobStatus == 1 && time() - EnteredCurrentStatus >= {survey.min_idle_time:g} && ({survey.constraint})"
+        """The schedd tests whether jobs can be split. That depends on file names, so grouping by it would not group."""
+        query, splittable = self._query, slot.splittable().replace("TARGET.", "MY.")
+        idle = f"JobStatus == 1 && time() - EnteredCurrentStatus >= {query.min_idle_time:g} && ({query.constraint})"
         direct = [model for model in models if not self._node_types[model.kind.node_type].workload.slots_on_bridge]
         others = f"{_NO_SLOT_UNIVERSES} && ({splittable}) =!= true"
         found: list[tuple[classad2.ClassAd, Sequence[ModelSlot]]] = []
-        for clause, takers in ((splittable, models), (others, direct)):
-            if takers:
-                attributes = {name for model in takers for name in model.job_attributes}
-                found += [(ad, takers) for ad in survey.pool.autoclusters(schedd, f"{idle} && {clause}", attributes)]
+        for clause, candidates in ((splittable, models), (others, direct)):
+            if candidates:
+                attributes = {name for model in candidates for name in model.job_attributes}
+                found += [(ad, candidates) for ad in query.pool.autoclusters(schedd, f"{idle} && {clause}", attributes)]
         return found
 
-    def _learn(self, node_type: NodeType) -> None:
+    def _refresh_sample(self, node_type: NodeType) -> None:
         known = self.specimens.get(node_type.id)
-        if known is None or known.knobs != self._digest(node_type) or self._now - known.time > _REFRESH_SPECIMEN:
+        if known is None or known.knobs != self._digest(node_type) or self._now - known.time > _REFRESH_SAMPLE:
             ours = f'CondorHooksSite == "{self._site}" && CondorHooksNodeType == "{node_type.id}"'
             with contextlib.suppress(Error):
-                ad = self._survey.pool.slot(f"PartitionableSlot && CondorHooksReady && {_GPUS_WORK} && {ours}")
-                if parse_ads(ad):
+                ad = self._query.pool.slot(f"PartitionableSlot && CondorHooksReady && {_GPUS_WORK} && {ours}")
+                if parse_ad(ad):
                     self.specimens[node_type.id] = SlotSample(self._digest(node_type), self._now, ad)
 
-    def _model(self, kind: SlotKind) -> ModelSlot:
-        node_type, known = self._node_types[kind.node_type], self.specimens.get(kind.node_type)
-        if known is not None and (known.knobs != self._digest(node_type) or self._now - known.time > _FORGET_SPECIMEN):
-            known = None
-        return ModelSlot(self._site, node_type, kind.site_name, known.ad if known else "", self._now, self._services())
+    def _sample(self, node_type: NodeType) -> str:
+        """The ad of a real slot of this type, unless it is too old or the knobs have changed since."""
+        known = self.specimens.get(node_type.id)
+        if known is None or known.knobs != self._digest(node_type) or self._now - known.time > _FORGET_SAMPLE:
+            return ""
+        return known.ad
 
-    def _digest(self, one: NodeType) -> str:
-        """Of the knobs that decide what a slot looks like."""
-        where = one.partition, one.clusters, one.submit_options, one.node_cpus, one.node_memory, one.node_arch
-        how = one.connected, one.condor_dir, one.startd_image, one.container_runtime, one.startd_config
-        what = one.node_gpus, one.cpus, one.memory, one.slot_attrs, self._has_storage
-        gpus = (one.gpu_prefix, one.gpu_trials) if one.node_gpus else ()
+    def _model(self, kind: SlotKind) -> ModelSlot:
+        node_type = self._node_types[kind.node_type]
+        return ModelSlot(self._site, node_type, kind.site_name, self._sample(node_type), self._now, self._services())
+
+    def _digest(self, knobs: NodeType) -> str:
+        """A hash of the knobs that shape a slot. It is stored with each sample, so its input must not change."""
+        where = (
+            knobs.partition,
+            knobs.clusters,
+            knobs.submit_options,
+            knobs.node_cpus,
+            knobs.node_memory,
+            knobs.node_arch,
+        )
+        how = knobs.connected, knobs.condor_dir, knobs.startd_image, knobs.container_runtime, knobs.startd_config
+        what = knobs.node_gpus, knobs.cpus, knobs.memory, knobs.slot_attrs, self._has_storage
+        gpus = (knobs.gpu_prefix, knobs.gpu_trials) if knobs.node_gpus else ()
         return hashlib.sha256(repr((where, how, (*what, *gpus))).encode()).hexdigest()

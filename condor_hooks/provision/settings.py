@@ -12,7 +12,7 @@ from condor_hooks.condor.knobs import (
     PATH,
     TEXT,
     WORDS,
-    Kind,
+    KnobType,
     count,
     duration,
     knob,
@@ -57,7 +57,7 @@ class NodeType:
         "Slurm's clusters, if not the login host's own. Of several, Slurm takes the one that starts first.",
     )
     submit_options: tuple[str, ...] = knob(
-        Kind("words, quoted as in a shell, with any clusters left to CLUSTERS", _submit_options),
+        KnobType("words, quoted as in a shell, with any clusters left to CLUSTERS", _submit_options),
         "",
         "More options for sbatch or qsub, such as --account=NAME.",
     )

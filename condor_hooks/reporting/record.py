@@ -8,7 +8,7 @@ import math
 import re
 from typing import Union
 
-from condor_hooks.condor import pool
+from condor_hooks.condor import ads
 
 Value = Union[str, bool, int, float, None]
 _NAME = re.compile(rb"[a-z_]\w*")
@@ -76,9 +76,7 @@ class Record:
 
 @functools.lru_cache(maxsize=1024)
 def _result(text: bytes) -> Value:
-    for ad in pool.parse_ads(text.decode("latin-1")):
-        return _plain(pool.value(ad, "_result"))
-    return None
+    return _plain(ads.value(ads.parse_ad(text.decode("latin-1")), "_result"))
 
 
 def _plain(found: object) -> Value:

@@ -12,14 +12,14 @@ from pathlib import Path
 import classad2
 
 from condor_hooks.common.errors import Error
-from condor_hooks.condor.pool import parse_ads, tool
+from condor_hooks.condor.ads import parse_ads
+from condor_hooks.condor.tools import tool
 from condor_hooks.routing.settings import Rule
 from condor_hooks.routing.tokens import Token
 
 _ON_ARRIVAL = {"ClusterId": 1, "ProcId": 0, "JobUniverse": 5}
 _ROUTING = ("Managed", "ManagedManager", "RoutedToJobId", "StageInStart", "StageInFinish")
 _ONLY_THE_SCHEDDS = re.compile(r"AuthToken.*|x509UserProxy(VOName|FirstFQAN|FQAN|Subject)", re.IGNORECASE)
-parse_ads("Any = 1")  # until their first ad in the old syntax, the bindings lack HTCondor's own functions
 
 
 def plain(**attributes: str) -> classad2.ClassAd:

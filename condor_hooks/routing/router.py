@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +13,8 @@ from pathlib import Path
 import classad2
 
 from condor_hooks.common.errors import Error
-from condor_hooks.condor import config
-from condor_hooks.condor.pool import parse_ads
+from condor_hooks.condor import config, tools
+from condor_hooks.condor.ads import parse_ad
 
 _ROUTE = re.compile(
     r'^Route \d+\nName +: "(.*)"\n(?:.*\n)*?MaxJobs +: (-?\d+)\nMaxIdleJobs +: (-?\d+)\n'
@@ -68,7 +67,7 @@ class Router:
         submitted = re.search(r"^submit_job as .*\n((?:.+\n)+)", log, re.MULTILINE)
         if submitted is None:
             return None, _complaints(log)
-        return parse_ads(submitted[1])[0], _complaints(log.replace(submitted[0], ""))
+        return parse_ad(submitted[1]), _complaints(log.replace(submitted[0], ""))
 
     @contextlib.contextmanager
     def with_file(self, path: str, text: str) -> Iterator[Router]:
@@ -85,12 +84,7 @@ class Router:
             yield Router({"CONDOR_CONFIG": str(root)})
 
     def _run(self, *argv: str, stdin: str = "") -> str:
-        try:
-            done = subprocess.run(
-                argv, env={**os.environ, **self.environment}, input=stdin.encode(), capture_output=True, timeout=60
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise Error(f"cannot run {argv[0]}: {error}. Is HTCondor installed and on the PATH?") from None
+        done = tools.run(argv, self.environment, stdin)
         said = (done.stdout + done.stderr).decode("utf-8", "replace")
         if done.returncode:
             raise Error(f"{argv[0]} failed: {' '.join(said.split())[-300:]}")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
-from condor_hooks.condor.knobs import BOOLEAN, Kind, count, duration, knob, list_of, matching, one_of
+from condor_hooks.condor.knobs import BOOLEAN, KnobType, count, duration, knob, list_of, matching, one_of
 
 LIST = "CONDOR_HOOKS_ROUTES"
 PREFIX = "CONDOR_HOOKS_ROUTES_"
@@ -55,7 +55,9 @@ class Route:
     max_idle_jobs: int = knob(count(1, 10**6), "50", "The route takes no job while this many of its own are idle.")
 
     arch: str = knob(
-        Kind(_ARCH.expected, lambda text: text and _ARCH.parse(text)), "", "Destination: the machines' architecture."
+        KnobType(_ARCH.expected, lambda text: text and _ARCH.parse(text)),
+        "",
+        "Destination: the machines' architecture.",
     )
     gpu_model: str = knob(
         matching(r"[A-Za-z0-9_. -]*", "letters, digits, spaces and _ . -"),
@@ -143,7 +145,7 @@ class Settings:
     )
     origin: str = knob(_NAME, "", "Federation: what this site is called at its peers, if not by this host's name.")
     token_users: tuple[Rule, ...] = knob(
-        Kind("lines of ISSUER GROUP ACCOUNT", _rules, verbatim=True),
+        KnobType("lines of ISSUER GROUP ACCOUNT", _rules, verbatim=True),
         "",
         "The mapping plugin's rules. The first that fits wins, and the group * fits any token.",
     )

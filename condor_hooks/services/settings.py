@@ -9,7 +9,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from condor_hooks.condor.knobs import BOOLEAN, PATH, WORDS, Kind, count, duration, knob, list_of, matching, one_of, size
+from condor_hooks.condor.knobs import (
+    BOOLEAN,
+    PATH,
+    WORDS,
+    KnobType,
+    count,
+    duration,
+    knob,
+    list_of,
+    matching,
+    one_of,
+    size,
+)
 from condor_hooks.protocol.tunnel import CVMFS, FRONTIER
 
 T = TypeVar("T")
@@ -74,21 +86,21 @@ def _repository(text: str) -> Repository:
     return Repository(name, url)
 
 
-def _assignments(kind: Kind[T], expected: str) -> Kind[tuple[T, ...]]:
+def _assignments(kind: KnobType[T], expected: str) -> KnobType[tuple[T, ...]]:
     listed = list_of(kind, expected)
-    return Kind(expected, lambda text: listed.parse(re.sub(r"\s*=\s*", "=", text)))
+    return KnobType(expected, lambda text: listed.parse(re.sub(r"\s*=\s*", "=", text)))
 
 
 @dataclass(frozen=True)
 class ServiceSettings:
     default_services: tuple[str, ...] = knob(
-        list_of(Kind("", str.lower), f"{ALL}, {NONE}, or a list of services"),
+        list_of(KnobType("", str.lower), f"{ALL}, {NONE}, or a list of services"),
         ALL,
         "What a job without WantServices needs. It starts only where all of that works.",
     )
 
     squids: tuple[Target, ...] = knob(
-        list_of(Kind("", _squid), "a list of host:port"),
+        list_of(KnobType("", _squid), "a list of host:port"),
         "",
         "The site's squids, as the bridge reaches them, for the service frontier. If empty, there is none.",
     )
@@ -101,7 +113,9 @@ class ServiceSettings:
         _NODE_PORT, "3128", "Where jobs find the primary tunnel, on the node's loopback. The backup has the next port."
     )
     forwards: tuple[Forward, ...] = knob(
-        _assignments(Kind("", _forward), "a list of name=nodeport:host:port"), "", "Other TCP services for the jobs."
+        _assignments(KnobType("", _forward), "a list of name=nodeport:host:port"),
+        "",
+        "Other TCP services for the jobs.",
     )
     tunnel_via: str = knob(
         one_of(VIA_LOGIN, VIA_NODE),
@@ -118,7 +132,7 @@ class ServiceSettings:
         PATH, "", "Where replicas and mirrors lie on the shared filesystem. If empty, in this bridge's own folder."
     )
     cvmfs_repositories: tuple[Repository, ...] = knob(
-        list_of(Kind("", _repository), "a list of URLs such as http://stratum1.example.org/cvmfs/cms.cern.ch"),
+        list_of(KnobType("", _repository), "a list of URLs such as http://stratum1.example.org/cvmfs/cms.cern.ch"),
         "",
         "The repositories of which a replica is kept.",
     )
@@ -137,7 +151,7 @@ class ServiceSettings:
     cvmfs_tree: str = knob(PATH, "", "Or a folder on the nodes, with unpacked repositories, that jobs see as /cvmfs.")
 
     mirrors: tuple[Mirrored, ...] = knob(
-        _assignments(Kind("", _mirrored), "a list of name=/path"), "", "Files and folders of the bridge to mirror."
+        _assignments(KnobType("", _mirrored), "a list of name=/path"), "", "Files and folders of the bridge to mirror."
     )
     mirror_interval: float = knob(duration(1), "5m", "How often they are looked at.")
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
-from condor_hooks.condor.knobs import PATH, Kind, count, duration, knob, list_of, matching
+from condor_hooks.condor.knobs import PATH, KnobType, count, duration, knob, list_of, matching
 
 PREFIX = "CONDOR_HOOKS_XROOTD_"
 DAEMON = PREFIX + "DAEMON"
@@ -71,12 +71,12 @@ def _storage(text: str) -> Storage | None:
     return Storage(_address(found.group(1)) if found.group(1) else None, found.group(2))
 
 
-_ADDRESS = Kind(f"host[:port], where the port is {XROOTD_PORT} unless given", _address)
-_STORAGE = Kind(f"root://host[:port][//folder] or an absolute path, without the final {NAMESPACE}", _storage)
+_ADDRESS = KnobType(f"host[:port], where the port is {XROOTD_PORT} unless given", _address)
+_STORAGE = KnobType(f"root://host[:port][//folder] or an absolute path, without the final {NAMESPACE}", _storage)
 _SERVERS = list_of(
     matching(rf"(?:[A-Za-z0-9_-]*\*\.)?{_HOST}", ""), "a list of host names, or patterns such as *.site.example"
 )
-_CMSD = Kind("host:port, or host+:port for a name that stands for several hosts", _cmsd)
+_CMSD = KnobType("host:port, or host+:port for a name that stands for several hosts", _cmsd)
 _SITE = matching(r"(T[0-3]_[A-Za-z0-9_]+)?", "a CMS site name, such as T2_XX_Name")
 # The daemons' sockets lie in it, and a socket's whole path has at most 107 bytes.
 _STATE_DIR = matching(rf"(?=.{{1,64}}$){_FOLDER}+/?", "an absolute path of up to 64 letters, digits, /, _, ., + and -")
@@ -99,12 +99,8 @@ class Settings:
 
 
 def load(config: Mapping[str, str]) -> Settings:
-    problems: list[str] = []
-    values = knobs.load(Settings, PREFIX, config, problems)
-    problems += knobs.unknown(config, PREFIX, [*_MASTERS_KNOBS, *knobs.names(Settings, PREFIX)])
-    if problems:
-        raise Error("\n".join(problems))
-    settings = Settings(**values)
+    settings = knobs.load_alone(Settings, PREFIX, config, _MASTERS_KNOBS)
+    problems = []
 
     def wrong(name: str, expected: str) -> None:
         problems.append(f"{PREFIX}{name} = {config[PREFIX + name]!r}: expected {expected}")

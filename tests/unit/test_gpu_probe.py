@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from condor_hooks.condor.pool import parse_ads, value
+from condor_hooks.condor.ads import parse_ads, value
 from condor_hooks.testbed import boot, gpus
 from condor_hooks.testbed.gpus import A100, A100_SLICE, K80, T4, V100
 

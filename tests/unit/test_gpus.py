@@ -12,7 +12,7 @@ from condor_hooks.cli import main
 from condor_hooks.common.errors import Error
 from condor_hooks.common.tables import write_records
 from condor_hooks.condor import config, knobs
-from condor_hooks.condor.pool import parse_ads
+from condor_hooks.condor.ads import parse_ads
 from condor_hooks.gpu import ads, chart, inventory, runtimes, settings, slot
 from condor_hooks.protocol.gpus import Device, Findings, Survey
 from condor_hooks.testbed.boot import DROP_INS

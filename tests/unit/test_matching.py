@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from samples import site
 
-from condor_hooks.condor.pool import parse_ads
+from condor_hooks.condor.ads import parse_ads
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision.matching import ModelSlot, count
 from condor_hooks.services.attributes import of_services
@@ -20,9 +20,9 @@ JOB = {
 REAL = 'Arch = "X86_64"\nHasFileTransfer = true\nOpSysMajorVer = 9\nTotalSlotCpus = 24\nCpus = 0\nMachine = "cn1"'
 
 
-def model(specimen="", services=None, **knobs):
+def model(sample="", services=None, **knobs):
     (node_type,) = site(**knobs).types.values()
-    return ModelSlot("MN", node_type, node_type.site_name, specimen, 1e9, services)
+    return ModelSlot("MN", node_type, node_type.site_name, sample, 1e9, services or {})
 
 
 def counted(slot, **attributes):
@@ -64,8 +64,8 @@ def test_the_sites_own_start_and_attributes_take_part():
 
 
 def test_what_only_a_real_slot_can_tell_is_worth_one_job_until_one_has_told():
-    def number(specimen, version):
-        return [found[2] for found in counted(model(specimen), Requirements=f"TARGET.OpSysMajorVer == {version}")]
+    def number(sample, version):
+        return [found[2] for found in counted(model(sample), Requirements=f"TARGET.OpSysMajorVer == {version}")]
 
     assert (number("", 8), number(REAL, 8), number(REAL, 9)) == ([1], [], [7])
 
@@ -94,10 +94,10 @@ def test_a_job_that_can_do_without_a_gpu_is_no_reason_to_get_one(requires, jobs)
 
 
 def test_a_job_that_is_particular_about_its_gpu_is_worth_one_job_until_a_slot_has_told():
-    def number(specimen, more="true"):
+    def number(sample, more="true"):
         wanted = f"{more} && countMatches(MY.RequireGPUs, TARGET.AvailableGPUs) >= RequestGPUs"
         job = {"RequestGPUs": 1, "RequireGPUs": "Capability > 7", "Requirements": wanted}
-        return [found[2] for found in counted(model(specimen, NODE_GPUS=1), **job)]
+        return [found[2] for found in counted(model(sample, NODE_GPUS=1), **job)]
 
     old = REAL + "\nGPUs_GPU_1 = [ Capability = 6.0 ]"
     assert (number(""), number("", 'TARGET.Arch == "ppc64le"'), number(old)) == ([1], [], [])
@@ -107,13 +107,13 @@ def test_a_job_that_needs_the_cores_that_are_kept_for_gpus_does_not_count():
     assert [bool(counted(model(NODE_GPUS=4), RequestCpus=cpus)) for cpus in (44, 45)] == [True, False]
 
 
-@pytest.mark.parametrize("specimen", ["", REAL + '\nCondorHooksServices = "frontier,el9"'])
-def test_a_job_counts_only_while_the_services_that_it_needs_would_work(specimen):
-    slot = model(specimen, of_services({"frontier": "", "el9": "its first copy is being made"}, ["frontier", "el9"]))
+@pytest.mark.parametrize("sample", ["", REAL + '\nCondorHooksServices = "frontier,el9"'])
+def test_a_job_counts_only_while_the_services_that_it_needs_would_work(sample):
+    slot = model(sample, of_services({"frontier": "", "el9": "its first copy is being made"}, ["frontier", "el9"]))
     assert "WantServices" in slot.job_attributes
     assert counted(slot, WantServices='"Frontier"') and counted(slot, WantServices='""')
     assert not counted(slot) and not counted(slot, WantServices='"licence"')
-    assert counted(model(specimen, of_services({}, [])))
+    assert counted(model(sample, of_services({}, [])))
 
 
 def test_start_sees_a_replicas_present_age_before_there_is_a_node():

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from condor_hooks.condor.pool import parse_ads
+from condor_hooks.condor.ads import parse_ads
 from condor_hooks.config import loading
 from condor_hooks.config.settings import Site
 from condor_hooks.protocol.messages import Resources
@@ -165,7 +165,7 @@ def _decision_time(chance: random.Random) -> float:
         for number, dies in enumerate(now + chance.uniform(5, 48) * HOUR for _ in range(250))
     ]
     began = time.perf_counter()
-    model = matching.ModelSlot("HPC", node_type, "HPC", "", now)
+    model = matching.ModelSlot("HPC", node_type, "HPC", "", now, {})
     demand = Demand(matching.count((job, [model]) for job in parse_ads(text)))
     plan = decide(hpc.limits, hpc.types, Situation(now, RUNNING, held, 0, {}, {}, {node_type.id: model.size}), demand)
     seconds = time.perf_counter() - began

@@ -8,7 +8,7 @@ import os
 import re
 
 from condor_hooks.common.errors import Error
-from condor_hooks.condor.pool import tool
+from condor_hooks.condor.tools import tool
 from condor_hooks.config.settings import Site
 
 REVOKED = "CONDOR_HOOKS_REVOKED"  # the collector's knob
