@@ -1,4 +1,4 @@
-"""An attempt as an APEL job record. It does no I/O."""
+"""An attempt as an APEL job record. This module does no I/O."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from condor_hooks.common.errors import Error
 from condor_hooks.config.settings import Bridge, site_prefix
 
 HEADER = "APEL-individual-job-message: v0.3\n"
-_BENCHMARKS = ("HEPscore23", "HEPSPEC", "Si2k")  # all that APEL takes, the most wanted first
+_BENCHMARKS = ("HEPscore23", "HEPSPEC", "Si2k")  # APEL takes only these, and prefers them in this order.
 
 
-class Records:
+class RecordFormatter:
     def __init__(self, settings: Settings, bridge: Bridge) -> None:
         if not settings.apel_site:
             raise Error(f"{PREFIX}APEL_SITE is not set: expected the grid site's name in GOCDB")
         self._settings, self._bridge = settings, bridge
         self._levels: dict[tuple[str, str], dict[str, object]] = {}
 
-    def of(self, entries: Iterable[Entry]) -> list[str]:
-        """Of those that APEL is to hear of."""
+    def records(self, entries: Iterable[Entry]) -> list[str]:
+        """One record for each attempt that meets APEL_CONSTRAINT."""
         constraint = self._settings.apel_constraint
         return [self._record(entry) for entry in entries if identity.evaluate(constraint, entry) is True]
 
@@ -56,10 +56,12 @@ class Records:
             "MemoryReal": entry.memory_kb,
             **self._service_level(entry.site, entry.node_type),
         }
-        return "".join(f"{name}: {_value(one)}\n" for name, one in fields.items() if one not in (None, "")) + "%%\n"
+        return (
+            "".join(f"{key}: {_escape(value)}\n" for key, value in fields.items() if value not in (None, "")) + "%%\n"
+        )
 
     def _service_level(self, site: str, node_type: str) -> dict[str, object]:
-        """From the same slot attribute that htcondor-ce-apel reads. A site that is gone has none."""
+        """A core's score, from the slot attribute that htcondor-ce-apel reads. A site that was removed has none."""
         if (site, node_type) not in self._levels and site in self._bridge.hpc_sites:
             attributes = self._bridge.hpc_sites[site].node_type(node_type).slot_attrs
             ad = classad2.ClassAd("[" + ";".join(f"{name} = {expression}" for name, expression in attributes) + "]")
@@ -74,6 +76,6 @@ class Records:
         return self._levels.get((site, node_type), {})
 
 
-def _value(value: object) -> str:
+def _escape(value: object) -> str:
     """APEL ends a record at any %%, has columns of 255 characters, and knows no escapes."""
     return re.sub(r"[^ -~]|(?<=%)%", "?", str(value))[:255]

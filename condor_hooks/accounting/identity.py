@@ -1,4 +1,4 @@
-"""Whose an attempt was, by the administrator's expressions."""
+"""Evaluates the administrator's expressions, such as the one for the VO, on the attributes of an attempt's job."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def evaluate(expression: str, entry: Entry) -> Any:
 
 
 def vo(expression: str, entry: Entry) -> str:
-    """Empty if the expression yields no string."""
+    """The VO's name, which is empty if the expression yields no string."""
     value = evaluate(expression, entry)
     return printable(value, 255).strip() if isinstance(value, str) else ""
 
@@ -35,5 +35,5 @@ def _evaluate(expression: str, identity: str, place: tuple[str, str]) -> Any:
     ad["Answer"] = classad2.ExprTree(expression)
     try:
         return ad.eval("Answer")
-    except UnicodeDecodeError:  # it has cut a character in two
+    except UnicodeDecodeError:  # The expression has cut a character in two.
         return None

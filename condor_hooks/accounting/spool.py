@@ -23,9 +23,9 @@ _RECORDS_A_MESSAGE = 500
 
 
 def export(
-    ledger: Ledger, records_of: Callable[[Iterable[Entry]], list[str]], queue: Path, bridge: str, again: float | None
+    ledger: Ledger, records_of: Callable[[Iterable[Entry]], list[str]], queue: Path, bridge: str, since: float | None
 ) -> int:
-    """Returns how many records are new. Attempts that have ended since `again` are sent once more."""
+    """Returns how many records are new. Attempts that have ended since `since` are sent again."""
     try:
         with acting_as(queue.stat().st_uid):
             drafts = queue / f".condor-hooks.{bridge}"
@@ -34,8 +34,8 @@ def export(
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 _recover(ledger, drafts)
-                if again is not None:
-                    ledger.unmark(again)
+                if since is not None:
+                    ledger.unmark(since)
                 return _send(ledger, records_of, drafts)
             finally:
                 os.close(lock)
@@ -68,7 +68,7 @@ def _send(ledger: Ledger, records_of: Callable[[Iterable[Entry]], list[str]], dr
 
 
 def _name() -> str:
-    """As the library dirq names an element: seconds, microseconds and a random digit, in hex."""
+    """ssmsend's library dirq names an element by seconds, microseconds and a random digit, in hex."""
     seconds, microseconds = divmod(time.time_ns() // 1000, 10**6)
     return f"{seconds:08x}{microseconds:05x}{secrets.randbelow(16):x}"
 

@@ -1,4 +1,4 @@
-"""Allocated, claimed and used core-hours. It does no I/O."""
+"""Allocated, claimed and used core-hours. This module does no I/O."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ Charges = Mapping[tuple[str, str], Charge]  # by site and allocation
 UNKNOWN, IDLE = "(unknown)", "(idle)"  # in place of a VO
 
 
-class Question(NamedTuple):
+class UsageQuery(NamedTuple):
     period: str
-    by: Collection[str]  # of Key's fields
+    by: Collection[str]  # of RowKey's fields
     since: float
     until: float
 
 
-class Key(NamedTuple):
-    """A field that the question does not ask for is empty."""
+class RowKey(NamedTuple):
+    """A field that the query is not grouped by is empty."""
 
     period: str  # its first day
     site: str
@@ -33,7 +33,7 @@ class Key(NamedTuple):
 
 
 @dataclass
-class Hours:
+class CoreHours:
     allocated: float = 0.0
     claimed: float = 0.0
     used: float = 0.0
@@ -42,28 +42,28 @@ class Hours:
 
 
 def tabulate(
-    entries: Iterable[Entry], charges: Charges, vo_of: Callable[[Entry], str], question: Question
-) -> dict[Key, Hours]:
-    """An allocation is nobody's, so in each period its hours are shared out as its cores were claimed."""
-    table: dict[Key, Hours] = collections.defaultdict(Hours)
+    entries: Iterable[Entry], charges: Charges, vo_of: Callable[[Entry], str], query: UsageQuery
+) -> dict[RowKey, CoreHours]:
+    """An allocation belongs to no VO, so in each period its hours are divided in proportion to the VOs' claims."""
+    table: dict[RowKey, CoreHours] = collections.defaultdict(CoreHours)
     claims: dict[tuple[str, ...], dict[str, float]] = collections.defaultdict(dict)
 
-    def row(day: str, **names: str) -> Hours:
-        return table[Key(day, **{field: name * (field in question.by) for field, name in names.items()})]
+    def row(day: str, **names: str) -> CoreHours:
+        return table[RowKey(day, **{field: name * (field in query.by) for field, name in names.items()})]
 
     for entry in entries:
         vo = vo_of(entry) or UNKNOWN
-        for index, (day, seconds) in enumerate(_parts(entry.began, entry.ended, question)):
+        for index, (day, seconds) in enumerate(_parts(entry.began, entry.ended, query)):
             hours, claimed = row(day, site=entry.site, node_type=entry.node_type, vo=vo), entry.cpus * seconds / 3600
             hours.claimed += claimed
             hours.used += claimed and claimed * entry.cpu_seconds / entry.claimed
             hours.wasted += claimed * (entry.outcome not in ("", *FINISHED))
-            hours.attempts += index == 0 and entry.began >= question.since
+            hours.attempts += index == 0 and entry.began >= query.since
             if claimed:
                 shares = claims[day, entry.site, entry.allocation]
                 shares[vo] = shares.get(vo, 0.0) + claimed
     for (site, allocation), charge in charges.items():
-        for day, seconds in _parts(charge.started, charge.ended, question):
+        for day, seconds in _parts(charge.started, charge.ended, query):
             shares = claims.get((day, site, allocation)) or {IDLE: 1.0}
             for vo, share in shares.items():
                 hours = row(day, site=site, node_type=charge.node_type, vo=vo)
@@ -71,11 +71,11 @@ def tabulate(
     return dict(sorted(table.items()))
 
 
-def _parts(began: float, ended: float, question: Question) -> Iterator[tuple[str, float]]:
+def _parts(began: float, ended: float, query: UsageQuery) -> Iterator[tuple[str, float]]:
     """Each period that this span touches, with the seconds that lie in it."""
-    span = max(began, question.since), min(ended, question.until)
+    span = max(began, query.since), min(ended, query.until)
     at = span[0]
-    while at < span[1] or (at == began == ended < question.until):
-        bounds = period(question.period, at)
+    while at < span[1] or (at == began == ended < query.until):
+        bounds = period(query.period, at)
         yield datetime.fromtimestamp(bounds[0], timezone.utc).date().isoformat(), overlap(bounds, span)
         at = bounds[1]

@@ -15,6 +15,6 @@ class Finding(NamedTuple):
 
 
 def verdicts(subject: str, problems: Iterable[str], otherwise: str) -> Iterator[Finding]:
-    """A failure for each line of the problems, or else what is good."""
+    """A failure for each line of the problems. If there are none, one good finding with the text `otherwise`."""
     lines = [*dict.fromkeys(line for problem in problems for line in problem.splitlines())]
     yield from [Finding(FAILED, subject, line) for line in lines] or [Finding(GOOD, subject, otherwise)]

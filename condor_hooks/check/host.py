@@ -31,10 +31,10 @@ def version() -> Finding:
         return Finding(FAILED, "HTCondor", f"{error}: put HTCondor's programs on the PATH")
 
 
-def judge_version(said: str) -> Finding:
-    found = re.search(r"CondorVersion: ((\d+)\.(\d+)\.\d+)", said)
+def judge_version(output: str) -> Finding:
+    found = re.search(r"CondorVersion: ((\d+)\.(\d+)\.\d+)", output)
     if found is None:
-        return Finding(FAILED, "HTCondor", f"condor_version printed {said[:100]!r}: put HTCondor's own on the PATH")
+        return Finding(FAILED, "HTCondor", f"condor_version printed {output[:100]!r}: put HTCondor's own on the PATH")
     if (int(found[2]), int(found[3])) < _OLDEST:
         return Finding(FAILED, "HTCondor", "{} is too old: upgrade to {}.{} or newer".format(found[1], *_OLDEST))
     if int(found[2]) > _NEWEST_SERIES:
@@ -46,7 +46,7 @@ def files(config: Mapping[str, str], sources: Sequence[str], roles: Sequence[Rol
     problems = [*_outdated(sources), *_programs(config, roles)]
     if os.geteuid() == 0 and any(role.program_knobs for role in roles):
         for path in (condor_hooks.__file__, sys.executable):
-            if closed := _closed(path):
+            if closed := _first_closed(path):
                 problems.append(f"jobs run this installation, and cannot read {closed}: open it, or install elsewhere")
     yield from verdicts("files", problems, f"condor-hooks {__version__}")
 
@@ -56,9 +56,9 @@ def bridge_needs(bridge: Bridge) -> Iterator[Finding]:
     if any(site.has_link for site in sites) and not shutil.which("ssh"):
         problems.append("there is no ssh on the PATH: install the OpenSSH client")
     folder = next(path for path in (Path(bridge.state_dir), *Path(bridge.state_dir).parents) if os.path.exists(path))
-    if any(not one.connected for site in sites for one in site.types.values()):
+    if any(node_type.workload.slots_on_bridge for site in sites for node_type in site.types.values()):
         knob = f"{PREFIX}STATE_DIR = {bridge.state_dir!r}"
-        if closed := _closed(str(folder)):
+        if closed := _first_closed(str(folder)):
             problems.append(f"{knob}: expected a folder that jobs can reach, but {closed} is closed to them")
         try:
             os.getxattr(folder, "system.posix_acl_access")
@@ -98,14 +98,14 @@ def _programs(config: Mapping[str, str], roles: Sequence[Role]) -> Iterator[str]
         path = config.get(name, "")
         if not (os.path.isfile(path) and os.access(path, os.X_OK)):
             yield f"{name} = {path!r}: expected a program; run `condor-hooks install`"
-        elif os.geteuid() == 0 and (closed := _closed(path)):
+        elif os.geteuid() == 0 and (closed := _first_closed(path)):
             yield f"{name} = {path!r}: expected a program that all can run, but {closed} is closed to them"
 
 
-def _closed(path: str) -> Path | None:
-    """The first folder or file on the way that an account without any group cannot pass."""
+def _first_closed(path: str) -> Path | None:
+    """The first folder or file along the path that is closed to a job's account, which is in no group."""
     target = Path(os.path.realpath(path))
-    for one in (*reversed(target.parents), target):
-        if not one.stat().st_mode & (stat.S_IXOTH if one.is_dir() else stat.S_IROTH):
-            return one
+    for part in (*reversed(target.parents), target):
+        if not part.stat().st_mode & (stat.S_IXOTH if part.is_dir() else stat.S_IROTH):
+            return part
     return None

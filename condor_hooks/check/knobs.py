@@ -1,4 +1,4 @@
-"""The knobs of all parts together."""
+"""Checks the knobs of all parts together."""
 
 from __future__ import annotations
 
@@ -18,26 +18,28 @@ _SLOTS = PREFIX + "SLOTS"
 
 def load(config: Mapping[str, str], roles: Sequence[Role], problems: list[str]) -> Bridge | None:
     """The bridge's settings, if this host is one and they are right. What is wrong is added to `problems`."""
-    problems += [*_near_misses(config), *_of_parts(config, roles), *_replaced(config, roles)]
+    problems += [*_misspelt_prefixes(config), *_problems_of_parts(config, roles), *_replaced(config, roles)]
     try:
-        bridge = loading.load(config)  # on any host, as it knows the knobs that belong to no part
+        bridge = loading.load(config)  # On any host, this is what finds knobs that belong to no part.
         if not (bridge.sites or BRIDGE in roles):
             return None
         accounts.check(bridge)
     except Error as error:
         problems.append(str(error))
         return None
-    split = any(not one.connected for site in bridge.hpc_sites.values() for one in site.types.values())
+    split = any(
+        node_type.workload.slots_on_bridge for site in bridge.hpc_sites.values() for node_type in site.types.values()
+    )
     if PREFIX + "BRIDGE" not in config:
         problems.append(
             f"{PREFIX}SITES is set, but HTCondor reads no drop-in for it: run `condor-hooks install bridge`"
         )
     elif split and not _has(config, "DAEMON_LIST", _SLOTS):
-        problems.append(_lost(config, "DAEMON_LIST", BRIDGE))
+        problems.append(_replacement_problem(config, "DAEMON_LIST", BRIDGE))
     return bridge
 
 
-def _of_parts(config: Mapping[str, str], roles: Sequence[Role]) -> Iterator[str]:
+def _problems_of_parts(config: Mapping[str, str], roles: Sequence[Role]) -> Iterator[str]:
     """A part that stands alone has a prefix and a loader. It is in use where a knob starts like its own."""
     for module in declarations.modules():
         load = getattr(module, "check", None) or getattr(module, "load", None)
@@ -50,11 +52,11 @@ def _of_parts(config: Mapping[str, str], roles: Sequence[Role]) -> Iterator[str]
     if XROOTD in roles:
         from condor_hooks.xrootd import host, settings
 
-        with contextlib.suppress(Error):  # which has been told above
+        with contextlib.suppress(Error):  # The loop above has reported it.
             yield from host.account_problems(settings.load(config), config)
 
 
-def _near_misses(config: Mapping[str, str]) -> Iterator[str]:
+def _misspelt_prefixes(config: Mapping[str, str]) -> Iterator[str]:
     """No loader sees a knob whose prefix is misspelt."""
     for name in config:
         found = re.match(r"(?:HT)?CON\w{1,4}?_*H\w{1,5}?_+", name)
@@ -66,13 +68,13 @@ def _replaced(config: Mapping[str, str], roles: Sequence[Role]) -> Iterator[str]
     for role in roles:
         for name, addition in role.additions.items():
             if not _has(config, name, re.sub(r"\$\((\w+)\)", lambda knob: config.get(knob[1], ""), addition)):
-                yield _lost(config, name, role)
+                yield _replacement_problem(config, name, role)
 
 
 def _has(config: Mapping[str, str], name: str, part: str) -> bool:
     return part.upper() in config.get(name, "").upper()
 
 
-def _lost(config: Mapping[str, str], name: str, role: Role) -> str:
+def _replacement_problem(config: Mapping[str, str], name: str, role: Role) -> str:
     advice = f"set it in an earlier file, or keep $({name}) in it"
     return f"{name} = {config.get(name, '')!r} has replaced the value from {role.drop_in}: {advice}"

@@ -19,7 +19,7 @@ class _OneHost(Login):
     def __init__(self, whole: Login, host: str) -> None:
         super().__init__(dataclasses.replace(whole.access, hosts=[host]), whole.folder)
         self._whole = whole
-        # The daemon's record is of the knobs that it still runs with. Without it, it would try those again.
+        # The daemon's recorded refusal is for knobs that it still runs with. If that were replaced, it would retry.
         if self._refusal.exists() and not self.refusal:
             self._refusal = self._file("checked")
 
@@ -28,7 +28,7 @@ class _OneHost(Login):
 
 
 def hosts(login: Login) -> list[str]:
-    """Those to try. Each costs a login, so one must do where that takes a one-time password or a person."""
+    """The hosts to try. Only the first is tried if each login takes a one-time password or a person."""
     return [*login.access.hosts[: 1 if login.access.answer or login.access.attended or login.is_shared else None]]
 
 
@@ -38,23 +38,23 @@ def need(login: Login) -> str:
 
 @contextlib.contextmanager
 def link(login: Login, host: str, number: int) -> Iterator[Link]:
-    """It connects when it is first used."""
-    one = Link(f"check.{os.getpid()}.{number}", _OneHost(login, host))
+    """A link that connects when it is first used."""
+    opened = Link(f"check.{os.getpid()}.{number}", _OneHost(login, host))
     try:
-        yield one
+        yield opened
     finally:
-        one.close()
+        opened.close()
         for ending in ("", ".log"):
-            Path(login.folder, one.name + ending).unlink(missing_ok=True)
+            Path(login.folder, opened.name + ending).unlink(missing_ok=True)
 
 
-def advice(complaint: str, prefix: str, hosts_knob: str, key_knob: str, known_hosts_knob: str) -> str:
-    if re.search(r"Host key verification failed", complaint):
+def advice(problem: str, prefix: str, hosts_knob: str, key_knob: str, known_hosts_knob: str) -> str:
+    if re.search(r"Host key verification failed", problem):
         return f"Put the host's present key into {prefix}{known_hosts_knob}, a file that HTCondor's user can read"
-    if "keyboard-interactive)" in complaint and key_knob == "SSH_KEY":
+    if "keyboard-interactive)" in problem and key_knob == "SSH_KEY":
         return f"Have {prefix}{key_knob} authorised, and for a one-time password set TOTP_SECRET or ATTENDED_LOGIN"
-    if re.search(r"Permission denied|Too many authentication|condor-hooks resume", complaint):
+    if re.search(r"Permission denied|Too many authentication|condor-hooks resume", problem):
         return f"First check the user in {prefix}{hosts_knob}, and have {key_knob} authorised for it"
-    if "condor-hooks login" in complaint:
+    if "condor-hooks login" in problem:
         return ""
     return f"Correct {prefix}{hosts_knob}, or open the way from this host to it"

@@ -13,8 +13,8 @@ from condor_hooks.workloads.connected import tokens
 
 
 def admission(site: Site) -> Iterator[Finding]:
-    """Asked as a split slot's startd will be, so this process must still be root."""
-    if all(one.connected for one in site.types.values()):
+    """The collector is asked with the token that the slots' startds will use, so this process must still be root."""
+    if not any(node_type.workload.slots_on_bridge for node_type in site.types.values()):
         return
     knobs = Pool(site.collector, site.token_directory).advertising_knobs()
     advice = "Correct CONDOR_HOST, or put a token for that into SEC_TOKEN_SYSTEM_DIRECTORY"
@@ -23,14 +23,14 @@ def admission(site: Site) -> Iterator[Finding]:
     try:
         tool("condor_ping", "-type", "collector", "ADVERTISE_STARTD", knobs=knobs)
     except Error as error:
-        said = str(error).partition("! Use -verbose")[0].rstrip(".")
-        yield Finding(FAILED, "collector", f"the slots would not be allowed ADVERTISE_STARTD: {said}. {advice}")
+        reason = str(error).partition("! Use -verbose")[0].rstrip(".")
+        yield Finding(FAILED, "collector", f"the slots would not be allowed ADVERTISE_STARTD: {reason}. {advice}")
     else:
         yield Finding(GOOD, "collector", "it admits the slots")
 
 
 def signing(site: Site) -> Iterator[Finding]:
-    if any(one.connected for one in site.types.values()):
+    if any(node_type.workload.has_token for node_type in site.types.values()):
         try:
             tokens.issue(site, "check", 1)
         except Error as error:
@@ -40,7 +40,7 @@ def signing(site: Site) -> Iterator[Finding]:
 
 
 def demand(site: Site) -> Iterator[Finding]:
-    if all(one.policy != "demand" for one in site.types.values()):
+    if all(node_type.policy != "demand" for node_type in site.types.values()):
         return
     prefix = site_prefix(site.id)
     try:

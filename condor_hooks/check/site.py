@@ -11,7 +11,7 @@ import re
 import secrets
 from collections.abc import Generator, Iterator
 
-from condor_hooks.admin.operator import Operator
+from condor_hooks.admin.site_status import read_status
 from condor_hooks.backends.batch import BatchJob, run_command
 from condor_hooks.backends.registry import BATCH_SYSTEMS
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, logins, pool, verdicts
@@ -26,6 +26,7 @@ from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.link import Link, LocalShell, Shell
 from condor_hooks.ssh.login import Login
 from condor_hooks.ssh.sftp import Sftp, SftpDirectory
+from condor_hooks.status.diagnosis import order_advice
 
 _OLDEST_PYTHON = (3, 6)
 _NOT_A_PROGRAM = (126, 127)
@@ -34,13 +35,13 @@ _LOGIN_KNOBS = ("SSH_KEY", "SSH_KNOWN_HOSTS")
 
 
 class SiteCheck:
-    """This process must be HTCondor's user. The findings' subjects are without the site's name."""
+    """This process must be HTCondor's user. The caller adds the site's name to each finding's subject."""
 
     def __init__(self, bridge: Bridge, site: Site) -> None:
         self._bridge, self._site, self._prefix = bridge, site, site_prefix(site.id)
-        self._login, self._status = access.login(bridge, site), Operator(bridge, site).status()
+        self._login, self._status = access.login(bridge, site), read_status(bridge, site)
         self._opened, self._numbers = contextlib.ExitStack(), itertools.count()
-        # Beside the daemon's folder, in which it expects nothing but its own.
+        # The check's folder lies beside the daemon's folder, in which the daemon expects only its own files.
         self._name = f"{posixpath.basename(bridge.rendezvous(site, '/'))}.check{os.getpid()}"
         self._folder = posixpath.join(site.directory, self._name)
 
@@ -63,12 +64,12 @@ class SiteCheck:
         yield self._daemon()
 
     def _daemon(self) -> Finding:
-        if not self._status["daemon_runs"]:
+        if not self._status.daemon_runs:
             text = "it does not serve this site yet: run condor_reconfig, or else read CondorHooksBridgeLog"
             return Finding(DOUBTFUL, "daemon", text)
-        problem, order = self._status["problem"], self._status["order"]
-        if order != "running":
-            problem = problem or f"the site is {order}: `condor-hooks resume {self._site.id}` undoes that"
+        problem = self._status.statistics.store_problem or self._status.problem
+        if self._status.order != "running":
+            problem = problem or order_advice(self._status)
         return Finding(DOUBTFUL if problem else GOOD, "daemon", problem or "the site is running")
 
     def _ssh(self, subject: str, login: Login, knob: str) -> Generator[Finding, None, Link | None]:
@@ -92,11 +93,12 @@ class SiteCheck:
         try:
             directory = self._directory(shell, link)
             yield directory
-            yield from self._batch(shell, rehearse=directory.verdict == GOOD)
+            yield from self._batch(shell, test_submit=directory.verdict == GOOD)
         finally:
             with contextlib.suppress(LinkDown):
                 shell.run(["rm", "-rf", "--", self._folder])
-        for node_type in {(one.python, one.node_arch): one for one in self._site.types.values()}.values():
+        pythons = {(node_type.python, node_type.node_arch): node_type for node_type in self._site.types.values()}
+        for node_type in pythons.values():
             yield self._python(shell, node_type)
 
     def _directory(self, shell: Shell, link: Link | None) -> Finding:
@@ -124,13 +126,12 @@ class SiteCheck:
             return Finding(FAILED, "directory", _sentences(f"cannot pass a file through {way}: {error}", advice))
         return Finding(GOOD, "directory", f"{site.directory}, through {way}")
 
-    def _batch(self, shell: Shell, rehearse: bool) -> Iterator[Finding]:
+    def _batch(self, shell: Shell, test_submit: bool) -> Iterator[Finding]:
         site, system = self._site, BATCH_SYSTEMS[self._site.batch_system]
-
-        ask = functools.partial(run_command, shell)
-
+        run = functools.partial(run_command, shell)
+        clusters = {name for node_type in site.types.values() for name in node_type.clusters or [""]}
         try:
-            listed = system.listing(ask, {name for one in site.types.values() for name in one.clusters or [""]})
+            listed = system.listing(run, clusters)
         except Error as error:
             advice = f"Correct {self._prefix}BATCH_SYSTEM or CLUSTERS, or put its commands on the account's PATH"
             yield Finding(FAILED, "batch", f"{error}. {advice}")
@@ -138,26 +139,26 @@ class SiteCheck:
         yield Finding(GOOD, "batch", f"{site.batch_system} lists {len(listed)} of the account's jobs")
         job = BatchJob("condor-check", self._folder, f"{self._folder}/{_SCRIPT}", f"{self._folder}/log")
         # Only Slurm can judge a request without queueing it.
-        for one in site.types.values() if rehearse and site.batch_system == "slurm" else ():
-            ((program, *options),) = system.submit_commands(job, one.request(one.lifetime))
+        for node_type in site.types.values() if test_submit and site.batch_system == "slurm" else ():
+            ((program, *options),) = system.submit_commands(job, node_type.request(node_type.lifetime))
             try:
-                ask(program, "--test-only", *options)
+                run(program, "--test-only", *options)
             except Error as error:
-                knobs = f"{self._knob(one, 'SUBMIT_OPTIONS')}, PARTITION, NODES, NODE_GPUS or LIFETIME"
+                knobs = f"{self._knob(node_type, 'SUBMIT_OPTIONS')}, PARTITION, NODES, NODE_GPUS or LIFETIME"
                 yield Finding(FAILED, "batch", f"{error}. Correct {knobs}")
             else:
-                yield Finding(GOOD, "batch", f"sbatch would take an allocation of the type {one.id}")
+                yield Finding(GOOD, "batch", f"sbatch would take an allocation of the type {node_type.id}")
 
-    def _python(self, shell: Shell, one: NodeType) -> Finding:
-        """Only an allocation reaches a node, so the login host stands in until one has."""
-        done = shell.run([one.python, "-V"])
+    def _python(self, shell: Shell, node_type: NodeType) -> Finding:
+        """A node cannot be tried without an allocation, so Python is tried on the login host."""
+        done = shell.run([node_type.python, "-V"])
         found = re.search(r"Python (\d+)\.(\d+)\S*", done.stdout + done.stderr)
         if found and (int(found[1]), int(found[2])) >= _OLDEST_PYTHON:
-            return Finding(GOOD, "python", f"{one.python} is {found[0]} on the login host")
-        said = found[0] if found else " ".join((done.stderr or done.stdout).split())[-200:]
-        text = f"{self._knob(one, 'PYTHON')} = {one.python!r} gives {said!r} on the login host"
-        alive = any(held["nodes_alive"] for held in self._status["allocations"] if held["node_type"] == one.id)
-        alike = one.node_arch.lower() in shell.run(["uname", "-m"]).stdout.split()
+            return Finding(GOOD, "python", f"{node_type.python} is {found[0]} on the login host")
+        output = found[0] if found else " ".join((done.stderr or done.stdout).split())[-200:]
+        text = f"{self._knob(node_type, 'PYTHON')} = {node_type.python!r} gives {output!r} on the login host"
+        alive = any(held.nodes_alive for held in self._status.allocations if held.node_type == node_type.id)
+        alike = node_type.node_arch.lower() in shell.run(["uname", "-m"]).stdout.split()
         wrong = alike and not alive and bool(found or done.returncode in _NOT_A_PROGRAM)
         advice = "set it to the full path of Python {}.{} or newer, unless the nodes have that under this name"
         return Finding(FAILED if wrong else DOUBTFUL, "python", f"{text}: {advice.format(*_OLDEST_PYTHON)}")
@@ -182,26 +183,24 @@ class SiteCheck:
                     yield Finding(GOOD, "storage", prefix)
 
     def _services(self) -> Iterator[Finding]:
-        knobs, seen = self._site.services, self._status["services"]
+        knobs, seen = self._site.services, self._status.statistics.services
         if not knobs.names:
             return
         problems = [f"{self._prefix}{knob}: {problem}" for knob, problem in checks.problems(knobs)]
         yield from verdicts("services", problems, f"the bridge has its part of {', '.join(knobs.names)}")
-        if not (seen and seen["nodes"]):
+        if not (seen and seen.nodes):
             yield Finding(DOUBTFUL, "services", "no node has tried them yet: check again when an allocation runs")
             return
-        for name, one in seen["services"].items():
-            text = f"{name} works on {one['nodes_up']} of {seen['nodes']} nodes"
-            yield Finding(
-                DOUBTFUL if one["problem"] else GOOD, "services", ": ".join(filter(None, (text, one["problem"])))
-            )
-        for lane, one in seen["tunnels"].items():
-            text = f"the {lane} reaches {one['nodes_up']} of {seen['nodes']} nodes"
-            if one["nodes_up"]:
-                yield Finding(GOOD if one["nodes_up"] == seen["nodes"] else DOUBTFUL, "tunnels", text)
+        for name, service in seen.services.items():
+            text = f"{name} works on {service.nodes_up} of {seen.nodes} nodes"
+            yield Finding(DOUBTFUL if service.problem else GOOD, "services", f"{text}: {service.problem}".rstrip(": "))
+        for name, tunnel in seen.tunnels.items():
+            text = f"the {name} reaches {tunnel.nodes_up} of {seen.nodes} nodes"
+            if tunnel.nodes_up:
+                yield Finding(GOOD if tunnel.nodes_up == seen.nodes else DOUBTFUL, "tunnels", text)
             else:
                 advice = f"Correct {self._prefix}TUNNEL_VIA or TUNNEL_SSH_OPTIONS"
-                yield Finding(FAILED, "tunnels", _sentences(text, one["problem"], advice))
+                yield Finding(FAILED, "tunnels", _sentences(text, tunnel.problem, advice))
 
     def _link(self, login: Login, host: str) -> Link:
         return self._opened.enter_context(logins.link(login, host, next(self._numbers)))
@@ -210,8 +209,8 @@ class SiteCheck:
         advice = logins.advice(str(error), self._prefix, hosts, key, known_hosts)
         return Finding(FAILED, subject, _sentences(str(error), advice))
 
-    def _knob(self, one: NodeType, name: str) -> str:
-        return (type_prefix(self._site.id, one.id) if len(self._site.types) > 1 else self._prefix) + name
+    def _knob(self, node_type: NodeType, name: str) -> str:
+        return (type_prefix(self._site.id, node_type.id) if len(self._site.types) > 1 else self._prefix) + name
 
 
 def _sentences(*parts: str) -> str:

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from condor_hooks.cli.screen import harmless
 from condor_hooks.common.errors import Error
+from condor_hooks.common.tables import visible
 from condor_hooks.install import roles
 
 if TYPE_CHECKING:
@@ -98,12 +98,12 @@ def _take(steps: Sequence[Step], where: Places, dry_run: bool) -> list[Step]:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from condor_hooks.check import FAILED, rounds
+    from condor_hooks.check import FAILED, sequence
 
     failures = 0
-    for finding in rounds.findings(arguments.site, arguments.knobs):
+    for finding in sequence.findings(arguments.site, arguments.knobs):
         failures += finding.verdict == FAILED
-        text = harmless(finding.text.replace("\n", " "))
+        text = visible(finding.text.replace("\n", " "))
         stream = sys.stderr if finding.verdict == FAILED else sys.stdout
         print(f"{finding.verdict:5} {finding.subject:15} {text}", file=stream, flush=True)
     if failures:

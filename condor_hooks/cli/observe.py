@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import os
 import shutil
@@ -11,46 +10,48 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from condor_hooks.cli import screen
+from condor_hooks.cli.options import add_command, duration
 from condor_hooks.common.errors import Error
+
+if TYPE_CHECKING:
+    from condor_hooks.cli.options import Commands
+    from condor_hooks.status.records import SiteStatus
 
 _SHARE = Path(__file__).parent.parent / "share"
 _ALLOCATIONS = 8  # shown for each site
 _HOME_AND_CLEAR = "\x1b[H\x1b[J"
 
 
-def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def register(commands: Commands) -> None:
     text = "show each site's allocations, links, transfers and services, and why jobs are not starting"
-    status = commands.add_parser("status", help=text, description=text)
+    status = add_command(commands, "status", _status, text)
     status.add_argument("site", metavar="SITE", nargs="?")
     status.add_argument("--json", action="store_true", help="print JSON; with --watch, one line each time")
     status.add_argument("--watch", action="store_true", help="go on until interrupted")
-    status.add_argument("--interval", type=_seconds, default=2.0, metavar="TIME", help="for --watch (default: 2s)")
+    interval = duration("from 0.1 s to a day", 0.1, 86400)
+    status.add_argument("--interval", type=interval, default=2.0, metavar="TIME", help="for --watch (default: 2s)")
     status.add_argument("--all", action="store_true", help=f"list every allocation, not the oldest {_ALLOCATIONS}")
-    status.set_defaults(run=_status)
 
     monitor = commands.add_parser("monitor", help="ads, metrics and alarms, and the files that go with them")
     actions = monitor.add_subparsers(required=True, metavar="ACTION")
-    path = actions.add_parser("path", help="print where a print format, the alert rules or the dashboard is")
+    path = add_command(actions, "path", _path, "print where a print format, the alert rules or the dashboard is")
     path.add_argument("file", metavar="FILE", nargs="?", help="such as sites.cpf (default: all)")
-    path.set_defaults(run=_path)
-    actions.add_parser("daemon", help="run the monitor, as condor_master does").set_defaults(run=_daemon)
-
-
-def _seconds(text: str) -> float:
-    from condor_hooks.condor.knobs import duration
-
-    with contextlib.suppress(ValueError):
-        if (seconds := duration(0.1).parse(text)) <= 86400:
-            return seconds
-    raise argparse.ArgumentTypeError(f"{text!r}: expected a time from 0.1 s to a day, in seconds or with s, m or h")
+    add_command(actions, "daemon", _daemon, "run the monitor, as condor_master does")
 
 
 def _status(arguments: argparse.Namespace) -> None:
+    from condor_hooks.admin import load_sites
+    from condor_hooks.admin.site_status import read_status
+
+    bridge, sites = load_sites(arguments.site)
     try:
-        _show(arguments)
+        while True:
+            _show([read_status(bridge, site) for site in sites], arguments)
+            if not arguments.watch:
+                return
+            time.sleep(arguments.interval)
     except KeyboardInterrupt:
         if not arguments.watch:
             raise
@@ -58,34 +59,27 @@ def _status(arguments: argparse.Namespace) -> None:
             print()
 
 
-def _show(arguments: argparse.Namespace) -> None:
-    from condor_hooks.admin.operator import sites
-    from condor_hooks.monitoring.diagnosis import diagnose
-
-    operators = sites(arguments.site)
-    while True:
-        statuses = [diagnose(one.status(), one.bridge.alarm_percent) for one in operators]
-        if arguments.json:
-            print(json.dumps(statuses, indent=None if arguments.watch else 2), flush=True)
-        elif arguments.watch and sys.stdout.isatty():
-            print(_HOME_AND_CLEAR + _fitted(statuses, arguments.all), end="", flush=True)
-        else:
-            print("\n".join(_lines(statuses, None if arguments.all else _ALLOCATIONS)), flush=True)
-        if not arguments.watch:
-            return
-        time.sleep(arguments.interval)
+def _show(statuses: Sequence[SiteStatus], arguments: argparse.Namespace) -> None:
+    if arguments.json:
+        print(json.dumps([status.to_json() for status in statuses], indent=None if arguments.watch else 2), flush=True)
+    elif arguments.watch and sys.stdout.isatty():
+        print(_HOME_AND_CLEAR + _fit_to_terminal(statuses, arguments.all), end="", flush=True)
+    else:
+        print("\n".join(_lines(statuses, None if arguments.all else _ALLOCATIONS)), flush=True)
 
 
-def _lines(statuses: Sequence[dict[str, Any]], most: int | None) -> list[str]:
-    return [line for status in statuses for line in screen.site(status, most)] or ["CONDOR_HOOKS_SITES is empty"]
+def _lines(statuses: Sequence[SiteStatus], max_allocations: int | None) -> list[str]:
+    from condor_hooks.status.text import lines
+
+    return [line for status in statuses for line in lines(status, max_allocations)] or ["CONDOR_HOOKS_SITES is empty"]
 
 
-def _fitted(statuses: Sequence[dict[str, Any]], everything: bool) -> str:
-    """The terminal's worth. Allocations are the first to give way."""
+def _fit_to_terminal(statuses: Sequence[SiteStatus], all_allocations: bool) -> str:
+    """Fewer allocations are listed if that makes all sites fit."""
     size = shutil.get_terminal_size()
-    width, height = size.columns or 80, size.lines or 24  # before Python 3.11, a serial console has 0 of each
-    for most in [None] if everything else range(_ALLOCATIONS, -1, -1):
-        lines = [time.strftime("%m/%d/%y %H:%M:%S"), *_lines(statuses, most)]
+    width, height = size.columns or 80, size.lines or 24  # Before Python 3.11, a serial console has 0 of each.
+    for max_allocations in [None] if all_allocations else range(_ALLOCATIONS, -1, -1):
+        lines = [time.strftime("%m/%d/%y %H:%M:%S"), *_lines(statuses, max_allocations)]
         rows = [line[start : start + width] for line in lines for start in range(0, len(line), width)]
         if len(rows) <= height:
             break
@@ -93,7 +87,8 @@ def _fitted(statuses: Sequence[dict[str, Any]], everything: bool) -> str:
 
 
 def _path(arguments: argparse.Namespace) -> None:
-    files = {one.name: one for folder in ("print_formats", "monitoring") for one in sorted((_SHARE / folder).iterdir())}
+    folders = _SHARE / "print_formats", _SHARE / "monitoring"
+    files = {path.name: path for folder in folders for path in sorted(folder.iterdir())}
     if arguments.file is not None and arguments.file not in files:
         raise Error(f"there is no {arguments.file!r}: choose from {', '.join(files)}")
     for name in files if arguments.file is None else [arguments.file]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from condor_hooks.cli.screen import harmless
+from condor_hooks.cli.options import add_command
+from condor_hooks.common.tables import visible
 
 if TYPE_CHECKING:
-    from condor_hooks.admin.operator import Operator
+    from condor_hooks.admin.control import SiteControl
+    from condor_hooks.cli.options import Commands
 
 _ORDERS = {
     "pause": ("paused", "submit no more allocations; those that exist go on"),
@@ -20,84 +22,81 @@ _ORDERS = {
 }
 
 
-def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    def add(name: str, run: Callable[[argparse.Namespace], None], text: str, one: bool) -> argparse.ArgumentParser:
-        parser = commands.add_parser(name, help=text, description=text)
-        parser.add_argument("site", metavar="SITE", nargs=None if one else "?")
-        parser.set_defaults(run=run, verb=name)
-        if not one:
-            parser.add_argument("--json", action="store_true", help="print JSON")
-        return parser
-
-    add("decisions", _decisions, "show the latest decisions, each with its reason", one=False)
-    add("preview", _preview, "show what would be decided now under the knobs on disk, and do nothing", one=False)
-    for verb, (_, text) in _ORDERS.items():
-        add(verb, _order, text, one=True)
-    login = add("login", _login, "type a one-time password, and open the link that all will share", one=True)
+def register(commands: Commands) -> None:
+    add = functools.partial(add_command, commands)
+    decisions = add("decisions", _decisions, "show the latest decisions, each with its reason")
+    preview = add("preview", _preview, "show what would be decided now under the knobs on disk, and do nothing")
+    for parser in (decisions, preview):
+        parser.add_argument("site", metavar="SITE", nargs="?")
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    orders = [add(verb, functools.partial(_order, order), text) for verb, (order, text) in _ORDERS.items()]
+    login = add("login", _login, "type a one-time password, and open the link that all will share")
+    logout = add("logout", _logout, "close that link")
+    revoke = add("revoke", _revoke, "block a connected allocation's token, and remove its startds")
+    for parser in (*orders, login, logout, revoke):
+        parser.add_argument("site", metavar="SITE")
     login.add_argument("--host", help="one of LOGIN_HOSTS (default: the first)")
-    add("logout", _logout, "close that link", one=True)
-    revoke = add("revoke", _revoke, "block a connected allocation's token, and remove its startds", one=True)
     revoke.add_argument("allocation", metavar="ALLOCATION", help="its name, which is CondorHooksAllocation in a slot")
 
 
-def _sites(arguments: argparse.Namespace) -> list[Operator]:
-    from condor_hooks.admin.operator import sites
-
-    return sites(arguments.site)
-
-
 def _decisions(arguments: argparse.Namespace) -> None:
+    from condor_hooks.admin import load_sites
+    from condor_hooks.admin.site_status import last_cycle
     from condor_hooks.provision.loop import sentence
 
-    found = sorted(
-        ((one, site.site.id) for site in _sites(arguments) for one in site.decisions()), key=lambda x: x[0].time
-    )
+    bridge, sites = load_sites(arguments.site)
+    decisions = [(site.id, decision) for site in sites for decision in last_cycle(bridge, site).decisions]
+    decisions.sort(key=lambda pair: pair[1].time)
     if arguments.json:
-        print(json.dumps([{"site": site, **one._asdict()} for one, site in found], indent=2))
+        print(json.dumps([{"site": site, **decision._asdict()} for site, decision in decisions], indent=2))
         return
-    for one, site in found:
-        _say(f"{time.strftime('%m/%d/%y %H:%M:%S', time.localtime(one.time))} {site}: {sentence(one)}")
+    for site, decision in decisions:
+        stamp = time.strftime("%m/%d/%y %H:%M:%S", time.localtime(decision.time))
+        print(visible(f"{stamp} {site}: {sentence(decision)}"))
 
 
 def _preview(arguments: argparse.Namespace) -> None:
+    from condor_hooks.admin import load_sites
+    from condor_hooks.admin.preview import preview
     from condor_hooks.provision.loop import sentence
+    from condor_hooks.status.statistics import as_json
 
-    plans = {site.site.id: site.preview() for site in _sites(arguments)}
+    bridge, sites = load_sites(arguments.site)
+    plans = {site.id: preview(bridge, site) for site in sites}
     if arguments.json:
-        shown = [
-            {"site": site, "decisions": [one._asdict() for one in plan.decisions], "notes": plan.notes}
-            for site, plan in plans.items()
-        ]
-        print(json.dumps(shown, indent=2))
+        shown = [{"site": site, "decisions": plan.decisions, "notes": plan.notes} for site, plan in plans.items()]
+        print(json.dumps(as_json(shown), indent=2))
         return
     for site, plan in plans.items():
         for line in [*map(sentence, plan.decisions)] or ["change nothing"]:
-            _say(f"{site}: would {line}")
+            print(visible(f"{site}: would {line}"))
         for node_type, note in plan.notes.items():
-            _say(f"  {node_type}: {note}")
+            print(visible(f"  {node_type}: {note}"))
 
 
-def _order(arguments: argparse.Namespace) -> None:
-    (site,), order = _sites(arguments), _ORDERS[arguments.verb][0]
-    site.order(order)
-    print(f"{site.site.id} is {order}")
+def _control(arguments: argparse.Namespace) -> SiteControl:
+    from condor_hooks.admin import load_sites
+    from condor_hooks.admin.control import SiteControl
+
+    bridge, (site,) = load_sites(arguments.site)
+    return SiteControl(bridge, site)
+
+
+def _order(order: str, arguments: argparse.Namespace) -> None:
+    _control(arguments).set_order(order)
+    print(f"{arguments.site.upper()} is {order}")
 
 
 def _login(arguments: argparse.Namespace) -> None:
-    (site,) = _sites(arguments)
-    print(f"Logged in to {site.site.id}" + ("" if site.log_in(arguments.host) else " already"))
+    is_new = _control(arguments).log_in(arguments.host)
+    print(f"Logged in to {arguments.site.upper()}{'' if is_new else ' already'}")
 
 
 def _logout(arguments: argparse.Namespace) -> None:
-    (site,) = _sites(arguments)
-    site.log_out()
-    print(f"Logged out of {site.site.id}")
+    _control(arguments).log_out()
+    print(f"Logged out of {arguments.site.upper()}")
 
 
 def _revoke(arguments: argparse.Namespace) -> None:
-    (site,) = _sites(arguments)
-    print(f"The token of {arguments.allocation} is blocked. Startds removed: {site.revoke(arguments.allocation)}")
-
-
-def _say(text: str) -> None:
-    print(harmless(text))
+    removed = _control(arguments).revoke(arguments.allocation)
+    print(f"The token of {arguments.allocation} is blocked. Startds removed: {removed}")

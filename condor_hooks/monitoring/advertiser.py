@@ -11,12 +11,10 @@ from condor_hooks.config.settings import BOTH, JOINED, OWN, Bridge, Site
 from condor_hooks.monitoring import ads
 from condor_hooks.protocol.readiness import quoted
 
-_OWN_POOL = Pool("")
-
 
 def pools(bridge: Bridge, site: Site) -> set[Pool]:
-    """Where a site's ads go. Without COLLECTOR, the pool that its slots join is the bridge's own."""
-    own = {_OWN_POOL} if bridge.own_collector else set()
+    """Where a site's ads go. Without the knob COLLECTOR, its slots join the bridge's own pool."""
+    own = {Pool("")} if bridge.own_collector else set()
     elsewhere = site.collector not in ("", bridge.own_collector)
     joined = {Pool(site.collector, site.token_directory)} if elsewhere else own
     return {OWN: own, JOINED: joined, BOTH: own | joined}.get(site.advertise, set())
@@ -25,12 +23,11 @@ def pools(bridge: Bridge, site: Site) -> set[Pool]:
 class Advertiser:
     def __init__(self, pool: Pool) -> None:
         self._knobs = pool.advertising_knobs()
-        self._published: set[tuple[str, str]] | None = None  # unknown, as an earlier monitor may have left some
+        self._published: set[tuple[str, str]] | None = None  # None while the collector may have others too
         self._sites: set[tuple[str, str]] = set()
 
-    def publish(self, offer: tuple[Sequence[ads.Ad], float]) -> None:
+    def publish(self, current: Sequence[ads.Ad], interval: float) -> None:
         """Send these ads, which are renewed at this interval, and withdraw all others of their sites."""
-        current, interval = offer
         names = {(ad["MyType"], ad["Name"]) for ad in current}
         before, self._published = self._published, None
         self._sites |= {(ad["Bridge"], ad["Site"]) for ad in current}

@@ -1,26 +1,26 @@
-"""Which trouble has lasted long enough to be an alarm, and which alarm has been gone for as long. No I/O."""
+"""Raises an alarm once its problem has lasted for a delay, and clears it once that has been gone for as long."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from condor_hooks.monitoring.diagnosis import DAEMON, Status
+from condor_hooks.status.records import SiteStatus
 
-Alarms = dict[tuple[str, str], str]  # the text, by site and name
-_SHOWN_BY_THE_LINK = ("batch", "slots", "allocations", "transfers", "service", "tunnel", "tunnel_budget")
+Alarms = dict[tuple[str, str], str]  # the text of each, by site and name
+_SEEN_THROUGH_THE_LINK = ("batch", "slots", "allocations", "transfers", "service", "tunnel", "tunnel_budget")
 
 
-class Board:
-    def __init__(self, raised: Mapping[tuple[str, str], str]) -> None:
-        self.raised: Alarms = {**raised}
-        self._since: dict[tuple[str, str], float] = {}  # of those that are due to change
+class AlarmTracker:
+    def __init__(self, raised: Alarms) -> None:
+        self.raised = {**raised}
+        self._since: dict[tuple[str, str], float] = {}  # for each alarm that is about to be raised or cleared
 
-    def update(self, statuses: Sequence[Status], now: float, delay: float) -> list[tuple[tuple[str, str], str]]:
-        """Returns what has changed: each alarm with its text, or with none if it is cleared."""
-        sites = {one["site"]: one for one in statuses}
-        seen = {(site, name): text for site in sites for name, text in sites[site]["alarms"].items()}
-        gone = {key for key in self.raised.keys() - seen.keys() if not _unknown(key[1], sites.get(key[0]))}
-        self._since = {key: self._since.get(key, now) for key in (seen.keys() - self.raised.keys()) | gone}
+    def update(self, statuses: Sequence[SiteStatus], now: float, delay: float) -> list[tuple[tuple[str, str], str]]:
+        """Returns the alarms that have changed, each with its text. That is empty if the alarm was cleared."""
+        sites = {status.site: status for status in statuses}
+        seen = {(site, name): text for site in sites for name, text in sites[site].alarms.items()}
+        hidden = {(site, name) for site, name in self.raised if site in sites and _is_hidden(name, sites[site])}
+        self._since = {key: self._since.get(key, now) for key in (seen.keys() ^ self.raised.keys()) - hidden}
         changes = [(key, seen.get(key, "")) for key, since in sorted(self._since.items()) if now - since >= delay]
         for key, text in changes:
             del self._since[key]
@@ -31,11 +31,11 @@ class Board:
         return changes
 
 
-def _unknown(name: str, status: Status | None) -> bool:
-    """What cannot be seen has not been cleared."""
-    if status is None:
-        return False
-    kind = name.partition(":")[0]
-    if kind in ("disk", "quota_command") and status["daemon_runs"]:
-        return not status["disk"] or (kind == "disk" and bool(status["disk"]["problem"]))
-    return DAEMON in status["alarms"] or (kind in _SHOWN_BY_THE_LINK and bool({"link", "login"} & {*status["alarms"]}))
+def _is_hidden(name: str, status: SiteStatus) -> bool:
+    """An alarm must not be cleared merely because its cause cannot be seen just now."""
+    kind, disk = name.partition(":")[0], status.statistics.disk
+    if not status.daemon_runs:
+        return True
+    if kind in ("disk", "quota_command"):
+        return disk is None or (kind == "disk" and bool(disk.problem))
+    return kind in _SEEN_THROUGH_THE_LINK and bool(status.login_problem or status.statistics.link_problem)

@@ -11,9 +11,8 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from typing import Any
 
-from condor_hooks.admin.operator import Operator
+from condor_hooks.admin.site_status import read_status
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.condor.daemon import Signals, start_log
@@ -21,10 +20,10 @@ from condor_hooks.condor.pool import Pool
 from condor_hooks.config import accounts, loading
 from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.monitoring import ads, advertiser
-from condor_hooks.monitoring.alarms import Board
-from condor_hooks.monitoring.diagnosis import Status, diagnose
-from condor_hooks.monitoring.outlet import Outlet
+from condor_hooks.monitoring.alarms import AlarmTracker
+from condor_hooks.monitoring.sender import Sender
 from condor_hooks.monitoring.webhook import Webhook
+from condor_hooks.status.records import SiteStatus
 
 log = logging.getLogger(__name__)
 _LOG = f"{PREFIX}MONITOR", "CondorHooksMonitorLog"
@@ -73,11 +72,11 @@ def _act_as_condor(bridge: Bridge, log_path: str) -> None:
 class Monitor:
     def __init__(self, bridge: Bridge) -> None:
         webhook = Webhook(bridge.daemon_dir / "alarms.json")
-        self._board = Board(webhook.told)
-        self._webhook = Outlet(f"{PREFIX}WEBHOOK", webhook.tell)
-        self._pools: dict[Pool, Outlet[Any]] = {}
-        self._exporter: Outlet[Any] | None = None
-        self._complaint = ""
+        self._alarms = AlarmTracker(webhook.posted)
+        self._webhook = Sender(f"{PREFIX}WEBHOOK", webhook.update)
+        self._pools: dict[Pool, Sender] = {}
+        self._exporter: Sender | None = None
+        self._problem = ""
         self.configure(bridge)
 
     def configure(self, bridge: Bridge) -> None:
@@ -85,49 +84,47 @@ class Monitor:
         if self._exporter is None and (bridge.metrics_port or bridge.metrics_file or record.exists()):
             from condor_hooks.monitoring.exporter import Exporter
 
-            self._exporter = Outlet("The metrics", Exporter(record).export)
+            self._exporter = Sender("The metrics", Exporter(record).export)
         self._bridge = bridge
         log.info("Configuration read")
 
     def look(self) -> float:
-        """Hand the sites' state to all outlets. Returns when to look again."""
+        """Hand the sites' state to all senders. Returns when to look again."""
         bridge = self._bridge
         try:
-            statuses = [
-                diagnose(Operator(bridge, one).status(), bridge.alarm_percent) for one in bridge.hpc_sites.values()
-            ]
+            statuses = [read_status(bridge, site) for site in bridge.hpc_sites.values()]
         except Error as error:  # the ads expire, and the metrics' timestamp ages
-            if str(error) != self._complaint:
+            if str(error) != self._problem:
                 log.error("ERROR: %s", error)
-            self._complaint = str(error)
+            self._problem = str(error)
             return bridge.monitor_interval
-        self._complaint = ""
-        self._advertise([one for one in statuses if one["daemon_runs"]])
+        self._problem = ""
+        self._advertise([status for status in statuses if status.daemon_runs])
         if self._exporter is not None:
-            self._exporter.offer((statuses, bridge.metrics_port, bridge.metrics_file))
-        for (site, name), text in self._board.update(statuses, time.monotonic(), bridge.alarm_delay):
+            self._exporter.submit(statuses, bridge.metrics_port, bridge.metrics_file)
+        for (site, name), text in self._alarms.update(statuses, time.monotonic(), bridge.alarm_delay):
             log.warning("%s: %s %s", site, name, f"is raised: {text!r}" if text else "is cleared")
         if bridge.webhook:
-            self._webhook.offer((bridge.webhook, bridge.bridge_name, {**self._board.raised}))
-        settled = all(one["daemon_runs"] for one in statuses)
+            self._webhook.submit(bridge.webhook, bridge.bridge_name, {**self._alarms.raised})
+        settled = all(status.daemon_runs for status in statuses)
         return bridge.monitor_interval if settled else min(bridge.monitor_interval, _RECHECK)
 
     def close(self) -> None:
         """The metrics' file stays: its age is the only sign that they have stopped."""
         self._advertise([])
         deadline = time.monotonic() + _FAREWELL
-        closing = [(outlet.name, outlet.close()) for outlet in (*self._pools.values(), self._webhook)]
+        closing = [(sender.name, sender.close()) for sender in (*self._pools.values(), self._webhook)]
         for name, closed in closing:
             if not closed.wait(max(0.0, deadline - time.monotonic())):
                 log.warning("%s: the last update is given up after %g s", name, _FAREWELL)
 
-    def _advertise(self, statuses: Sequence[Status]) -> None:
+    def _advertise(self, statuses: Sequence[SiteStatus]) -> None:
         wanted: dict[Pool, list[ads.Ad]] = collections.defaultdict(list)
         for status in statuses:
-            for pool in advertiser.pools(self._bridge, self._bridge.hpc_sites[status["site"]]):
-                wanted[pool] += ads.of(status)
+            for pool in advertiser.pools(self._bridge, self._bridge.hpc_sites[status.site]):
+                wanted[pool] += ads.site_ads(status)
         for pool in wanted.keys() - self._pools.keys():
             name = f"The ads for {pool.collector or self._bridge.own_collector}"
-            self._pools[pool] = Outlet(name, advertiser.Advertiser(pool).publish)
-        for pool, outlet in self._pools.items():
-            outlet.offer((wanted[pool], self._bridge.monitor_interval))
+            self._pools[pool] = Sender(name, advertiser.Advertiser(pool).publish)
+        for pool, sender in self._pools.items():
+            sender.submit(wanted[pool], self._bridge.monitor_interval)

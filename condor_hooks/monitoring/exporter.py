@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import http.server
-import json
 import os
 import time
 from collections.abc import Sequence
@@ -15,12 +14,11 @@ from prometheus_client.core import Metric
 
 from condor_hooks.common.errors import Error
 from condor_hooks.common.files import write_atomically
+from condor_hooks.common.state_files import load_state, save_state
 from condor_hooks.condor.daemon import start_thread
 from condor_hooks.config.settings import PREFIX
 from condor_hooks.monitoring import metrics
-from condor_hooks.monitoring.diagnosis import Status
-
-FORMAT = 1
+from condor_hooks.status.records import SiteStatus
 
 
 class _Handler(MetricsHandler):
@@ -29,26 +27,20 @@ class _Handler(MetricsHandler):
 
 class Exporter:
     def __init__(self, record: Path) -> None:
-        """The record names the metrics' file, so that it goes even if its knob changes while no monitor runs."""
+        """`record` keeps the name of the metrics file, so that a later monitor can remove a file no longer wanted."""
         self._families: list[Metric] = []
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._server: http.server.HTTPServer | None = None
-        self._record, self._file = record, ""
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            stored = json.loads(record.read_bytes())
-            if stored["format"] == FORMAT:
-                self._file = str(stored["file"])
+        self._record, self._file = record, load_state(record, lambda state: str(state["file"])) or ""
 
     def collect(self) -> list[Metric]:
         return self._families
 
-    def export(self, offer: tuple[Sequence[Status], int, str]) -> None:
-        """At this port and in this file, and no longer at the last ones. Either may be left out."""
-        statuses, port, file = offer
+    def export(self, statuses: Sequence[SiteStatus], port: int, file: str) -> None:
+        """Export at this port and in this file, in place of the previous ones. Either may be left out."""
         self._families = metrics.families(statuses, time.time())
-        problems = [*filter(None, (self._serve(port), self._write(file)))]
-        if problems:
+        if problems := [*filter(None, (self._serve(port), self._write(file)))]:
             raise Error("; ".join(problems))
 
     def _serve(self, port: int) -> str:
@@ -66,13 +58,13 @@ class Exporter:
 
     def _write(self, file: str) -> str:
         if self._file != file:
-            for former in filter(None, (self._file, str(self._record))):  # node_exporter would serve it for ever
+            for former in filter(None, (self._file, str(self._record))):  # node_exporter would serve it for ever.
                 with contextlib.suppress(OSError):
                     os.unlink(former)
             self._file = file
-        with contextlib.suppress(OSError):  # the bridge daemon may have yet to make the record's folder
+        with contextlib.suppress(OSError):  # The bridge daemon may not have made the record's folder yet.
             if file and not self._record.exists():
-                write_atomically(str(self._record), [json.dumps({"format": FORMAT, "file": file}).encode()])
+                save_state(self._record, file=file)
         try:
             if file:
                 write_atomically(file, [generate_latest(self._registry)], 0o644)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
 
 from prometheus_client.core import Metric
 
 from condor_hooks import __version__
-from condor_hooks.monitoring.diagnosis import Status
+from condor_hooks.status.records import SiteStatus
+from condor_hooks.status.statistics import SiteStatistics
 
 PREFIX = "condor_hooks_"
-# One that ends in _total is a counter.
+# A name that ends in _total is a counter, and any other is a gauge.
 HELP = {
     "build_info": "Always 1, with the version as a label.",
     "snapshot_timestamp_seconds": "When the monitor last looked at the sites.",
     "daemon_up": "Whether the bridge daemon runs. If not, the site has no other figures.",
-    "alarm": "1 for each kind of trouble that the site has now.",
+    "alarm": "1 for each kind of problem that the site has now.",
     "order": "1 for what the operator has ordered: running, paused or draining.",
     "provisioner_age_seconds": "The time since the batch system last answered.",
     "allocations": "Allocations, by node type and state.",
@@ -53,85 +54,74 @@ HELP = {
 _STATES = ("submitted", "pending", "running", "draining")
 
 
-class _Sample(NamedTuple):
-    name: str
-    value: float | None
-    labels: dict[str, str] | None = None
-
-
-def families(statuses: Sequence[Status], now: float) -> list[Metric]:
-    samples = [_Sample("build_info", 1, {"version": __version__}), _Sample("snapshot_timestamp_seconds", now)]
-    for status in statuses:
-        samples += (one._replace(labels={"site": status["site"], **(one.labels or {})}) for one in _of_site(status))
+def families(statuses: Sequence[SiteStatus], now: float) -> list[Metric]:
     found: dict[str, Metric] = {}
-    for name, value, labels in samples:
+
+    def add(name: str, value: float | None, **labels: str) -> None:
         if value is not None:
             stem = name.removesuffix("_total")
-            if name not in found:
-                found[name] = Metric(PREFIX + stem, HELP[name], "gauge" if stem == name else "counter")
-            found[name].add_sample(PREFIX + name, labels or {}, float(value))
+            family = found.setdefault(name, Metric(PREFIX + stem, HELP[name], "gauge" if stem == name else "counter"))
+            family.add_sample(PREFIX + name, labels, float(value))
+
+    add("build_info", 1, version=__version__)
+    add("snapshot_timestamp_seconds", now)
+    for status in statuses:
+        add_for_site = functools.partial(add, site=status.site)
+        add_for_site("daemon_up", status.daemon_runs)
+        for name in status.alarms:
+            add_for_site("alarm", 1, alarm=name)
+        if status.daemon_runs:
+            _add_status(add_for_site, status)
+            _add_statistics(add_for_site, status.statistics)
     return [*found.values()]
 
 
-def _of_site(status: Status) -> Iterator[_Sample]:
-    yield _Sample("daemon_up", status["daemon_runs"])
-    yield from (_Sample("alarm", 1, {"alarm": name}) for name in status["alarms"])
-    if not status["daemon_runs"]:
-        return
+def _add_status(add: Callable[..., None], status: SiteStatus) -> None:
     for order in ("running", "paused", "draining"):
-        yield _Sample("order", status["order"] == order, {"order": order})
-    yield _Sample("provisioner_age_seconds", status["seconds_ago"])
-    yield from _of_allocations(status)
-    yield from (_Sample(f"{state}_cores", cores) for state, cores in status["cores"].items())
-    if usage := status["usage"]:
-        yield from (_Sample("jobs", jobs, {"phase": phase}) for phase, jobs in usage["jobs"].items())
-        yield from (_Sample(f"{name}_total", usage[name]) for name in ("claimed_core_seconds", "used_core_seconds"))
-    yield _Sample("budget_used_core_seconds", 3600 * status["core_hours"])
-    yield _Sample("budget_limit_core_seconds", 3600 * status["budget"] or None)
-    if disk := status["disk"]:
-        yield _Sample("disk_used_bytes", disk["used_bytes"])
-        yield from (
-            _Sample(f"disk_{name}", disk[name] or None) for name in ("limit_bytes", "used_files", "limit_files")
-        )
-    for link in status["links"]:
-        yield _Sample("link_up", link["state"] == "up", {"link": link["name"]})
-        yield _Sample("link_failing", link["state"] == "down", {"link": link["name"]})
-    yield from _of_transfers(status)
-    yield from _of_services(status)
-
-
-def _of_allocations(status: Status) -> Iterator[_Sample]:
-    """A batch system's own words would make labels without end."""
-    held = status["allocations"]
-    counts = collections.Counter({(one["name"], state): 0 for one in status["node_types"] for state in _STATES})
-    counts.update((one["node_type"], one["state"] if one["state"] in _STATES else "other") for one in held)
+        add("order", status.order == order, order=order)
+    add("provisioner_age_seconds", status.seconds_ago)
+    # A batch system's own words for a state would make labels without end.
+    counts = collections.Counter({(node_type.name, state): 0 for node_type in status.node_types for state in _STATES})
+    counts.update((held.node_type, held.state if held.state in _STATES else "other") for held in status.allocations)
     for (node_type, state), count in counts.items():
-        yield _Sample("allocations", count, {"node_type": node_type, "state": state})
-    yield _Sample(
-        "allocation_wait_seconds", max((one["seconds_waited"] for one in held if not one["started"]), default=0)
-    )
-    yield _Sample("nodes", sum(one["nodes_alive"] for one in held))
+        add("allocations", count, node_type=node_type, state=state)
+    waits = [held.seconds_waited for held in status.allocations if not held.started]
+    add("allocation_wait_seconds", max(waits, default=0))
+    add("nodes", status.nodes_alive)
+    for state, cores in status.cores.items():
+        add(f"{state}_cores", cores)
+    add("budget_used_core_seconds", 3600 * status.core_hours)
+    add("budget_limit_core_seconds", 3600 * status.budget or None)
+    for link in status.links:
+        add("link_up", link.state == "up", link=link.name)
+        add("link_failing", link.state == "down", link=link.name)
 
 
-def _of_transfers(status: Status) -> Iterator[_Sample]:
-    for direction in ("out", "in") if status["transfers"] else ():
-        one, labels = status["transfers"][direction], {"direction": direction}
-        for state in ("pending", "active"):
-            yield _Sample("transfers", one[state], {**labels, "state": state})
-        for result in ("done", "failed"):
-            yield _Sample("transfers_ended_total", one[result], {**labels, "result": result})
-        yield _Sample("transfer_bytes_per_second", one["bytes_per_second"], labels)
-        yield _Sample("transfer_waiting_seconds_total", one["waiting_seconds"], labels)
-        yield _Sample("transfer_active_seconds_total", one["active_seconds"], labels)
-        yield _Sample("transfer_longest_wait_seconds", one["longest_wait"], labels)
-
-
-def _of_services(status: Status) -> Iterator[_Sample]:
-    if site := status["services"]:
-        yield _Sample("served_nodes", site["nodes"])
-        for lane, one in site["tunnels"].items():
-            yield _Sample("tunnel_nodes_up", one["nodes_up"], {"lane": lane})
-            yield _Sample("tunnel_bytes_total", one["bytes"], {"lane": lane})
-        for name, one in site["services"].items():
-            yield _Sample("service_nodes_up", one["nodes_up"], {"service": name})
-            yield _Sample("replica_age_seconds", one["age"], {"service": name})
+def _add_statistics(add: Callable[..., None], statistics: SiteStatistics) -> None:
+    if usage := statistics.usage:
+        for phase, jobs in usage.jobs.items():
+            add("jobs", jobs, phase=phase)
+        add("claimed_core_seconds_total", usage.claimed_core_seconds)
+        add("used_core_seconds_total", usage.used_core_seconds)
+    if disk := statistics.disk:
+        add("disk_used_bytes", disk.used_bytes)
+        add("disk_limit_bytes", disk.limit_bytes or None)
+        add("disk_used_files", disk.used_files or None)
+        add("disk_limit_files", disk.limit_files or None)
+    for direction, queue in statistics.directions.items():
+        add("transfers", queue.pending, direction=direction, state="pending")
+        add("transfers", queue.active, direction=direction, state="active")
+        add("transfers_ended_total", queue.done, direction=direction, result="done")
+        add("transfers_ended_total", queue.failed, direction=direction, result="failed")
+        add("transfer_bytes_per_second", queue.bytes_per_second, direction=direction)
+        add("transfer_waiting_seconds_total", queue.waiting_seconds, direction=direction)
+        add("transfer_active_seconds_total", queue.active_seconds, direction=direction)
+        add("transfer_longest_wait_seconds", queue.longest_wait, direction=direction)
+    if site := statistics.services:
+        add("served_nodes", site.nodes)
+        for name, tunnel in site.tunnels.items():
+            add("tunnel_nodes_up", tunnel.nodes_up, lane=name)
+            add("tunnel_bytes_total", tunnel.bytes, lane=name)
+        for name, service in site.services.items():
+            add("service_nodes_up", service.nodes_up, service=name)
+            add("replica_age_seconds", service.age, service=name)

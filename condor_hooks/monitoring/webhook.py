@@ -1,49 +1,44 @@
-"""Tells a webhook of each alarm once when it is raised and once when it is cleared, even across restarts."""
+"""Posts each alarm to a webhook once when it is raised and once when it is cleared, even across restarts."""
 
 from __future__ import annotations
 
 import contextlib
 import html
-import json
 import os
 import re
 import time
 from pathlib import Path
 
 from condor_hooks.common.errors import Error
-from condor_hooks.common.files import write_atomically
+from condor_hooks.common.state_files import load_state, save_state
 from condor_hooks.monitoring.alarms import Alarms
 
 FORMAT = 1
-_PATIENCE = 10
+_TIMEOUT = 10
 
 
 class Webhook:
     def __init__(self, record: Path) -> None:
+        """`record` keeps the alarms that were posted as raised. If it is lost, they are posted again."""
         self._record = record
-        self.told: Alarms = {}
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # at worst, alarms are told again
-            stored = json.loads(record.read_bytes())
-            if stored["format"] == FORMAT:
-                self.told = {(site, name): text for site, name, text in stored["raised"]}
+        stored = load_state(record, lambda state: {(site, name): text for site, name, text in state["raised"]})
+        self.posted: Alarms = stored or {}
 
-    def tell(self, offer: tuple[str, str, Alarms]) -> None:
-        """Bring the webhook at this address up to date with this bridge's alarms."""
-        address, bridge, raised = offer
-        for key in sorted(raised.keys() ^ self.told.keys(), key=lambda key: (key in self.told, key)):
-            state, detail = ("raised", raised[key]) if key in raised else ("cleared", self.told[key])
+    def update(self, address: str, bridge: str, raised: Alarms) -> None:
+        """Post what has changed since the last update, new alarms first."""
+        for key in sorted(raised.keys() ^ self.posted.keys(), key=lambda key: (key in self.posted, key)):
+            state, detail = ("raised", raised[key]) if key in raised else ("cleared", self.posted[key])
             _post(address, _message(bridge, *key, state, detail))
-            if self.told.pop(key, None) is None:
-                self.told[key] = detail
-            stored = {"format": FORMAT, "raised": [[*key, text] for key, text in self.told.items()]}
-            with contextlib.suppress(OSError):  # a full disk must not hold back its own alarm
-                write_atomically(str(self._record), [json.dumps(stored).encode()])
+            if self.posted.pop(key, None) is None:
+                self.posted[key] = detail
+            with contextlib.suppress(OSError):  # A full disk must not hold back its own alarm.
+                save_state(self._record, raised=[[*key, text] for key, text in self.posted.items()])
 
 
 def _message(bridge: str, site: str, name: str, state: str, detail: str) -> dict[str, object]:
     """Slack and Mattermost show `text`, in which a job's words must not become links or mentions."""
-    inert = html.escape(" ".join(detail.replace("`", "'").split()), quote=False)
-    text = f"{'ALARM' if state == 'raised' else 'Cleared'}: {site} on {bridge}: `{inert}`"
+    escaped = html.escape(" ".join(detail.replace("`", "'").split()), quote=False)
+    text = f"{'ALARM' if state == 'raised' else 'Cleared'}: {site} on {bridge}: `{escaped}`"
     figures = {"bridge": bridge, "site": site, "alarm": name, "state": state, "detail": detail}
     return {"format": FORMAT, "time": round(time.time()), **figures, "text": text}
 
@@ -54,7 +49,7 @@ def _post(address: str, message: dict[str, object]) -> None:
 
     try:
         url = read_url(address) if address.startswith("/") else address
-        with requests.post(url, json=message, timeout=_PATIENCE, stream=True, allow_redirects=False) as answer:
+        with requests.post(url, json=message, timeout=_TIMEOUT, stream=True, allow_redirects=False) as answer:
             if not 200 <= answer.status_code < 300:
                 raise Error(f"it answers {answer.status_code}; alarms wait for it")
     except (requests.RequestException, ValueError) as error:

@@ -1,1 +1,1 @@
-"""Typed records of what a site is doing. Any package may import them, because they import only `common`."""
+"""What a site is doing, as typed records, and what that means. This package imports only `common`."""

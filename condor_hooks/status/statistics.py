@@ -10,9 +10,7 @@ from typing import Any, NamedTuple, Optional
 
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Refused
-from condor_hooks.common.files import write_atomically
-
-FORMAT = 1
+from condor_hooks.common.state_files import load_state, save_state
 
 
 class JobUsage(NamedTuple):
@@ -89,6 +87,11 @@ class SiteStatistics(NamedTuple):
     agents: dict[str, int] = {}  # noqa: RUF012 - live nodes, by the version of their agent
     store_problem: str = ""  # why the state database or the ledger cannot be written now
 
+    @property
+    def directions(self) -> dict[str, DirectionStatistics]:
+        """The transfer queue's two directions, or none at a site that has no storage."""
+        return self.transfers.directions if self.transfers else {}
+
 
 def write(path: Path, sites: dict[str, SiteStatistics], now: float) -> None:
     """Replace the file, or raise OSError."""
@@ -97,20 +100,22 @@ def write(path: Path, sites: dict[str, SiteStatistics], now: float) -> None:
         for part in ("transfers", "services"):
             if site[part] is None:
                 del site[part]
-    write_atomically(str(path), [json.dumps({"format": FORMAT, "time": now, "sites": stored}).encode()])
+    save_state(path, time=now, sites=stored)
 
 
 def read(path: Path, site: str) -> SiteStatistics:
     """A missing or damaged file says nothing about the site. The daemon replaces it within seconds."""
-    try:
-        stored = json.loads(path.read_bytes(), parse_int=_bounded, parse_float=_bounded)
-        if stored["format"] != FORMAT:
-            return SiteStatistics()
-        fields = stored["sites"][site]
+
+    def parse(stored: dict[str, Any]) -> SiteStatistics:
+        fields = dict(as_json(stored["sites"][site]))
         if transfers := fields.get("transfers"):
-            transfers["directions"] = {direction: transfers.pop(direction) for direction in ("out", "in")}
-        return codec.loads(SiteStatistics, json.dumps(fields).encode())
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, Refused):
+            directions = {direction: transfers[direction] for direction in ("out", "in")}
+            fields["transfers"] = {**transfers, "directions": directions}
+        return codec.loads(SiteStatistics, json.dumps(fields).encode(), unknown=[])
+
+    try:
+        return load_state(path, parse) or SiteStatistics()
+    except Refused:
         return SiteStatistics()
 
 
@@ -124,9 +129,5 @@ def as_json(value: Any) -> Any:
         return {name: as_json(item) for name, item in value.items()}
     if isinstance(value, list):
         return [as_json(item) for item in value]
-    return value
-
-
-def _bounded(text: str) -> float:
-    """An age is negative after the clock is set back, and `df` can print exabytes. The codec would refuse both."""
-    return min(max(int(text) if text.lstrip("-").isdigit() else float(text), 0), 2**62)
+    # An age is negative after the clock is set back, and `df` can print exabytes. The codec would refuse both.
+    return min(max(value, 0), 2**62) if type(value) in (int, float) else value

@@ -12,7 +12,7 @@ from dirq.QueueSimple import QueueSimple
 from samples import KNOBS, SITE, bridge
 
 from condor_hooks import cli
-from condor_hooks.accounting import apel, identity, settings, spool, story, usage
+from condor_hooks.accounting import apel, identity, job_events, settings, spool, usage
 from condor_hooks.bridge.ledger import FILE, Entry, Ledger
 from condor_hooks.bridge.store import Store, Table
 from condor_hooks.common.errors import Error
@@ -37,12 +37,12 @@ def of_vo(name):
     return {"x509UserProxyVOName": name}
 
 
-def vo(one):
-    return identity.vo(settings.load({}).vo, one)
+def vo(attempt):
+    return identity.vo(settings.load({}).vo, attempt)
 
 
 def table(entries, charges=(), period="month", by=("vo",), since=0.0, until=math.inf):
-    found = usage.tabulate(entries, dict(charges), vo, usage.Question(period, by, since, until))
+    found = usage.tabulate(entries, dict(charges), vo, usage.UsageQuery(period, by, since, until))
     return {" ".join(filter(None, key)): dataclasses.astuple(hours) for key, hours in found.items()}
 
 
@@ -99,7 +99,7 @@ def test_an_attempt_is_divided_between_the_periods_that_it_spans(period, before)
     assert found == {f"2026-{before}": (0, 2, 1, 0, 1), "2026-04-01": (0, 6, 3, 0, 0)}
 
 
-def test_adjoining_questions_add_up_to_the_whole():
+def test_adjoining_queries_add_up_to_the_whole():
     entries, cut = [entry(hours=4), entry(began=1, hours=0), entry(hours=0), entry(outcome="")], APRIL + HOUR
     parts = [table(entries, period="week", by=(), **limit)["2026-03-30"] for limit in ({"until": cut}, {"since": cut})]
     assert parts == [(0, 4, 2, 0, 3), (0, 6, 3, 0, 1)]
@@ -126,7 +126,7 @@ def test_usage_keeps_a_site_that_is_gone_and_a_vos_name_stays_text(run, ledger):
 
 
 def records(*entries, site=SCORED):
-    texts = apel.Records(settings.load(APEL_SITE), site).of(entries)
+    texts = apel.RecordFormatter(settings.load(APEL_SITE), site).records(entries)
     assert all(text.count("%%") == 1 and text.endswith("\n%%\n") for text in texts)
     return [dict(line.split(": ", 1) for line in text.splitlines()[:-1]) for text in texts]
 
@@ -169,7 +169,7 @@ def test_what_a_ce_reports_itself_gets_no_record():
 
 def test_apel_needs_the_sites_name_and_a_score():
     with pytest.raises(Error, match="APEL_SITE is not set"):
-        apel.Records(settings.load({}), SCORED)
+        apel.RecordFormatter(settings.load({}), SCORED)
     with pytest.raises(Error, match=f"{SITE}SLOT_ATTRS gives the node type DEFAULT no score"):
         records(entry(), site=bridge(SLOT_ATTRS='ApelSpecs = [HEPSPEC = "high"]'))
 
@@ -177,7 +177,9 @@ def test_apel_needs_the_sites_name_and_a_score():
 @pytest.mark.parametrize("crash", [None, (spool, "_write"), (Ledger, "mark"), (spool, "_post")])
 def test_every_record_is_queued_once_wherever_a_run_crashes(ledger, tmp_path, monkeypatch, crash):
     def export():
-        return spool.export(ledger, apel.Records(settings.load(APEL_SITE), SCORED).of, tmp_path, "bridge", None)
+        return spool.export(
+            ledger, apel.RecordFormatter(settings.load(APEL_SITE), SCORED).records, tmp_path, "bridge", None
+        )
 
     ledger.write([*map(entry, range(3)), entry(3, outcome="")])
     monkeypatch.setattr(spool, "_RECORDS_A_MESSAGE", 2)
@@ -199,11 +201,11 @@ def test_every_record_is_queued_once_wherever_a_run_crashes(ledger, tmp_path, mo
 def test_a_job_is_found_by_any_of_its_names_and_no_other(ledger, job, found):
     names = ["ap#1.1#7", "ap#1.10#7", "ap#11.1#1", "grap#1.1#7"]
     ledger.write(entry(number, began=number, job=name) for number, name in enumerate(names))
-    assert [one.job for one in story.find(ledger, job)] == [names[number] for number in found]
+    assert [attempt.job for attempt in job_events.find_attempts(ledger, job)] == [names[number] for number in found]
 
 
 @pytest.mark.parametrize(
-    ("job", "complaint"),
+    ("job", "problem"),
     [
         ("1.x", "is no job"),
         ("", "is no job"),
@@ -213,13 +215,13 @@ def test_a_job_is_found_by_any_of_its_names_and_no_other(ledger, job, found):
         ("ap#1.0#7", "no attempt"),
     ],
 )
-def test_a_job_that_is_not_there(ledger, job, complaint):
+def test_a_job_that_is_not_there(ledger, job, problem):
     ledger.write([entry(job="ap#1.0#77")])
-    with pytest.raises(Error, match=complaint):
-        story.find(ledger, job)
+    with pytest.raises(Error, match=problem):
+        job_events.find_attempts(ledger, job)
 
 
-def test_a_story_has_the_lines_of_rotated_logs_that_bear_on_its_job(tmp_path):
+def test_a_jobs_events_have_the_lines_of_rotated_logs_that_bear_on_it(tmp_path):
     def log(name, lines):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         stamped = (f"{datetime.fromtimestamp(APRIL + at):%m/%d/%y %H:%M:%S} {text}\n" for at, text in lines.items())
@@ -229,7 +231,7 @@ def test_a_story_has_the_lines_of_rotated_logs_that_bear_on_its_job(tmp_path):
     log("CondorHooksBridgeLog", {30: "MN: node cn2-0123abcd is gone", 31: "MN: node cn1-0123abcd is gone"})
     log("condor-hooks/cn1-0123abcd/StarterLog.slot1_1", {20: "(pid:77) ours", 21: "(pid:777) another's"})
     (tmp_path / "CondorHooksBridgeLog.saved").mkdir()
-    (events,) = story.tell(
+    (events,) = job_events.events_by_job(
         [entry(starter=77, steps=json.dumps({"started": APRIL + 15}))], {"LOG": str(tmp_path)}, True
     ).values()
     assert [(event.source, event.text) for event in events[1:-1]] == [

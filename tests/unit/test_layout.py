@@ -46,7 +46,7 @@ MAY_IMPORT = {
     },
     "admin": {"backends", "condor", "config", "provision", "services", "workloads", "status"},
     "monitoring": {"admin", "condor", "config", "protocol", "status"},
-    "accounting": {"admin", "bridge", "condor", "config", "protocol", "provision"},
+    "accounting": {"admin", "bridge", "condor", "config", "protocol", "provision", "status"},
     "install": {"condor", "config"},
 }
 MAY_IMPORT["check"] = {*MAY_IMPORT}

@@ -11,34 +11,22 @@ import pytest
 from samples import bridge
 
 import condor_hooks
-from condor_hooks.bridge.housekeeping import Housekeeping
-from condor_hooks.cli import main, observe, screen
+from condor_hooks.cli import main, observe
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.daemon import log_of, start_log
-from condor_hooks.data import quota
 from condor_hooks.monitoring import ads, advertiser, metrics, webhook
-from condor_hooks.monitoring.alarms import Board
-from condor_hooks.monitoring.diagnosis import diagnose
+from condor_hooks.monitoring.alarms import AlarmTracker
 from condor_hooks.monitoring.exporter import Exporter
-from condor_hooks.ssh.link import LocalShell
-
-GPFS = (
-    "mmlsquota:user:HEADER:version:reserved:reserved:filesystemName:quotaType:id:name:blockUsage:blockQuota:blockLimit:"
-    "blockInDoubt:blockGrace:filesUsage:filesQuota:filesLimit:filesInDoubt:filesGrace:remarks:fid:filesetname:\n"
-    "mmlsquota:user:0:1:::gpfs:USR:2000:me:9000:0:0:0:none:90:0:100:1:none::0:root:\n"
-    "mmlsquota:user:0:1:::gpfs:GRP:300:cms:700:1000:1100:50:none:5:100:200:0:none::3:projects:\n"
-)
-LUSTRE = """Disk quotas for grp cms (gid 300):
-     Filesystem  kbytes   quota   limit   grace   files   quota   limit   grace
-/lustre/a/very/long/name
-                  1200*   1000    2000 6d23h59m      7       0      50       -
-"""
+from condor_hooks.status.diagnosis import diagnose
+from condor_hooks.status.records import AllocationStatus, NodeTypeStatus, SiteStatus
+from condor_hooks.status.statistics import DiskUsage, ServiceStatistics, SiteServicesStatistics, SiteStatistics
+from condor_hooks.status.text import lines
 
 
 def allocation(name="a", **changes):
-    pending = {"name": name, "node_type": "CPU", "batch_id": "7", "state": "pending", "nodes": 1, "nodes_alive": 0}
-    figures = {"cores": 48, "started": False, "ready_cores": 0, "claimed_cores": 0, "seconds_waited": 600}
-    return {**pending, **figures, "busy": False, "seconds_left": None, "reason": "", **changes}
+    return AllocationStatus(name, "CPU", "7", "pending", 1, 0, 48, False, 0, 0, False, 600, None, "")._replace(
+        **changes
+    )
 
 
 def running(ready=48, claimed=48):
@@ -46,33 +34,18 @@ def running(ready=48, claimed=48):
 
 
 def status(hindrance="", **changes):
-    found = {
-        "site": "MN",
-        "bridge": "b",
-        "daemon_runs": True,
-        "order": "running",
-        "shared_link": False,
-        **dict.fromkeys(("problem", "login_problem", "link_problem", "slot_problem"), ""),
-        **dict.fromkeys(("usage", "disk", "transfers", "services")),
-        "seconds_ago": 1,
-        "core_hours": 95,
-        "budget": 0,
-        "budget_period": "month",
-        "node_problems": {},
-        "allocations": [],
-        "links": [],
-        "node_types": [{"name": "CPU", "policy": "demand", "note": "the note", "hindrance": hindrance}],
-    }
-    return diagnose({**found, **changes}, 90)
+    statistics = SiteStatistics(**{name: changes.pop(name) for name in SiteStatistics._fields if name in changes})
+    node_types = [NodeTypeStatus("CPU", "demand", "the note", hindrance)]
+    healthy = SiteStatus("MN", "b", True, "running", "", "", False, 1, 95, 0, "month", node_types, [], [], statistics)
+    return diagnose(healthy._replace(**changes), 90)
 
 
 def served(nodes, up, version=""):
-    service = {"nodes_up": up, "problem": "why", "version": version, "age": None}
-    return {"services": {"nodes": nodes, "services": {"db": service}, "tunnels": {}, "alarms": []}}
+    return {"services": SiteServicesStatistics(nodes, {"db": ServiceStatistics(up, "why", version, None)}, {}, [], {})}
 
 
 def disk(files):
-    return {**quota.Quota(1, 0, files, 100)._asdict(), "problem": ""}
+    return DiskUsage(1, 0, files, 100)
 
 
 @pytest.mark.parametrize(
@@ -100,78 +73,43 @@ def disk(files):
         ({"allocations": [running(0, 0)], "node_problems": {"it rests": 1}}, "1 node takes no jobs: it rests", []),
         ({"allocations": [running(0, 0)]}, "no node takes jobs", []),
         ({"budget": 100, "disk": disk(90)}, "CPU", ["budget", "disk:files"]),
+        ({"store_problem": "disk full"}, "CPU", ["store"]),
+        ({"store_problem": "disk full", "link_problem": "cut"}, "cut", ["store", "link"]),
         ({"budget": 110, "disk": disk(89)}, "CPU", []),
     ],
 )
 def test_each_cause_has_its_reason_and_one_alarm(changes, reason, alarms):
     found = status(**changes)
-    assert found["reason"].startswith(reason) and [*found["alarms"]] == alarms
+    assert found.reason.startswith(reason) and [*found.alarms] == alarms
 
 
 def test_an_alarm_needs_the_delay_both_ways_and_stays_while_it_cannot_be_seen():
-    board, key = Board({}), ("MN", "batch")
+    alarms, key = AlarmTracker({}), ("MN", "batch")
     bad, good, blind = status(problem="x"), status(), status(link_problem="cut")
     for now, seen in ((0, bad), (50, good), (70, bad), (120, bad)):
-        assert not board.update([seen], now, 60)
-    assert board.update([status(problem="y")], 130, 60) == [(key, "y")]
+        assert not alarms.update([seen], now, 60)
+    assert alarms.update([status(problem="y")], 130, 60) == [(key, "y")]
     for now, seen in ((140, good), (150, bad), (200, blind), (300, blind), (310, good)):
-        assert key not in dict(board.update([seen], now, 60))
-    assert dict(board.update([good], 370, 60)) == {key: "", ("MN", "link"): ""}
+        assert key not in dict(alarms.update([seen], now, 60))
+    assert dict(alarms.update([good], 370, 60)) == {key: "", ("MN", "link"): ""}
 
 
 def test_a_restart_of_the_daemon_clears_no_quota_alarm_but_the_removal_of_the_site_does():
-    board = Board({("MN", "disk:files"): "full"})
-    assert not board.update([status()], 0, 0)
-    assert board.update([], 1, 0) == [(("MN", "disk:files"), "")]
+    alarms = AlarmTracker({("MN", "disk:files"): "full"})
+    assert not alarms.update([status()], 0, 0)
+    assert alarms.update([], 1, 0) == [(("MN", "disk:files"), "")]
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        (GPFS, (750 << 10, 1000 << 10, 91, 100)),
-        (LUSTRE, (1200 << 10, 1000 << 10, 7, 50)),
-        ("Welcome, user 2000\n/dev/sda1 10 0 20 0 3 4 5 0\n", (10 << 10, 20 << 10, 3, 4)),
-        (
-            "Filesystem 1024-blocks Used Available Capacity Mounted on\ngpfs 100 30 60 34% /gpfs\n",
-            (30 << 10, 90 << 10, 0, 0),
-        ),
-        ("12\t/gpfs/a b\n", (12 << 10, 0, 0, 0)),
-        ("5 10\n", (5 << 10, 10 << 10, 0, 0)),
-        ("5 10 1 2\n", (5 << 10, 10 << 10, 1, 2)),
-        ("/lustre 1.2G 5G 6G - 7 0 0 -\n", None),
-        ("/lustre [12] 50 60 - [7] 0 0 -\n", None),
-        (GPFS.partition("\n")[2], None),
-        ("", None),
-    ],
-)
-def test_a_quota_is_read(text, expected):
-    assert quota.parse(text) == expected
-
-
-@pytest.mark.parametrize(("text", "limit"), [("5\t10\n", 10), ("5\tscratch/cms\n", 0), ("5\t.\n", 0)])
-def test_a_script_may_print_tabs_and_du_may_name_a_folder_in_the_home(text, limit):
-    assert quota.parse(text) == quota.Quota(5 << 10, limit << 10)
-
-
-def test_a_stated_quota_completes_a_command_and_a_failure_is_no_figure(tmp_path):
-    def measured(**knobs):
-        caretaker = Housekeeping(bridge(**knobs).hpc_sites["MN"], LocalShell(), str(tmp_path), tmp_path, str)
-        caretaker.measure()
-        return caretaker.disk
-
-    assert measured(QUOTA_COMMAND=f"du -sk {tmp_path}", QUOTA="2TB")["limit_bytes"] == 2 << 40
-    failed = measured(QUOTA_COMMAND="no-such-program", QUOTA="2TB")
-    assert (
-        failed["limit_bytes"] is None and "QUOTA_COMMAND exited 127" in status(disk=failed)["alarms"]["quota_command"]
-    )
+def test_a_quota_command_that_fails_raises_an_alarm():
+    assert status(disk=DiskUsage(None, None, None, None, "it exited 127")).alarms == {"quota_command": "it exited 127"}
 
 
 def test_a_jobs_words_stay_text():
     words = 'x"\nMyType = "Machine"\n\n\\ \x1b[2J <!channel> `@all`'
     found = status(problem=words, allocations=[allocation(state=words, reason=words)])
-    parsed = [classad2.parseOne(ads.text(ad), classad2.ParserType.Old) for ad in ads.of(found)]
+    parsed = [classad2.parseOne(ads.text(ad), classad2.ParserType.Old) for ad in ads.site_ads(found)]
     assert [ad["MyType"] for ad in parsed] == ["CondorHooksSite", "CondorHooksAllocation"]
-    assert all(line.isprintable() for line in screen.site(found, None))
+    assert all(line.isprintable() for line in lines(found, None))
     assert "Machine" not in str(metrics.families([found], 0))
     text = webhook._message("b", "MN", "batch", "raised", words)["text"]
     assert "<" not in text and text.count("`") == 2
@@ -181,7 +119,7 @@ def test_ctrl_c_is_the_usual_end_of_a_watch(monkeypatch, capsys):
     def interrupt(_seconds):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("condor_hooks.admin.operator.sites", lambda _name: [])
+    monkeypatch.setattr("condor_hooks.admin.load_sites", lambda _name: (bridge(), []))
     monkeypatch.setattr("time.sleep", interrupt)
     assert main(["status", "--watch", "--json"]) == 0 and capsys.readouterr() == ("[]\n", "")
 
@@ -196,14 +134,14 @@ def test_an_interval_that_cannot_be_waited_is_refused(text, capsys):
 def test_a_terminal_that_has_no_size_shows_the_status(monkeypatch):
     with monkeypatch.context() as patch:  # pytest asks too, when it reports this test
         patch.setattr("shutil.get_terminal_size", lambda: os.terminal_size((0, 0)))
-        assert "MN: running" in observe._fitted([status()], False)
+        assert "MN: running" in observe._fit_to_terminal([status()], False)
 
 
 def test_hundreds_of_allocations_fit_the_terminal(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setenv("LINES", "24")
     sites = [status(site=name, allocations=[allocation(f"{n:08}") for n in range(300)]) for name in "AB"]
-    rows = observe._fitted(sites, False).split("\n")
+    rows = observe._fit_to_terminal(sites, False).split("\n")
     assert len(rows) <= 24 and max(map(len, rows)) <= 80
     assert sum(bool(re.search(r"--all lists: 29\d pending", row)) for row in rows) == 2
 
@@ -227,7 +165,7 @@ def test_the_pools_that_get_a_sites_ads(knobs, expected):
 
 def test_a_taken_port_names_its_knob_and_leaves_the_file(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(Error, match="METRICS_PORT"):
-        Exporter(tmp_path / "record").export(([status()], taken.getsockname()[1], str(tmp_path / "a.prom")))
+        Exporter(tmp_path / "record").export([status()], taken.getsockname()[1], str(tmp_path / "a.prom"))
     assert 'condor_hooks_daemon_up{site="MN"} 1.0' in (tmp_path / "a.prom").read_text()
 
 
@@ -236,7 +174,7 @@ def test_the_metrics_file_goes_when_its_knob_changes(tmp_path, restart):
     exporter = Exporter(tmp_path / "record")
     for name, left in (("a.prom", {"a.prom", "record"}), ("b.prom", {"b.prom", "record"}), ("", set())):
         exporter = Exporter(tmp_path / "record") if restart else exporter
-        exporter.export(([status()], 0, name and str(tmp_path / name)))
+        exporter.export([status()], 0, name and str(tmp_path / name))
         assert {path.name for path in tmp_path.iterdir()} == left
 
 
@@ -245,11 +183,11 @@ def test_a_dead_webhook_and_an_open_secret_lose_no_alarm_and_show_no_url(tmp_pat
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         secret.write_text(f"http://127.0.0.1:{deaf.getsockname()[1]}/hush")
-        for mode, complaint in ((0o644, "others may read"), (0o600, "cannot be reached")):
+        for mode, problem in ((0o644, "others may read"), (0o600, "cannot be reached")):
             secret.chmod(mode)
-            with pytest.raises(Error, match=complaint) as raised:
-                hook.tell((str(secret), "b", {("MN", "batch"): "x"}))
-            assert "hush" not in str(raised.value) and not hook.told
+            with pytest.raises(Error, match=problem) as raised:
+                hook.update(str(secret), "b", {("MN", "batch"): "x"})
+            assert "hush" not in str(raised.value) and not hook.posted
 
 
 @pytest.mark.parametrize("content", [b"", b"hooks.example/hush", "https://hooks.example/hush".encode("utf-16")])
@@ -263,7 +201,7 @@ def test_a_webhooks_file_must_hold_a_url(tmp_path, content):
         webhook.read_url(str(secret))
 
 
-def test_no_library_is_imported_for_an_outlet_that_is_off():
+def test_no_library_is_imported_for_metrics_or_a_webhook_that_are_off():
     script = "import sys, condor_hooks.monitoring.daemon; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"prometheus_client", "requests", "paramiko"} & {*loaded}
@@ -279,8 +217,8 @@ def test_a_log_rotates_by_htcondors_knobs_and_stays_private(tmp_path, monkeypatc
     for number in range(200):
         logging.warning("line %d", number)
     logging.root.handlers[0].close()
-    assert {one.name for one in tmp_path.iterdir() if one.stat().st_size <= 1000} == {"Log", "Log.1", "Log.2"}
-    assert {one.stat().st_mode & 0o777 for one in tmp_path.iterdir()} == {0o600}
+    assert {path.name for path in tmp_path.iterdir() if path.stat().st_size <= 1000} == {"Log", "Log.1", "Log.2"}
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
 
 
 def test_a_shipped_file_is_found_or_the_choices_are_named(capsys):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 
+from condor_hooks.admin import select_sites
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, host, knobs, verdicts
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.config import accounts
-from condor_hooks.config.settings import PREFIX, Bridge
+from condor_hooks.config.settings import PREFIX, Bridge, Site
 from condor_hooks.install.places import CE_CONFIG
 from condor_hooks.install.roles import CE, ROLES, Role
 
@@ -18,7 +19,7 @@ def findings(site: str | None, knobs_alone: bool) -> Iterator[Finding]:
     has_ce = "CONDOR_CONFIG" not in os.environ and CE_CONFIG.with_name("config.d").joinpath(CE.drop_in).exists()
     if not knobs_alone:
         yield host.version()
-    if has_ce:  # it is an HTCondor of its own, and every tool that is run must see its configuration
+    if has_ce:  # A CE is an HTCondor of its own, and each tool that is run must see its configuration.
         os.environ["CONDOR_CONFIG"] = str(CE_CONFIG)
         try:
             yield from _within("CE", _configuration(knobs_alone, expected=True))
@@ -27,10 +28,10 @@ def findings(site: str | None, knobs_alone: bool) -> Iterator[Finding]:
     bridge = yield from _configuration(knobs_alone, expected=not has_ce)
     if site is not None and bridge is None:
         raise Error(f"the site {site!r} was not tried: that takes a bridge whose knobs are right")
-    if bridge and site is not None and site.upper() not in bridge.sites:
-        raise Error(f"{site!r} is not in {PREFIX}SITES: choose from {', '.join(bridge.sites) or 'none'}")
-    if bridge and not knobs_alone:
-        yield from _sites(bridge, bridge.sites if site is None else [site.upper()])
+    if bridge:
+        sites = select_sites(bridge, site)
+        if not knobs_alone:
+            yield from _sites(bridge, sites)
 
 
 def _configuration(knobs_alone: bool, expected: bool) -> Generator[Finding, None, Bridge | None]:
@@ -73,28 +74,28 @@ def _region(values: Mapping[str, str]) -> Iterator[Finding]:
 
     if settings.PREFIX + "REDIRECTOR" in values:
         region = settings.load(values)
-        problems = probe.offline(region, values) or [str(one) for one in probe.services(region) if one.wrong]
+        problems = probe.offline(region, values) or [str(result) for result in probe.services(region) if result.wrong]
         yield from verdicts("xrootd", problems, f"{region.redirector} and {region.federation} answer")
 
 
-def _sites(bridge: Bridge, names: Sequence[str]) -> Iterator[Finding]:
-    from condor_hooks.check import pool  # these bring libraries that the knobs do not need
+def _sites(bridge: Bridge, sites: Sequence[Site]) -> Iterator[Finding]:
+    from condor_hooks.check import pool  # These import libraries that a check of the knobs does not need.
     from condor_hooks.check.site import SiteCheck
 
-    if not names:
+    if not sites:
         yield Finding(DOUBTFUL, "bridge", f"it serves no site yet: set {PREFIX}SITES in the site file")
         return
     yield from host.bridge_needs(bridge)
-    for name in names:
-        yield from _within(name, pool.admission(bridge.hpc_sites[name]))
+    for site in sites:
+        yield from _within(site.id, pool.admission(site))
     try:
         accounts.move_in(accounts.find(bridge), bridge)
     except OSError as error:
         raise Error(f"cannot write in {bridge.daemon_dir}: {error.strerror}; run this as root") from None
     yield from host.monitor_needs(bridge)
-    for name in names:
-        yield from _within(name, SiteCheck(bridge, bridge.hpc_sites[name]).findings())
+    for site in sites:
+        yield from _within(site.id, SiteCheck(bridge, site).findings())
 
 
 def _within(name: str, found: Iterator[Finding]) -> Iterator[Finding]:
-    return (one._replace(subject=f"{name} {one.subject}") for one in found)
+    return (finding._replace(subject=f"{name} {finding.subject}") for finding in found)

@@ -30,7 +30,8 @@ _STEPS = {
     QUEUED: (BRIDGE, "the output for storage is in the transfer queue"),
 }
 _LINE = re.compile(r"(\d\d/\d\d/\d\d \d\d:\d\d:\d\d)(\.\d+)? (.*)")
-_STARTER_MARGIN = 86400  # it transfers files before its attempt and after it. Pids are reused, though not that soon
+# A starter transfers files before its attempt and after it. Pids are reused, though not this soon.
+_STARTER_MARGIN = 86400
 
 
 class Event(NamedTuple):
@@ -39,7 +40,7 @@ class Event(NamedTuple):
     text: str
 
 
-def find(ledger: Ledger, job: str) -> list[Entry]:
+def find_attempts(ledger: Ledger, job: str) -> list[Entry]:
     """The attempts at a job, or at all jobs of a cluster, oldest first."""
     found = re.fullmatch(r"([^#]+#)?([0-9]+)(\.[0-9]+)?(#[0-9]+)?", job)
     if found is None or (found[4] and not found[3]) or not job.isprintable():
@@ -58,36 +59,36 @@ def steps(entry: Entry) -> list[Event]:
     cores = f"{entry.cpus} core{'s' * (entry.cpus != 1)}"
     source = BRIDGE if split else NODE
     events = [Event(entry.began, source, f"attempt {entry.attempt} begins with {cores} on {place}")]
-    events += [Event(times[step], *words) for step, words in _STEPS.items() if step in times]
+    events += [Event(times[step], *description) for step, description in _STEPS.items() if step in times]
     usage = f"{entry.cpu_seconds:.1f} s of CPU time and {entry.memory_kb >> 10} MiB"
     ending = f"the attempt is over, after {usage}: {entry.ending}" if entry.outcome else f"it has used {usage} so far"
-    events.append(Event(max(times.get(CLOSED, entry.ended), *(one.time for one in events)), source, ending))
+    events.append(Event(max(times.get(CLOSED, entry.ended), *(event.time for event in events)), source, ending))
     return sorted(events, key=lambda event: event.time)
 
 
-def tell(entries: Sequence[Entry], knobs: Mapping[str, str], with_starter: bool) -> dict[str, list[Event]]:
-    """By GlobalJobId."""
+def events_by_job(entries: Sequence[Entry], knobs: Mapping[str, str], with_starter: bool) -> dict[str, list[Event]]:
+    """For each GlobalJobId, the steps of its attempts and the log lines that bear on them, in order."""
     logs, now = Path(knobs["LOG"]), time.time()
-    own = Path(log_of(knobs, "CONDOR_HOOKS_BRIDGE", "CondorHooksBridgeLog").path)
-    # What the log says of a job by its id, the ledger has too.
-    lines = [line for line in _read(own.parent.glob(f"{own.name}*"), BRIDGE) if not re.match(r"\w+: job ", line.text)]
-    lines.sort(key=lambda line: line.time)
+    bridge_log = Path(log_of(knobs, "CONDOR_HOOKS_BRIDGE", "CondorHooksBridgeLog").path)
+    # The log's lines about a job by its id only repeat the ledger.
+    logged = _read_logs(bridge_log.parent.glob(f"{bridge_log.name}*"), BRIDGE)
+    lines = sorted((line for line in logged if not re.match(r"\w+: job ", line.text)), key=lambda line: line.time)
     times = [line.time for line in lines]
-    stories: dict[str, list[Event]] = {}
+    jobs: dict[str, list[Event]] = {}
     for entry in entries:
-        story, node = stories.setdefault(entry.job, []), NodeId(entry.allocation, entry.host)
+        history, node = jobs.setdefault(entry.job, []), NodeId(entry.allocation, entry.host)
         events = steps(entry)
         until = events[-1].time + 1 if entry.outcome else now
-        story += events
+        history += events
         meanwhile = lines[bisect.bisect_left(times, entry.began) : bisect.bisect_right(times, until)]
-        story += [line for line in meanwhile if _concerns(line.text, entry)]
+        history += [line for line in meanwhile if _concerns(line.text, entry)]
         if with_starter and entry.starter:
-            story += _of_starter(logs / "condor-hooks" / str(node), entry, until)
-    return {job: sorted(dict.fromkeys(story), key=lambda event: event.time) for job, story in stories.items()}
+            history += _starter_lines(logs / "condor-hooks" / str(node), entry, until)
+    return {job: sorted(dict.fromkeys(history), key=lambda event: event.time) for job, history in jobs.items()}
 
 
 def _concerns(text: str, entry: Entry) -> bool:
-    """Whether it is about the attempt, its node or allocation, or about all of the site: its links, say."""
+    """Whether a log line is about the attempt, its node, its allocation, or the whole site, such as its links."""
     if entry.attempt in text or text.startswith("Configuration read"):
         return True
     if entry.allocation in text:
@@ -95,14 +96,14 @@ def _concerns(text: str, entry: Entry) -> bool:
     return bool(re.match(rf"{entry.site}(\.control|\.bulk|: (cannot reach|the (rendezvous|shared) ))", text))
 
 
-def _of_starter(folder: Path, entry: Entry, until: float) -> Iterator[Event]:
+def _starter_lines(folder: Path, entry: Entry, until: float) -> Iterator[Event]:
     mark = f"(pid:{entry.starter}) "
-    for event in _read(folder.glob("StarterLog*"), STARTER, mark):
+    for event in _read_logs(folder.glob("StarterLog*"), STARTER, mark):
         if entry.began - _STARTER_MARGIN < event.time < until + _STARTER_MARGIN:
             yield event._replace(text=event.text.replace(mark, "", 1))
 
 
-def _read(paths: Iterable[Path], source: str, mark: str = "") -> Iterator[Event]:
+def _read_logs(paths: Iterable[Path], source: str, mark: str = "") -> Iterator[Event]:
     """A log may be rotated away meanwhile, and a copy that root has left beside it may be unreadable."""
     for path in sorted(paths, reverse=True):
         with (

@@ -1,4 +1,4 @@
 #!/bin/sh
 # The job that `condor-hooks trace` sends. It shows where it ran, and that files pass both ways.
 uname -n
-cat question >answer
+cat input >copy

@@ -1,0 +1,106 @@
+"""Reads a site's status from the files that the bridge daemon writes."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from condor_hooks.backends import BatchState
+from condor_hooks.config import access
+from condor_hooks.config.settings import Bridge, Site
+from condor_hooks.provision import allowance
+from condor_hooks.provision.operator_files import OperatorFiles
+from condor_hooks.provision.records import RUNNING, LiveAllocation, ProvisionerStatus, Situation
+from condor_hooks.status import statistics
+from condor_hooks.status.diagnosis import diagnose
+from condor_hooks.status.records import AllocationStatus, LinkStatus, NodeTypeStatus, SiteStatus
+
+_MAX_SLOT_LIST_AGE = 5  # A running daemon touches that file more often than this.
+_MAX_STATISTICS_AGE = 20
+
+
+def read_status(bridge: Bridge, site: Site) -> SiteStatus:
+    provisioner, login, now = last_cycle(bridge, site), access.login(bridge, site), time.time()
+    situation, figures = provisioner.situation, statistics.read(bridge.statistics, site.id)
+    daemon_runs, login_problem = _age(bridge.slot_list) < _MAX_SLOT_LIST_AGE, login.need if site.has_link else ""
+    if daemon_runs and _age(bridge.statistics) > _MAX_STATISTICS_AGE and not figures.store_problem:
+        # A full disk also keeps the daemon from writing that the disk is full.
+        figures = figures._replace(store_problem=f"the daemon does not renew {bridge.statistics}: is its disk full?")
+    throttles = {name: throttle.reason for name, throttle in situation.hindrances.items()}
+    status = SiteStatus(
+        site=site.id,
+        bridge=bridge.bridge_name,
+        daemon_runs=daemon_runs,
+        order=OperatorFiles(bridge.daemon_dir, site.id).control().order,
+        problem=login_problem or (provisioner.problem if daemon_runs else "the bridge daemon is not running"),
+        login_problem=login_problem,
+        shared_link=login.is_shared,
+        seconds_ago=round(now - situation.now),
+        core_hours=round(allowance.used(situation, site.limits.budget_period) / 3600, 2),
+        budget=site.limits.budget,
+        budget_period=site.limits.budget_period,
+        node_types=[
+            NodeTypeStatus(name, node_type.policy, provisioner.notes.get(name, ""), throttles.get(name, ""))
+            for name, node_type in site.types.items()
+        ],
+        allocations=[_allocation(held, now) for held in situation.held],
+        links=[*_links(bridge, site, figures.link_problem)],
+        statistics=figures,
+    )
+    return diagnose(status, bridge.alarm_percent)
+
+
+def last_cycle(bridge: Bridge, site: Site) -> ProvisionerStatus:
+    """What the provisioner last published, or an empty status if it has published none."""
+    now, problem = time.time(), "the provisioner has yet to finish its first cycle"
+    published = OperatorFiles(bridge.daemon_dir, site.id).status()
+    return published or ProvisionerStatus(now, problem, Situation(now, RUNNING, [], 0.0, {}, {}, {}), {}, [], {})
+
+
+def _age(path: Path) -> float:
+    with contextlib.suppress(OSError):
+        return time.time() - path.stat().st_mtime
+    return float("inf")
+
+
+def _allocation(held: LiveAllocation, now: float) -> AllocationStatus:
+    allocation, nodes = held.allocation, held.nodes
+    state = {BatchState.ABSENT.value: "submitted", BatchState.UNKNOWN.value: held.word}.get(held.state, held.state)
+    return AllocationStatus(
+        name=held.name,
+        node_type=allocation.node_type,
+        batch_id=";".join(filter(None, (allocation.batch_id, allocation.cluster))),
+        state="draining" if allocation.draining else state,
+        nodes=allocation.size,
+        nodes_alive=nodes.alive,
+        cores=allocation.cores,
+        started=bool(allocation.started),
+        ready_cores=sum(room.total.cpus for room in nodes.rooms),
+        claimed_cores=sum(room.used.cpus for room in nodes.rooms),
+        busy=nodes.busy,
+        seconds_waited=max(0, round((allocation.started or now) - allocation.submitted)),
+        seconds_left=max(0, round(nodes.dies - now)) if nodes.seen else None,
+        reason=allocation.draining,
+    )
+
+
+def _links(bridge: Bridge, site: Site, control_problem: str) -> Iterator[LinkStatus]:
+    """All links but the control link are opened when they are needed, so one that is closed is only idle."""
+    for name, login in access.link_logins(bridge, site, access.login(bridge, site)).items():
+        path = bridge.links_dir / f"{site.id}.{name}"
+        up = login.is_shared or _listens(str(path)) or _listens(f"{path}.0")
+        problem = login.need or (control_problem if name == "control" else "")
+        state = "down" if problem or (name == "control" and not up) else "up" if up else "idle"
+        yield LinkStatus(name, ",".join(login.access.hosts), state, problem)
+
+
+def _listens(path: str) -> bool:
+    """An ssh that was killed leaves its control socket behind, so the socket's existence proves nothing."""
+    with socket.socket(socket.AF_UNIX) as client, contextlib.suppress(OSError):
+        client.setblocking(False)
+        client.connect(path)
+        return True
+    return False

@@ -1,0 +1,112 @@
+"""What a site's status means: why jobs are not starting, and what needs a person. This module does no I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from condor_hooks.common.durations import format_duration
+from condor_hooks.status.records import SiteStatus
+from condor_hooks.status.statistics import SiteStatistics
+
+
+def diagnose(status: SiteStatus, alarm_percent: int) -> SiteStatus:
+    alarms = {name: text for name, text in _alarms(status, alarm_percent / 100) if text}
+    return status._replace(reason=_reason(status), alarms=alarms)
+
+
+def _reason(status: SiteStatus) -> str:
+    """What stops all jobs, or else all that a job may be waiting for. It may not fit into the cores that are free."""
+    if not status.daemon_runs:
+        return "the bridge daemon is not running: see CondorHooksBridgeLog"
+    if problem := status.login_problem or status.statistics.link_problem or status.statistics.slot_problem:
+        return problem
+    if status.order == "draining":
+        return order_advice(status)
+    return "; ".join([*_service_reasons(status.statistics), *_node_reasons(status), *_allocation_reasons(status)])
+
+
+def order_advice(status: SiteStatus) -> str:
+    state = "the site is paused" if status.order == "paused" else "the site is draining"
+    return f"{state}: `condor-hooks resume {status.site}` undoes that"
+
+
+def _service_reasons(statistics: SiteStatistics) -> Iterator[str]:
+    """A replica or mirror that cannot be updated stops no job. One that was never made also stops allocations."""
+    if site := statistics.services:
+        for name, service in site.services.items():
+            if service.problem and (service.nodes_up < site.nodes or not (site.nodes or service.version)):
+                where = f"on {service.nodes_up} of {site.nodes} nodes only" if service.nodes_up else "nowhere"
+                yield f"jobs that need {name} start {where}: {service.problem}"
+
+
+def _node_reasons(status: SiteStatus) -> Iterator[str]:
+    ready, problems = status.cores["ready"], status.statistics.node_problems
+    if free := ready - status.cores["claimed"]:
+        yield f"{free} of {ready} cores are free"
+    elif ready:
+        yield f"all {ready} cores that take jobs are claimed"
+    elif status.nodes_alive and not problems:
+        yield "no node takes jobs: see CondorHooksProblem in their slots"
+    for problem, nodes in problems.items():
+        yield f"{_count(nodes, 'node takes', 'nodes take')} no jobs: {problem}"
+
+
+def _allocation_reasons(status: SiteStatus) -> Iterator[str]:
+    awaited = [held for held in status.allocations if not held.nodes_alive and held.state != "draining"]
+    if waits := [held.seconds_waited for held in awaited if not held.started]:
+        waiting = _count(len(waits), "allocation waits", "allocations wait")
+        yield f"{waiting} in the batch queue, for up to {format_duration(max(waits))}"
+    if silent := len(awaited) - len(waits):
+        yield f"{_count(silent, 'allocation has', 'allocations have')} started, with no node that reports"
+    if status.problem:
+        yield status.problem
+    elif status.order == "paused":
+        yield order_advice(status)
+    else:
+        for node_type in status.node_types:
+            yield f"{node_type.name}: {node_type.hindrance or node_type.note or 'the idle jobs have yet to be counted'}"
+
+
+def _count(number: int, singular: str, plural: str) -> str:
+    return f"{number} {singular if number == 1 else plural}"
+
+
+def _alarms(status: SiteStatus, share: float) -> Iterator[tuple[str, str]]:
+    """Names with their texts, which are empty where all is well. What fails for want of a link gets no alarm."""
+    statistics = status.statistics
+    if not status.daemon_runs:
+        yield "daemon", "the bridge daemon is not running"
+        return
+    yield "store", statistics.store_problem
+    if status.login_problem:
+        yield "login", status.login_problem
+    elif statistics.link_problem:
+        yield "link", statistics.link_problem
+    else:
+        yield "batch", status.problem
+        yield "slots", statistics.slot_problem
+        for node_type in status.node_types:
+            if node_type.hindrance != statistics.slot_problem:
+                yield f"allocations:{node_type.name}", node_type.hindrance
+        yield from _transfer_and_service_alarms(statistics)
+    if status.budget and status.core_hours >= share * status.budget:
+        used_hours = f"{status.core_hours:.0f} of {status.budget} core-hours"
+        yield "budget", f"{used_hours} of this {status.budget_period} are spent"
+    if disk := statistics.disk:
+        yield "quota_command", disk.problem
+        quotas = ("bytes", disk.used_bytes, disk.limit_bytes), ("files", disk.used_files, disk.limit_files)
+        for unit, used, limit in quotas:
+            if used and limit and used >= share * limit:
+                yield f"disk:{unit}", f"{used / limit:.0%} of the {unit} allowed on the shared filesystem are used"
+
+
+def _transfer_and_service_alarms(statistics: SiteStatistics) -> Iterator[tuple[str, str]]:
+    for direction, queue in statistics.directions.items():
+        yield f"transfers:{direction}", queue.trouble and f"transfers fail: {queue.trouble}"
+    if site := statistics.services:
+        for name, service in site.services.items():
+            yield f"service:{name}", service.problem and f"the service {name}: {service.problem}"
+        for name, tunnel in site.tunnels.items():
+            if down := site.nodes - tunnel.nodes_up:
+                yield f"tunnel:{name}", f"the {name} tunnel is down for {_count(down, 'node', 'nodes')}"
+        yield "tunnel_budget", next(iter(site.alarms), "")

@@ -1,0 +1,80 @@
+"""A site as its operator sees it. The text, the JSON, the ads and the metrics are all made from these records.
+
+Field names are keys of `condor-hooks status --json`, and most are ad attributes too, so they cannot change.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from condor_hooks.status.statistics import SiteStatistics, as_json
+
+
+class NodeTypeStatus(NamedTuple):
+    name: str
+    policy: str
+    note: str  # why no more allocations are submitted
+    hindrance: str  # the problem that limits submissions, such as allocations that keep failing
+
+
+class AllocationStatus(NamedTuple):
+    name: str
+    node_type: str
+    batch_id: str
+    state: str  # submitted, pending, running, draining, or the batch system's own word
+    nodes: int
+    nodes_alive: int
+    cores: int
+    started: bool
+    ready_cores: int
+    claimed_cores: int
+    busy: bool
+    seconds_waited: int
+    seconds_left: int | None
+    reason: str  # why it is draining
+
+
+class LinkStatus(NamedTuple):
+    name: str
+    hosts: str
+    state: str  # up, idle or down
+    problem: str
+
+
+class SiteStatus(NamedTuple):
+    site: str
+    bridge: str
+    daemon_runs: bool
+    order: str  # running, paused or draining
+    problem: str  # why the allocations are not up to date
+    login_problem: str
+    shared_link: bool
+    seconds_ago: int  # since the batch system last answered
+    core_hours: float
+    budget: int
+    budget_period: str
+    node_types: list[NodeTypeStatus]
+    allocations: list[AllocationStatus]
+    links: list[LinkStatus]
+    statistics: SiteStatistics
+    # `diagnosis.diagnose` derives these two from the others.
+    reason: str = ""  # what is in a new job's way
+    alarms: dict[str, str] = {}  # noqa: RUF012 - the text of each, by its name
+
+    @property
+    def cores(self) -> dict[str, int]:
+        return {
+            "pending": sum(allocation.cores for allocation in self.allocations if not allocation.started),
+            "allocated": sum(allocation.cores for allocation in self.allocations if allocation.started),
+            "ready": sum(allocation.ready_cores for allocation in self.allocations),
+            "claimed": sum(allocation.claimed_cores for allocation in self.allocations),
+        }
+
+    @property
+    def nodes_alive(self) -> int:
+        return sum(allocation.nodes_alive for allocation in self.allocations)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = as_json(self)
+        figures = fields.pop("statistics")
+        return {**fields, **figures, "cores": self.cores}
