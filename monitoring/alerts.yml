@@ -25,6 +25,13 @@ groups:
         annotations:
           summary: "{{ $labels.site }}: the bridge daemon is not running"
 
+      - alert: CondorHooksStateUnwritable
+        expr: condor_hooks_alarm{alarm="store"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.site }}: the bridge daemon cannot write in STATE_DIR"
+
       - alert: CondorHooksLinkDown
         expr: condor_hooks_link_failing == 1
         for: 5m

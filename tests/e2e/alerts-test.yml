@@ -75,6 +75,18 @@ tests:
           - exp_labels: {site: BAD, severity: warning, alarm: 'allocations:CPU'}
             exp_annotations: {summary: "BAD: allocations:CPU fail, or no job starts in them"}
 
+  - name: StateUnwritable
+    input_series:
+      - {series: 'condor_hooks_alarm{site="BAD",alarm="store"}', values: 1x10}
+      - {series: 'condor_hooks_alarm{site="GOOD",alarm="store"}', values: 1x2}
+    alert_rule_test:
+      - {alertname: CondorHooksStateUnwritable, eval_time: 4m}
+      - alertname: CondorHooksStateUnwritable
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {site: BAD, severity: critical, alarm: store}
+            exp_annotations: {summary: "BAD: the bridge daemon cannot write in STATE_DIR"}
+
   - name: SlotsClosed
     input_series:
       - {series: 'condor_hooks_alarm{site="BAD",alarm="slots"}', values: 1x20}
