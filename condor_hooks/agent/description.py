@@ -1,15 +1,15 @@
 """What this node is, as far as the allocation may use it."""
 
-import contextlib
 import os
 import shutil
 import time
 from typing import Dict, Iterator, Optional, Tuple
 
+from condor_hooks.common.files import read_end
 from condor_hooks.protocol.messages import Description
 
 _MIN_SCRATCH = 16 << 20
-_LONGEST_PROLOG = 900  # a node that seems to start later than this has a wrong clock
+_LONGEST_PROLOG = 900  # A node that seems to start later than this has a wrong clock.
 
 
 def describe(scratch: str, containers: bool) -> Description:
@@ -17,6 +17,7 @@ def describe(scratch: str, containers: bool) -> Description:
     memory_mb = int(_fields("/proc/meminfo", ":")["MemTotal"].split()[0]) // 1024
     memory_mb = min([memory_mb, *_cgroup_limits_mb()])
     cpus = _granted("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0))
+    flags = _fields("/proc/cpuinfo", ":").get("flags", "").split()
     return Description(
         cpus=cpus,
         memory_mb=_granted("SLURM_MEM_PER_NODE") or _granted("SLURM_MEM_PER_CPU") * cpus or memory_mb,
@@ -26,16 +27,12 @@ def describe(scratch: str, containers: bool) -> Description:
         os_id=system.get("ID", "linux"),
         os_version=system.get("VERSION_ID", ""),
         os_name=system.get("PRETTY_NAME", "Linux"),
-        cpu_flags=[
-            flag
-            for flag in _fields("/proc/cpuinfo", ":").get("flags", "").split()
-            if flag.startswith(("sse4", "ssse3", "avx"))
-        ],
+        cpu_flags=[flag for flag in flags if flag.startswith(("sse4", "ssse3", "avx"))],
         containers=containers,
     )
 
 
-def term(lifetime: float) -> Tuple[float, float]:
+def allocation_times(lifetime: float) -> Tuple[float, float]:
     """For how long the allocation has run, and for how long it was granted."""
     for names in (("SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"), ("COBALT_STARTTIME", "COBALT_ENDTIME")):
         start, end = map(_granted, names)
@@ -68,14 +65,12 @@ def free_bytes(path: str) -> int:
 
 def _cgroup_limits_mb() -> Iterator[int]:
     """The memory limits of this process's control group and of those above it, in either version."""
-    with contextlib.suppress(OSError), open("/proc/self/cgroup") as groups:
-        for _, controllers, path in (line.strip().split(":", 2) for line in groups):
-            parts = path.split("/")
-            for depth in range(len(parts)) if controllers in ("", "memory") else ():
-                name = "memory.limit_in_bytes" if controllers else "memory.max"
-                limit = os.path.join("/sys/fs/cgroup", controllers, *parts[: depth + 1], name)
-                with contextlib.suppress(OSError, ValueError), open(limit) as source:
-                    yield int(source.read()) >> 20
+    for _, controllers, path in (line.split(":", 2) for line in read_end("/proc/self/cgroup").splitlines()):
+        parts, name = path.split("/"), "memory.limit_in_bytes" if controllers else "memory.max"
+        for depth in range(len(parts)) if controllers in ("", "memory") else ():
+            limit = read_end(os.path.join("/sys/fs/cgroup", controllers, *parts[: depth + 1], name)).strip()
+            if limit.isdigit():
+                yield int(limit) >> 20
 
 
 def _granted(variable: str) -> int:
@@ -84,9 +79,5 @@ def _granted(variable: str) -> int:
 
 
 def _fields(path: str, separator: str) -> Dict[str, str]:
-    fields = {}
-    with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as source:
-        for line in source:
-            name, _, value = line.partition(separator)
-            fields[name.strip()] = value.strip().strip("\"'")
-    return fields
+    lines = (line.partition(separator) for line in read_end(path).splitlines())
+    return {name.strip(): value.strip().strip("\"'") for name, _, value in lines}

@@ -1,4 +1,4 @@
-"""Where the agent starts.
+"""Where the agent starts, chooses its workload, and runs that until it has a reason to leave.
 
 usage: agent.pyz ALLOCATION_FOLDER [HOST]
 """
@@ -7,22 +7,25 @@ import contextlib
 import fcntl
 import logging
 import os
-import pkgutil
 import resource
+import signal
 import sys
 import tempfile
+from typing import List
 
+from condor_hooks import __version__
 from condor_hooks.agent import processes
-from condor_hooks.agent.agent import Agent
-from condor_hooks.agent.connected import ConnectedAgent
-from condor_hooks.agent.courier import Courier
+from condor_hooks.agent.connected.workload import ConnectedWorkload
+from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.description import describe, find_container_runtime
-from condor_hooks.agent.launch import Tools
-from condor_hooks.agent.sandbox import native
-from condor_hooks.agent.shepherd import Place
+from condor_hooks.agent.jobs.workload import SplitWorkload
+from condor_hooks.agent.rendezvous import RendezvousClient
+from condor_hooks.agent.workload import Workload
 from condor_hooks.common import codec
-from condor_hooks.common.files import remove_tree, write_atomically
+from condor_hooks.common.files import remove_tree
+from condor_hooks.common.text import native
 from condor_hooks.protocol import layout
+from condor_hooks.protocol.capabilities import AgentInfo
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import AgentSettings
 
@@ -39,28 +42,38 @@ def main() -> None:
         return
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with open(os.path.join(folder, layout.SETTINGS), "rb") as source:
-        settings = codec.unseal(AgentSettings, source.read())
+    unknown: List[str] = []
+    settings = codec.read(AgentSettings, os.path.join(folder, layout.SETTINGS), unknown)
     parent = os.path.expandvars(native(settings.scratch)) or os.environ.get("TMPDIR") or "/tmp"
-    scratch = _claim_scratch(os.path.realpath(parent), node.host)
+    scratch = _make_scratch(os.path.realpath(parent), node.host)
     try:
-        tools = Tools(os.path.join(scratch, "bin"), find_container_runtime(settings.container_runtime))
-        os.mkdir(tools.bin)
-        place = Place(directory, node, scratch, settings, tools)
-        courier = Courier(place, describe(scratch, tools.container_runtime is not None))
+        context = NodeContext(directory, node, scratch, settings, find_container_runtime(settings.container_runtime))
+        os.mkdir(context.bin)
+        description = describe(scratch, context.container_runtime is not None)
+        logging.info("started: %s", description)
+        workload = SplitWorkload if settings.startd is None else ConnectedWorkload
+        rendezvous = RendezvousClient(context, description, AgentInfo(__version__, [*workload.CAPABILITIES]), unknown)
+        for number in processes.ENDING_SIGNALS:
+            signal.signal(number, lambda *_: setattr(rendezvous, "leaving", "the allocation is ending"))
         processes.adopt_orphans()
-        if settings.startd is None:
-            for name in ("condor_chirp", "condor-hooks-stage"):
-                script = pkgutil.get_data("condor_hooks.agent", name + ".sh") or b""
-                write_atomically(os.path.join(tools.bin, name), [script], 0o755)
-            Agent(place, courier).run()
-        else:
-            ConnectedAgent(place, courier, settings.startd).run()
+        _run(workload(context, rendezvous), rendezvous)
     finally:
         remove_tree(scratch)
 
 
-def _claim_scratch(parent: str, host: str) -> str:
+def _run(workload: Workload, rendezvous: RendezvousClient) -> None:
+    try:
+        while not rendezvous.leaving:
+            workload.step()
+            if not rendezvous.time_left:
+                rendezvous.leaving = "the allocation has reached its time limit"
+    finally:
+        rendezvous.leaving = rendezvous.leaving or "the agent failed"
+        logging.info("leaving: %s", rendezvous.leaving)
+        workload.stop()
+
+
+def _make_scratch(parent: str, host: str) -> str:
     """Make this agent's folder, and remove those of agents on this host that were killed."""
     prefix = "condor-hooks.%s." % host
     for name in (name for name in os.listdir(parent) if name.startswith(prefix)):
@@ -70,8 +83,8 @@ def _claim_scratch(parent: str, host: str) -> str:
             if os.lstat(folder).st_uid == os.getuid():
                 remove_tree(folder)
     folder = tempfile.mkdtemp(prefix=prefix, dir=parent)
-    with contextlib.suppress(OSError):  # without locks, the folder is merely never swept
+    with contextlib.suppress(OSError):  # On a filesystem without locks, no later agent removes the folder.
         descriptor, path = tempfile.mkstemp(dir=folder)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)  # held for as long as this process lives
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # It is held for as long as this process lives.
         os.rename(path, os.path.join(folder, "lock"))
     return folder

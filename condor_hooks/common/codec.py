@@ -10,6 +10,7 @@ from condor_hooks.common.errors import Damaged, Refused
 from condor_hooks.common.files import write_atomically
 
 T = TypeVar("T")
+_Path = Union[str, "os.PathLike[str]"]
 VERSION = 1
 _HEADER = re.compile(rb"condor-hooks (\d{1,9}) (\d{1,18}) ([0-9a-f]{8})\n")
 _LARGEST = 2 ** 62  # fmt: skip
@@ -51,13 +52,13 @@ def unseal(kind: Type[T], data: bytes, unknown: Optional[List[str]] = None) -> T
     return loads(kind, body, unknown)
 
 
-def read(kind: Type[T], path: "Union[str, os.PathLike[str]]", unknown: Optional[List[str]] = None) -> T:
-    """The sealed record in a file. Raises OSError or Refused."""
+def read(kind: Type[T], path: _Path, unknown: Optional[List[str]] = None, limit: int = -1) -> T:
+    """The sealed record in a file of at most `limit` bytes. Raises OSError or Refused."""
     with open(path, "rb") as source:
-        return unseal(kind, source.read(), unknown)
+        return unseal(kind, source.read(limit), unknown)
 
 
-def write(path: "Union[str, os.PathLike[str]]", record: object, mode: int = 0o600) -> None:
+def write(path: _Path, record: object, mode: int = 0o600) -> None:
     """Replace a file with a sealed record, atomically."""
     write_atomically(os.fspath(path), [seal(record)], mode)
 

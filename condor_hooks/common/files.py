@@ -1,9 +1,11 @@
-"""Writing a file whole, and removing a tree."""
+"""Writing a file whole, reading the end of one, and removing a tree."""
 
 import contextlib
 import os
 import shutil
 from typing import Iterable
+
+from condor_hooks.common.text import text_of
 
 PARTIAL = ".partial"
 
@@ -18,6 +20,14 @@ def write_atomically(path: str, chunks: Iterable[bytes], mode: int = 0o600) -> N
     except BaseException:
         remove_tree(partial)
         raise
+
+
+def read_end(path: str, limit: int = 1 << 20) -> str:
+    """The end of a file, or nothing if it cannot be read. A job may have removed it, or put a pipe in its place."""
+    with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as source:
+        source.seek(max(0, os.fstat(source.fileno()).st_size - limit))
+        return text_of(source.read(limit))
+    return ""
 
 
 def remove_tree(path: str) -> None:

@@ -1,5 +1,7 @@
 """Text that stands for bytes, and text that others have written."""
 
+import os
+
 
 def text_of(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
@@ -7,6 +9,11 @@ def text_of(data: bytes) -> str:
 
 def bytes_of(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
+
+
+def native(text: str) -> str:
+    """A message's text as this Python names files, which in the C locale is not UTF-8."""
+    return os.fsdecode(bytes_of(text))
 
 
 def printable(text: str, limit: int = 400) -> str:

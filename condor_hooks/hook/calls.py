@@ -1,7 +1,7 @@
 """What a hook and the bridge daemon tell each other.
 
 The codec reads these annotations at run time, so they are real types, as Python 3.9 spells them.
-A field that is added later needs a default.
+Hooks wait through an upgrade, so the names of the fields stay, and a new field needs the default None.
 """
 
 from typing import NamedTuple, Optional

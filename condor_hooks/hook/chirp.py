@@ -7,7 +7,7 @@ import re
 import socket
 from collections.abc import Mapping
 
-from condor_hooks.agent.chirp import MAX_ATTRIBUTES, MAX_EXPRESSION, allowed
+from condor_hooks.protocol.chirp import MAX_ATTRIBUTES, MAX_EXPRESSION, is_allowed
 from condor_hooks.protocol.messages import Chirp
 
 
@@ -17,7 +17,7 @@ def relay(config: str, chirps: Mapping[str, Chirp], patterns: list[str]) -> None
         assignment(name, chirp.expression, chirp.delayed)
         for name, chirp in list(chirps.items())[:MAX_ATTRIBUTES]
         # The node has checked this too, but any job there can forge its report.
-        if allowed(name, patterns) and 0 < len(chirp.expression) <= MAX_EXPRESSION and chirp.expression.isprintable()
+        if is_allowed(name, patterns) and 0 < len(chirp.expression) <= MAX_EXPRESSION and chirp.expression.isprintable()
     ]
     if lines:
         send(config, lines)

@@ -1,12 +1,12 @@
-"""A hook's calls to the bridge daemon. Each is repeated until it gets through a restart or a dead link."""
+"""A hook's calls to the bridge daemon. Each is repeated until the daemon answers, as after a restart."""
 
 from __future__ import annotations
 
 import io
-import select
 import socket
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from condor_hooks.common import codec
@@ -18,7 +18,7 @@ _PAUSE = 0.3
 
 
 class Requeue(Exception):
-    """The job must run again, through no fault of its own."""
+    """The job must run again, for a reason that is not its own."""
 
 
 class Client:
@@ -27,10 +27,11 @@ class Client:
     def __init__(self, path: str, attempt: str, check: Callable[[], None]) -> None:
         self._path, self._attempt, self._check = path, attempt, check
 
-    def call(self, verb: str, **fields: Any) -> Reply:
+    def call(self, verb: str, body: Callable[[], Iterable[bytes]] = tuple, **fields: Any) -> Reply:
+        """`body` gives the bytes that follow the request, anew for each try."""
         while True:
             try:
-                with self.open(verb, **fields) as answer:
+                with self.open(verb, body(), **fields) as answer:
                     return _reply(answer.readline())
             except _DaemonAway:
                 self.pause()
@@ -55,14 +56,7 @@ class Client:
         """Put an archive on the shared filesystem, and tell the node of it."""
         offset, deadline = 0, time.monotonic() + patience
         while True:
-            try:
-                with self.open(
-                    "put", archive.chunks(offset), serial=serial, offset=offset, size=archive.size
-                ) as answer:
-                    reply = _reply(answer.readline())
-            except _DaemonAway:
-                self.pause()
-                continue
+            reply = self.call("put", partial(archive.chunks, offset), serial=serial, offset=offset, size=archive.size)
             if not reply.trouble:
                 break
             if reply.offset > offset:
@@ -122,45 +116,39 @@ class _Stream(io.RawIOBase):
         self._check = check
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
-        self._socket.setblocking(False)
+        self._socket.settimeout(_PAUSE)
 
     def connect(self, path: str) -> None:
-        try:
-            self._socket.connect(path)
-        except OSError:
-            raise _DaemonAway from None
+        if self._socket.connect_ex(path):
+            raise _DaemonAway
 
     def send(self, data: bytes) -> bool:
         """Returns False if the daemon has hung up, perhaps with an answer that says why."""
         rest = memoryview(data)
-        while rest:
-            self._wait(select.POLLOUT)
-            try:
-                rest = rest[self._socket.send(rest) :]
-            except ConnectionError:
-                return False
-        return True
+        while rest and (sent := self._transfer(self._socket.send, rest)):
+            rest = rest[sent:]
+        return not rest
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._wait(select.POLLIN)
-        try:
-            return self._socket.recv_into(buffer)
-        except ConnectionError:
-            return 0
+        return self._transfer(self._socket.recv_into, buffer)
 
     def close(self) -> None:
         self._socket.close()
         super().close()
 
-    def _wait(self, event: int) -> None:
-        waiting = select.poll()
-        waiting.register(self._socket, event)
-        self._check()
-        while not waiting.poll(1000 * _PAUSE):
+    def _transfer(self, move: Callable[[Any], int], buffer: Any) -> int:
+        """The number of bytes moved, which is 0 once the daemon has hung up."""
+        while True:
             self._check()
+            try:
+                return move(buffer)
+            except socket.timeout:
+                continue
+            except ConnectionError:
+                return 0
 
 
 def _reply(line: bytes) -> Reply:

@@ -13,11 +13,11 @@ from condor_hooks.protocol.layout import NodeId
 
 WAKE = b"wake\n"
 _ESCAPES = [bytes([byte]) if bytes([byte]).isalnum() else b"\\0%03o" % byte for byte in range(256)]
-_PIECE = 800  # escaped, this fits into one atomic write
+_PIECE = 800  # Even when escaped, this many bytes fit into one atomic write.
 
 
 def hook_folder(slots_dir: Path, node: NodeId, uid: int) -> Path:
-    """The folder that belongs to one job's uid, and holds its bell."""
+    """The folder that belongs to one job's uid, and holds its FIFO."""
     return slots_dir / str(node) / "hooks" / str(uid)
 
 
@@ -31,16 +31,16 @@ def lines(verb: str, data: bytes) -> list[bytes]:
 def send(folder: Path, messages: Iterable[bytes] = ()) -> bool:
     """Write without waiting, and return whether a hook is there at all."""
     try:
-        bell = os.open(f"{folder}/bell", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        fifo = os.open(f"{folder}/bell", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     except OSError as error:
         # Our own shortage of descriptors or memory says nothing about the hook.
         return error.errno not in (errno.ENXIO, errno.ENOENT, errno.ELOOP)
     try:
-        if not stat.S_ISFIFO(os.fstat(bell).st_mode):
+        if not stat.S_ISFIFO(os.fstat(fifo).st_mode):
             return False
-        with contextlib.suppress(OSError):  # a busy hook misses nothing that is not repeated
+        with contextlib.suppress(OSError):  # All that a busy hook misses here is sent again.
             for message in messages:
-                os.write(bell, message)
+                os.write(fifo, message)
         return True
     finally:
-        os.close(bell)
+        os.close(fifo)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import os
 import re
 
-from condor_hooks.agent.routes import is_ours
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import jobad
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.data.storage import urls
 from condor_hooks.hook.calls import Terms
-from condor_hooks.protocol.messages import SCRATCH, Job, JobServices, TransferResult, UrlTransfers
+from condor_hooks.protocol.messages import SCRATCH, Job, JobServices, TransferResult, UrlTransfers, is_queued_url
 from condor_hooks.protocol.tunnel import CVMFS, FRONTIER
 
 CREDENTIAL_FOLDER = ".condor_creds"
-_NO_GPU = "10000"  # HTCondor's own word for it
+_NO_GPU = "10000"  # HTCondor gives this to a job without GPUs.
 
 
 def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, TransferResult]) -> Job:
@@ -24,11 +23,11 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
     stdin = job.text("In") or os.devnull
     # As prepare.sh has named them for the starter.
     out, err = (job.text(f"Original{name}") or job.text(name) or os.devnull for name in ("Out", "Err"))
-    supplies = _supplies(job, terms.supplies) if terms.supplies else None
+    services = _needed_services(job, terms.supplies) if terms.supplies else None
     return Job(
         executable=_executable(job),
         arguments=jobad.arguments(job),
-        environment={**_environment(job, machine, terms, sandbox), **(supplies.environment if supplies else {})},
+        environment={**_environment(job, machine, terms, sandbox), **(services.environment if services else {})},
         stdin="" if stdin == os.devnull else os.path.basename(stdin),
         stdout="" if out == os.devnull else "_condor_stdout",
         stderr="" if err == os.devnull else "_condor_stdout" if err == out else "_condor_stderr",
@@ -42,13 +41,13 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
         disk_kb=machine.number("Disk") or 0,
         image=_image(job, sandbox),
         policy=terms.policy,
-        routes=_routes(job, terms, inputs) if terms.storage or inputs else None,
-        supplies=supplies,
+        routes=_url_transfers(job, terms, inputs) if terms.storage or inputs else None,
+        supplies=services,
         gpus=_gpus(machine) or None,
     )
 
 
-def _supplies(job: Ad, offered: JobServices) -> JobServices:
+def _needed_services(job: Ad, offered: JobServices) -> JobServices:
     """Every job is told where the services are. The node tries and mounts only those that it needs."""
     wanted = job.text("WantServices")
     needs = {name.lower() for name in (offered.defaults if wanted is None else re.findall(r"[^,\s]+", wanted))}
@@ -62,15 +61,15 @@ def _supplies(job: Ad, offered: JobServices) -> JobServices:
     )
 
 
-def _routes(job: Ad, terms: Terms, inputs: dict[str, TransferResult]) -> UrlTransfers:
+def _url_transfers(job: Ad, terms: Terms, inputs: dict[str, TransferResult]) -> UrlTransfers:
     destination, remaps = job.text("OutputDestination") or "", jobad.remaps(job)
-    if destination:  # then a stream goes to a URL only if its name is one
+    if destination:  # A stream then goes to a URL only if its own name is a URL.
         names = {"_condor_stdout": "Out", "_condor_stderr": "Err"}
         remaps = {name: job.text(f"Original{names[name]}") or job.text(names[name]) or "" for name in names}
 
     def admitted(url: str) -> str:
-        """Refused before the job has run, or with the host by which the node must group it."""
-        if not is_ours(url):
+        """Refuse a URL outside the site's storage before the job runs, and spell each host in one way."""
+        if not is_queued_url(url):
             return url
         scheme, _, host, path = [*url.split("/", 3), ""][:4]
         return f"scp://{urls.admit(f'{scheme}//{host}/{path}', terms.storage or ()).host}/{path}"

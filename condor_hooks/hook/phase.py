@@ -1,7 +1,7 @@
 """Shows a job's node and phase in its ad in the schedd.
 
 Each change is a transaction there, so a phase is shown only once it has lasted or the hook goes to sleep in it.
-A short job so costs nothing.
+A short job therefore causes none.
 """
 
 from __future__ import annotations
@@ -32,10 +32,10 @@ class Phase:
 
     def show(self) -> None:
         """If that fails, as while the shadow is away, the hook's next step tries again."""
-        name, self._name, memory = self._name, "", os.path.join(self._folder, "phase")
+        name, self._name, path = self._name, "", os.path.join(self._folder, "phase")
         if not name:
             return
-        with contextlib.suppress(OSError), open(memory, "a+") as file:
+        with contextlib.suppress(OSError), open(path, "a+") as file:
             file.seek(0)
             shown = file.read()
             if name != shown and self._send(name, with_node=not shown):
@@ -52,4 +52,4 @@ class Phase:
         # NumShadowStarts would not do: it also counts a reconnection.
         this_run = f"JobStatus =?= 2 && JobCurrentStartDate =?= {job.number('JobCurrentStartDate') or 0}"
         values = {attribute: f"{this_run} ? {quoted(text)} : undefined" for attribute, text in texts.items()}
-        return chirp.send(self._sandbox.chirp_config, [chirp.assignment(*one) for one in values.items()])
+        return chirp.send(self._sandbox.chirp_config, [chirp.assignment(*pair) for pair in values.items()])

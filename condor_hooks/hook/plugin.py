@@ -1,22 +1,22 @@
 """A split slot's file transfer plugin, which moves no byte itself. The starter sees only empty stand-ins.
 
 For inputs it waits until the queue has put them on the shared filesystem. For outputs the hook has done
-the waiting, since an upload holds a place in the schedd's own queue, and this passes the verdicts on.
+the waiting, since an upload holds a place in the schedd's own queue, and this passes the results on.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import os
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import bytes_of
-from condor_hooks.hook import receipts
+from condor_hooks.hook import transfer_results
 from condor_hooks.hook.calls import SENDING
 from condor_hooks.hook.client import Client, Requeue
 from condor_hooks.hook.phase import Phase
@@ -39,62 +39,62 @@ def _fetch(folder: str, socket: str, requests: Sequence[Request]) -> Results:
     for name in names:
         if name in RESERVED or "/" in name or name in (".", ".."):
             raise Error(f"an input cannot be named {name} on a split slot")
-    stages = {str(number): TransferRequest(request.url, "", []) for number, request in enumerate(requests)}
-    client, verdicts = Client(socket, os.urandom(12).hex(), check), dict[str, TransferResult]()
+    wanted = {str(number): TransferRequest(request.url, "", []) for number, request in enumerate(requests)}
+    client, results = Client(socket, os.urandom(12).hex(), check), dict[str, TransferResult]()
     try:
-        while len(verdicts) < len(stages) and not any(verdict.error for verdict in verdicts.values()):
-            verdicts = client.call("fetch", stages=stages, seconds=5).verdicts or {}
-    except Requeue as reason:  # which only the hook can bring about
-        verdicts = dict.fromkeys(stages, TransferResult(str(reason), rerun=True, mode=0o600))
+        while len(results) < len(wanted) and not any(result.error for result in results.values()):
+            results = client.call("fetch", stages=wanted, seconds=5).verdicts or {}
+    except Requeue as reason:  # Only the hook can requeue the job, and it does so when it finds these results.
+        results = dict.fromkeys(wanted, TransferResult(str(reason), rerun=True, mode=0o600))
     # The first failure that the starter is told of becomes the hold reason.
-    otherwise = next((verdict for verdict in verdicts.values() if verdict.error), TransferResult())
-    inputs = {name: verdicts.get(number, otherwise) for name, number in zip(names, stages)}
+    first_failure = next((result for result in results.values() if result.error), TransferResult())
+    inputs = {name: results.get(number, first_failure) for name, number in zip(names, wanted)}
     try:
-        for name, verdict in inputs.items():
-            _stand_in(bytes_of(name), verdict)
-        receipts.write(folder, receipts.INPUTS, {**receipts.read(folder, receipts.INPUTS), **inputs})
+        for name, result in inputs.items():
+            _make_stand_in(bytes_of(name), result)
+        transfer_results.add(folder, transfer_results.INPUTS, inputs)
     except OSError as error:
         raise Error(f"cannot note the inputs on the bridge: {error}") from None
-    return ((request, _result(request, inputs[name])) for request, name in zip(requests, names))
+    return ((request, _result_ad(request, inputs[name])) for request, name in zip(requests, names))
 
 
-def _stand_in(name: bytes, verdict: TransferResult) -> None:
-    if verdict.is_folder:
+def _make_stand_in(name: bytes, result: TransferResult) -> None:
+    if result.is_folder:
         os.makedirs(name, exist_ok=True)
-    elif verdict.rerun or not verdict.error:
+    elif result.rerun or not result.error:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(name)
         with open(name, "wb") as file:
-            os.fchmod(file.fileno(), verdict.mode & 0o777)
+            os.fchmod(file.fileno(), result.mode & 0o777)
 
 
 def _report(folder: str, requests: Sequence[Request]) -> Results:
-    outputs = receipts.read(folder, receipts.OUTPUTS)
+    outputs = transfer_results.read(folder, transfer_results.OUTPUTS)
     for request in requests:
-        verdict = outputs.get(_name(request).removeprefix(f"{STAND_IN}/"))
-        if verdict is None:
+        result = outputs.get(_name(request).removeprefix(f"{STAND_IN}/"))
+        if result is None:
             there = os.path.lexists(bytes_of(request.local))
             cause = "the node has not staged it" if there else "No such file or directory"
             is_folder = os.path.isdir(bytes_of(request.local))  # HTCondor 23 lists those beside their files
-            verdict = TransferResult("" if is_folder else f"cannot read {_name(request)}: {cause}")
-        elif verdict.error and verdict.source:
-            verdict = verdict._replace(error=f"{verdict.error}. The output is kept in {verdict.source}")
-        yield request, _result(request, verdict)
+            result = TransferResult("" if is_folder else f"cannot read {_name(request)}: {cause}")
+        elif result.error and result.source:
+            result = result._replace(error=f"{result.error}. The output is kept in {result.source}")
+        yield request, _result_ad(request, result)
 
 
 def _name(request: Request) -> str:
     return os.path.relpath(request.local)
 
 
-def _result(request: Request, verdict: TransferResult) -> dict[str, object]:
-    now, error = time.time(), "" if verdict.rerun else verdict.error
+def _result_ad(request: Request, result: TransferResult) -> dict[str, object]:
+    now, error = time.time(), "" if result.rerun else result.error
     return ads.result(
         request,
         error,
-        TransferStartTime=now - verdict.active,
+        TransferStartTime=now - result.active,
         TransferEndTime=now,
-        TransferFileBytes=verdict.size,
-        TransferTotalBytes=verdict.size,
+        TransferFileBytes=result.size,
+        TransferTotalBytes=result.size,
     )
 
 
@@ -104,9 +104,5 @@ def main() -> None:
         parser.add_argument(name)
     parser.add_argument("-upload", action="store_true")
     given = parser.parse_args()
-    work = (
-        functools.partial(_report, given.folder)
-        if given.upload
-        else functools.partial(_fetch, given.folder, given.socket)
-    )
+    work = partial(_report, given.folder) if given.upload else partial(_fetch, given.folder, given.socket)
     sys.exit(not ads.answer(given.infile, given.outfile, work))

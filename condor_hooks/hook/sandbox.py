@@ -17,7 +17,7 @@ from condor_hooks.protocol.archive import Archive, Member
 from condor_hooks.protocol.messages import RESERVED, SCRATCH, Blob, Changes, Job, TransferRequest
 
 RESULT = ".job.ad.out"
-STAND_IN = ".condor_hooks"  # for "./" among the outputs; before that, the output is unpacked there
+STAND_IN = ".condor_hooks"  # The output is unpacked in this folder. Later it stands for "./" among the outputs.
 
 
 class Sandbox:
@@ -33,7 +33,7 @@ class Sandbox:
         beside = self.file("../user/.chirp.config")
         return beside if os.path.exists(beside) else self.file(".chirp.config")
 
-    def admit(self, uid: int) -> None:
+    def open_to_starter(self, uid: int) -> None:
         """Let the starter read the result, or it reports every job as a success.
 
         It reads as HTCondor's user. Mode 0711 would do, but would open the sandbox to other jobs too.
@@ -49,15 +49,15 @@ class Sandbox:
                 "Its administrator must put CONDOR_HOOKS_STATE_DIR on a filesystem with POSIX ACLs"
             ) from None
 
-    def report(self, attributes: str) -> None:
-        """Replace the starter's news of the job, keeping the size and time that prepare.sh gave the file."""
+    def write_result(self, attributes: str) -> None:
+        """Replace what the starter reads about the job, keeping the size and time that prepare.sh gave the file."""
         with open(os.open(self.file(RESULT), os.O_WRONLY | os.O_CREAT), "wb", buffering=0) as result:
             os.fchmod(result.fileno(), 0o644)
-            result.write(attributes.encode().ljust(1023) + b"\n")  # in place, so a full disk is no obstacle
+            result.write(attributes.encode().ljust(1023) + b"\n")  # Writing in place works on a full disk.
             result.truncate()
             os.utime(result.fileno(), (1, 1))
 
-    def input(self, job: Job, job_ad: Ad, machine_ad: Ad) -> Archive:
+    def input_archive(self, job: Job, job_ad: Ad, machine_ad: Ad) -> Archive:
         ads = {".job.ad": job_ad.replaced("Iwd", SCRATCH), ".machine.ad": machine_ad.data}
         members = [Member(name, 0o644, len(data), data) for name, data in ads.items()]
         members += self._credentials(job)
@@ -65,11 +65,11 @@ class Sandbox:
             members += archive.walk(self.path, name)
         return Archive(codec.seal(job), members)
 
-    def credentials(self, job: Job) -> Archive:
+    def credentials_archive(self, job: Job) -> Archive:
         return Archive(codec.seal(Changes([])), self._credentials(job))
 
     def _credentials(self, job: Job) -> Iterator[Member]:
-        """Held in memory, since the starter may replace one in the middle of a transfer."""
+        """They are held in memory, since the starter may replace one in the middle of a transfer."""
         for folder in {os.path.dirname(name) for name in job.credentials} - {""}:
             yield Member(folder, 0o700, 0, None)
         for name in job.credentials:
@@ -77,7 +77,7 @@ class Sandbox:
                 data = source.read()
                 yield Member(name, 0o600, len(data), data)
 
-    def mirror(self, job: Job) -> None:
+    def link_outputs(self, job: Job) -> None:
         """Fill the folder that prepare.sh has put in the place of "./" among the outputs."""
         if any(os.path.normpath(name) == "." for name in job.outputs or ()):
             os.mkdir(self.file(STAND_IN))
@@ -87,7 +87,7 @@ class Sandbox:
                 else:
                     os.link(self.file(name), self.file(f"{STAND_IN}/{name}"))
 
-    def accept(self, job: Job, read: Callable[[int], bytes], blob: Blob) -> dict[str, TransferRequest]:
+    def accept_output(self, job: Job, read: Callable[[int], bytes], blob: Blob) -> dict[str, TransferRequest]:
         """Unpack the output aside, and move it in only once all of it has passed. Returns what is to be staged."""
         if blob.size > job.max_output:
             raise Refused(

@@ -14,6 +14,9 @@ DRAIN = "drain"  # It closes a startd of its own to new jobs, and leaves once th
 SERVICES = "services"  # It keeps tunnels and tries /cvmfs.
 URL_TRANSFERS = "url-transfers"  # It passes a job's files to and from the bridge's transfer queue.
 
+# An agent gives a job back if its manifest has an unknown field, unless the field's name begins with this.
+HINT_PREFIX = "hint_"
+
 # The capability that a field needs, for the fields of Orders and for those of each Order in them.
 _NODE_FIELDS = {"problem": DRAIN, "drain": DRAIN, "services": SERVICES}
 _ATTEMPT_FIELDS = {"credentials": CREDENTIALS, "credentials_serial": CREDENTIALS, "verdicts": URL_TRANSFERS}

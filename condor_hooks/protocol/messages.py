@@ -55,7 +55,6 @@ IDENTITY = (
 CHECKSUMS = ("adler32", "sha256")
 MAX_JOB_TRANSFERS = 16  # transfers that one running job has in the queue
 MAX_CONNECTED_JOBS = 1000  # in one report
-MAX_URL_OUTPUTS = 10000  # files that one job's output sends to URLs
 
 
 class Blob(NamedTuple):
@@ -340,6 +339,11 @@ class Changes(NamedTuple):
 
     removed: List[str]
     stages: Optional[Dict[str, TransferRequest]] = None  # by number; the archive has an empty stand-in for each parcel
+
+
+def is_queued_url(url: str) -> bool:
+    """Whether the bridge's transfer queue moves the files of this URL. HTCondor's own plugins move all others."""
+    return url.lower().startswith(("scp://", "sftp://"))
 
 
 def usable(lifetime: float) -> float:

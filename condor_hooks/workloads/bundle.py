@@ -21,3 +21,6 @@ def agent() -> bytes:
         for source in sources:
             bundle.writestr(str(source.relative_to(package.parent)), source.read_bytes())
     return buffer.getvalue()
+
+
+agent()  # The package is read as the daemon starts, because pip may have replaced it by the time of the first use.

@@ -209,16 +209,16 @@ def test_the_matrix_benchmark_scores_each_device_that_multiplies_rightly(probe):
 
 WATCH = """
 import sys
-from condor_hooks.agent.gpus import meter, probe
+from condor_hooks.agent.gpus import child, meter, probe
 from condor_hooks.testbed.host import wait_for
 
 state, lock, first, second = sys.argv[1:]
-watch = probe.Watch(None, 0, lock, timeout=3)
-gauge = meter.Meter([one.id for one in watch.survey.devices])
-marks = gauge.mark([first]), gauge.mark([first, second])
-wait_for("a sample", lambda: gauge.average(marks[1]))
-print(*map(gauge.average, marks), gauge.average(gauge.mark(["GPU-other"])))
-gauge.close()
+watch = probe.GpuMonitor(None, 0, lock, timeout=3)
+gauge = meter.UsageMeter([device.id for device in watch.survey.devices])
+marks = gauge.read([first]), gauge.read([first, second])
+wait_for("a sample", lambda: gauge.average_since(marks[1]))
+print(*map(gauge.average_since, marks), gauge.average_since(gauge.read(["GPU-other"])))
+child.end(gauge.pid)
 
 text = open(state).read()
 open(state, "w").write(text.replace("works", "hangs"))

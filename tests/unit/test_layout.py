@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "services": {"condor", "protocol", "ssh", "status"},
     "data": {"condor", "protocol", "ssh", "status"},
     "config": {"backends", "condor", "data", "protocol", "provision", "services", "ssh", "transfer"},
-    "hook": {"agent", "condor", "data", "protocol", "transfer"},
+    "hook": {"condor", "data", "protocol", "transfer"},
     "slots": {"condor", "config", "gpu", "hook", "protocol", "provision", "services"},
     "workloads": {"condor", "config", "protocol", "provision"},
     "bridge": {

@@ -8,19 +8,18 @@ import signal
 import time
 from typing import Callable, Generic, Type, TypeVar
 
+from condor_hooks.agent import processes
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Error, Refused
 
 T = TypeVar("T")
-_PATIENCE = 0.5  # for a killed child to end. One that hangs in the kernel does not
+_KILL_TIMEOUT = 0.5  # A killed child that hangs in the kernel never ends.
 
 
 def fork(work: Callable[[], object], keep: int = -1) -> int:
-    """Start a process group that holds none of our files but `keep`, since someone may wait for their end."""
-    pid = os.fork()
-    if pid:
-        return pid
-    try:
+    """Start a process group that has none of our streams, signal handlers or files, except `keep`."""
+
+    def detached() -> None:
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
         for number in range(1, signal.NSIG):
@@ -30,30 +29,27 @@ def fork(work: Callable[[], object], keep: int = -1) -> int:
         nothing = os.open(os.devnull, os.O_RDWR)
         for descriptor in {0, 1, 2} - {keep}:
             os.dup2(nothing, descriptor)
-        for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, keep}:
-            with contextlib.suppress(OSError):  # the listing's own
-                os.close(descriptor)
         work()
-    finally:
-        os._exit(0)
+
+    return processes.fork(detached, keep)
 
 
 def end(pid: int) -> int:
     """Kill what `fork` has started, and return its wait status if that can be had."""
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _KILL_TIMEOUT
     with contextlib.suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
-    with contextlib.suppress(ChildProcessError):  # an agent reaps whatever ends
+    with contextlib.suppress(ChildProcessError):  # The agent's main loop may have reaped it.
         while time.monotonic() < deadline:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 return status
-            os.kill(pid, signal.SIGKILL)  # it may not have made its group yet
+            os.kill(pid, signal.SIGKILL)  # It may not have made its group yet.
             time.sleep(0.001)
     return 0
 
 
-class Call(Generic[T]):
+class ChildCall(Generic[T]):
     """A function that runs in a child. `who` is the subject of a sentence that says why it did not return."""
 
     def __init__(self, who: str, kind: Type[T], function: Callable[[], T], timeout: float) -> None:
@@ -92,7 +88,7 @@ class Call(Generic[T]):
             raise Error("%s crashed%s" % (self._who, cause)) from None
 
     def _serve(self, function: Callable[[], T], pipe: int) -> None:
-        signal.alarm(int(self._timeout) + 2)  # in case the parent is gone by then
+        signal.alarm(int(self._timeout) + 2)  # The parent may be gone by then.
         try:
             answer = codec.dumps(function())
         except Exception as error:

@@ -9,41 +9,38 @@ from typing import Dict, Iterable, List, Optional, Tuple
 from condor_hooks.agent.gpus import child
 from condor_hooks.common.errors import Error
 
-Mark = Dict[str, Tuple[int, int]]
+Reading = Dict[str, Tuple[int, int]]
 _PERIOD = 0.5
 
 
-class Meter:
+class UsageMeter:
     """A child samples the devices into shared memory. A reading never waits, and works in any later fork too."""
 
     def __init__(self, ids: List[str]) -> None:
         self._ids = ids
-        # For each device, the number of samples above the sum of their percentages: one word, so never read torn.
+        # A device's two counters share one word, so that no reader sees one of them changed without the other.
         self._counters = memoryview(mmap.mmap(-1, mmap.PAGESIZE + 8 * len(ids))).cast("Q")
         parent = os.getpid()
         self.pid = child.fork(lambda: self._sample(parent))
 
-    def mark(self, ids: Iterable[str]) -> Mark:
-        """Where these devices stand, as a job begins."""
-        return {one: divmod(self._counters[self._ids.index(one)], 1 << 36) for one in ids if one in self._ids}
+    def read(self, ids: Iterable[str]) -> Reading:
+        """The number of samples so far and the sum of their percentages, for each of these devices."""
+        return {gpu: divmod(self._counters[self._ids.index(gpu)], 1 << 36) for gpu in ids if gpu in self._ids}
 
-    def average(self, mark: Mark) -> Optional[float]:
-        """GPUsAverageUsage since then, in which each fully busy device counts 1. None unless all were measured."""
-        spans = [(now[0] - mark[one][0], now[1] - mark[one][1]) for one, now in self.mark(mark).items()]
+    def average_since(self, start: Reading) -> Optional[float]:
+        """GPUsAverageUsage, in which each fully busy device counts 1. It is None unless all were measured."""
+        spans = [(now[0] - start[gpu][0], now[1] - start[gpu][1]) for gpu, now in self.read(start).items()]
         if not spans or not all(samples for samples, _ in spans):
             return None
         return sum(percent / samples for samples, percent in spans) / 100
-
-    def close(self) -> None:
-        child.end(self.pid)
 
     def _sample(self, parent: int) -> None:
         from condor_hooks.agent.gpus.nvml import Nvml
 
         nvml, handles = Nvml(), {}
-        for index, one in enumerate(self._ids):
+        for index, gpu in enumerate(self._ids):
             with contextlib.suppress(Error):
-                handles[index] = nvml.handle(one)
+                handles[index] = nvml.handle(gpu)
         while handles and os.getppid() == parent:
             for index, handle in handles.items():
                 with contextlib.suppress(Error):

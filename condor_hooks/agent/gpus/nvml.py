@@ -1,4 +1,4 @@
-"""What only NVIDIA's management library knows: the driver's version, MIG slices, faults and use."""
+"""What only NVIDIA's management library knows: the driver's version, MIG slices, health and use."""
 
 import contextlib
 from ctypes import byref, c_int, c_uint, c_ulonglong, c_void_p, create_string_buffer
@@ -25,10 +25,10 @@ class Nvml(Library):
         for gpu in self._handles("nvmlDeviceGetHandleByIndex_v2", self._numbers("nvmlDeviceGetCount_v2")[0]):
             if self._numbers("nvmlDeviceGetMigMode", gpu, count=2)[0]:
                 sliced, most = True, self._numbers("nvmlDeviceGetMaxMigDeviceCount", gpu)[0]
-                devices += [(one, gpu) for one in self._handles("nvmlDeviceGetMigDeviceHandleByIndex", most, gpu)]
+                devices += [(part, gpu) for part in self._handles("nvmlDeviceGetMigDeviceHandleByIndex", most, gpu)]
             else:
                 devices.append((gpu, gpu))
-        return [one for one in (self._device(*pair) for pair in devices) if one.id] if sliced else []
+        return [device for device in (self._device(*pair) for pair in devices) if device.id] if sliced else []
 
     def handle(self, uuid: str) -> c_void_p:
         handle = c_void_p()
@@ -36,12 +36,12 @@ class Nvml(Library):
         return handle
 
     def problem(self, uuid: str) -> str:
-        """Why no job should get this device. What cannot be asked, or is not allowed to be, is no fault."""
+        """Why no job should get this device. What cannot be asked, or is not allowed to be, is no problem."""
         try:
             gpu = self.handle(uuid)
         except Failed as error:
             return _FATAL.get(error.status, "")
-        return self._fault(gpu)
+        return self._health_problem(gpu)
 
     def percent_busy(self, handle: c_void_p) -> int:
         """Over the driver's last sample period, which is at most a second. A MIG slice has no such figure."""
@@ -49,7 +49,7 @@ class Nvml(Library):
         self.call("nvmlDeviceGetUtilizationRates", handle, rates)
         return min(int(rates[0]), 100)
 
-    def _fault(self, gpu: c_void_p) -> str:
+    def _health_problem(self, gpu: c_void_p) -> str:
         errors = c_ulonglong()
         try:
             self.call("nvmlDeviceGetTotalEccErrors", gpu, _UNCORRECTED, _SINCE_RESET, byref(errors))
@@ -79,7 +79,7 @@ class Nvml(Library):
             compute_units=attributes[0],
             clock_khz=1000 * self._numbers("nvmlDeviceGetMaxClockInfo", gpu, _CLOCK_SM)[0],
             ecc=None if ecc < 0 else bool(ecc),
-            problem=self._fault(gpu),
+            problem=self._health_problem(gpu),
         )
 
     def _handles(self, name: str, count: int, *arguments: Any) -> Iterator[c_void_p]:
@@ -87,7 +87,7 @@ class Nvml(Library):
             handle = c_void_p()
             try:
                 self.call(name, *arguments, index, byref(handle))
-            except Failed:  # an unused index, or a device that is not this allocation's
+            except Failed:  # The index is unused, or the device is not this allocation's.
                 continue
             yield handle
 

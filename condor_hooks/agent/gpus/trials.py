@@ -7,7 +7,7 @@ import tempfile
 import time
 from typing import Callable, Dict, List, NamedTuple
 
-from condor_hooks.agent.gpus.child import Call
+from condor_hooks.agent.gpus.child import ChildCall
 from condor_hooks.common.errors import Error
 from condor_hooks.protocol.gpus import MATMUL, Findings, Survey, Trials
 
@@ -18,50 +18,54 @@ class _Result(NamedTuple):
 
 def complete(survey: Survey, trials: Trials) -> Survey:
     """Give findings to each healthy device that has none from these trials. The devices are tried side by side."""
-    devices = [one if survey.trials == trials else one._replace(findings=None) for one in survey.devices]
-    ids = [one.id for one in devices if one.findings is None and not one.problem]
+    devices = [device if survey.trials == trials else device._replace(findings=None) for device in survey.devices]
+    ids = [device.id for device in devices if device.findings is None and not device.problem]
     deadline = time.monotonic() + trials.timeout
     problems: Dict[str, str] = {}
 
-    def attempt(who: str, function: Callable[[], float]) -> Dict[str, float]:
-        """By device. It is 0 where there was no answer."""
+    def on_each_device(who: str, function: Callable[[], float]) -> Dict[str, float]:
+        """The function's value by device, which is 0 where there was no answer."""
         values, calls = dict.fromkeys(ids, 0.0), {}
         left = round(max(deadline - time.monotonic(), 0), 1)
-        for one in ids:
+        for gpu in ids:
             try:
-                calls[one] = Call(who, _Result, functools.partial(_on, one, function), left)
+                calls[gpu] = ChildCall(who, _Result, functools.partial(_on_device, gpu, function), left)
             except Error as error:
-                problems.setdefault(one, str(error))
-        for one, call in calls.items():
+                problems.setdefault(gpu, str(error))
+        for gpu, call in calls.items():
             try:
-                values[one] = call.result().value
+                values[gpu] = call.result().value
             except Error as error:
-                problems.setdefault(one, str(error))
+                problems.setdefault(gpu, str(error))
         return values
 
-    compat = [attempt("the driver in " + one, functools.partial(_compat_version, one)) for one in trials.compat_dirs]
-    works = {name: attempt(program, functools.partial(_works, program)) for name, program in trials.probes.items()}
-    scores = attempt(trials.benchmark[0], lambda: _score(trials.benchmark)) if trials.benchmark else {}
-    findings = {
-        one: Findings(
-            verdicts={runtime: bool(values[one]) for runtime, values in works.items()},
-            compat_version=int(max([0, *(values[one] for values in compat)])),
-            score=scores.get(one, 0),
-            problem=problems.get(one, ""),
-        )
-        for one in ids
+    compat = [
+        on_each_device("the driver in " + path, functools.partial(_compat_version, path)) for path in trials.compat_dirs
+    ]
+    works = {
+        name: on_each_device(program, functools.partial(_works, program)) for name, program in trials.probes.items()
     }
-    devices = [one._replace(findings=findings.get(one.id, one.findings)) for one in devices]
+    scores = on_each_device(trials.benchmark[0], lambda: _score(trials.benchmark)) if trials.benchmark else {}
+    findings = {
+        gpu: Findings(
+            verdicts={runtime: bool(values[gpu]) for runtime, values in works.items()},
+            compat_version=int(max([0, *(values[gpu] for values in compat)])),
+            score=scores.get(gpu, 0),
+            problem=problems.get(gpu, ""),
+        )
+        for gpu in ids
+    }
+    devices = [device._replace(findings=findings.get(device.id, device.findings)) for device in devices]
     return survey._replace(devices=devices, trials=trials)
 
 
-def _on(device: str, function: Callable[[], float]) -> _Result:
+def _on_device(device: str, function: Callable[[], float]) -> _Result:
     os.environ["CUDA_VISIBLE_DEVICES"] = device
     return _Result(function())
 
 
 def _compat_version(folder: str) -> float:
-    """It starts only with the kernel modules and the devices that it supports."""
+    """A forward-compatible driver starts only with the kernel modules and the devices that it supports."""
     from condor_hooks.agent.gpus.cuda import Cuda
 
     try:
@@ -79,7 +83,7 @@ def _score(command: List[str]) -> float:
         from condor_hooks.agent.gpus import matmul
 
         return matmul.gigaflops()
-    with tempfile.TemporaryFile() as output:  # what the command leaves running would hold a pipe open
+    with tempfile.TemporaryFile() as output:  # What the command leaves running would hold a pipe open.
         status = _run(command, output.fileno())
         output.seek(max(output.tell() - 4096, 0))
         last_line = output.read().strip().rpartition(b"\n")[2]

@@ -1,26 +1,22 @@
-"""Which of a job's outputs HTCondor will send to an scp:// or sftp:// URL. These are its rules."""
+"""Which of a job's outputs HTCondor will send to an scp:// or sftp:// URL. The rules here are HTCondor's."""
 
 import os
 import posixpath
-import re
 from typing import Dict, List, Optional, Sequence, Tuple
 
-from condor_hooks.agent import JobFault
+from condor_hooks.agent.errors import JobError
 from condor_hooks.common.text import text_of
 from condor_hooks.protocol.archive import Member
-from condor_hooks.protocol.messages import MAX_URL_OUTPUTS, Job
+from condor_hooks.protocol.messages import Job, is_queued_url
 
 _MAX_REMAPS = 128
-
-
-def is_ours(url: str) -> bool:
-    return re.match(r"(?i)(scp|sftp)://", url) is not None
+_MAX_URL_OUTPUTS = 10000
 
 
 def divert(job: Job, members: Sequence[Member]) -> Tuple[List[Member], List[List[Tuple[str, str]]]]:
     """The members for the archive, and for each host the names that go there with their URLs.
 
-    A stand-in cannot be read, so HTCondor fails if it ever tries to return one in place of the file.
+    The archive has an unreadable stand-in for each such file, so HTCondor fails if it ever tries to return one.
     """
     parents = {os.path.dirname(member.name) for member in members}
     spellings = {posixpath.normpath(name): name for name in reversed(job.outputs or ())}
@@ -28,21 +24,21 @@ def divert(job: Job, members: Sequence[Member]) -> Tuple[List[Member], List[List
     hosts: Dict[str, List[Tuple[str, str]]] = {}
     for member in members:
         name = text_of(os.fsencode(member.name))
-        url = "" if member.name in parents else _url(job, _spelt(name, spellings))
+        url = "" if member.name in parents else _url(job, _as_listed(name, spellings))
         if url:
             hosts.setdefault(url.split("/")[2], []).append((name, url))
         kept.append(Member(member.name, 0, 0, b"") if url and member.source is not None else member)
-    if sum(map(len, hosts.values())) > MAX_URL_OUTPUTS:
-        raise JobFault("The output sends more than %d files to URLs" % MAX_URL_OUTPUTS)
+    if sum(map(len, hosts.values())) > _MAX_URL_OUTPUTS:
+        raise JobError("The output sends more than %d files to URLs" % _MAX_URL_OUTPUTS)
     return kept, list(hosts.values())
 
 
-def _spelt(name: str, spellings: Dict[str, str]) -> str:
-    """As the list of outputs has it, or its folder."""
+def _as_listed(name: str, spellings: Dict[str, str]) -> str:
+    """The name as transfer_output_files spells it, or spells its folder."""
     if name in spellings:
         return spellings[name].rstrip("/")
     parent, slash, entry = name.rpartition("/")
-    return _spelt(parent, spellings) + "/" + entry if slash else name
+    return _as_listed(parent, spellings) + "/" + entry if slash else name
 
 
 def _url(job: Job, name: str) -> str:
@@ -52,7 +48,7 @@ def _url(job: Job, name: str) -> str:
         url = posixpath.join(job.routes.destination, name)
     else:
         url = _remap(job.routes.remaps, name, 0) or ""
-    return url if is_ours(url) else ""
+    return url if is_queued_url(url) else ""
 
 
 def _remap(remaps: Dict[str, str], name: str, depth: int) -> Optional[str]:

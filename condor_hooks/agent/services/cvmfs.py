@@ -2,18 +2,19 @@
 
 import contextlib
 import os
-import pkgutil
 import shlex
 import shutil
 import signal
 import subprocess
-import time
-from typing import Dict, List, Optional
+from typing import Dict, Optional
 
-from condor_hooks.agent import ServiceFault, namespaces, processes
-from condor_hooks.agent.namespaces import MOUNT_POINT
-from condor_hooks.agent.sandbox import native
-from condor_hooks.common.files import remove_tree
+from condor_hooks.agent import processes
+from condor_hooks.agent.context import bundled
+from condor_hooks.agent.errors import ServiceError
+from condor_hooks.agent.services import namespaces
+from condor_hooks.agent.services.namespaces import MOUNT_POINT
+from condor_hooks.common.files import read_end, remove_tree
+from condor_hooks.common.text import native
 from condor_hooks.protocol.messages import Cvmfs
 from condor_hooks.protocol.tunnel import CVMFS
 
@@ -21,7 +22,7 @@ _MOUNT_TIME = 120
 _HOLDER = 'echo >"$0"; read -r line'
 
 
-class View:
+class CvmfsMount:
     """The job does not run under cvmfsexec, which would print into its output, hide its signals and change its
     exit status. cvmfsexec runs an idle shell, and the job joins that shell's mounts.
     """
@@ -30,46 +31,46 @@ class View:
         self._orders, self._folder = orders, folder
         self._process: Optional["subprocess.Popen[bytes]"] = None
         self._holder = 0
-        self._tree = orders.tree and os.path.realpath(native(orders.tree))  # a mirror's link moves on
-        os.makedirs(self._own("root"))
+        self._tree = orders.tree and os.path.realpath(native(orders.tree))  # A mirror's link may change.
+        os.makedirs(self._path("root"))
         if self._tree and not (os.path.isdir(self._tree) and os.listdir(self._tree)):
-            raise ServiceFault(CVMFS, "The node has nothing in %s: check CVMFS_TREE" % orders.tree)
+            raise ServiceError(CVMFS, "The node has nothing in %s: check CVMFS_TREE" % orders.tree)
         if not self._tree:
             try:
                 self._mount()
             except OSError as error:
-                raise ServiceFault(CVMFS, "Cannot run %s: %s; check CVMFSEXEC" % (orders.cvmfsexec, error)) from None
+                raise ServiceError(CVMFS, "Cannot run %s: %s; check CVMFSEXEC" % (orders.cvmfsexec, error)) from None
 
     @property
     def container_bind(self) -> str:
         return "%s:%s:ro" % (self._tree, MOUNT_POINT) if self._tree else MOUNT_POINT
 
-    def is_needed_by(self, contained: bool) -> bool:
-        """Whether the process must enter. A container runtime binds a tree, even without user namespaces."""
+    def must_enter(self, contained: bool) -> bool:
+        """Whether the job must call `enter`. A container runtime binds a tree, even without user namespaces."""
         return not (contained and self._tree)
 
-    def outside(self, path: str) -> str:
+    def host_path(self, path: str) -> str:
         """Where a container runtime finds an image."""
         return self._tree + path[len(MOUNT_POINT) :] if self._tree and path.startswith(MOUNT_POINT + "/") else path
 
     def enter(self) -> None:
-        """Between fork and exec, where the text of an exception is lost."""
+        """This runs between fork and exec, where the text of an exception is lost, so it logs the text."""
         try:
             folder = os.getcwd()
             if self._tree:
-                namespaces.bind(self._tree, self._own("root"))
+                namespaces.bind(self._tree, self._path("root"))
             else:
                 namespaces.join(self._holder)
             os.chdir(folder)
         except Exception as error:
-            with open(self._own("log"), "w") as note:
+            with open(self._path("log"), "w") as note:
                 note.write(str(error))
             raise
 
-    def failure(self) -> ServiceFault:
+    def entry_error(self) -> ServiceError:
         knob = "CVMFS_TREE" if self._tree else "CVMFSEXEC"
-        return ServiceFault(
-            CVMFS, "Cannot give the job /cvmfs, as %s needs user namespaces: %s" % (knob, self._last_words())
+        return ServiceError(
+            CVMFS, "Cannot give the job /cvmfs, as %s needs user namespaces: %s" % (knob, self._log_excerpt())
         )
 
     def close(self) -> None:
@@ -83,9 +84,9 @@ class View:
                 self._process.wait()
 
     def _mount(self) -> None:
-        ready = self._own("ready")
+        ready = self._path("ready")
         argv = [self._install(), *self._orders.repositories, "--", "/bin/sh", "-c", _HOLDER, ready]
-        with open(self._own("log"), "wb") as log:
+        with open(self._path("log"), "wb") as log:
             self._process = subprocess.Popen(
                 argv,
                 env={**os.environ, "TMPDIR": self._folder},
@@ -95,21 +96,18 @@ class View:
                 stderr=log,
                 start_new_session=True,
             )
-        deadline = time.monotonic() + _MOUNT_TIME
-        while not os.path.exists(ready):
-            if self._process.poll() is not None or time.monotonic() > deadline:
-                self.close()
-                raise ServiceFault(CVMFS, "CVMFSEXEC did not mount the replicas: %s" % self._last_words())
-            time.sleep(0.02)
-        table = processes.Table()
+        if not processes.wait_for_file(ready, self._process, _MOUNT_TIME):
+            self.close()
+            raise ServiceError(CVMFS, "CVMFSEXEC did not mount the replicas: %s" % self._log_excerpt())
+        table = processes.ProcessTable()
         for pid in (self._process.pid, *(process.pid for process in table.descendants(self._process.pid))):
-            if _arguments(pid)[:3] == argv[-4:-1]:
+            if read_end("/proc/%d/cmdline" % pid).split("\0")[:3] == ["/bin/sh", "-c", _HOLDER]:
                 self._holder = pid
 
     def _install(self) -> str:
         """cvmfsexec writes beside itself, so each job has its own, with links to the client's programs."""
         script = native(self._orders.cvmfsexec)
-        source, target = os.path.dirname(script), self._own("cvmfsexec")
+        source, target = os.path.dirname(script), self._path("cvmfsexec")
         os.makedirs(os.path.join(target, "dist"))
         for name in (os.path.basename(script), "mountrepo", "umountrepo"):
             shutil.copy(os.path.join(source, name), target)
@@ -123,22 +121,18 @@ class View:
         for name in self._orders.repositories:
             cache = "CVMFS_ALIEN_CACHE=%s\n" % shlex.quote(os.path.join(native(self._orders.replicas), name))
             with open(os.path.join(folder, name + ".local"), "ab") as local:
-                local.writelines(
-                    [b"\n", pkgutil.get_data("condor_hooks.agent", "cvmfs.conf") or b"", os.fsencode(cache)]
-                )
+                local.writelines([b"\n", bundled("services/cvmfs.conf"), os.fsencode(cache)])
         return os.path.join(target, os.path.basename(script))
 
-    def _last_words(self) -> str:
-        with contextlib.suppress(OSError), open(self._own("log"), errors="replace") as log:
-            return " ".join(log.read().split())[-200:] or "it said nothing"
-        return "it said nothing"
+    def _log_excerpt(self) -> str:
+        return " ".join(read_end(self._path("log")).split())[-200:] or "it said nothing"
 
-    def _own(self, name: str) -> str:
+    def _path(self, name: str) -> str:
         return os.path.join(self._folder, name)
 
 
 def problems(orders: Cvmfs, folder: str) -> Dict[str, str]:
-    """By service. If the repositories cannot all be mounted, each is tried alone."""
+    """What is wrong with /cvmfs, by service name. If the repositories cannot all be mounted, each is tried alone."""
     found = {CVMFS: _problem(orders, folder)}
     if found[CVMFS] and len(orders.repositories) > 1:
         found.update((name, _problem(orders.only([name.lower()]), folder)) for name in orders.repositories)
@@ -146,22 +140,16 @@ def problems(orders: Cvmfs, folder: str) -> Dict[str, str]:
 
 
 def _problem(orders: Cvmfs, folder: str) -> str:
-    """Do as for a job, and tell what went wrong."""
+    """Mount as for a job, and return what went wrong."""
     try:
-        with contextlib.closing(View(orders, folder)) as view:
+        with contextlib.closing(CvmfsMount(orders, folder)) as mount:
             try:
-                if view.is_needed_by(orders.contained):
-                    subprocess.call(["/bin/true"], preexec_fn=view.enter)
+                if mount.must_enter(orders.contained):
+                    subprocess.call(["/bin/true"], preexec_fn=mount.enter)
             except subprocess.SubprocessError:
-                raise view.failure() from None
-    except (ServiceFault, OSError) as error:
+                raise mount.entry_error() from None
+    except (ServiceError, OSError) as error:
         return str(error)
     finally:
         remove_tree(folder)
     return ""
-
-
-def _arguments(pid: int) -> List[str]:
-    with contextlib.suppress(OSError), open("/proc/%d/cmdline" % pid, "rb") as source:
-        return os.fsdecode(source.read()).split("\0")
-    return []

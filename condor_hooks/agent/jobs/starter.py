@@ -1,16 +1,15 @@
 """Runs a job under a condor_starter that has no daemons and no network, for sites that have one on their nodes."""
 
-import contextlib
 import marshal
 import os
-import pkgutil
 import re
 import shlex
 import sys
 from typing import Dict, List, Optional, Tuple
 
-from condor_hooks.agent import NodeFault
-from condor_hooks.common.files import write_atomically
+from condor_hooks.agent.context import install_program
+from condor_hooks.agent.errors import NodeError
+from condor_hooks.common.files import read_end, write_atomically
 from condor_hooks.protocol.messages import EXITED, SIGNALLED
 
 
@@ -23,16 +22,14 @@ class Starter:
     ) -> Tuple[List[str], Dict[str, str]]:
         """The starter's command line and environment.
 
-        It insists on changing the mode of what it runs, and sets some variables wrongly for want of a
-        slot. So it runs a script of ours, which becomes the job.
+        The starter insists on changing the mode of what it runs, and sets some variables wrongly for want of a
+        slot. So it runs a script of ours, which executes the job.
         """
         variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
         write_atomically(self._file("command"), [marshal.dumps(([os.fsencode(word) for word in argv], variables))])
-        write_atomically(self._file("become.py"), [pkgutil.get_data("condor_hooks.agent", "become.py") or b""])
-        become = [sys.executable, "-IS", self._file("become.py"), self._file("command"), self._file("errno")]
-        write_atomically(
-            self._file("job"), [os.fsencode("#!/bin/sh\nexec %s\n" % " ".join(map(shlex.quote, become)))], 0o700
-        )
+        script = install_program("jobs/exec_job.py", self._home, "exec_job.py")
+        words = map(shlex.quote, [sys.executable, "-IS", script, self._file("command"), self._file("errno")])
+        write_atomically(self._file("job"), [os.fsencode("#!/bin/sh\nexec %s\n" % " ".join(words))], 0o700)
 
         strings = {**attributes, "Cmd": self._file("job"), "Iwd": self._scratch}
         ad = "".join('%s = "%s"\n' % (name, value.replace('"', '\\"')) for name, value in strings.items())
@@ -45,22 +42,17 @@ class Starter:
 
     def exec_errno(self) -> Optional[int]:
         """Why the job could not start, if it could not."""
-        text = self._read("errno")
+        text = read_end(self._file("errno"))
         return int(text) if text.isdigit() else None
 
     def ending(self, status: int) -> Tuple[str, int]:
-        ad = self._read("result.ad")
+        ad = read_end(self._file("result.ad"))
         by_signal = re.search(r"^ExitBySignal = true$", ad, re.MULTILINE)
         code = re.search(r"^%s = (\d+)$" % ("ExitSignal" if by_signal else "ExitCode"), ad, re.MULTILINE)
         if code is None:
-            said = " ".join(self._read("GridshellLog").splitlines()[-3:])[-300:]
-            raise NodeFault("%s ended with status %d and no result: %s" % (self._program, status, said))
+            excerpt = " ".join(read_end(self._file("GridshellLog")).splitlines()[-3:])[-300:]
+            raise NodeError("%s ended with status %d and no result: %s" % (self._program, status, excerpt))
         return SIGNALLED if by_signal else EXITED, int(code.group(1))
 
     def _file(self, name: str) -> str:
         return os.path.join(self._home, name)
-
-    def _read(self, name: str) -> str:
-        with contextlib.suppress(OSError), open(self._file(name), encoding="latin-1") as source:
-            return source.read()
-        return ""

@@ -1,6 +1,6 @@
-"""What a condor_starter on the node runs: it turns into the job, or notes why it cannot.
+"""What a condor_starter on the node runs: it executes the job in its own place, or notes why it cannot.
 
-usage: become.py COMMAND_FILE ERRNO_FILE
+usage: exec_job.py COMMAND_FILE ERRNO_FILE
 """
 
 import marshal

@@ -1,11 +1,13 @@
 """Gives a process that is about to become a job a /cvmfs of its own, with no privilege but a user namespace.
 
-Only such a process may do this. Its view has the whole machine below a folder that the shepherd removes.
+Only such a process may do this. Its mounts show the whole machine below a folder that the job's runner removes.
 """
 
 import fcntl
 import os
 from typing import Any
+
+from condor_hooks.agent.processes import call_libc
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE = 1, 1 << 5, 1 << 12, 1 << 14
@@ -30,12 +32,12 @@ def join(pid: int) -> None:
     """Take the mounts of a process under cvmfsexec, but not its process numbers."""
     uid, gid = os.getuid(), os.getgid()
     mounts = os.open("/proc/%d/ns/mnt" % pid, os.O_RDONLY)
-    _call("setns", fcntl.ioctl(mounts, _GET_OWNER), _NEW_USER)
-    _call("setns", mounts, _NEW_MOUNTS)
-    _call("unshare", _NEW_MOUNTS)
-    if not os.path.exists("/proc/self"):  # the node's own lies beneath
+    call_libc("setns", fcntl.ioctl(mounts, _GET_OWNER), _NEW_USER)
+    call_libc("setns", mounts, _NEW_MOUNTS)
+    call_libc("unshare", _NEW_MOUNTS)
+    if not os.path.exists("/proc/self"):  # The node's own /proc lies beneath that of cvmfsexec.
         _mount("", "/", _RECURSIVE | _SLAVE)
-        _call("umount2", b"/proc", _DETACH)
+        call_libc("umount2", b"/proc", _DETACH)
     _new_user(uid, gid, 0)
 
 
@@ -45,7 +47,7 @@ def _new_user(uid: int, gid: int, more: int) -> None:
         ("uid_map", "%d %d 1" % (uid, os.getuid())),
         ("gid_map", "%d %d 1" % (gid, os.getgid())),
     )
-    _call("unshare", _NEW_USER | more)
+    call_libc("unshare", _NEW_USER | more)
     for name, text in maps:
         with open("/proc/self/" + name, "w") as target:
             target.write(text)
@@ -56,26 +58,18 @@ def _new_root(root: str) -> None:
     _mount("root", root, 0, b"tmpfs", b"mode=755")
     _mount("", root, _UNBINDABLE)
     for entry in os.scandir("/"):
-        twin = root + entry.path
+        copy = root + entry.path
         if entry.is_symlink():
-            os.symlink(os.readlink(entry.path), twin)
+            os.symlink(os.readlink(entry.path), copy)
         elif entry.is_dir():
-            os.mkdir(twin)
-            _mount(entry.path, twin, _BIND | _RECURSIVE)
+            os.mkdir(copy)
+            _mount(entry.path, copy, _BIND | _RECURSIVE)
     os.mkdir(root + MOUNT_POINT)
     os.chdir(root)
-    _call("pivot_root", b".", b".")
-    _call("umount2", b".", _DETACH)
-    _mount("", "/", _PRIVATE)  # bindable again
+    call_libc("pivot_root", b".", b".")
+    call_libc("umount2", b".", _DETACH)
+    _mount("", "/", _PRIVATE)  # This makes the root bindable again.
 
 
 def _mount(source: str, target: str, flags: int, kind: Any = None, options: Any = None) -> None:
-    _call("mount", os.fsencode(source), os.fsencode(target), kind, flags, options)
-
-
-def _call(name: str, *arguments: Any) -> None:
-    import ctypes  # which some sites build Python without
-
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
-        number = ctypes.get_errno()
-        raise OSError(number, "%s: %s" % (name, os.strerror(number)))
+    call_libc("mount", os.fsencode(source), os.fsencode(target), kind, flags, options)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Finds HTCondor, which may be in a container that only this script sees, and becomes its startd.
+# Finds HTCondor, which may be in a container that only this script sees, and executes its startd.
 #
 # usage: startd.sh FOLDER CONDOR_DIR
 set -eu
@@ -14,10 +14,10 @@ libexec=$release/libexec
 [ ! -d "$libexec/condor" ] || libexec=$libexec/condor
 python=$(command -v python3) || fail "python3 is not on the PATH of the node or its STARTD_IMAGE"
 
-printf '#!/bin/sh\nexec "%s" -IS "%s/bin/guard.py" "%s/notes" "$@"\n' "$python" "$folder" "$folder" >"$folder/bin/guard"
+printf '#!/bin/sh\nexec "%s" -IS "%s/bin/job_wrapper.py" "%s/notes" "$@"\n' "$python" "$folder" "$folder" >"$folder/bin/job_wrapper"
 # If the batch system's SIGTERM ended the procd, the starters would die without a word to their shadows.
 printf '#!/bin/sh\ntrap "" TERM\nexec "%s/sbin/condor_procd" "$@"\n' "$release" >"$folder/bin/procd"
-chmod 755 "$folder/bin/guard" "$folder/bin/procd"
+chmod 755 "$folder/bin/job_wrapper" "$folder/bin/procd"
 echo $$ >"$folder/pid"
 export CONDOR_CONFIG="$folder/condor_config" _condor_RELEASE_DIR="$release" _condor_LIBEXEC="$libexec"
 exec "$startd" -f

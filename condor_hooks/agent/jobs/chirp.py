@@ -1,29 +1,21 @@
 """The part of HTCondor's chirp protocol that sets job attributes, served to a job on loopback."""
 
 import binascii
-import fnmatch
 import os
 import re
 import socket
 from typing import Callable, Dict, List, Optional, Set
 
+from condor_hooks.protocol.chirp import MAX_ATTRIBUTES, MAX_EXPRESSION, is_allowed
 from condor_hooks.protocol.messages import Chirp
 
-# The starter's own limits on delayed updates.
-MAX_ATTRIBUTES = 100
-MAX_EXPRESSION = 993
 _MAX_CLIENTS = 16
 _NOT_AUTHENTICATED, _NOT_AUTHORIZED, _DOES_NOT_EXIST, _TOO_BIG = b"-1\n", b"-2\n", b"-3\n", b"-5\n"
 
 
-def allowed(name: str, patterns: List[str]) -> bool:
-    plain = re.match(r"[A-Za-z_][A-Za-z0-9_]{0,127}\Z", name) is not None
-    return plain and any(fnmatch.fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
-
-
 class ChirpServer:
     def __init__(self, patterns: List[str], stage: Callable[[socket.socket], None]) -> None:
-        """`stage` takes over the connection of a client that asks for it, which is our own addition."""
+        """`stage` takes over the connection of a client that sends "stage", which is not a request of HTCondor's."""
         self._stage = stage
         self.attributes: Dict[str, Chirp] = {}
         self._patterns = patterns
@@ -85,7 +77,7 @@ class ChirpServer:
         return _NOT_AUTHORIZED
 
     def _set(self, name: str, chirp: Chirp) -> bytes:
-        if not allowed(name, self._patterns):
+        if not is_allowed(name, self._patterns):
             return _NOT_AUTHORIZED
         full = name not in self.attributes and len(self.attributes) >= MAX_ATTRIBUTES
         if full or len(chirp.expression) > MAX_EXPRESSION:

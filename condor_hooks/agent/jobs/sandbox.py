@@ -3,28 +3,23 @@
 import base64
 import contextlib
 import itertools
+import logging
 import os
 import stat
 import time
 from typing import Callable, Dict, Iterator, List, Optional, Set, Tuple
 
-from condor_hooks.agent import JobFault, blame
+from condor_hooks.agent.errors import JobError, NodeError, blame
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Refused
 from condor_hooks.common.files import remove_tree, write_atomically
-from condor_hooks.common.text import bytes_of, text_of
+from condor_hooks.common.text import native, text_of
 from condor_hooks.protocol import archive
 from condor_hooks.protocol.archive import Member
+from condor_hooks.protocol.capabilities import HINT_PREFIX
 from condor_hooks.protocol.messages import RESERVED, SCRATCH, Blob, Job, Tail
 
-ADS = (".job.ad", ".machine.ad")
-_HUGE = 1 << 60  # a sparse file can be larger than a message can say
-CHIRP_CONFIG = ".chirp.config"
-
-
-def native(text: str) -> str:
-    """A message's text as this Python names files, which in the C locale is not UTF-8."""
-    return os.fsdecode(bytes_of(text))
+_HUGE = 1 << 60  # A sparse file can be larger than a message can say.
 
 
 class Sandbox:
@@ -45,15 +40,21 @@ class Sandbox:
         remove_tree(self.home)
         os.mkdir(self.home, 0o700)
         os.mkdir(self.scratch, 0o700)
-        job = codec.unseal(Job, archive.extract(read, blob, self.scratch, max_files=blob.size))
-        for name in ADS:
+        unknown: List[str] = []
+        job = codec.unseal(Job, archive.extract(read, blob, self.scratch, max_files=blob.size), unknown)
+        required = sorted({field for field in unknown if not field.rpartition(".")[2].startswith(HINT_PREFIX)})
+        if required:
+            raise NodeError("The node's agent is too old for this job: it does not know %s" % ", ".join(required))
+        if unknown:
+            logging.info("a job runs without the hints %s, which this agent does not know", ", ".join(unknown))
+        for name in (".job.ad", ".machine.ad"):
             with open(self.path(name), "rb") as ad:
                 text = ad.read().replace(SCRATCH.encode(), os.fsencode(self.scratch))
             write_atomically(self.path(name), [text], 0o644)
         return job
 
     def catalog(self) -> None:
-        """Dated back, an input shows as changed even if the job rewrites it within the clock's resolution."""
+        """Note the inputs. They are dated back, so that one shows as changed however soon the job rewrites it."""
         before = time.time() - 2
         for entry in os.scandir(self.scratch):
             os.utime(entry.path, (before, before))
@@ -106,7 +107,7 @@ class Sandbox:
         except (OSError, Refused) as error:
             raise blame(error)("Cannot read the job's output: %s" % error) from None
         if len(members) > job.policy.max_files:
-            raise JobFault("The output has more than the site's limit of %d files" % job.policy.max_files)
+            raise JobError("The output has more than the site's limit of %d files" % job.policy.max_files)
         return members, removed
 
     def _exists(self, name: str) -> bool:

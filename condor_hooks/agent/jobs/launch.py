@@ -7,27 +7,19 @@ import re
 import resource
 import signal
 import subprocess
-from typing import IO, Any, Dict, List, NamedTuple, Optional, Tuple
+from typing import IO, Any, Callable, Dict, List, NamedTuple, Optional, Tuple, TypeVar
 
-from condor_hooks.agent import JobFault, NodeFault, blame
-from condor_hooks.agent.cvmfs import View
-from condor_hooks.agent.sandbox import Sandbox, native
-from condor_hooks.agent.starter import Starter
+from condor_hooks.agent.context import NodeContext
+from condor_hooks.agent.errors import JobError, NodeError, blame
+from condor_hooks.agent.jobs.sandbox import Sandbox
+from condor_hooks.agent.jobs.starter import Starter
+from condor_hooks.agent.services.cvmfs import CvmfsMount
+from condor_hooks.common.text import native
 from condor_hooks.protocol.messages import EXITED, SIGNALLED, Job
 
+T = TypeVar("T")
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _SETUP_TIMEOUT = 300
-
-
-class Tools(NamedTuple):
-    """What the agent provides to every job."""
-
-    bin: str
-    container_runtime: Optional[str]
-
-    @property
-    def chirp(self) -> str:
-        return os.path.join(self.bin, "condor_chirp")
 
 
 class Command(NamedTuple):
@@ -35,13 +27,13 @@ class Command(NamedTuple):
     environment: Dict[str, str]
 
 
-class Launch:
-    """Starts the job's main process."""
+class JobProcess:
+    """The job's main process. Making one starts it."""
 
-    def __init__(self, job: Job, sandbox: Sandbox, tools: Tools, cvmfs: Optional[View]) -> None:
-        self._job, self._sandbox, self._tools, self._cvmfs = job, sandbox, tools, cvmfs
+    def __init__(self, job: Job, sandbox: Sandbox, context: NodeContext, cvmfs: Optional[CvmfsMount]) -> None:
+        self._job, self._sandbox, self._context, self._cvmfs = job, sandbox, context, cvmfs
         image = job.image or job.policy.default_image
-        self._enter = cvmfs.enter if cvmfs is not None and cvmfs.is_needed_by(bool(image)) else None
+        self._enter = cvmfs.enter if cvmfs is not None and cvmfs.must_enter(bool(image)) else None
         self._starter = (
             Starter(native(job.policy.starter), sandbox.home, sandbox.scratch) if job.policy.starter else None
         )
@@ -80,8 +72,8 @@ class Launch:
 
     def _environment(self) -> Dict[str, str]:
         environment = {native(name): self._sandbox.expand(value) for name, value in self._job.environment.items()}
-        environment["_CONDOR_BIN"] = self._tools.bin
-        environment["PATH"] = environment.get("PATH", _DEFAULT_PATH) + ":" + self._tools.bin
+        environment["_CONDOR_BIN"] = self._context.bin
+        environment["PATH"] = environment.get("PATH", _DEFAULT_PATH) + ":" + self._context.bin
         if "CONDOR_STARTER_PID" in environment:
             environment["CONDOR_STARTER_PID"] = str(os.getpid())
         if not self._job.policy.prologue:
@@ -89,46 +81,46 @@ class Launch:
         # The prologue sees the account and its module system. The job gets only what the prologue changed.
         before = {**os.environ, **environment}
         script = "set -e\n{\n%s\n} >&2\nexec /usr/bin/env -0" % native(self._job.policy.prologue)
-        status, printed, complaint = self._set_up(Command(["/bin/bash", "-c", script], before))
+        status, printed, problem = self._run_setup(Command(["/bin/bash", "-c", script], before))
         if status:
-            raise NodeFault("The site's prologue failed: %s" % complaint)
+            raise NodeError("The site's prologue failed: %s" % problem)
         for name, _, value in (os.fsdecode(entry).partition("=") for entry in printed.split(b"\0") if entry):
             if before.get(name) != value and name not in ("_", "PWD", "OLDPWD", "SHLVL"):
                 environment[name] = value
         return environment
 
     def _in_container(self, command: Command, image: str) -> Command:
-        runtime, scratch = self._tools.container_runtime, self._sandbox.scratch
+        runtime, scratch = self._context.container_runtime, self._sandbox.scratch
         if runtime is None:
-            raise NodeFault("The node has no Apptainer or Singularity")
+            raise NodeError("The node has no Apptainer or Singularity")
         work = os.path.join(self._sandbox.home, "container")
         os.mkdir(work)
         prefix = [runtime, "--silent", "exec", "--containall", "--no-eval", "--workdir", work]
         prefix += ["--home", scratch, "--pwd", scratch, *(["--nv"] if self._job.gpus else [])]
-        binds = [self._tools.bin, *map(native, self._job.policy.binds)]
+        binds = [self._context.bin, *map(native, self._job.policy.binds)]
         if self._job.supplies is not None:
             binds += ["%s:%s:ro" % (native(path), native(path)) for path in self._job.supplies.mirrors.values()]
         if self._cvmfs is not None:
             binds.append(self._cvmfs.container_bind)
         for bind in binds:
             prefix += ["--bind", bind]
-        prefix.append(self._cvmfs.outside(image) if self._cvmfs else image)
+        prefix.append(self._cvmfs.host_path(image) if self._cvmfs else image)
         outside = {name: os.environ[name] for name in ("PATH", "HOME", "LD_LIBRARY_PATH") if name in os.environ}
         inside = dict(command.environment)
-        if inside["PATH"] == _DEFAULT_PATH + ":" + self._tools.bin:  # then the image's own PATH applies
+        if inside["PATH"] == _DEFAULT_PATH + ":" + self._context.bin:  # The image's own PATH then applies.
             del inside["PATH"]
-            inside["APPEND_PATH"] = self._tools.bin
+            inside["APPEND_PATH"] = self._context.bin
         inside.pop("HOME", None)
         family = "SINGULARITYENV_" if "singularity" in os.path.basename(runtime) else "APPTAINERENV_"
         outside.update((family + name, value) for name, value in inside.items())
         # The runtime's own failures would look like exit codes of the job.
         probe = ["/bin/sh", "-c", 'test -x "$0" || command -v "$0" || exit 93', command.argv[0]]
-        status, _, complaint = self._set_up(Command(prefix + probe, outside))
+        status, _, problem = self._run_setup(Command(prefix + probe, outside))
         if status == 93:
-            raise JobFault("Failed to execute '%s': it is not an executable in the container" % command.argv[0])
+            raise JobError("Failed to execute '%s': it is not an executable in the container" % command.argv[0])
         if status:
-            fault = JobFault if self._job.image else NodeFault
-            raise fault("Cannot start a container from %s: %s" % (image, complaint))
+            kind = JobError if self._job.image else NodeError
+            raise kind("Cannot start a container from %s: %s" % (image, problem))
         return Command(prefix + command.argv, outside)
 
     def _under_starter(self, starter: Starter, command: Command) -> Command:
@@ -153,33 +145,29 @@ class Launch:
             wanted = ceiling
         resource.setrlimit(resource.RLIMIT_CORE, (wanted, ceiling))
         try:
-            return subprocess.Popen(
-                command.argv,
-                env=command.environment,
-                cwd=self._sandbox.scratch,
-                stdin=streams[0],
-                stdout=streams[1],
-                stderr=streams[2],
-                start_new_session=True,
-                preexec_fn=self._enter,
-            )
-        except subprocess.SubprocessError:
-            raise self._cannot_enter() from None
+            return self._in_sandbox(subprocess.Popen, command, streams, start_new_session=True)
         except ValueError as error:
-            raise JobFault("Failed to execute '%s': %s" % (self._program, error)) from None
+            raise JobError("Failed to execute '%s': %s" % (self._program, error)) from None
         except OSError as error:
-            if blame(error) is NodeFault or command.argv[0] != self._program:
-                raise NodeFault("Cannot start %s: %s" % (command.argv[0], error.strerror)) from None
+            if blame(error) is NodeError or command.argv[0] != self._program:
+                raise NodeError("Cannot start %s: %s" % (command.argv[0], error.strerror)) from None
             raise self._cannot_execute(error.errno or 0) from None
 
-    def _cannot_enter(self) -> NodeFault:
-        assert self._cvmfs is not None
-        return self._cvmfs.failure()
+    def _in_sandbox(self, start: Callable[..., T], command: Command, streams: List[Any], **options: Any) -> T:
+        """Call subprocess.Popen or subprocess.run in the job's folder, and with the job's /cvmfs."""
+        options.update(zip(("stdin", "stdout", "stderr"), streams), env=command.environment, cwd=self._sandbox.scratch)
+        try:
+            return start(command.argv, preexec_fn=self._enter, **options)
+        except subprocess.TimeoutExpired as error:
+            raise NodeError("%s did not finish in %d s" % (command.argv[0], error.timeout)) from None
+        except subprocess.SubprocessError:
+            assert self._cvmfs is not None
+            raise self._cvmfs.entry_error() from None
 
-    def _cannot_execute(self, number: int) -> JobFault:
+    def _cannot_execute(self, number: int) -> JobError:
         reason = "Failed to execute '%s': (errno=%d: '%s')" % (self._program, number, os.strerror(number))
         interpreter = self._missing_interpreter()
-        return JobFault(reason + ("; the node has no interpreter %a" % interpreter if interpreter else ""))
+        return JobError(reason + ("; the node has no interpreter %a" % interpreter if interpreter else ""))
 
     def _missing_interpreter(self) -> str:
         with contextlib.suppress(OSError), open(self._program, "rb") as program:
@@ -188,25 +176,13 @@ class Launch:
                 return os.fsdecode(found.group(1))
         return ""
 
-    def _set_up(self, command: Command) -> Tuple[int, bytes, str]:
-        """Run a preparatory command. Returns its status, its output and its last words."""
+    def _run_setup(self, command: Command) -> Tuple[int, bytes, str]:
+        """Run a preparatory command. Returns its status, its output and the end of its stderr."""
+        streams = [subprocess.DEVNULL, subprocess.PIPE, subprocess.PIPE]
         try:
-            done = subprocess.run(
-                command.argv,
-                env=command.environment,
-                cwd=self._sandbox.scratch,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                timeout=_SETUP_TIMEOUT,
-                preexec_fn=self._enter,
-            )
-        except subprocess.TimeoutExpired:
-            raise NodeFault("%s did not finish in %d s" % (command.argv[0], _SETUP_TIMEOUT)) from None
-        except subprocess.SubprocessError:
-            raise self._cannot_enter() from None
+            done: Any = self._in_sandbox(subprocess.run, command, streams, timeout=_SETUP_TIMEOUT)
         except (OSError, ValueError) as error:
-            fault = JobFault if getattr(error, "errno", errno.E2BIG) == errno.E2BIG else NodeFault
-            raise fault("Cannot start %s: %s" % (command.argv[0], error)) from None
-        said = done.stderr.decode("utf-8", "replace").strip()[-300:]
-        return done.returncode, done.stdout, said or "exit status %d" % done.returncode
+            kind = JobError if getattr(error, "errno", errno.E2BIG) == errno.E2BIG else NodeError
+            raise kind("Cannot start %s: %s" % (command.argv[0], error)) from None
+        problem = done.stderr.decode("utf-8", "replace").strip()[-300:]
+        return done.returncode, done.stdout, problem or "exit status %d" % done.returncode

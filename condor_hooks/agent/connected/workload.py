@@ -1,0 +1,104 @@
+"""The agent's main loop on a connected node. It keeps a real startd, and tells the bridge how busy that is."""
+
+import logging
+import time
+from typing import Dict, List
+
+from condor_hooks.agent.connected.job_tracker import JobTracker
+from condor_hooks.agent.connected.startd import Startd
+from condor_hooks.agent.context import NodeContext
+from condor_hooks.agent.description import scratch_problem
+from condor_hooks.agent.rendezvous import SLOWEST_POLL, RendezvousClient
+from condor_hooks.agent.workload import Workload
+from condor_hooks.protocol import capabilities
+from condor_hooks.protocol.messages import Ending, Orders, Resources, StartdLoad
+
+log = logging.getLogger(__name__)
+_STEP = 0.2
+_SETTLE = 3.0  # A claim that was made just before the startd began to drain has this long to start its job.
+_KEPT_ENDINGS = 100
+
+
+class ConnectedWorkload(Workload):
+    CAPABILITIES = (capabilities.DRAIN,)
+
+    def __init__(self, context: NodeContext, rendezvous: RendezvousClient) -> None:
+        assert context.settings.startd is not None
+        self._context, self._rendezvous, self._settings = context, rendezvous, context.settings.startd
+        self._startd = Startd(context, self._settings, rendezvous.description, rendezvous.time_left)
+        self._jobs = JobTracker(self._startd.notes, rendezvous.age)
+        self._reported_as_ended: List[str] = []
+        self._orders = Orders({})
+        self._problem = ""
+        self._used = Resources()
+        self._is_up = self._has_worked = False
+        self._endings: Dict[str, Ending] = {}
+        self._ended = 0
+        self._last_busy = self._last_open = time.monotonic()
+        self._next_poll = 0.0
+
+    def step(self) -> None:
+        """A node reports only once its startd is up, so a startd that cannot start counts as a failed allocation."""
+        if self._startd.has_ended():
+            self._rendezvous.leaving = "the startd has ended: " + self._startd.log_excerpt()
+        self._is_up = self._is_up or self._startd.is_up()
+        if self._is_up:
+            self._supervise()
+        time.sleep(_STEP)
+
+    def stop(self) -> None:
+        if not self._has_worked:
+            log.info("no job ran, and the startd's log ends: %s", self._startd.log_excerpt())
+        self._startd.stop()
+        if self._is_up:
+            self._report()
+
+    def _supervise(self) -> None:
+        rendezvous, now = self._rendezvous, time.monotonic()
+        if now >= self._next_poll:
+            self._next_poll = now + SLOWEST_POLL
+            self._orders = rendezvous.fetch_orders() or self._orders
+            self._sample(now)
+        draining = self._orders.drain or rendezvous.time_left <= self._settings.drain
+        if not draining:
+            self._last_open = now
+        problem = self._orders.problem or ("its allocation is draining" if draining else self._own_problem())
+        if problem != self._problem:
+            self._problem = problem
+            self._startd.set_problem(problem)
+        if now >= rendezvous.next_report:
+            self._report()
+
+        idle, heartbeat = now - self._last_busy, self._context.settings.heartbeat_interval
+        if min(idle, now - self._last_open) > _SETTLE:
+            rendezvous.leaving = "it has drained"
+        elif min(idle, rendezvous.silence) > self._settings.idle_timeout + 2 * heartbeat:
+            rendezvous.leaving = rendezvous.unreadable or "it is empty, and nothing is heard from the bridge"
+
+    def _sample(self, now: float) -> None:
+        used = self._startd.used()
+        if used != self._used:
+            self._used, self._rendezvous.next_report = used, 0.0
+        if used.cpus:
+            self._last_busy, self._has_worked = now, True
+        self._record_endings(self._jobs.read_notes())
+
+    def _record_endings(self, endings: List[Ending]) -> None:
+        for ending in endings:
+            self._last_busy, self._has_worked = time.monotonic(), True
+            self._ended += 1
+            self._endings[str(self._ended)] = ending
+            self._endings.pop(str(self._ended - _KEPT_ENDINGS), None)
+
+    def _own_problem(self) -> str:
+        return scratch_problem(self._context.scratch, self._startd.launcher)
+
+    def _report(self) -> None:
+        self._record_endings(self._jobs.measure())
+        jobs, idle = self._jobs.to_report(), round(time.monotonic() - self._last_busy, 1)
+        load = StartdLoad(self._used, idle, self._has_worked, self._endings, jobs or None)
+        was_read = self._rendezvous.send(self._rendezvous.new_report(self._own_problem())._replace(load=load))
+        if was_read:
+            self._jobs.forget(self._reported_as_ended)
+        if was_read is not None:
+            self._reported_as_ended = [number for number, job in jobs.items() if job.outcome is not None]

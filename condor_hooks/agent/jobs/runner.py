@@ -1,0 +1,302 @@
+"""The process that sees one attempt through, from its input archive to its output archive."""
+
+import functools
+import logging
+import os
+import resource
+import signal
+import socket
+import time
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple, TypeVar
+
+from condor_hooks.agent import processes
+from condor_hooks.agent.context import NodeContext
+from condor_hooks.agent.description import free_bytes
+from condor_hooks.agent.errors import AttemptError, JobError, NodeError, ServiceError
+from condor_hooks.agent.gpus.meter import Reading, UsageMeter
+from condor_hooks.agent.jobs import output_urls
+from condor_hooks.agent.jobs.chirp import ChirpServer
+from condor_hooks.agent.jobs.launch import JobProcess
+from condor_hooks.agent.jobs.sandbox import Sandbox
+from condor_hooks.agent.jobs.stage_server import StageServer
+from condor_hooks.agent.jobs.staging_area import StagingArea
+from condor_hooks.agent.pipe import Pipe, readable
+from condor_hooks.agent.rendezvous import LATE_HEARTBEATS
+from condor_hooks.agent.services import tunnels
+from condor_hooks.agent.services.cvmfs import CvmfsMount
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Damaged, Refused
+from condor_hooks.common.files import remove_tree, write_atomically
+from condor_hooks.common.retry import retry
+from condor_hooks.protocol import messages
+from condor_hooks.protocol.archive import Archive
+from condor_hooks.protocol.messages import RETRY, STOPPED, Blob, Changes, Job, Order, Outcome, Progress, Tail, Usage
+from condor_hooks.protocol.tunnel import FRONTIER
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+_FULL = 1 << 20  # A filesystem with less room than this counts as full.
+_TAIL_REPEATS = 3  # An unchanged tail is sent this often, in case a report is lost.
+_PROBE_TIME = 30
+
+
+class Instruction(NamedTuple):
+    """What the agent sends to a runner."""
+
+    order: Order
+    memory_kb: int  # What the agent has last measured.
+
+
+class _Abandoned(Exception):
+    """The attempt is no longer wanted, or the allocation is ending."""
+
+
+class JobRunner:
+    def __init__(
+        self, context: NodeContext, attempt: str, order: Order, agent: socket.socket, gpu_meter: Optional[UsageMeter]
+    ) -> None:
+        self._context, self._attempt, self._order, self._gpu_meter = context, attempt, order, gpu_meter
+        self._agent = Pipe(agent, Instruction)
+        self._sandbox = Sandbox(os.path.join(context.scratch, attempt))
+        self._output_path = context.shared(context.node.output(attempt))
+        self._heartbeat = context.settings.heartbeat_interval
+        self._staging = StagingArea(context, attempt)
+        self._progress = Progress()
+        self._steps = {messages.RECEIVED: time.monotonic()}
+        self._memory_kb = self._disk_kb = self._credentials_serial = 0
+        self._scratch_was_full = False
+        self._cvmfs: Optional[CvmfsMount] = None
+        self._gpus_at_start: Reading = {}
+        self._signal_times: Dict[int, float] = {}
+        self._stream_starts: Dict[str, int] = {}
+        self._tails: Dict[str, Tuple[Optional[Tail], int]] = {}
+        self._wakeup, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._wakeup_writer)
+        for number in (signal.SIGCHLD, signal.SIGCONT, *processes.ENDING_SIGNALS):
+            signal.signal(number, lambda number, _: self._signal_times.update({number: time.monotonic()}))
+
+    def run(self) -> None:
+        processes.adopt_orphans()
+        try:
+            try:
+                outcome = self._run()
+            except AttemptError as error:
+                kind = RETRY if self._lacked_space() else error.kind
+                outcome = Outcome(kind, reason=str(error)[:1000], service=error.service)
+            except OSError as error:
+                outcome = Outcome(RETRY, reason=str(error)[:1000])
+            self._wait_for_ending_signal()
+            self._agent.send(self._progress._replace(outcome=outcome, steps=self._steps))
+        except (_Abandoned, ConnectionError):
+            remove_tree(self._output_path)
+        finally:
+            self._end_processes()
+            remove_tree(self._sandbox.home)
+
+    def _run(self) -> Outcome:
+        job = self._receive_input()
+        self._disk_kb = job.disk_kb
+        self._stage_in(job)
+        self._sandbox.catalog()
+        if self._order.stop:
+            return Outcome(STOPPED)
+        stages = StageServer(
+            self._staging, self._sandbox.scratch, job.routes, lambda: os.write(self._wakeup_writer, b"\0")
+        )
+        chirp = ChirpServer(job.policy.chirp_attributes, stages.serve)
+        write_atomically(self._sandbox.path(".chirp.config"), [chirp.config])
+        self._stream_starts = {name: self._sandbox.size(name) if job.append else 0 for name in (job.stdout, job.stderr)}
+        self._prepare_services(job)
+        process = JobProcess(job, self._sandbox, self._context, self._cvmfs)
+        started = self._steps[messages.STARTED] = time.monotonic()
+        self._gpus_at_start = self._gpu_meter.read(job.gpus or ()) if self._gpu_meter else {}
+        try:
+            status = self._watch(job, process, chirp, stages)
+        finally:
+            ended = self._steps[messages.ENDED] = time.monotonic()
+            self._end_processes()
+            stages.close()
+            self._measure(job, chirp)
+            used = resource.getrusage(resource.RUSAGE_CHILDREN)
+            usage = Usage(used.ru_utime, used.ru_stime, used.ru_maxrss, *self._progress.usage[3:])
+            self._progress = Progress(usage, chirps=self._progress.chirps)
+        if self._lacked_space():
+            # Whatever its exit code says, the job may have lost writes that it had a right to.
+            raise NodeError("The node's scratch space filled up while the job ran")
+        if self._order.stop:
+            # HTCondor sends nothing to a URL when it evicts a job.
+            return Outcome(STOPPED, output=self._send_output(job._replace(routes=None)) if job.output_on_stop else None)
+        kind, code = process.ending(status)
+        return Outcome(kind, code, seconds=ended - started, output=self._send_output(job))
+
+    def _receive_input(self) -> Job:
+        path = self._context.shared(self._context.node.input(self._attempt))
+
+        def unpack() -> Job:
+            with open(path, "rb") as source:
+                return self._sandbox.unpack(lambda size: self._unless_abandoned(source.read(size)), self._order.input)
+
+        try:
+            job = retry(unpack, (FileNotFoundError, Damaged), LATE_HEARTBEATS * self._heartbeat, self._wait)
+        except (FileNotFoundError, Damaged) as error:
+            raise NodeError("The job's input did not arrive whole: %s" % error) from None
+        except Refused as error:
+            raise JobError("The job's input was refused: %s" % error) from None
+        remove_tree(path)
+        return job
+
+    def _stage_in(self, job: Job) -> None:
+        """Replace the stand-in of each input from a URL with what the transfer queue has fetched."""
+        inputs = job.routes.inputs if job.routes else {}
+        size = sum(fetched.size for fetched in inputs.values())
+        if size > max(job.disk_kb * 1024, free_bytes(self._context.scratch) - _FULL):
+            raise JobError("The inputs from URLs, %d MiB, do not fit on the node. Raise request_disk." % (size >> 20))
+        for name, fetched in inputs.items():
+            path = self._sandbox.path(name)
+            mode = os.stat(path).st_mode  # The starter has made an executable's stand-in executable.
+            try:
+                self._staging.get(fetched, os.fsencode(path), self._wait)
+            except Damaged as error:
+                raise NodeError("The input %s did not arrive whole: %s" % (name, error)) from None
+            os.chmod(path, mode)
+
+    def _prepare_services(self, job: Job) -> None:
+        """The slot has said that the job's services work, but that was some time ago."""
+        services = job.supplies
+        if services is not None and services.frontier_port:
+            problem = tunnels.squid_problem(services.frontier_port, services.probe_url, _PROBE_TIME)
+            if problem:
+                raise ServiceError(FRONTIER, "The job needs frontier, and %s" % problem)
+        if services is not None and services.cvmfs is not None:
+            self._cvmfs = CvmfsMount(services.cvmfs, os.path.join(self._sandbox.home, "cvmfs"))
+
+    def _end_processes(self) -> None:
+        if self._cvmfs is not None:
+            self._cvmfs.close()
+            self._cvmfs = None
+        processes.kill_descendants()
+
+    def _lacked_space(self) -> bool:
+        """Whether the scratch space has been full, and not because this job took more than its share."""
+        self._scratch_was_full |= free_bytes(self._context.scratch) < _FULL
+        return self._scratch_was_full and self._progress.usage.disk_kb <= self._disk_kb
+
+    def _watch(self, job: Job, process: JobProcess, chirp: ChirpServer, stages: StageServer) -> int:
+        """Serve the running job until its main process ends, and return the wait status."""
+        next_measurement = time.monotonic() + min(1, self._heartbeat)
+        stopped = False
+        while True:
+            for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
+                if pid == process.pid:
+                    return status
+            if self._order.stop and not stopped:
+                process.stop()
+                stopped = True
+            if job.policy.enforce_memory:
+                self._check_memory(job)
+            reported, stages.results = self._progress, self._order.verdicts or {}
+            is_due = time.monotonic() >= next_measurement
+            if is_due:
+                next_measurement = time.monotonic() + self._heartbeat
+                self._measure(job, chirp)
+            self._progress = self._progress._replace(stages=stages.requests.copy() or None)
+            if is_due or self._progress.stages != reported.stages:
+                self._agent.send(self._progress._replace(steps=self._steps))
+            self._refresh_credentials()
+            for ready in self._wait(next_measurement - time.monotonic(), chirp.sockets):
+                chirp.serve(ready)
+
+    def _check_memory(self, job: Job) -> None:
+        measured, self._memory_kb = self._memory_kb, 0
+        if measured > job.memory_mb * 1024:
+            # The agent's sum counts a shared page once for each process.
+            used = sum(map(processes.proportional_kb, processes.ProcessTable().descendants(os.getpid()))) // 1024
+            if used > job.memory_mb:
+                raise JobError(
+                    "Job has gone over its memory limit of %d megabytes. Peak usage: %d megabytes. "
+                    "Raise request_memory." % (job.memory_mb, used)
+                )
+
+    def _measure(self, job: Job, chirp: ChirpServer) -> None:
+        self._lacked_space()  # The space may be free again by the time that the job ends.
+        stdout, stderr = self._tail(job.stdout, job), self._tail(job.stderr, job) if job.stderr != job.stdout else None
+        gpus = self._gpu_meter.average_since(self._gpus_at_start) if self._gpu_meter else None
+        usage = Usage(disk_kb=max(self._sandbox.disk_kb(), self._progress.usage.disk_kb), gpus=gpus)
+        self._progress = Progress(usage, stdout, stderr, dict(chirp.attributes) or None)
+
+    def _tail(self, stream: str, job: Job) -> Optional[Tail]:
+        tail = self._sandbox.tail(stream, self._stream_starts[stream], job.policy.tail_bytes)
+        previous, repeats = self._tails.get(stream, (None, 0))
+        repeats = repeats + 1 if tail == previous else 0
+        self._tails[stream] = tail, repeats
+        return tail if repeats < _TAIL_REPEATS else None
+
+    def _refresh_credentials(self) -> None:
+        blob, serial = self._order.credentials, self._order.credentials_serial
+        if blob is not None and serial != self._credentials_serial:
+            path = self._context.shared(self._context.node.credentials(self._attempt, serial))
+            try:
+                with open(path, "rb") as source:
+                    self._sandbox.refresh_credentials(source.read, blob)
+            except (OSError, Refused) as error:
+                log.info("attempt %s: no new credentials yet: %s", self._attempt, error)
+                return
+            self._credentials_serial = serial
+            remove_tree(path)
+
+    def _send_output(self, job: Job) -> Blob:
+        """Put what is bound for URLs into the staging area, and the rest into the output archive."""
+        found, removed = self._sandbox.output(job)
+        members, files_by_host = output_urls.divert(job, found)
+        stages = {}
+        for diverted in files_by_host:
+            number, algorithm = self._staging.next_number(), job.routes.algorithm if job.routes else ""
+            files = [(name, os.fsencode(self._sandbox.path(name)), url) for name, url in diverted]
+            stages[number] = self._write_shared(
+                functools.partial(self._staging.put, number, files, algorithm, self._wait)
+            )
+        output = Archive(codec.seal(Changes(removed, stages or None)), members)
+        if output.size > job.max_output:
+            raise JobError(
+                "The output, %d MiB, exceeds the %d MiB that request_disk allows here"
+                % (output.size >> 20, job.max_output >> 20)
+            )
+        self._write_shared(lambda: write_atomically(self._output_path, map(self._unless_abandoned, output.chunks())))
+        self._steps[messages.PACKED] = time.monotonic()
+        return output.blob
+
+    def _write_shared(self, write: Callable[[], T]) -> T:
+        """A full filesystem is waited out for as long as the lease, because the job's work is worth more."""
+        try:
+            return retry(write, (OSError, Damaged), self._context.settings.lease, self._wait, self._heartbeat)
+        except (OSError, Damaged) as error:
+            raise NodeError("Cannot write the job's output to the shared filesystem: %s" % error) from None
+
+    def _unless_abandoned(self, chunk: bytes) -> bytes:
+        """Lets a long copy notice after each chunk that the attempt is no longer wanted."""
+        self._wait(0)
+        return chunk
+
+    def _wait_for_ending_signal(self) -> None:
+        """Slurm sends SIGCONT to every process of an allocation that ends, and then SIGTERM.
+
+        A job that got its SIGTERM before we got ours must not be reported, whatever its exit code.
+        """
+        self._wait(0)
+        while time.monotonic() < self._signal_times.get(signal.SIGCONT, -10.0) + 2:
+            self._wait(0.1)
+
+    def _wait(self, seconds: float, others: Sequence[Any] = ()) -> List[Any]:
+        """Take in signals and instructions, and return those of the other sockets that are ready."""
+        ready = readable([self._wakeup, self._agent, *others], seconds)
+        if self._wakeup in ready:
+            os.read(self._wakeup, 4096)
+        if self._signal_times.keys() & processes.ENDING_SIGNALS:
+            raise _Abandoned
+        if self._agent in ready:
+            try:
+                for instruction in self._agent.receive():
+                    self._order, self._memory_kb = instruction
+            except EOFError:
+                raise _Abandoned from None
+        return [item for item in ready if item in others]

@@ -1,0 +1,183 @@
+"""The agent's main loop on a split node. It keeps one JobRunner process for each attempt in its orders."""
+
+import contextlib
+import os
+import selectors
+import time
+from typing import Dict, List, Optional
+
+from condor_hooks.agent import processes
+from condor_hooks.agent.context import NodeContext, install_program
+from condor_hooks.agent.description import scratch_problem
+from condor_hooks.agent.gpus.meter import UsageMeter
+from condor_hooks.agent.gpus.probe import GpuMonitor
+from condor_hooks.agent.jobs.runner import Instruction, JobRunner
+from condor_hooks.agent.pipe import Pipe, start_child
+from condor_hooks.agent.rendezvous import SLOWEST_POLL, RendezvousClient
+from condor_hooks.agent.services.node_services import NodeServices
+from condor_hooks.agent.workload import Workload
+from condor_hooks.common.files import remove_tree
+from condor_hooks.protocol import capabilities, layout
+from condor_hooks.protocol.messages import RETRY, Order, Orders, Outcome, Progress
+
+_SAMPLE_INTERVAL = 2.0
+_HEARTBEATS_PER_SURVEY = 3
+
+
+class _Attempt:
+    def __init__(self, order: Order) -> None:
+        self.order = order
+        self.progress = Progress()
+        self.pid = 0
+        self.pipe: Optional[Pipe[Progress]] = None
+
+    def record(self, progress: Progress) -> None:
+        """The agent and the runner each measure a part of the usage."""
+        self.progress = progress._replace(usage=processes.peak_usage(self.progress.usage, progress.usage))
+
+    def instruct(self, memory_kb: int = 0) -> None:
+        if self.pipe is not None:
+            with contextlib.suppress(OSError):  # The runner is busy or gone. The next sample tells it again.
+                self.pipe.send(Instruction(self.order, memory_kb))
+
+
+class SplitWorkload(Workload):
+    CAPABILITIES = (capabilities.CREDENTIALS, capabilities.SERVICES, capabilities.URL_TRANSFERS)
+
+    def __init__(self, context: NodeContext, rendezvous: RendezvousClient) -> None:
+        self._context, self._rendezvous = context, rendezvous
+        self._chirp_program = install_program("jobs/condor_chirp.sh", context.bin, "condor_chirp")
+        install_program("jobs/condor-hooks-stage.sh", context.bin, "condor-hooks-stage")
+        self._attempts: Dict[str, _Attempt] = {}
+        self._runner_pids: List[int] = []
+        self._services = NodeServices(context)
+        self._gpus: Optional[GpuMonitor] = None
+        self._gpu_meter: Optional[UsageMeter] = None
+        if context.settings.gpus is not None:
+            interval = _HEARTBEATS_PER_SURVEY * context.settings.heartbeat_interval
+            self._gpus = GpuMonitor(context.settings.gpus, interval, os.path.join(context.scratch, "driver.lock"))
+            self._gpu_meter = UsageMeter([device.id for device in self._gpus.survey.devices])
+        self._selector = selectors.PollSelector()
+        self._active = time.monotonic()
+        self._next_sample = self._next_poll = 0.0
+
+    def step(self) -> None:
+        rendezvous, now, lease = self._rendezvous, time.monotonic(), self._context.settings.lease
+        if now >= self._next_poll:
+            orders = rendezvous.fetch_orders()
+            if orders is not None:
+                self._active = now
+                self._apply_orders(orders)
+            self._next_poll = now + layout.poll_delay(now - self._active, SLOWEST_POLL)
+        if self._services.poll() or (self._gpus is not None and self._gpus.survey != self._gpus.poll()):
+            rendezvous.next_report = 0.0
+        if now >= self._next_sample:
+            self._next_sample = now + _SAMPLE_INTERVAL
+            self._sample_usage()
+        if now >= rendezvous.next_report:
+            self._report()
+            if rendezvous.silence > lease:
+                rendezvous.leaving = rendezvous.unreadable or "nothing was heard from the bridge for %g s" % lease
+        for key, _ in self._selector.select(min(self._next_poll, rendezvous.next_report) - time.monotonic()):
+            self._read_progress(key.data)
+        self._reap()
+
+    def stop(self) -> None:
+        self._services.stop()
+        for attempt in self._attempts.values():
+            self._close_runner(attempt)
+        self._report()
+        deadline = time.monotonic() + 20
+        while self._runner_pids and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self._reap()
+        processes.kill_descendants()
+
+    def _apply_orders(self, orders: Orders) -> None:
+        self._services.apply_orders(orders.services)
+        for name in set(self._attempts) - set(orders.attempts):
+            self._close_runner(self._attempts.pop(name))
+        for name, order in orders.attempts.items():
+            known = self._attempts.get(name)
+            if known is None and layout.ATTEMPT.match(name):
+                self._start_runner(name, order)
+            elif known is not None and known.order != order:
+                known.order = order
+                known.instruct()
+
+    def _start_runner(self, name: str, order: Order) -> None:
+        attempt = self._attempts[name] = _Attempt(order)
+        try:
+            attempt.pid, attempt.pipe = start_child(
+                lambda agent: JobRunner(self._context, name, order, agent, self._gpu_meter).run(), Progress
+            )
+        except OSError as error:
+            self._conclude(attempt, Outcome(RETRY, reason="Cannot start a process: %s" % error))
+            return
+        self._selector.register(attempt.pipe.fileno(), selectors.EVENT_READ, name)
+        self._runner_pids.append(attempt.pid)
+
+    def _read_progress(self, name: str) -> None:
+        attempt = self._attempts[name]
+        assert attempt.pipe is not None
+        try:
+            for progress in attempt.pipe.receive():
+                if progress.stages != attempt.progress.stages:
+                    self._report_at_once()
+                steps = {step: self._rendezvous.age(when) for step, when in (progress.steps or {}).items()}
+                attempt.record(progress._replace(steps=steps or None))
+                if progress.outcome is not None:
+                    self._conclude(attempt, progress.outcome)
+        except EOFError:
+            self._close_runner(attempt)
+            if attempt.progress.outcome is None:
+                self._conclude(attempt, Outcome(RETRY, reason="The process that watched the job was killed"))
+                self._kill_orphans(attempt.pid)
+                remove_tree(os.path.join(self._context.scratch, name))
+
+    def _conclude(self, attempt: _Attempt, outcome: Outcome) -> None:
+        attempt.progress = attempt.progress._replace(outcome=outcome)
+        if outcome.service:
+            self._services.recheck()
+        self._report_at_once()
+
+    def _report_at_once(self) -> None:
+        self._active = time.monotonic()
+        self._rendezvous.next_report = self._next_poll = 0.0
+
+    def _close_runner(self, attempt: _Attempt) -> None:
+        """A runner whose pipe closes kills its job and cleans up."""
+        if attempt.pipe is not None:
+            self._selector.unregister(attempt.pipe.fileno())
+            attempt.pipe.close()
+            attempt.pipe = None
+
+    def _kill_orphans(self, dead_runner: int) -> None:
+        table = processes.ProcessTable()
+        children = [*self._runner_pids, self._services.pid, self._gpu_meter.pid if self._gpu_meter else 0]
+        living = [pid for pid in children if pid not in (dead_runner, 0)]
+        watched = {*living, *(process.pid for pid in living for process in table.descendants(pid))}
+        processes.kill(process for process in table.descendants(os.getpid()) if process.pid not in watched)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            for pid, _ in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
+                if pid in self._runner_pids:
+                    self._runner_pids.remove(pid)
+
+    def _sample_usage(self) -> None:
+        """One pass over /proc serves all jobs."""
+        running = [attempt for attempt in self._attempts.values() if attempt.progress.outcome is None]
+        if not running:
+            return
+        table = processes.ProcessTable()
+        for attempt in (attempt for attempt in running if attempt.pid in table.by_pid):
+            usage = table.usage(attempt.pid)._replace(gpus=attempt.progress.usage.gpus)
+            attempt.record(attempt.progress._replace(usage=usage))
+            attempt.instruct(usage.memory_kb)
+
+    def _report(self) -> None:
+        report = self._rendezvous.new_report(scratch_problem(self._context.scratch, self._chirp_program))
+        attempts = {name: attempt.progress for name, attempt in self._attempts.items()}
+        survey = self._gpus.survey if self._gpus else None
+        self._rendezvous.send(report._replace(attempts=attempts, services=self._services.problems, gpus=survey))
