@@ -13,9 +13,10 @@ import time
 from collections.abc import Sequence
 
 from condor_hooks.admin.site_status import read_status
+from condor_hooks.common.daemon import Daemon, Signals, run
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
-from condor_hooks.condor.daemon import Signals, start_log
+from condor_hooks.condor.daemon import start_log
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config import accounts, loading
 from condor_hooks.config.settings import PREFIX, Bridge
@@ -28,31 +29,11 @@ from condor_hooks.status.records import SiteStatus
 log = logging.getLogger(__name__)
 _LOG = f"{PREFIX}MONITOR", "CondorHooksMonitorLog"
 _RECHECK = 2.0  # while the bridge daemon is away, as in a reconfiguration
-_FAREWELL = 30.0  # an update may be under way, and a busy host takes seconds over each condor_advertise
+_CLOSE_TIMEOUT = 30.0  # an update may be under way, and a busy host takes seconds over each condor_advertise
 
 
 def main() -> None:
-    signals = Signals()
-    knobs = config.read()
-    path = start_log(knobs, *_LOG).path
-    bridge = loading.load(knobs)
-    _act_as_condor(bridge, path)
-    monitor, due = Monitor(bridge), 0.0
-    while not signals.stop:
-        if signals.take_reconfigure():
-            try:
-                knobs = config.read()
-                bridge = loading.load(knobs)
-                start_log(knobs, *_LOG)
-                monitor.configure(bridge)
-            except Error as error:
-                log.error("ERROR: the new configuration is refused, and the old one stays:\n%s", error)
-            due = 0.0
-        if time.monotonic() >= due:
-            due = time.monotonic() + monitor.look()
-        time.sleep(0.25)
-    monitor.close()
-    log.info("Stopped")
+    run(Monitor)
 
 
 def _act_as_condor(bridge: Bridge, log_path: str) -> None:
@@ -69,27 +50,59 @@ def _act_as_condor(bridge: Bridge, log_path: str) -> None:
         os.environ["HOME"] = account.pw_dir
 
 
-class Monitor:
-    def __init__(self, bridge: Bridge) -> None:
+class Monitor(Daemon):
+    interval = 0.25
+
+    def __init__(self, signals: Signals) -> None:
+        super().__init__(signals)
+        log_path = start_log(config.read(), *_LOG).path
+        bridge = self.read_configuration()
+        _act_as_condor(bridge, log_path)
         webhook = Webhook(bridge.daemon_dir / "alarms.json")
         self._alarms = AlarmTracker(webhook.posted)
         self._webhook = Sender(f"{PREFIX}WEBHOOK", webhook.update)
         self._pools: dict[Pool, Sender] = {}
         self._exporter: Sender | None = None
-        self._problem = ""
-        self.configure(bridge)
+        self._problem, self._due = "", 0.0
+        self._configure(bridge)
 
-    def configure(self, bridge: Bridge) -> None:
+    @staticmethod
+    def read_configuration() -> Bridge:
+        return loading.load(config.read())
+
+    def reconfigure(self) -> bool:
+        bridge = self.read_configuration()
+        start_log(config.read(), *_LOG)
+        self._configure(bridge)
+        return False
+
+    def step(self) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + self._publish()
+
+    def close(self, restarting: bool) -> None:
+        """The metrics' file stays: its age is the only sign that they have stopped."""
+        if not restarting:
+            self._advertise([])
+        deadline = time.monotonic() + _CLOSE_TIMEOUT
+        closing = [(sender.name, sender.close()) for sender in (*self._pools.values(), self._webhook)]
+        for name, closed in closing:
+            if not closed.wait(max(0.0, deadline - time.monotonic())):
+                log.warning("%s: the last update is given up after %g s", name, _CLOSE_TIMEOUT)
+        os.seteuid(os.getuid())  # a restart begins as the first start did
+        os.setegid(os.getgid())
+
+    def _configure(self, bridge: Bridge) -> None:
         record = bridge.daemon_dir / "metrics.json"
         if self._exporter is None and (bridge.metrics_port or bridge.metrics_file or record.exists()):
             from condor_hooks.monitoring.exporter import Exporter
 
             self._exporter = Sender("The metrics", Exporter(record).export)
-        self._bridge = bridge
+        self._bridge, self._due = bridge, 0.0
         log.info("Configuration read")
 
-    def look(self) -> float:
-        """Hand the sites' state to all senders. Returns when to look again."""
+    def _publish(self) -> float:
+        """Hand the sites' state to all senders. Returns the seconds until the next time."""
         bridge = self._bridge
         try:
             statuses = [read_status(bridge, site) for site in bridge.hpc_sites.values()]
@@ -108,15 +121,6 @@ class Monitor:
             self._webhook.submit(bridge.webhook, bridge.bridge_name, {**self._alarms.raised})
         settled = all(status.daemon_runs for status in statuses)
         return bridge.monitor_interval if settled else min(bridge.monitor_interval, _RECHECK)
-
-    def close(self) -> None:
-        """The metrics' file stays: its age is the only sign that they have stopped."""
-        self._advertise([])
-        deadline = time.monotonic() + _FAREWELL
-        closing = [(sender.name, sender.close()) for sender in (*self._pools.values(), self._webhook)]
-        for name, closed in closing:
-            if not closed.wait(max(0.0, deadline - time.monotonic())):
-                log.warning("%s: the last update is given up after %g s", name, _FAREWELL)
 
     def _advertise(self, statuses: Sequence[SiteStatus]) -> None:
         wanted: dict[Pool, list[ads.Ad]] = collections.defaultdict(list)

@@ -17,7 +17,7 @@ from condor_hooks.provision.records import SPLIT
 from condor_hooks.slots import description
 from condor_hooks.slots.records import Slot
 
-# The bridge's other settings may describe the bridge, or run things on it.
+# The knobs that a slot takes from the bridge's HTCondor. Any other might describe the bridge, or run things on it.
 _INHERITED = re.compile(
     r"((STARTD|STARTER)\.)?("
     r"(SEC|ALLOW|DENY|AUTH_SSL|CERTIFICATE|KERBEROS|SCITOKENS|TRUST|COLLECTOR|CCB|NETWORK|PRIVATE_NETWORK"
@@ -27,6 +27,7 @@ _INHERITED = re.compile(
     r"|(IN_|OUT_)?(LOW|HIGH)PORT|FILETRANSFER_PLUGINS|UPDATE_INTERVAL|POLLING_INTERVAL|KILLING_TIMEOUT"
     r"|MACHINEMAXVACATETIME|CLAIM_WORKLIFE|DELEGATE_\w+|(ALL|STARTD|STARTER)_DEBUG)"
 )
+_COMMON = (resources.files("condor_hooks.slots") / "slot.conf").read_text()
 _SCP_PLUGIN = "CONDOR_HOOKS_SCP_PLUGIN"
 # The plugin waits for its turn in the transfer queue, however long.
 _STAGING = """FILETRANSFER_PLUGINS = $(FILETRANSFER_PLUGINS), $(CONDOR_HOOKS_NODE_DIR)/plugin.sh
@@ -49,7 +50,7 @@ class Host:
         inherited = {name: knobs[name] for name in knobs if name in customised and _INHERITED.fullmatch(name)}
         if "FILETRANSFER_PLUGINS" in inherited:  # the ordinary scp plugin needs a user with an account
             plugins = re.findall(r"[^,\s]+", inherited["FILETRANSFER_PLUGINS"])
-            inherited["FILETRANSFER_PLUGINS"] = ", ".join(one for one in plugins if one != knobs.get(_SCP_PLUGIN))
+            inherited["FILETRANSFER_PLUGINS"] = ", ".join(path for path in plugins if path != knobs.get(_SCP_PLUGIN))
         logs, advertise = Path(knobs["LOG"], "condor-hooks"), f"{knobs['SBIN']}/condor_advertise"
         return cls(inherited, knobs["FULL_HOSTNAME"], logs, knobs["STARTD"], advertise)
 
@@ -90,7 +91,7 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
     parts = [
         "# Written by condor-hooks, which replaces it at any time.\nLOCAL_CONFIG_FILE =\nLOCAL_CONFIG_DIR =\n",
         *(assignment(name, value) for name, value in host.inherited.items()),
-        (resources.files("condor_hooks.slots") / "slot.conf").read_text(),
+        _COMMON,
         *(assignment(name, value) for name, value in knobs.items()),
         _STAGING if site.staging.storage else "",
         common.configuration(node_type, SPLIT, attributes),

@@ -1,4 +1,4 @@
-"""A node's own account of itself, in HTCondor's words. Any job may have forged that account."""
+"""Turns a node's description into a startd's knobs and attributes. Any job on the node may have forged it."""
 
 from __future__ import annotations
 

@@ -12,10 +12,11 @@ import threading
 import time
 from pathlib import Path
 
+from condor_hooks.common.daemon import Daemon, Signals, run
 from condor_hooks.common.errors import Error
 from condor_hooks.common.files import write_atomically
 from condor_hooks.condor import config
-from condor_hooks.condor.daemon import Signals, start_log
+from condor_hooks.condor.daemon import start_log
 from condor_hooks.xrootd import host, probe, region
 from condor_hooks.xrootd.settings import DAEMON, PREFIX, Settings, load
 
@@ -25,61 +26,58 @@ _START_TIMEOUT = 60
 
 
 def main() -> None:
-    signals = Signals()
-    # The master stays root if it cannot switch to the account.
-    if os.geteuid() == 0:
-        raise Error(f"{DAEMON}_USERID: expected an account that exists, as the redirector does not run as root")
-    knobs = config.read()
-    start_log(knobs, DAEMON, "CondorHooksXrootdLog")
-    redirector = _Redirector(*_configuration(knobs))
-    try:
-        redirector.start(signals)
-        while not signals.stop:
-            # Half a redirector only stalls its readers. The master restarts it whole, and tells the administrator.
-            redirector.expect_alive()
-            if signals.take_reconfigure():
-                redirector = _reconfigured(redirector, signals)
-            time.sleep(_STEP)
-    finally:
-        redirector.stop()
-    log.info("Stopped")
+    run(RedirectorDaemon)
 
 
-def _configuration(knobs: dict[str, str]) -> tuple[Settings, str]:
-    settings = load(knobs)
-    problems = list(host.problems(settings))
-    for finding in probe.unknown_hosts(settings):
-        if finding.knob.startswith("FEDERATION"):  # xrootd does not start without its address
-            problems.append(str(finding))
-        else:  # one site's name server must not stop the region
-            log.warning("WARNING: %s", finding)
-    if problems:
-        raise Error("\n".join(problems))
-    return settings, region.redirector(settings)
+class RedirectorDaemon(Daemon):
+    def __init__(self, signals: Signals) -> None:
+        super().__init__(signals)
+        # The master stays root if it cannot switch to the account.
+        if os.geteuid() == 0:
+            raise Error(f"{DAEMON}_USERID: expected an account that exists, as the redirector does not run as root")
+        start_log(config.read(), DAEMON, "CondorHooksXrootdLog")
+        self._redirector = self.read_configuration()
+        self._redirector.start(signals)
 
+    @staticmethod
+    def read_configuration() -> _Redirector:
+        settings = load(config.read())
+        problems = list(host.problems(settings))
+        for finding in probe.unknown_hosts(settings):
+            if finding.knob.startswith("FEDERATION"):  # xrootd does not start without its address
+                problems.append(str(finding))
+            else:  # one site's name server must not stop the region
+                log.warning("WARNING: %s", finding)
+        if problems:
+            raise Error("\n".join(problems))
+        return _Redirector(settings)
 
-def _reconfigured(old: _Redirector, signals: Signals) -> _Redirector:
-    """The redirector that runs from now on. Only a change restarts it, as the servers then have to join again."""
-    try:
-        new = _Redirector(*_configuration(config.read()))
+    def reconfigure(self) -> bool:
+        """Only a change restarts the programs, as the servers then have to join again."""
+        old, new = self._redirector, self.read_configuration()
         if new.text == old.text:
             log.info("Configuration read: nothing has changed")
-            return old
+            return False
         old.stop()
         try:
-            new.start(signals)
+            new.start(self.signals)
         except Error:
-            old.start(signals)
+            old.start(self.signals)
             raise
-    except Error as error:
-        log.error("ERROR: the new configuration is refused, and the old one stays:\n%s", error)
-        return old
-    return new
+        self._redirector = new
+        return False
+
+    def step(self) -> None:
+        """Half a redirector only stalls its readers. The master restarts it whole, and tells the administrator."""
+        self._redirector.expect_alive()
+
+    def close(self, restarting: bool) -> None:
+        self._redirector.stop()
 
 
 class _Redirector:
-    def __init__(self, settings: Settings, text: str) -> None:
-        self.settings, self.text = settings, text
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.text = settings, region.redirector(settings)
         self._programs: list[_Program] = []
 
     def start(self, signals: Signals) -> None:
@@ -103,8 +101,13 @@ class _Redirector:
         log.info("Configuration read: the redirector serves %s", self.settings.redirector)
 
     def expect_alive(self) -> None:
-        for program in self._programs:
-            program.expect_alive()
+        """If one program has ended, stop the other and raise an Error."""
+        try:
+            for program in self._programs:
+                program.expect_alive()
+        except Error:
+            self.stop()
+            raise
 
     def stop(self) -> None:
         for program in reversed(self._programs):

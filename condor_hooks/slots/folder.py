@@ -1,0 +1,77 @@
+"""A slot's folder in STATE_DIR: what its startd needs, and the scripts that its starters run."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shlex
+import shutil
+import sys
+from importlib import resources
+from pathlib import Path
+
+from condor_hooks.common.daemon import PACKAGE
+from condor_hooks.common.files import remove_tree, write_atomically
+from condor_hooks.config.settings import Bridge
+from condor_hooks.hook import hook_fifo
+from condor_hooks.slots.records import Slot
+
+_SCRIPTS = {
+    name: (resources.files("condor_hooks.hook") / name).read_text() for name in ("hook.sh", "prepare.sh", "plugin.sh")
+}
+
+
+def copy_code(copy: Path) -> None:
+    """Make a folder with a copy of the package for the hooks, unless it exists.
+
+    A hook starts Python many times in a job's life. If it ran the installed package, it could find that missing
+    or half replaced while pip works, and its job would be held.
+    """
+    if not copy.exists():
+        partial = copy.with_name("partial")
+        remove_tree(str(partial))
+        shutil.copytree(PACKAGE, partial / PACKAGE.name, ignore=shutil.ignore_patterns("testbed", "share"))
+        partial.rename(copy)
+
+
+def create(bridge: Bridge, slot: Slot, logs: Path, account: pwd.struct_passwd) -> Path:
+    """Make a slot's folder anew, and a folder in `logs` for its startd. Returns the first."""
+    folder, condor = bridge.slots_dir / str(slot.node), (account.pw_uid, account.pw_gid)
+    remove_tree(str(folder))
+    _make(folder, 0o755, 0, 0)
+    _make(logs / folder.name, 0o700, *condor)
+    for name, mode in (("execute", 0o755), ("spool", 0o700), ("hooks", 0o711), ("evictions", 0o1733)):
+        _make(folder / name, mode, *condor)
+    os.mkfifo(folder / "readiness", 0o640)
+    os.chown(folder / "readiness", 0, account.pw_gid)
+    for uid in range(slot.first_uid, slot.first_uid + slot.description.cpus):
+        own = hook_fifo.hook_folder(bridge.slots_dir, slot.node, uid)
+        _make(own, 0o700, 0, 0)
+        os.mkfifo(own / "bell")
+        os.chmod(own / "bell", 0o620)
+        os.chown(own / "bell", uid, account.pw_gid)
+        _make(own, 0o710, uid, account.pw_gid)
+    return folder
+
+
+def write_scripts(folder: Path, code: Path, socket: Path) -> None:
+    """Write the scripts that starters run, and the launchers with which those start the Python in `code`."""
+    # Without the site module the hook starts sooner, so it is told where the packages are.
+    paths = [str(code), *(path for path in sys.path if "-packages" in path)]
+    for name, module in (("step.py", "steps"), ("plugin.py", "plugin")):
+        launcher = f"import sys\n\nsys.path += {paths!r}\nfrom condor_hooks.hook.{module} import main\n\nmain()\n"
+        write_atomically(str(folder / name), [launcher.encode()], 0o644)
+    for name, script in _SCRIPTS.items():
+        for mark, path in (("@node@", folder), ("@python@", sys.executable), ("@socket@", socket)):
+            script = script.replace(mark, shlex.quote(str(path)))
+        write_atomically(str(folder / name), [script.encode()], 0o755)
+
+
+def _make(folder: Path, mode: int, uid: int, gid: int) -> None:
+    folder.mkdir(exist_ok=True)
+    descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        os.fchown(descriptor, uid, gid)
+        os.fchmod(descriptor, mode)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,268 @@
+"""The supervisor, its startds and their configuration.
+
+A small program stands in for condor_startd and condor_advertise, and notes what happens to it. So that no root is
+needed, files keep their owner. tests/e2e has the real startd, with real uids.
+"""
+
+import os
+import pwd
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import samples
+
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Error
+from condor_hooks.condor import config, processes
+from condor_hooks.protocol.layout import NodeId
+from condor_hooks.slots import startd, supervisor
+from condor_hooks.slots.configuration import Host, render
+from condor_hooks.slots.records import Slot, SlotList
+from condor_hooks.testbed.host import wait_for
+
+UID = 1900000000
+SLOT = Slot("MN", NodeId("0123abcd", "cn-1"), "DEFAULT", "T3_MN", "77", samples.NODE, None, 1000, 2000, UID, "")
+OTHER = SLOT._replace(node=NodeId("0123abcd", "cn-2"))
+HOST = Host({}, "bridge.example.org", Path("/logs"), "startd", "advertise")
+STAND_IN = """#!{python} -IS
+import os, signal, subprocess, sys
+
+def note(*words):
+    with open("{folder}/events", "a") as events:
+        print(*words, file=events)
+
+if sys.argv[1] == "INVALIDATE_STARTD_ADS":
+    sys.exit(note("invalidated", open(sys.argv[2]).read().splitlines()[-1]))
+signals = {{signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT}}
+starter = subprocess.Popen(["sleep", "600"])
+signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+note("started", os.getpid(), starter.pid)
+while True:
+    number = signal.sigwait(signals)
+    note(number.name)
+    if number != signal.SIGHUP and not os.path.exists("{folder}/stuck"):
+        starter.kill()
+        sys.exit()
+"""
+
+
+class Bench:
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.slots, self.skipped = folder, folder / "state/slots", 0.0
+        for name in ("condor_startd", "condor_advertise"):
+            (folder / name).write_text(STAND_IN.format(python=sys.executable, folder=folder))
+            (folder / name).chmod(0o755)
+        (folder / "events").touch()
+        (folder / "state/bridge").mkdir(parents=True)
+        self.knobs = {**samples.KNOBS, "LOG": str(folder), "SBIN": str(folder), "STARTD": f"{folder}/condor_startd"}
+        self.knobs["CONDOR_HOOKS_STATE_DIR"] = str(folder / "state")
+        monkeypatch.setattr(os, "environ", {**os.environ})
+        monkeypatch.setattr(config, "read", lambda: self.knobs)
+        monkeypatch.setattr(config, "customised", set)
+        monkeypatch.setattr(os, "geteuid", lambda: 0)
+        monkeypatch.setattr(supervisor.accounts, "check", lambda _: pwd.getpwuid(os.getuid()))
+        for owner, name in ((os, "chown"), (os, "fchown"), (supervisor, "claim"), (supervisor, "start_log")):
+            monkeypatch.setattr(owner, name, lambda *_: None)
+        clock = SimpleNamespace(monotonic=lambda: time.monotonic() + self.skipped, time=time.time)
+        for module in (supervisor, startd):
+            monkeypatch.setattr(module, "time", clock)
+        self.restart()
+
+    def restart(self):
+        self.supervisor = supervisor.Supervisor(SimpleNamespace(fast=False))
+
+    def publish(self, *slots):
+        codec.write(self.folder / "state/bridge/slots", SlotList([*slots]))
+        self.supervisor.step()
+
+    def events(self, kind):
+        lines = (self.folder / "events").read_text().splitlines()
+        return [line.removeprefix(kind).strip() for line in lines if line.startswith(kind)]
+
+    def until(self, what, condition):
+        return wait_for(what, lambda: self.supervisor.step() or condition(), every=0.01)
+
+    def event(self, kind, number=1):
+        return self.until(kind, lambda: self.events(kind)[number - 1 :])[0]
+
+    def start(self):
+        """Returns the pids of the slot's startd and of its starter."""
+        self.publish(SLOT)
+        return [*map(int, self.event("started").split())]
+
+    def path(self, name=""):
+        return self.slots / str(SLOT.node) / name
+
+    def readiness(self):
+        with open(os.open(self.path("readiness"), os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+            return config.parse((pipe.read(4096) or b"").decode())
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    bench = Bench(tmp_path, monkeypatch)
+    yield bench
+    for slot in (SLOT, OTHER):
+        while startd.end_orphans(bench.slots / str(slot.node), patient=False):
+            pass
+
+
+def rendered(slot=SLOT, host=HOST, **site_knobs):
+    return config.parse(render(samples.bridge(**site_knobs), host, slot))
+
+
+def test_a_slot_describes_the_node_and_gives_each_core_a_uid():
+    knobs = rendered()
+    assert [knobs[name] for name in ("NUM_CPUS", "MEMORY", "ARCH", "OPSYSANDVER")] == ["4", "8000", "X86_64", "SLES15"]
+    assert knobs["USERID_MAP"].split() == [f"{knobs[f'SLOT1_{n + 1}_USER']}={UID + n},{UID + n}" for n in range(4)]
+
+
+def test_a_forged_description_sets_no_knob_and_expands_no_macro():
+    forged = 'x"\nSTARTER = /bin/sh\n$(LOG)'
+    node = samples.NODE._replace(**dict.fromkeys(("arch", "kernel", "os_id", "os_version", "os_name"), forged))
+    knobs = rendered(SLOT._replace(description=node))
+    assert knobs.keys() == rendered().keys() and not any("$(LOG)" in value for value in knobs.values())
+
+
+def test_a_slot_takes_only_the_bridges_own_security_and_network_knobs():
+    knobs = {"LOG": "/", "SBIN": "/", "STARTD": "/s", "FULL_HOSTNAME": "b", "CONDOR_HOOKS_SCP_PLUGIN": "/scp"}
+    own = {"SEC_DEFAULT_ENCRYPTION": "REQUIRED", "USER_JOB_WRAPPER": "/w", "FILETRANSFER_PLUGINS": "/curl, /scp"}
+    host = Host.of({**knobs, **own, "ALLOW_READ": "*"}, own)
+    assert host.inherited == {"SEC_DEFAULT_ENCRYPTION": "REQUIRED", "FILETRANSFER_PLUGINS": "/curl"}
+
+
+def test_a_slot_in_another_pool_has_none_of_the_bridges_tokens():
+    knobs = rendered(COLLECTOR="far.example.org")
+    assert knobs["COLLECTOR_HOST"] == "far.example.org"
+    assert knobs["SEC_TOKEN_DIRECTORY"] == knobs["SEC_TOKEN_SYSTEM_DIRECTORY"] == knobs["SPOOL"]
+
+
+def test_a_slot_that_is_no_longer_listed_is_stopped_and_leaves_nothing(bench):
+    bench.start()
+    bench.publish()
+    bench.until("the folder to go", lambda: not bench.path().exists())
+    assert bench.events("SIG") == ["TERM"]
+    assert bench.events("invalidated") == [
+        'Requirements = CondorHooksAllocation == "0123abcd" && CondorHooksNode == "cn-1"'
+    ]
+
+
+def test_a_startd_that_does_not_stop_gets_harder_signals(bench):
+    pid, starter = bench.start()
+    (bench.folder / "stuck").touch()
+    bench.publish()
+    for name, seconds in (("SIGTERM", 1800), ("SIGQUIT", 60)):
+        bench.event(name)
+        bench.skipped += seconds
+    bench.until("the startd to be killed", lambda: not processes.find(pid))
+    bench.supervisor.step()
+    bench.skipped += 10
+    bench.until("the folder to go", lambda: not bench.path().exists())
+    assert not processes.find(starter)
+
+
+def test_a_problem_goes_down_the_pipe_and_only_a_new_configuration_is_a_signal(bench):
+    bench.start()
+    bench.publish(SLOT._replace(problem="draining"))
+    assert bench.readiness()["CONDORHOOKSPROBLEM"] == '"draining"'
+    bench.knobs[samples.SITE + "START"] = "Owner == 42"
+    bench.supervisor.reconfigure()
+    bench.event("SIGHUP")
+    assert "Owner == 42" in bench.path("condor_config").read_text() and bench.events("SIG") == ["HUP"]
+
+
+def test_without_the_bridge_daemon_slots_take_no_jobs_and_go_with_the_lease(bench):
+    site = samples.site()
+    bench.start()
+    bench.skipped += site.link_timeout + 1
+    bench.supervisor.step()
+    assert bench.readiness()["CONDORHOOKSPROBLEM"] == '"the bridge daemon is not running"'
+    bench.skipped += site.lease + site.heartbeat_timeout
+    bench.event("SIGTERM")
+
+
+def test_a_startd_that_dies_is_started_again_only_once_its_starters_are_gone(bench):
+    pid, starter = bench.start()
+    os.kill(pid, signal.SIGKILL)
+    wait_for("its end", lambda: not processes.find(pid), every=0.01)
+    bench.supervisor.step()
+    bench.skipped += 10
+    bench.event("started", 2)
+    assert not processes.find(starter)
+
+
+def test_uids_are_not_given_to_a_second_slot_while_the_first_has_them(bench):
+    bench.start()
+    (bench.folder / "stuck").touch()
+    bench.publish(OTHER)
+    bench.event("SIGTERM")
+    assert os.listdir(bench.slots) == [str(SLOT.node)]
+    (bench.folder / "stuck").unlink()
+    bench.skipped += 1800
+    bench.publish(OTHER)
+    bench.event("started", 2)
+    assert os.listdir(bench.slots) == [str(OTHER.node)]
+
+
+@pytest.mark.parametrize("wrong", [{"first_uid": 0}, {"first_uid": UID + 999998}, {"node": NodeId("0123abcd", "../x")}])
+def test_no_slot_is_made_with_a_wrong_name_or_wrong_uids(bench, wrong, caplog):
+    bench.publish(SLOT._replace(**wrong))
+    assert not os.listdir(bench.slots) and "no slot for" in caplog.text
+
+
+def test_only_a_starter_of_the_startd_is_shut_down_at_a_hooks_request(bench):
+    _, starter = bench.start()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
+        for pid in (starter, stranger.pid):
+            bench.path(f"execute/dir_{pid}").mkdir()
+            bench.path(f"evictions/{pid}").touch()
+        bench.until("the starter to end", lambda: not processes.find(starter))
+    assert stranger.returncode == 0 and not os.listdir(bench.path("evictions"))
+
+
+def test_the_next_supervisor_adopts_a_running_startd_and_gives_its_hooks_the_new_code(bench):
+    pid, _ = bench.start()
+    launcher = bench.path("step.py").read_text()
+    bench.path("step.py").write_text("of an earlier version")
+    bench.restart()
+    bench.event("SIGHUP")
+    assert startd.recorded_process(bench.path()) == pid and bench.path("step.py").read_text() == launcher
+    bench.publish()
+    bench.until("the folder to go", lambda: not bench.path().exists())
+    assert len(bench.events("started")) == 1
+
+
+def test_a_list_that_the_next_supervisor_cannot_read_stops_no_startd(bench):
+    bench.start()
+    (bench.folder / "state/bridge/slots").write_text("damaged")
+    bench.restart()
+    bench.supervisor.step()
+    bench.publish(SLOT)
+    bench.event("SIGHUP")
+    assert bench.events("SIG") == ["HUP"]
+
+
+def test_a_stranger_with_the_pid_of_a_dead_startd_is_not_adopted(bench):
+    bench.path().mkdir()
+    startd.record_process(bench.path(), processes.find(os.getpid())._replace(started=1))
+    bench.restart()
+    assert not bench.path().exists()
+
+
+def test_hooks_run_a_copy_of_the_package_that_pip_does_not_touch(bench):
+    bench.start()
+    script = bench.path("step.py").read_text().replace("\nmain()", "\nprint(main.__code__.co_filename)")
+    assert subprocess.check_output([sys.executable, "-IS", "-c", script], text=True).startswith(
+        f"{bench.folder}/state/code/"
+    )
+
+
+def test_the_state_folder_cannot_change_under_running_startds(bench):
+    bench.knobs["CONDOR_HOOKS_STATE_DIR"] = "/elsewhere"
+    with pytest.raises(Error, match="STATE_DIR changes only at condor_restart"):
+        bench.supervisor.reconfigure()
