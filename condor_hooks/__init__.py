@@ -1,3 +1,3 @@
 """HTCondor extensions that turn supercomputer nodes into ordinary slots."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -14,7 +14,7 @@
 %undefine __brp_mangle_shebangs
 
 Name:           condor-hooks
-Version:        0.1.0
+Version:        0.2.0
 Release:        1%{?dist}
 Summary:        HTCondor extensions that turn supercomputer nodes into ordinary slots
 License:        Apache-2.0
@@ -115,6 +115,7 @@ roles --config-dir %{ce_config_dir} ce
 
 %files bridge
 %config(noreplace) %{config_dir}/50-condor-hooks-accounting.conf
+%config(noreplace) %{config_dir}/50-condor-hooks-upgrade.conf
 %config(noreplace) %{config_dir}/*-condor-hooks-bridge.conf
 
 %files ce
@@ -135,4 +136,5 @@ roles --config-dir %{ce_config_dir} ce
 %config(noreplace) %{config_dir}/50-condor-hooks-collector.conf
 
 %files xrootd
+%config(noreplace) %{config_dir}/50-condor-hooks-upgrade.conf
 %config(noreplace) %{config_dir}/*-condor-hooks-xrootd.conf

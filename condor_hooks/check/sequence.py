@@ -6,7 +6,7 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 
 from condor_hooks.admin import select_sites
-from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, host, knobs, verdicts
+from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, daemons, host, knobs, verdicts
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.config import accounts
@@ -19,6 +19,7 @@ def findings(site: str | None, knobs_alone: bool) -> Iterator[Finding]:
     has_ce = "CONDOR_CONFIG" not in os.environ and CE_CONFIG.with_name("config.d").joinpath(CE.drop_in).exists()
     if not knobs_alone:
         yield host.version()
+        yield from daemons.outdated()
     if has_ce:  # A CE is an HTCondor of its own, and each tool that is run must see its configuration.
         os.environ["CONDOR_CONFIG"] = str(CE_CONFIG)
         try:

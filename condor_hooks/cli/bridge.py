@@ -7,13 +7,15 @@ import argparse
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     daemon = commands.add_parser("daemon", help="run a daemon, as condor_master does")
-    daemon.add_argument("name", choices=("bridge", "slots"))
+    daemon.add_argument("name", choices=("bridge", "slots", "upgrade"))
     daemon.set_defaults(run=_daemon)
 
 
 def _daemon(arguments: argparse.Namespace) -> None:
     if arguments.name == "bridge":
         from condor_hooks.bridge.daemon import main
-    else:
+    elif arguments.name == "slots":
         from condor_hooks.slots.supervisor import main
+    else:
+        from condor_hooks.install.upgrade import main
     main()

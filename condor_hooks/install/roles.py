@@ -12,6 +12,7 @@ SHARE = Path(__file__).parents[1] / "share"
 DROP_INS = SHARE / "etc/condor/config.d"
 SITE_FILES = Path(__file__).with_name("site_files")
 _COMMAND = "CONDOR_HOOKS_COMMAND"
+_UPGRADE = "50-condor-hooks-upgrade.conf"
 
 
 def _all_in(*folders: str) -> tuple[str, ...]:
@@ -48,7 +49,7 @@ BRIDGE = Role(
     "makes slots of a supercomputer's nodes",
     "50-condor-hooks-bridge.conf",
     "condor-hooks check && condor_reconfig",
-    other_drop_ins=("50-condor-hooks-accounting.conf",),
+    other_drop_ins=("50-condor-hooks-accounting.conf", _UPGRADE),
     data=_all_in("print_formats", "monitoring"),
     program_knobs=(_COMMAND,),
     additions={"DAEMON_LIST": "CONDOR_HOOKS_BRIDGE"},
@@ -103,6 +104,7 @@ XROOTD = Role(
     "runs a regional xrootd redirector",
     "50-condor-hooks-xrootd.conf",
     "condor-hooks check --knobs && condor_reconfig",
+    other_drop_ins=(_UPGRADE,),
     program_knobs=(_COMMAND,),
     additions={"DAEMON_LIST": "CONDOR_HOOKS_XROOTD_DAEMON"},
 )

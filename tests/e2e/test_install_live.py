@@ -2,24 +2,15 @@
 
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+import wheels
 from levers import extra_file
 
 from condor_hooks.install.roles import ROLES
 from condor_hooks.testbed.host import wait_for
 
-TOP = Path(__file__).parents[2]
 CONFIG = "/etc/condor/config.d"
-# The testbed has no network, so the dependencies are Debian's.
-VENV = """
-python3 -m venv --system-site-packages --without-pip /opt/condor-hooks
-/opt/condor-hooks/bin/python -m pip install --quiet --no-index --no-deps /srv/dist/*.whl
-ln -s /opt/condor-hooks/bin/condor-hooks /usr/local/bin/
-"""
 KEY = """
 install -d -o condor -g condor -m 700 /etc/condor/hpc
 runuser -u condor -- ssh-keygen -q -t ed25519 -N '' -f /etc/condor/hpc/key
@@ -40,16 +31,9 @@ SITE = {
 @pytest.fixture(scope="module")
 def host(pool, tmp_path_factory):
     """It has installed the wheel in /srv/dist, which pip has built from a git URL."""
-    host, repository = pool.rig["conditions"], tmp_path_factory.mktemp("git") / "condor-hooks"
-    leavings = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "test-logs")
-    shutil.copytree(TOP, repository, symlinks=True, ignore=leavings)
-    for words in ("init -q", "add .", "-c user.name=test -c user.email=test@testbed.test commit -q -m all"):
-        subprocess.run(["git", *words.split()], cwd=repository, check=True)
-    pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={repository.with_name('dist')}"]
-    subprocess.run([*pip, f"git+{repository.as_uri()}"], check=True)
-    shutil.copytree(repository.with_name("dist"), host.path("/srv/dist"))
-    host.shell("rm -rf /usr/local/{bin/condor-hooks,libexec/condor-hooks,lib/python3*/*/condor_hooks}")  # other tests'
-    host.shell(VENV)
+    host = pool.rig["conditions"]
+    shutil.copytree(wheels.of_working_tree(tmp_path_factory.mktemp("wheel")), host.path("/srv/dist"))
+    wheels.install(host, "/srv/dist")
     yield host
     host.shell("rm -r /srv/dist {/opt,/usr/local/bin}/condor-hooks")
 
@@ -59,10 +43,8 @@ def member(host, idle):
     """The host as a member of the pool, where the guide begins."""
     keys = idle.login.path("/gpfs/home/hpcuser/.ssh/authorized_keys")
     authorised = keys.read_text()
-    host.shell("install -d -o condor -g condor /run/condor /run/lock/condor")
-    host.write(f"{CONFIG}/10-pool.conf", host.path("/opt/testbed/pool.conf").read_text())
-    host.write("/etc/condor/tokens.d/pool", idle.bridge.path("/etc/condor/tokens.d/pool").read_text(), 0o600)
-    host.shell("rm -f /etc/condor/passwords.d/*; condor_master")
+    wheels.join_pool(host, idle.bridge)
+    host.run("condor_master")
     yield host
     host.kill("QUIT", host.pids("^condor_master"))
     wait_for("the new bridge to stop", lambda: not host.pids("^condor_|condor.hooks"))
@@ -130,7 +112,7 @@ def test_a_ce_gets_its_routes_in_its_own_configuration_and_check_reads_them_ther
 
 
 def test_the_rpms_hold_what_the_command_installs(host):
-    host.write("/srv/dist/condor-hooks.spec", (TOP / "packaging/condor-hooks.spec").read_text())
+    host.write("/srv/dist/condor-hooks.spec", (wheels.TOP / "packaging/condor-hooks.spec").read_text())
     # Debian has neither EL's macro for Python's folder nor the packages' names.
     host.shell(
         "cd /srv/dist; rpmbuild -bb --quiet --nodeps -D '_topdir /srv/dist/rpm' -D '_sourcedir /srv/dist' "

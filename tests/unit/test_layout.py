@@ -47,7 +47,7 @@ MAY_IMPORT = {
     "admin": {"backends", "condor", "config", "provision", "services", "workloads", "status"},
     "monitoring": {"admin", "condor", "config", "protocol", "status"},
     "accounting": {"admin", "bridge", "condor", "config", "protocol", "provision", "status"},
-    "install": {"condor", "config"},
+    "install": {"condor", "config", "slots"},
 }
 MAY_IMPORT["check"] = {*MAY_IMPORT}
 

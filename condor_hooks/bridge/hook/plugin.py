@@ -1,0 +1,1 @@
+from condor_hooks.hook.plugin import main as main

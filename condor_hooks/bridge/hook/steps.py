@@ -1,0 +1,1 @@
+from condor_hooks.hook.steps import main as main
