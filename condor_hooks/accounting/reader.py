@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from condor_hooks.accounting.usage import Charges
 from condor_hooks.bridge import ledger
 from condor_hooks.bridge.ledger import Ledger
-from condor_hooks.bridge.store import Store, Table
+from condor_hooks.bridge.store import Store
 from condor_hooks.common.errors import Error
 from condor_hooks.config import accounts, loading
 from condor_hooks.provision.records import Allocation, Charge
@@ -30,12 +30,12 @@ class LedgerReader:
         """Of every site that the bridge has ever served. An allocation that still runs is charged until now."""
         found: dict[tuple[str, str], Charge] = {}
         with accounts.acting_as(self.account.pw_uid):
-            state = Store(self.bridge.daemon_dir / "state.sqlite")
-            for site in {kind.rpartition(".")[0] for (kind,) in state.execute("SELECT DISTINCT kind FROM records")}:
+            state = Store(self.bridge.daemon_dir / "state.sqlite", create=False)
+            for site in {kind.rpartition(".")[0] for kind in state.kinds()}:
                 # In this order, one that ends meanwhile is in both, and not in neither.
-                for name, one in Table(state, f"{site}.allocation", Allocation).items():
+                for name, one in state.table(f"{site}.allocation", Allocation).items():
                     if one.started and not one.ended:
                         ended = min(now, one.started + one.lifetime)
                         found[site, name] = Charge(one.node_type, one.cores, one.started, ended)
-                found.update(((site, name), one) for name, one in Table(state, f"{site}.charge", Charge).items())
+                found.update(((site, name), one) for name, one in state.table(f"{site}.charge", Charge).items())
         return found

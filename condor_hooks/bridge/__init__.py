@@ -1,1 +1,1 @@
-"""The split starter on the bridge host: the daemon, the slots and the starter hook."""
+"""The bridge daemon, which runs as the user condor. daemon.py wires it up, and site.py each of its sites."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import os
 import pwd
@@ -13,23 +12,21 @@ import signal
 import sys
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
 from condor_hooks import __version__
-from condor_hooks.bridge.records import Run
-from condor_hooks.bridge.roster import Roster
+from condor_hooks.bridge import startup
 from condor_hooks.bridge.server import Server
 from condor_hooks.bridge.site import SiteRuntime
-from condor_hooks.bridge.store import Store, Table
-from condor_hooks.bridge.uids import Uids
+from condor_hooks.bridge.workload import Workloads
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Error
-from condor_hooks.common.files import write_atomically
 from condor_hooks.condor import config
 from condor_hooks.condor.daemon import Signals, claim, start_log, start_thread
 from condor_hooks.config import accounts, loading, settings
 from condor_hooks.config.settings import Bridge
 from condor_hooks.slots.records import SlotList
+from condor_hooks.status import statistics
+from condor_hooks.workloads.registry import WORKLOADS
 
 log = logging.getLogger(__name__)
 _RESERVE = 256 << 20
@@ -45,11 +42,11 @@ def main() -> None:
     bridge = loading.load(knobs)
     _become(accounts.check(bridge), bridge, own_log.path)
     claim(bridge.daemon_dir / "lock")
-    stations = _start(bridge, own_log.size)
-    log.info("Configuration read: condor-hooks %s serves %s", __version__, ", ".join(stations) or "no site")
-    _Daemon(bridge, stations).run(signals)
-    for station in stations.values():
-        station.close()
+    sites = _start(bridge, WORKLOADS, own_log.size, signals)
+    log.info("Configuration read: condor-hooks %s serves %s", __version__, ", ".join(sites) or "no site")
+    _Daemon(bridge, sites).run(signals)
+    for site in sites.values():
+        site.close()
     if signals.stop:
         log.info("Stopped. Allocations stay for the next start, or until their lease ends")
         os._exit(0)  # a thread may be stuck in a dead mount
@@ -81,26 +78,20 @@ def _become(account: pwd.struct_passwd, bridge: Bridge, log_path: str) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # for the tunnels
 
 
-def _start(bridge: Bridge, max_log: int) -> dict[str, SiteRuntime]:
-    state = Store(bridge.daemon_dir / "state.sqlite")
-    runs = Table(state, "run", Run)
-    run = runs["last"] = Run(runs.get("last", Run(0)).number + 1)
-    uids: Uids[tuple[str, str]] = Uids(bridge.job_uids)
-    stations = {
-        name: SiteRuntime(bridge, site, Roster(bridge, site, state, uids, run.number), state)
-        for name, site in bridge.hpc_sites.items()
-    }
-    start_thread("the socket", Server(bridge.socket, stations, uids).serve_forever)
-    for station in stations.values():
-        station.start(max_log)
-    return stations
+def _start(bridge: Bridge, workloads: Workloads, max_log: int, signals: Signals) -> dict[str, SiteRuntime]:
+    uids, states = startup.load_when_possible(bridge, workloads, lambda: signals.stop)
+    sites = {state.site.id: SiteRuntime(state) for state in states}
+    start_thread("the socket", Server(bridge.socket, sites, uids).serve_forever)
+    for site in sites.values():
+        site.start(max_log)
+    return sites
 
 
 class _Daemon:
     """The main thread. It never touches a link, so it keeps time even when all of them hang."""
 
-    def __init__(self, bridge: Bridge, stations: Mapping[str, SiteRuntime]) -> None:
-        self._bridge, self._stations = bridge, stations
+    def __init__(self, bridge: Bridge, sites: Mapping[str, SiteRuntime]) -> None:
+        self._bridge, self._sites = bridge, sites
         self._published: SlotList | None = None
         self._next_hook_check = self._next_publication = 0.0
 
@@ -112,7 +103,7 @@ class _Daemon:
         # At condor_off the startds evict their jobs, which get their signals through this daemon.
         not_before = time.monotonic() + 2
         while not signals.fast and (
-            time.monotonic() < not_before or any(one.roster.stopping() for one in self._stations.values())
+            time.monotonic() < not_before or any(site.any_stopping() for site in self._sites.values())
         ):
             self._step()
 
@@ -126,31 +117,26 @@ class _Daemon:
 
     def _do_chores(self) -> None:
         now = time.monotonic()
-        if now >= self._next_hook_check:
-            for station in self._stations.values():
-                station.roster.call_hooks()
-            self._next_hook_check = _after(now, _HOOK_CHECK_INTERVAL)
-            self._write_statistics(self._bridge.statistics)
         if now >= self._next_publication:
-            now = time.monotonic()
             self._publish()
             self._next_publication = _after(now, 0)
+        now = time.monotonic()
+        if now >= self._next_hook_check:
+            for site in self._sites.values():
+                site.check_hooks()
+            self._next_hook_check = _after(now, _HOOK_CHECK_INTERVAL)
+            figures = {name: site.statistics() for name, site in self._sites.items()}
+            statistics.write(self._bridge.statistics, figures, time.time())
 
     def _publish(self) -> None:
-        slots = SlotList([])
         cramped = "the bridge's disk is full" if shutil.disk_usage(self._bridge.daemon_dir).free < _RESERVE else ""
-        for station in self._stations.values():
-            station.roster.age(station.exchange.take_listened(), station.exchange.problem or cramped)
-            slots.slots.extend(station.slots())
-        if slots != self._published:
-            write_atomically(str(self._bridge.slot_list), [codec.seal(slots)])
-            self._published = slots
-        else:
-            os.utime(self._bridge.slot_list)  # the supervisor's sign that this daemon lives
-
-    def _write_statistics(self, path: Path) -> None:
-        sites = {name: station.statistics() for name, station in self._stations.items()}
-        write_atomically(str(path), [json.dumps({"format": 1, "time": time.time(), "sites": sites}).encode()])
+        slots = SlotList([slot for site in self._sites.values() for slot in site.slots(cramped)])
+        try:
+            if slots != self._published:
+                codec.write(self._bridge.slot_list, slots)
+                self._published = slots
+        finally:
+            os.utime(self._bridge.slot_list)  # the sign that this daemon lives, which a full disk allows too
 
     def _new_settings_are_good(self) -> bool:
         try:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import logging
 import secrets
 import time
-from collections.abc import Callable
 
-from condor_hooks.bridge.roster import Roster
+from condor_hooks.bridge.state import SiteState
 from condor_hooks.common import codec
-from condor_hooks.common.errors import Damaged, Error, Refused
-from condor_hooks.config.settings import Site
+from condor_hooks.common.errors import Damaged, Error, Refused, StoreError
 from condor_hooks.data.directory import Directory
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.layout import NodeId
@@ -25,11 +23,9 @@ _PROBE = bytes(8192)  # too large to hide in an inode
 
 
 class Exchange:
-    def __init__(
-        self, site: Site, roster: Roster, directory: Directory, clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self._site, self._roster, self._directory, self._clock = site, roster, directory, clock
-        self._worked = self._active = clock()
+    def __init__(self, state: SiteState, directory: Directory) -> None:
+        self._state, self._site, self._directory, self._clock = state, state.site, directory, state.clock
+        self._worked = self._active = state.clock()
         self._listened = 0.0
         self._failure = "it has not been reached yet"
         self._unwritable = ""
@@ -39,7 +35,7 @@ class Exchange:
         self.seconds = 0.0
 
     @property
-    def deafness(self) -> str:
+    def link_problem(self) -> str:
         """Why a node's report would not arrive now."""
         return self.problem or (self._failure and f"the shared filesystem is out of reach: {self._failure}")
 
@@ -61,7 +57,7 @@ class Exchange:
             if self._failure:
                 time.sleep(SLOWEST_TICK)
             else:
-                self._roster.changed.wait(layout.poll_delay(self._clock() - self._active, SLOWEST_TICK))
+                self._state.outbox.changed.wait(layout.poll_delay(self._clock() - self._active, SLOWEST_TICK))
 
     def tick(self) -> None:
         began = self._clock()
@@ -85,13 +81,13 @@ class Exchange:
         self.seconds += now - began
 
     def _send_orders(self, now: float) -> None:
-        orders, litter = self._roster.take_orders()
+        orders, obsolete = self._state.call(self._state.nodes.take_orders)
         try:
             # One that fails is written again when the node's report shows that it never came.
-            self._directory.write({name: codec.seal(one) for name, one in orders.items()})
-            self._directory.remove(litter)
+            self._directory.write({name: codec.seal(orders[name]) for name in orders})
+            self._directory.remove(obsolete)
         except LinkDown:
-            self._roster.repeat_orders(now, litter)
+            self._state.call(self._state.nodes.repeat_orders, now, obsolete)
             raise
         if orders:
             self._active = now
@@ -104,8 +100,11 @@ class Exchange:
         contents = self._directory.read({path: listing[path] for path in wanted})
         for path, (node, _) in wanted.items():
             try:
-                if self._roster.hear(node, codec.unseal(Report, contents.get(path, b""))):
+                report = codec.unseal(Report, contents.get(path, b""))
+                if self._state.call(self._state.nodes.apply_report, node, report):
                     self._active = self._clock()
+            except StoreError:  # it stays where it is, since a node's last report is not repeated
+                continue
             except Damaged as error:
                 if not self._overdue(path):
                     continue
@@ -129,7 +128,7 @@ class Exchange:
                     log.warning("%s: refused %s: it is too large, or not a plain file", self._site.id, path)
                     self._doubtful[path] = self._clock()
                     done.append(path)
-            elif not self._roster.expects(named[0]):
+            elif named[0].allocation not in self._state.allocations:
                 done.append(path)
             elif budget > 0:
                 wanted[path] = named

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from condor_hooks.protocol.messages import EXITED, RETRY, SIGNALLED, STOPPED, Outcome
 
-QUICK = 60.0  # a job that runs for longer has shown that it can start
+PROVEN_AFTER = 60.0  # a job that runs for longer has shown that it can start
 _REMEMBERED = 10000
 
 
@@ -19,7 +19,7 @@ class _Streak:
     rest_until: float = 0.0
 
 
-class Health:
+class NodeHealth:
     def __init__(self, limit: int, rest: float) -> None:
         self._limit, self._rest = limit, rest
         self._streaks: dict[str, _Streak] = {}
@@ -34,7 +34,7 @@ class Health:
 
     def record(self, node: str, job: str, outcome: Outcome, now: float) -> None:
         ran = outcome.kind in (EXITED, SIGNALLED)
-        if ran and (outcome.code == 0 or outcome.seconds > QUICK):
+        if ran and (outcome.code == 0 or outcome.seconds > PROVEN_AFTER):
             self.worked(node, job)
             self.forget(node)
         elif outcome.kind != STOPPED and not outcome.service:

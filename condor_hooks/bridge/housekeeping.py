@@ -1,4 +1,4 @@
-"""A site's slow round: it reads the disk quota, and rotates the logs that other programs write."""
+"""Reads a site's disk quota, and rotates the logs that other programs write."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from condor_hooks.common.files import write_atomically
 from condor_hooks.common.text import printable
@@ -18,19 +17,20 @@ from condor_hooks.data import quota
 from condor_hooks.protocol import layout
 from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.link import Shell
+from condor_hooks.status.statistics import DiskUsage
 
 log = logging.getLogger(__name__)
 _PATIENCE = 100  # below the link's own, after which it would leave the login host
 
 
 class Housekeeping:
-    def __init__(self, site: Site, shell: Shell, root: str, links: Path, deafness: Callable[[], str]) -> None:
-        self._site, self._shell, self._root, self._links, self._deafness = site, shell, root, links, deafness
-        self.disk: dict[str, Any] | None = None
+    def __init__(self, site: Site, shell: Shell, root: str, links: Path, link_problem: Callable[[], str]) -> None:
+        self._site, self._shell, self._root, self._links, self._link_problem = site, shell, root, links, link_problem
+        self.disk: DiskUsage | None = None
 
     def run(self, max_log: int) -> None:
         while True:
-            while self._deafness():  # the round is no reason to log in
+            while self._link_problem():  # housekeeping is no reason to log in
                 time.sleep(1)
             with contextlib.suppress(LinkDown):
                 self.measure()
@@ -44,13 +44,13 @@ class Housekeeping:
         found = quota.parse(done.stdout)  # whatever the exit code: `quota` fails for a user who is over
         if found is not None:
             limit = min(filter(None, (found.limit_bytes, stated)), default=0)
-            self.disk = {**found._replace(limit_bytes=limit)._asdict(), "problem": ""}
+            self.disk = DiskUsage(*found._replace(limit_bytes=limit))
             return
         said = printable(" ".join((done.stderr or done.stdout).split())[-200:])
         problem = f"{'QUOTA_COMMAND' if command else 'df'} exited {done.returncode} and printed no figures: {said!r}"
-        if self.disk is None or self.disk["problem"] != problem:
+        if self.disk is None or self.disk.problem != problem:
             log.warning("%s: %s", self._site.id, problem)
-        self.disk = {**dict.fromkeys(quota.Quota._fields), "problem": problem}
+        self.disk = DiskUsage(None, None, None, None, problem)
 
     def rotate(self, most: int) -> None:
         """Their writers keep them open, so they are copied and truncated.

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import sqlite3
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from condor_hooks.common.errors import Error
+from condor_hooks.bridge.database import Database
 from condor_hooks.protocol.messages import EXITED, SIGNALLED
 
 FILE = "ledger.sqlite"
-FORMAT = 1
 LOST = "lost"  # an outcome beside those that a node can report: nobody has seen the attempt end
 FINISHED = (EXITED, SIGNALLED)
 
@@ -49,7 +45,6 @@ _COLUMNS = ", ".join(Entry._fields)
 _CHANGING = ", ".join(f"{name} = excluded.{name}" for name in Entry._fields[Entry._fields.index("ended") :])
 # The triggers keep the totals in the same transaction as the entries, and removing old entries leaves them alone.
 _SCHEMA = f"""
-BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS entries ({_COLUMNS}, message, PRIMARY KEY (attempt));
 CREATE TABLE IF NOT EXISTS totals (site PRIMARY KEY, claimed, used);
 CREATE INDEX IF NOT EXISTS by_end ON entries (ended);
@@ -65,45 +60,33 @@ CREATE TRIGGER IF NOT EXISTS grown AFTER UPDATE OF ended, cpu_seconds ON entries
     UPDATE totals SET claimed = claimed + new.cpus * (new.ended - old.ended),
         used = used + (new.cpu_seconds - old.cpu_seconds)
     WHERE site = new.site;
-END;
-PRAGMA user_version = {FORMAT};
-COMMIT;
+END
 """
 
 
-class Ledger:
+class Ledger(Database):
     """One thread at a time may use it. Other processes may have it open too."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with self._errors():
-            self._database = sqlite3.connect(path, check_same_thread=False)
-            ((found,),) = self._database.execute("PRAGMA user_version")
-            if found not in (0, FORMAT):
-                raise Error(f"{path} has format {found}, and this version reads {FORMAT}: upgrade condor-hooks")
-            self._database.execute("PRAGMA journal_mode = WAL")
-            self._database.execute("PRAGMA synchronous = NORMAL")
-            if not found:
-                self._database.executescript(_SCHEMA)
+    format, schema = 1, _SCHEMA
 
     def write(self, entries: Iterable[Entry]) -> None:
         """All or none. An entry that has an outcome never changes again, so none can count twice."""
         marks = ", ".join("?" * len(Entry._fields))
-        with self._errors(), self._database:
-            self._database.executemany(
+        with self._errors(), self._connection:
+            self._connection.executemany(
                 f"INSERT INTO entries ({_COLUMNS}) VALUES ({marks}) "
                 f"ON CONFLICT (attempt) DO UPDATE SET {_CHANGING} WHERE outcome = ''",
                 entries,
             )
 
     def forget(self, before: float) -> None:
-        with self._errors(), self._database:
-            self._database.execute("DELETE FROM entries WHERE ended < ?", (before,))
+        with self._errors(), self._connection:
+            self._connection.execute("DELETE FROM entries WHERE ended < ?", (before,))
 
     def totals(self, site: str) -> tuple[float, float]:
         """The core-seconds that have ever been claimed there, and used."""
         with self._errors():
-            found = self._database.execute("SELECT claimed, used FROM totals WHERE site = ?", (site,)).fetchone()
+            found = self._connection.execute("SELECT claimed, used FROM totals WHERE site = ?", (site,)).fetchone()
         return found or (0.0, 0.0)
 
     def running(self, site: str) -> Iterator[Entry]:
@@ -126,26 +109,19 @@ class Ledger:
 
     def mark(self, entries: Iterable[Entry], message: str) -> None:
         with self._errors():
-            self._database.execute("PRAGMA synchronous = FULL")
-            with self._database:
+            self._connection.execute("PRAGMA synchronous = FULL")
+            with self._connection:
                 marks = ((message, entry.attempt) for entry in entries)
-                self._database.executemany("UPDATE entries SET message = ? WHERE attempt = ?", marks)
+                self._connection.executemany("UPDATE entries SET message = ? WHERE attempt = ?", marks)
 
     def has_message(self, message: str) -> bool:
         return any(self._select("message = ? LIMIT 1", message))
 
     def unmark(self, since: float) -> None:
-        with self._errors(), self._database:
-            self._database.execute("UPDATE entries SET message = NULL WHERE ended >= ?", (since,))
+        with self._errors(), self._connection:
+            self._connection.execute("UPDATE entries SET message = NULL WHERE ended >= ?", (since,))
 
     def _select(self, condition: str, *values: object) -> Iterator[Entry]:
         with self._errors():
-            rows = self._database.execute(f"SELECT {_COLUMNS} FROM entries WHERE {condition}", values)
+            rows = self._connection.execute(f"SELECT {_COLUMNS} FROM entries WHERE {condition}", values)
             yield from map(Entry._make, rows)
-
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            raise Error(f"cannot use the ledger {self._path}: {error}") from None

@@ -7,13 +7,11 @@ from collections.abc import Iterable
 
 
 class Outbox:
-    """Its caller holds the roster's lock."""
-
     def __init__(self, run: int) -> None:
         self.changed = threading.Event()
         self._serial = run << 32  # above that of all orders from earlier runs
         self._stale: set[str] = set()
-        self._litter: list[str] = []
+        self._obsolete: list[str] = []
 
     def renew(self, node: str, hurry: bool = True) -> None:
         """Have this node's orders written again."""
@@ -22,12 +20,13 @@ class Outbox:
             self.changed.set()
 
     def discard(self, paths: Iterable[str]) -> None:
-        self._litter += paths
+        self._obsolete += paths
+        self.changed.set()
 
     def take(self) -> tuple[dict[str, int], list[str]]:
         """The nodes that need orders, each with a serial for them, and the files to remove."""
         self.changed.clear()
         serials = {node: serial for serial, node in enumerate(self._stale, self._serial + 1)}
-        litter, self._litter, self._stale = self._litter, [], set()
+        obsolete, self._obsolete, self._stale = self._obsolete, [], set()
         self._serial += len(serials)
-        return serials, litter
+        return serials, obsolete

@@ -1,26 +1,62 @@
-"""What the bridge's processes store, and tell one another.
+"""What the bridge daemon stores of nodes and attempts, and the changes that each can go through.
 
 The codec reads these annotations at run time, so they are real types, as Python 3.9 spells them.
 A field that is added later needs a default.
 """
 
+import enum
 from typing import NamedTuple, Optional
 
+from condor_hooks.protocol.capabilities import AgentInfo
 from condor_hooks.protocol.gpus import Survey
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import Description, Order, Progress, Resources
+
+
+class NodeState(enum.Enum):
+    NEW = "new"
+    USED = "used"  # it has had a job
+    LOST = "lost"  # whatever it reports from now on, its jobs run elsewhere
+
+
+class AttemptState(enum.Enum):
+    SENDING = "sending"  # its input is on the way to the shared filesystem
+    RUNNING = "running"
+    STOPPING = "stopping"  # the starter has asked for the job's kill signal
+    FINISHED = "finished"  # the node has reported its outcome
+
+
+# What each state may become. None stands for having no record.
+NODE_CHANGES: dict[Optional[NodeState], set[Optional[NodeState]]] = {
+    None: {NodeState.NEW},
+    NodeState.NEW: {NodeState.USED, NodeState.LOST},
+    NodeState.USED: {NodeState.LOST},
+    NodeState.LOST: {None},
+}
+ATTEMPT_CHANGES: dict[Optional[AttemptState], set[Optional[AttemptState]]] = {
+    None: {AttemptState.SENDING},
+    AttemptState.SENDING: {AttemptState.RUNNING, None},
+    AttemptState.RUNNING: {AttemptState.STOPPING, AttemptState.FINISHED, None},
+    AttemptState.STOPPING: {AttemptState.FINISHED, None},
+    AttemptState.FINISHED: {None},
+}
 
 
 class NodeRecord(NamedTuple):
     id: NodeId
     description: Description
     gpus: int  # those that jobs can have
-    first_uid: int  # one for each core; 0 for a connected node
+    first_uid: int  # its jobs have one uid for each core on the bridge; 0 if its slot is not there
     began: float  # by the bridge's wall clock
     dies: float
     worked: bool = False  # it has had a job
     lost: str = ""  # why, once it is
     survey: Optional[Survey] = None
+    agent: Optional[AgentInfo] = None
+
+    @property
+    def state(self) -> NodeState:
+        return NodeState.LOST if self.lost else NodeState.USED if self.worked else NodeState.NEW
 
 
 class AttemptRecord(NamedTuple):
@@ -31,8 +67,16 @@ class AttemptRecord(NamedTuple):
     order: Optional[Order] = None  # once the input is there
     final: Optional[Progress] = None
 
+    @property
+    def state(self) -> AttemptState:
+        if self.order is None:
+            return AttemptState.SENDING
+        if self.final is not None:
+            return AttemptState.FINISHED
+        return AttemptState.STOPPING if self.order.stop else AttemptState.RUNNING
+
 
 class Run(NamedTuple):
-    """How often the daemon has started."""
+    """A number that grows with each start of the daemon."""
 
     number: int

@@ -12,12 +12,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from condor_hooks.bridge.attempt import Lost
+from condor_hooks.bridge.attempts import Attempt, AttemptLost
 from condor_hooks.bridge.site import SiteRuntime
-from condor_hooks.bridge.uids import Uids
-from condor_hooks.bridge.usage import QUEUED
+from condor_hooks.bridge.uids import UidPool
 from condor_hooks.common import codec
-from condor_hooks.common.errors import Refused
+from condor_hooks.common.errors import Refused, StoreError
 from condor_hooks.hook.calls import Reply, Request
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.archive import CHUNK, MAX_MANIFEST
@@ -34,8 +33,8 @@ class Server(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, path: Path, stations: Mapping[str, SiteRuntime], uids: Uids[tuple[str, str]]) -> None:
-        self.stations, self.uids = stations, uids
+    def __init__(self, path: Path, sites: Mapping[str, SiteRuntime], uids: UidPool) -> None:
+        self.sites, self.uids = sites, uids
         path.unlink(missing_ok=True)
         super().__init__(str(path), _Call)
         os.chmod(path, 0o666)
@@ -53,7 +52,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
 
 
 class _HookGone(Exception):
-    """Kept apart from OSError, which here means trouble on the shared filesystem."""
+    """Kept apart from OSError, which here means a problem on the shared filesystem."""
 
 
 class _Call(socketserver.StreamRequestHandler):
@@ -64,10 +63,11 @@ class _Call(socketserver.StreamRequestHandler):
         self._uid = _peer(self.connection)
         self._confirmed = 0
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 << 20)
-        with contextlib.suppress(_HookGone, ConnectionError, socket.timeout):
+        # A hook repeats a call that gets no answer, which is right for a change that could not be stored.
+        with contextlib.suppress(_HookGone, StoreError, ConnectionError, socket.timeout):
             try:
                 reply = self._serve(codec.loads(Request, self.rfile.readline(_MAX_REQUEST)))
-            except (Lost, Refused) as error:
+            except (AttemptLost, Refused) as error:
                 reply = Reply(lost=str(error))
             except LinkDown as error:
                 reply = Reply(trouble=str(error), offset=self._confirmed, link_down=True)
@@ -78,68 +78,65 @@ class _Call(socketserver.StreamRequestHandler):
     def _serve(self, request: Request) -> Reply:
         owner = self.server.uids.owner(self._uid)
         if owner is None or not layout.ATTEMPT.match(request.attempt):
-            raise Lost("The bridge daemon knows no such attempt of this user")
-        station, uid, name = self.server.stations[owner[0]], self._uid, request.attempt
-        roster = station.roster
+            raise AttemptLost("The bridge daemon knows no such attempt of this user")
+        site, uid, name = self.server.sites[owner[0]], self._uid, request.attempt
+        call, attempts, transfers = site.state.call, site.state.attempts, site.state.transfers
         if request.verb == "begin":
-            node_type = roster.begin(
-                owner[1], uid, name, request.text, request.share, request.identity, request.starter
-            )
-            return Reply(terms=station.terms(node_type))
+            return Reply(terms=site.terms(call(attempts.begin, owner[1], uid, request)))
         if request.verb == "poll":
-            attempt = roster.find(uid, name)[1]
+            attempt = self._find(site, name)
             attempt.finished.wait(min(request.seconds, _LONGEST_POLL))
             return Reply(progress=attempt.progress)
         if request.verb == "deliver":
-            roster.note(uid, name, QUEUED)
-            return Reply(verdicts=roster.liaison.deliver(name, request.stages or {}))
+            return Reply(verdicts=call(attempts.stage_out, uid, name, request.stages or {}))
         if request.verb == "fetch":  # a plugin's, before its job has an attempt
-            ticket, stages = f"{uid}-{name}", {n: stage for n, stage in (request.stages or {}).items() if stage.url}
-            roster.backlog.want(ticket, stages, _PLUGIN_LEASE)
-            roster.backlog.wait(ticket, min(request.seconds, _LONGEST_POLL))
-            return Reply(verdicts=roster.backlog.want(ticket, stages, _PLUGIN_LEASE))
+            ticket, inputs = f"{uid}-{name}", {n: wanted for n, wanted in (request.stages or {}).items() if wanted.url}
+            transfers.want(ticket, inputs, _PLUGIN_LEASE)
+            transfers.wait(ticket, min(request.seconds, _LONGEST_POLL))
+            return Reply(verdicts=transfers.want(ticket, inputs, _PLUGIN_LEASE))
         if request.verb == "put":
-            self._put(station, request)
+            self._put(site, request)
         elif request.verb == "get":
-            self._get(station, request)
+            self._get(site, request)
         elif request.verb == "announce" and request.blob is not None:
-            roster.announce(uid, name, request.serial, request.blob)
+            call(attempts.announce, uid, name, request.serial, request.blob)
         elif request.verb == "stop":
-            roster.stop(uid, name)
+            call(attempts.stop, uid, name)
         elif request.verb == "end":
-            roster.end(uid, name, request.text)
+            call(attempts.end, uid, name, request.text)
         else:
             raise Refused("The bridge daemon does not know this call")
         return Reply(offset=self._confirmed)
 
-    def _put(self, station: SiteRuntime, request: Request) -> None:
-        node, _ = station.roster.find(self._uid, request.attempt)
+    def _find(self, site: SiteRuntime, name: str) -> Attempt:
+        return site.state.call(site.state.attempts.find, self._uid, name)
+
+    def _put(self, site: SiteRuntime, request: Request) -> None:
+        node = self._find(site, request.attempt).node.id
         path = node.credentials(request.attempt, request.serial) if request.serial else node.input(request.attempt)
         self._confirmed = request.offset
         try:
             while self._confirmed < request.size:
                 chunks = self._receive(min(_TURN, request.size - self._confirmed))
-                with station.turn(request.size) as directory:
+                with site.backend.rendezvous.session(request.size) as directory:
                     directory.upload(path, self._confirmed, chunks, lambda end: setattr(self, "_confirmed", end))
-                station.roster.find(self._uid, request.attempt)
-        except (Lost, _HookGone):
-            station.roster.discard(path)  # the attempt's files may have been removed before this was written
+                self._find(site, request.attempt)
+        except (AttemptLost, _HookGone):
+            # The attempt's files may have been removed before this one was written.
+            site.state.call(site.state.outbox.discard, [path])
             raise
 
-    def _get(self, station: SiteRuntime, request: Request) -> None:
+    def _get(self, site: SiteRuntime, request: Request) -> None:
         """Send the output as frames: a line that gives the length, then that many bytes."""
-        node, attempt = station.roster.find(self._uid, request.attempt)
+        attempt = self._find(site, request.attempt)
         outcome = attempt.progress.outcome
         if outcome is None or outcome.output is None:
-            raise Lost("The attempt has no output")
-        size = outcome.output.size
+            raise AttemptLost("The attempt has no output")
+        path, size = attempt.node.id.output(request.attempt), outcome.output.size
         for offset in range(request.offset, size, _TURN):
-            with station.turn(size) as directory:
+            with site.backend.rendezvous.session(size) as directory:
                 directory.download(
-                    node.output(request.attempt),
-                    offset,
-                    min(_TURN, size - offset),
-                    lambda data: self._send(b"%d\n" % len(data), data),
+                    path, offset, min(_TURN, size - offset), lambda data: self._send(b"%d\n" % len(data), data)
                 )
 
     def _receive(self, size: int) -> Iterator[bytes]:

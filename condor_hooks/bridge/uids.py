@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import itertools
 import threading
-from typing import Generic, TypeVar
 
 from condor_hooks.common.errors import Error
 
-T = TypeVar("T")
+Owner = tuple[str, str]  # a site and a node
 
 
-class Uids(Generic[T]):
+class UidPool:
     def __init__(self, available: range) -> None:
         self._available = available
-        self._owners: dict[int, T] = {}
+        self._owners: dict[int, Owner] = {}
         self._next = available.start
         self._lock = threading.Lock()
 
-    def owner(self, uid: int) -> T | None:
+    def owner(self, uid: int) -> Owner | None:
         return self._owners.get(uid)
 
-    def take(self, count: int, owner: T) -> int:
+    def take(self, count: int, owner: Owner) -> int:
         """The first uid of a new block. Blocks go round the range, so a freed one rests for long."""
         with self._lock:
             start, stop = self._available.start, self._available.stop
@@ -31,7 +30,7 @@ class Uids(Generic[T]):
                     return first
         raise Error(f"CONDOR_HOOKS_JOB_UIDS has no room for {count} more cores: widen it")
 
-    def restore(self, first: int, count: int, owner: T) -> None:
+    def restore(self, first: int, count: int, owner: Owner) -> None:
         self._owners.update(dict.fromkeys(range(first, first + count), owner))
         if first in self._available:
             self._next = first + count

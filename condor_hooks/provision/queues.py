@@ -99,7 +99,7 @@ class ScheddQueues:
 
     def _read(self, schedd: str, models: Sequence[ModelSlot]) -> list[tuple[classad2.ClassAd, Sequence[ModelSlot]]]:
         """The schedd tests whether jobs can be split. That depends on file names, so grouping by it would not group."""
-        query, splittable = self._query, slot.splittable().replace("TARGET.", "MY.")
+        query, splittable = self._query, slot.SPLITTABLE.replace("TARGET.", "MY.")
         idle = f"JobStatus == 1 && time() - EnteredCurrentStatus >= {query.min_idle_time:g} && ({query.constraint})"
         direct = [model for model in models if not self._node_types[model.kind.node_type].workload.slots_on_bridge]
         others = f"{_NO_SLOT_UNIVERSES} && ({splittable}) =!= true"

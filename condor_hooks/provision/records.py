@@ -36,7 +36,7 @@ class AllocationState(enum.Enum):
 
 
 # What each state may become. None stands for having no record.
-ALLOCATION_CHANGES = {
+ALLOCATION_CHANGES: dict[Optional[AllocationState], set[Optional[AllocationState]]] = {
     None: {AllocationState.SUBMITTING, AllocationState.DRAINING},  # the latter after the state was lost
     AllocationState.SUBMITTING: {*AllocationState},
     AllocationState.QUEUED: {AllocationState.STARTED, AllocationState.DRAINING, AllocationState.ENDED},

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from importlib import resources
 
@@ -15,6 +14,9 @@ from condor_hooks.provision.settings import NodeType
 # Whether all the services that the job needs work on a split node. The slot must have both of its attributes, as
 # the negotiator of HTCondor 23 makes an error of ?: after a slot's own string.
 SERVED = "stringListISubsetMatch(TARGET.WantServices ?: CondorHooksDefaultServices, CondorHooksServices)"
+_COMMON, _CLAUSES = ((resources.files(__package__) / name).read_text() for name in ("slot.conf", "splittable.conf"))
+# What keeps from a split slot the jobs that cannot run there.
+SPLITTABLE = " && ".join(line for line in _CLAUSES.splitlines() if line and not line.startswith("#"))
 
 
 def attributes(site: str, node_type: NodeType, site_name: str) -> dict[str, str]:
@@ -33,7 +35,7 @@ def configuration(node_type: NodeType, workload: WorkloadKind, published: Mappin
     in_time = "time() < GLIDEIN_ToRetire && (CondorHooksRunTime ?: 0) <= GLIDEIN_ToDie - time()"
     clauses = [
         "CondorHooksReady",
-        *([splittable(), SERVED] if workload.slots_on_bridge else []),
+        *([SPLITTABLE, SERVED] if workload.slots_on_bridge else []),
         in_time,
         f"({node_type.start})",
     ]
@@ -42,12 +44,4 @@ def configuration(node_type: NodeType, workload: WorkloadKind, published: Mappin
         knobs["START"] = " && ".join([*clauses, keeps_cores(node_type.gpu_reserved_cpus)])
         knobs["MACHINE_RESOURCE_GPUs"] = ", ".join(f"CUDA{number}" for number in range(node_type.node_gpus))
         knobs["ENVIRONMENT_FOR_AssignedGPUs"] = "CUDA_VISIBLE_DEVICES"  # for which it keeps only the digits
-    common = (resources.files("condor_hooks.provision") / "slot.conf").read_text()
-    return common + "".join(assignment(name, value) for name, value in knobs.items() if value is not None)
-
-
-@functools.cache
-def splittable() -> str:
-    """The clauses that keep from a split slot the jobs that cannot run there."""
-    lines = (resources.files("condor_hooks.provision") / "splittable.conf").read_text().splitlines()
-    return " && ".join(line for line in lines if line and not line.startswith("#"))
+    return _COMMON + "".join(assignment(name, value) for name, value in knobs.items() if value is not None)

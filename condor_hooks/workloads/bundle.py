@@ -8,6 +8,14 @@ import zipfile
 from pathlib import Path
 
 import condor_hooks
+from condor_hooks.common import codec
+from condor_hooks.protocol import layout
+from condor_hooks.protocol.messages import AgentSettings
+
+
+def files(settings: AgentSettings) -> dict[str, bytes]:
+    """What every allocation's folder holds."""
+    return {layout.AGENT: agent(), layout.SETTINGS: codec.seal(settings)}
 
 
 @functools.cache

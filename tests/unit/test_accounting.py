@@ -14,7 +14,7 @@ from samples import KNOBS, SITE, bridge
 from condor_hooks import cli
 from condor_hooks.accounting import apel, identity, job_events, settings, spool, usage
 from condor_hooks.bridge.ledger import FILE, Entry, Ledger
-from condor_hooks.bridge.store import Store, Table
+from condor_hooks.bridge.store import Store
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config, knobs
 from condor_hooks.condor.pool import tool
@@ -108,7 +108,7 @@ def test_adjoining_queries_add_up_to_the_whole():
 @pytest.fixture
 def run(ledger, tmp_path, monkeypatch, capsys):
     state = Store(tmp_path / "bridge/state.sqlite")
-    Table(state, "OLD.charge", Charge)["89abcdef"] = Charge("DEFAULT", 4, APRIL, APRIL + HOUR)
+    state.table("OLD.charge", Charge)["89abcdef"] = Charge("DEFAULT", 4, APRIL, APRIL + HOUR)
     given = {**KNOBS, "CONDOR_HOOKS_STATE_DIR": str(tmp_path), "CONDOR_IDS": "0.0"}
     monkeypatch.setattr(config, "read", lambda: given)
     return lambda *words: (cli.main(words), "".join(capsys.readouterr()))

@@ -52,6 +52,6 @@ def test_a_stated_quota_completes_a_command_and_a_failure_is_no_figure(tmp_path)
         housekeeping.measure()
         return housekeeping.disk
 
-    assert measured(QUOTA_COMMAND=f"du -sk {tmp_path}", QUOTA="2TB")["limit_bytes"] == 2 << 40
+    assert measured(QUOTA_COMMAND=f"du -sk {tmp_path}", QUOTA="2TB").limit_bytes == 2 << 40
     failed = measured(QUOTA_COMMAND="no-such-program", QUOTA="2TB")
-    assert failed["limit_bytes"] is None and "QUOTA_COMMAND exited 127" in failed["problem"]
+    assert failed.limit_bytes is None and "QUOTA_COMMAND exited 127" in failed.problem

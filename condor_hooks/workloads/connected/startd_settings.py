@@ -15,6 +15,7 @@ from condor_hooks.provision import slot
 from condor_hooks.provision.records import CONNECTED
 from condor_hooks.provision.settings import NodeType
 
+_COMMON = (resources.files("condor_hooks.workloads.connected") / "startd.conf").read_text()
 _SET_BY_THE_AGENT = ("CondorHooksNode", "CondorHooksBatchId", "GLIDEIN_ToRetire", "GLIDEIN_ToDie")
 
 
@@ -29,7 +30,7 @@ def startd(bridge: Bridge, site: Site, node_type: NodeType, allocation: str) -> 
     except OSError as error:
         raise Error(f"cannot read the STARTD_CONFIG {node_type.startd_config}: {error.strerror}") from None
     parts = [
-        (resources.files("condor_hooks.workloads.connected") / "startd.conf").read_text(),
+        _COMMON,
         assignment("COLLECTOR_HOST", site.collector or bridge.own_collector),
         assignment("TRUST_DOMAIN", site.trust_domain),
         slot.configuration(node_type, CONNECTED, attributes),

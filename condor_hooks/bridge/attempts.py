@@ -1,0 +1,256 @@
+"""A site's attempts. An attempt is one run of one job on a split node, from the hook's first call to its last."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import logging
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from condor_hooks.bridge.health import PROVEN_AFTER
+from condor_hooks.bridge.nodes import Node
+from condor_hooks.bridge.records import ATTEMPT_CHANGES, AttemptRecord, AttemptState
+from condor_hooks.bridge.usage import HEARD, QUEUED, SENT, STOPPING, in_words
+from condor_hooks.common.errors import Error
+from condor_hooks.common.text import printable
+from condor_hooks.hook import calls, hook_fifo
+from condor_hooks.protocol.messages import (
+    RETRY,
+    STOPPED,
+    Blob,
+    Order,
+    Outcome,
+    Progress,
+    Tail,
+    TransferRequest,
+    TransferResult,
+)
+
+if TYPE_CHECKING:
+    from condor_hooks.bridge.state import SiteState
+
+log = logging.getLogger(__name__)
+_GAP = b"\n[condor-hooks: %d bytes are not shown while the job runs]\n"
+
+
+class AttemptLost(Error):
+    """The attempt cannot go on here, and the hook should give its job back."""
+
+
+class Attempt:
+    """A hook's thread may read `progress` and wait for `finished`."""
+
+    def __init__(self, state: SiteState, name: str, record: AttemptRecord) -> None:
+        self.name, self.record, self.node = name, record, state.nodes.by_name[record.node]
+        self.hook_folder = hook_fifo.hook_folder(state.bridge.slots_dir, self.node.id, record.uid)
+        self.began = state.clock()
+        self.progress = record.final or Progress()
+        self.finished = threading.Event()
+        self._shown: dict[str, int] = {}  # how much of each stream the hook has been sent
+        if record.final:
+            self.finished.set()
+
+    def wake_hook(self) -> None:
+        hook_fifo.send(self.hook_folder, [hook_fifo.WAKE])
+
+    def relay(self, progress: Progress, tail_bytes: int) -> None:
+        """Pass a node's news on to the hook. Only a change in chirped attributes costs it a start of Python."""
+        lines = hook_fifo.lines("ad", calls.usage_attributes(progress.usage).encode())
+        for stream, tail in (("out", progress.stdout), ("err", progress.stderr)):
+            if tail is not None:
+                lines += hook_fifo.lines(stream, self._unseen(stream, tail, tail_bytes))
+        if progress.chirps != self.progress.chirps:
+            lines.append(hook_fifo.WAKE)
+        self.progress = progress._replace(stdout=None, stderr=None, steps=None)
+        hook_fifo.send(self.hook_folder, lines)
+
+    def _unseen(self, stream: str, tail: Tail, limit: int) -> bytes:
+        try:
+            data = base64.b64decode(tail.data)
+        except ValueError:
+            return b""
+        data = data[max(0, len(data) - limit) :]
+        new = tail.size - self._shown.get(stream, 0)
+        self._shown[stream] = tail.size
+        if new <= 0:
+            return b""
+        return data[-new:] if new <= len(data) else _GAP % (new - len(data)) + data
+
+
+class AttemptRegistry:
+    def __init__(self, state: SiteState) -> None:
+        self._state, self._site = state, state.site
+        self._records = state.table("attempt", AttemptRecord, ATTEMPT_CHANGES)
+        self._attempts: dict[str, Attempt] = {}
+        self._by_node: dict[str, dict[str, Attempt]] = {}
+        for name in self._records:
+            self._add(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._attempts
+
+    def on(self, node: Node) -> Mapping[str, Attempt]:
+        return self._by_node.get(node.name, {})
+
+    def phases(self) -> collections.Counter[str]:
+        """How many attempts are in each of the phases that users see."""
+
+        def phase(attempt: Attempt) -> str:
+            if attempt.record.state is AttemptState.FINISHED:
+                return calls.STAGING_OUT if self._state.transfers.waits(attempt.name) else calls.RETURNING
+            return calls.SENDING if attempt.record.state is AttemptState.SENDING else calls.RUNNING
+
+        return collections.Counter(map(phase, self._attempts.values()))
+
+    def any_stopping(self) -> bool:
+        """Whether any job has been told to stop, and its hook is still there."""
+        return any(attempt.record.order and attempt.record.order.stop for attempt in self._attempts.values())
+
+    # What hooks ask for. Each call may come twice.
+
+    def begin(self, node_name: str, uid: int, request: calls.Request) -> str:
+        """Returns the node's type."""
+        node, name = self._state.nodes.by_name.get(node_name), request.attempt
+        if node is None or node.record.lost:
+            raise AttemptLost("The node is gone")
+        if name not in self._attempts:
+            for earlier in [attempt for attempt in self.on(node).values() if attempt.record.uid == uid]:
+                self._drop(earlier, None)
+            node.update(node.record._replace(worked=True))
+            job = printable(request.text)
+            self._records[name] = AttemptRecord(node_name, uid, job, request.share)
+            self._add(name)
+            entry = self._state.usage.new_entry(name, node, job, request.identity or {}, request.share.cpus)
+            self._state.usage.record(entry._replace(starter=request.starter), at_once=True)
+            log.info("%s: job %s begins on %s as attempt %s", self._site.id, job, node_name, name)
+        return self.find(uid, name).node.allocation.node_type
+
+    def find(self, uid: int, name: str) -> Attempt:
+        """The attempt, provided that it is this uid's and can still yield a result."""
+        attempt = self._attempts.get(name)
+        if attempt is None or attempt.record.uid != uid:
+            raise AttemptLost("The bridge daemon knows no such attempt of this user")
+        if attempt.node.record.lost and attempt.record.state is not AttemptState.FINISHED:
+            raise AttemptLost(f"The node {attempt.node.id.host} is gone: {attempt.node.record.lost}")
+        return attempt
+
+    def announce(self, uid: int, name: str, serial: int, blob: Blob) -> None:
+        """An archive is whole on the shared filesystem: the input, or with a serial, new credentials."""
+        attempt = self.find(uid, name)
+        order = attempt.record.order
+        if order is None:
+            self._change_order(attempt, Order(blob))
+            self._state.usage.note(name, SENT)
+            log.info("%s: job %s is sent: %d bytes", self._site.id, attempt.record.job, blob.size)
+        elif serial > order.credentials_serial:
+            self._change_order(attempt, order._replace(credentials=blob, credentials_serial=serial))
+
+    def stop(self, uid: int, name: str) -> None:
+        attempt = self.find(uid, name)
+        if attempt.record.order is not None and not attempt.record.order.stop:
+            self._change_order(attempt, attempt.record.order._replace(stop=True))
+            self._state.usage.note(name, STOPPING)
+
+    def stage_out(self, uid: int, name: str, requests: Mapping[str, TransferRequest]) -> dict[str, TransferResult]:
+        """Put a finished job's output into the transfer queue, and return the results so far."""
+        self._state.usage.note(self.find(uid, name).name, QUEUED)
+        return self._state.transfers.want(name, requests)
+
+    def end(self, uid: int, name: str, rerun_reason: str = "") -> None:
+        """The hook is done with the attempt, or gone."""
+        attempt = self._attempts.get(name)
+        if attempt is None or attempt.record.uid != uid:
+            return
+        record = attempt.record
+        outcome = record.final.outcome if record.final else None
+        if rerun_reason:
+            outcome = Outcome(RETRY, reason=printable(rerun_reason), service=outcome.service if outcome else None)
+        elif record.state is AttemptState.STOPPING:
+            outcome = Outcome(STOPPED, reason="before the node had answered")
+        self._drop(attempt, outcome)
+        if outcome is not None:
+            self._state.health.record(record.node, record.job, outcome, self._state.clock())
+        ending = in_words(outcome) if outcome else "given up"
+        log.info("%s: job %s ends on %s: %s", self._site.id, record.job, record.node, ending)
+
+    # What the nodes, the transfer queue and the passing of time bring.
+
+    def apply_progress(self, attempt: Attempt, progress: Progress) -> bool:
+        """Returns whether the attempt has just finished."""
+        if attempt.record.state not in (AttemptState.RUNNING, AttemptState.STOPPING):
+            return False
+        if progress.outcome is None:
+            attempt.relay(progress, self._site.tail_size)
+            self._follow_transfers(attempt)
+            if self._state.clock() - attempt.began > PROVEN_AFTER:
+                self._state.health.worked(attempt.record.node, attempt.record.job)
+            return False
+        outcome = progress.outcome._replace(reason=printable(progress.outcome.reason))
+        final = progress._replace(stdout=None, stderr=None, outcome=outcome, stages=None, steps=None)
+        self._store(attempt, attempt.record._replace(final=final))
+        self._state.transfers.want(attempt.name, {})
+        self._state.usage.note(attempt.name, HEARD)
+        if outcome.output is not None:
+            log.info("%s: job %s returns %d bytes", self._site.id, attempt.record.job, outcome.output.size)
+        attempt.progress = final
+        attempt.finished.set()
+        attempt.wake_hook()
+        return True
+
+    def transfer_ended(self, owner: str) -> None:
+        """The owner is an attempt, or a plugin, which asks for its results by itself."""
+        attempt = self._attempts.get(owner)
+        if attempt is not None and attempt.record.state is not AttemptState.FINISHED:
+            self._follow_transfers(attempt)
+        elif attempt is not None and not self._state.transfers.waits(owner):
+            attempt.wake_hook()
+
+    def check_hooks(self) -> None:
+        """End the attempts whose hook is gone, as after a reboot, and remind the others of a result or a loss.
+
+        That reminder is also how a finished job's output gets into the transfer queue again after a restart.
+        """
+        for attempt in [*self._attempts.values()]:
+            finished = attempt.record.state is AttemptState.FINISHED
+            has_news = not self._state.transfers.waits(attempt.name) if finished else attempt.node.record.lost
+            if not hook_fifo.send(attempt.hook_folder, [hook_fifo.WAKE] if has_news else []):
+                self.end(attempt.record.uid, attempt.name)
+
+    def _follow_transfers(self, attempt: Attempt) -> None:
+        """Queue what the running job waits for. A result stays in the orders until the node has taken it."""
+        order, wanted = attempt.record.order, attempt.progress.stages or {}
+        if order is not None:
+            results = {number: result for number, result in (order.verdicts or {}).items() if number in wanted}
+            pending = {number: request for number, request in wanted.items() if number not in results}
+            results |= self._state.transfers.want(attempt.name, pending)
+            if results != (order.verdicts or {}):
+                self._change_order(attempt, order._replace(verdicts=results or None))
+
+    def _change_order(self, attempt: Attempt, order: Order) -> None:
+        self._store(attempt, attempt.record._replace(order=order))
+        self._state.outbox.renew(attempt.record.node)
+
+    def _store(self, attempt: Attempt, record: AttemptRecord) -> None:
+        self._records[attempt.name] = record
+        attempt.record = record
+
+    def _add(self, name: str) -> None:
+        attempt = self._attempts[name] = Attempt(self._state, name, self._records[name])
+        self._by_node.setdefault(attempt.record.node, {})[name] = attempt
+
+    def _drop(self, attempt: Attempt, outcome: Outcome | None) -> None:
+        """Forget an attempt, have its node kill the job, and have its files removed."""
+        state, name, node, order = self._state, attempt.name, attempt.node, attempt.record.order
+        state.usage.close(name, node, outcome)  # first, so that a crash in between cannot lose the outcome
+        del self._records[name], self._attempts[name], self._by_node[node.name][name]
+        if not self._by_node[node.name]:
+            del self._by_node[node.name]
+        serials = range(1, 1 + min(order.credentials_serial if order else 0, 10000))
+        credentials = [node.id.credentials(name, serial) for serial in serials]
+        state.outbox.discard([node.id.input(name), node.id.output(name), *credentials])
+        if order is not None:
+            state.outbox.renew(node.name)
+        state.transfers.want(name, {})
+        node.last_busy = state.clock()

@@ -1,0 +1,249 @@
+"""A site's nodes: which of them are alive, what they report, and what they are told."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from condor_hooks.bridge import reports
+from condor_hooks.bridge.records import NODE_CHANGES, NodeRecord
+from condor_hooks.bridge.store import Table
+from condor_hooks.common.errors import Refused, StoreError
+from condor_hooks.common.text import printable
+from condor_hooks.protocol.capabilities import RELEASE_AGENT, AgentInfo, understood
+from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.messages import Orders, Report, Resources, ServiceOrders
+from condor_hooks.protocol.readiness import quoted
+from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary
+from condor_hooks.slots.records import Slot
+
+if TYPE_CHECKING:
+    from condor_hooks.bridge.state import SiteState
+
+log = logging.getLogger(__name__)
+DRAINING = "its allocation is draining"
+_LINGER = 5.0  # after its last attempt, a lost node's slot stays for the starters to finish
+
+
+class Node:
+    def __init__(self, state: SiteState, records: Table[NodeRecord], name: str) -> None:
+        self._state, self._records, self.name = state, records, name
+        self.record = records[name]
+        self.id = self.record.id
+        self.last_report = self.last_busy = state.clock()
+        self.silence = 0.0  # counted only while a report could have arrived
+        self.epoch = math.inf  # the bridge's time of day at which the node's age was 0
+        self.own_problem = self.orders_problem = ""  # both in the node's words
+        self.orders_serial, self.orders_time = 0, 0.0
+        self.slot_until = 0.0  # once the node is lost
+        self.services: ServiceOrders | None = None
+        self.service_problems: dict[str, str] = {}
+        self.has_slot = self.allocation.workload.slots_on_bridge
+        self.workload = state.workloads[self.allocation.workload](self, state)
+
+    @property
+    def allocation(self) -> Allocation:
+        return self._state.allocations[self.id.allocation]
+
+    @property
+    def agent(self) -> AgentInfo:
+        return self.record.agent or RELEASE_AGENT
+
+    @property
+    def capacity(self) -> NodeCapacity:
+        total = Resources(self.record.description.cpus, self.record.description.memory_mb, self.record.gpus)
+        return NodeCapacity(total, Resources._make(map(min, total, self.workload.used())))
+
+    @property
+    def problem(self) -> str:
+        """Why the node takes no jobs."""
+        state = self._state
+        return (
+            self.record.lost
+            or (state.slot_problem if self.has_slot else "")
+            or self.own_problem
+            or ("the node's report is late" if self.silence > 3 * state.site.heartbeat_interval else "")
+            or (DRAINING if self.allocation.draining else "")
+            or state.health.problem(self.name, state.clock())
+        )
+
+    @property
+    def slot(self) -> Slot:
+        record, allocation = self.record, self.allocation
+        return Slot(
+            site=self._state.site.id,
+            node=self.id,
+            node_type=allocation.node_type,
+            site_name=allocation.site_name,
+            batch_id=allocation.batch_id,
+            description=record.description,
+            gpus=record.survey,
+            retires=int(record.dies - allocation.drain),
+            dies=int(record.dies),
+            first_uid=record.first_uid,
+            problem=self.problem,
+            attributes={"CondorHooksAgentVersion": quoted(self.agent.version)},
+        )
+
+    def update(self, record: NodeRecord) -> None:
+        if record != self.record:
+            self._records[self.name] = record
+            self.record = record
+
+    def lose(self, reason: str) -> None:
+        if not self.record.lost:
+            self.update(self.record._replace(lost=reason or "it has left"))
+            log.info("%s: node %s is gone: %s", self._state.site.id, self.name, reason)
+            self._state.outbox.renew(self.name)
+            self.workload.finish()
+
+
+class NodeRegistry:
+    def __init__(self, state: SiteState) -> None:
+        self._state, self._site = state, state.site
+        self._records = state.table("node", NodeRecord, NODE_CHANGES)
+        self.by_name = {name: Node(state, self._records, name) for name in self._records}
+        for name, node in self.by_name.items():
+            state.outbox.renew(name)
+            if node.has_slot:
+                state.uids.restore(node.record.first_uid, node.record.description.cpus, (self._site.id, name))
+
+    def alive(self) -> list[Node]:
+        return [node for node in self.by_name.values() if not node.record.lost]
+
+    def apply_report(self, node_id: NodeId, report: Report) -> bool:
+        """Returns whether it has a job's result. Raises Refused for a report that makes no sense."""
+        reports.check(report)
+        node = self.by_name.get(str(node_id)) or self._enrol(node_id, report)
+        now = node.last_report = self._state.clock()
+        node.silence, node.own_problem = 0.0, printable(report.problem)
+        node.service_problems = {name[:100]: printable(text) for name, text in (report.services or {}).items()}
+        if (problem := printable(report.orders_problem or "")) not in ("", node.orders_problem):
+            log.warning("%s: node %s, with the agent of %s: %s", self._site.id, node.name, node.agent.version, problem)
+        node.orders_problem = problem
+        if report.orders_seen < node.orders_serial and now - node.orders_time > self._site.heartbeat_interval:
+            self._state.outbox.renew(node.name, hurry=False)
+        # No time of day crosses from the node. The report that has waited least tells best when its clock began.
+        today, began = self._state.time_of_day(), node.record.began
+        node.epoch = max(began, min(node.epoch, began + self._site.heartbeat_interval, today - report.age))
+        has_result = node.workload.apply_report(report, min(today, node.epoch + report.age))
+        if report.leaving:
+            node.lose(node.own_problem)
+        return has_result
+
+    def take_orders(self) -> tuple[dict[str, Orders], list[str]]:
+        """The files to write on the shared filesystem, and those to remove."""
+        files, (serials, obsolete) = {}, self._state.outbox.take()
+        for name, serial in serials.items():
+            node = self.by_name.get(name)
+            if node is not None and not node.allocation.ended:
+                node.orders_serial, node.orders_time = serial, self._state.clock()
+                orders = node.workload.orders()._replace(leave=bool(node.record.lost), services=node.services)
+                files[f"{node.id.orders}/{serial}"] = understood(orders, node.agent)
+        return files, obsolete
+
+    def repeat_orders(self, since: float, obsolete: list[str]) -> None:
+        """What was taken since that time may not have arrived."""
+        for node in self.by_name.values():
+            if node.orders_time >= since:
+                self._state.outbox.renew(node.name, hurry=False)
+        self._state.outbox.discard(obsolete)
+
+    def order_services(self, orders: Mapping[NodeId, ServiceOrders]) -> None:
+        for node_id, services in orders.items():
+            node = self.by_name.get(str(node_id))
+            if node is not None and node.services != services:
+                node.services = services
+                self._state.outbox.renew(node.name)
+
+    def tend(self, listened: float) -> None:
+        """Give up the nodes that are gone. `listened` is for how long, since the last call, reports could arrive."""
+        for node in self.alive():
+            node.silence += listened
+            if node.allocation.ended:
+                node.lose(_ended(node))
+            elif node.silence > self._site.heartbeat_timeout:
+                node.lose(f"it has been silent for {self._site.heartbeat_timeout:g} s")
+            elif reason := node.workload.tend(self._state.clock()):
+                node.lose(reason)
+
+    def slots(self) -> list[Slot]:
+        now, nodes = self._state.clock(), [node for node in self.by_name.values() if node.has_slot]
+        for node in nodes:
+            if node.record.lost and self._state.attempts.on(node):
+                node.slot_until = now + _LINGER
+        return [node.slot for node in nodes if not node.record.lost or now < node.slot_until]
+
+    def summaries(self) -> dict[str, NodeSummary]:
+        now, by_allocation = self._state.clock(), collections.defaultdict(list)
+        for node in self.by_name.values():
+            if not node.record.lost and node.workload.is_busy():
+                node.last_busy = now
+            by_allocation[node.id.allocation].append(node)
+        return {name: self._summary(nodes, now) for name, nodes in by_allocation.items()}
+
+    def release(self, allocation: str) -> bool:
+        """Forget the nodes of an allocation that has ended, unless starters are still at work for them."""
+        state, nodes = self._state, self._of(allocation)
+        for node in nodes:
+            node.lose(_ended(node))
+        if any(state.attempts.on(node) or state.clock() < node.slot_until for node in nodes):
+            return False
+        for node in nodes:
+            del self._records[node.name], self.by_name[node.name]
+            if node.has_slot:
+                state.uids.give_back(node.record.first_uid, node.record.description.cpus)
+            state.health.forget(node.name)
+        return True
+
+    def _of(self, allocation: str) -> list[Node]:
+        return [node for node in self.by_name.values() if node.id.allocation == allocation]
+
+    def _summary(self, nodes: Sequence[Node], now: float) -> NodeSummary:
+        alive = [node for node in nodes if not node.record.lost]
+        last_busy = max((node.last_busy for node in alive), default=now)
+        return NodeSummary(
+            rooms=[node.capacity for node in alive if not node.problem],
+            seen=len(nodes),
+            alive=len(alive),
+            beating=any(now - node.last_report < 2 * self._site.heartbeat_interval for node in alive),
+            busy=bool(alive) and last_busy >= now,
+            worked=any(node.record.worked for node in nodes),
+            idle_for=max(0.0, now - last_busy),
+            began=min(node.record.began for node in nodes),
+            dies=min(node.record.dies for node in nodes),
+        )
+
+    def _enrol(self, node_id: NodeId, report: Report) -> Node:
+        state, site, name = self._state, self._site, str(node_id)
+        allocation = state.allocations.get(node_id.allocation)
+        if allocation is None or allocation.ended or len(self._of(node_id.allocation)) >= allocation.size:
+            raise Refused("its allocation has ended, or has no more nodes")
+        node_type, found = site.node_type(allocation.node_type), report.description
+        cpus, memory_mb = node_type.cpus or found.cpus, node_type.memory >> 20 or found.memory_mb
+        written = state.time_of_day() - min(site.heartbeat_interval, report.age)  # it may have waited for so long
+        has_slot = allocation.workload.slots_on_bridge
+        first_uid = state.uids.take(cpus, (site.id, name)) if has_slot else 0
+        try:
+            self._records[name] = NodeRecord(
+                id=node_id,
+                description=found._replace(cpus=cpus, memory_mb=memory_mb),
+                gpus=0 if has_slot else node_type.node_gpus,  # the agent of a split node surveys its own
+                first_uid=first_uid,
+                began=max(written - report.age, 0),
+                dies=written + min(report.left, allocation.lifetime),
+                agent=report.agent,
+            )
+        except StoreError:
+            state.uids.give_back(first_uid, cpus if has_slot else 0)
+            raise
+        node = self.by_name[name] = Node(state, self._records, name)
+        log.info("%s: node %s has %d cores and %d MB", site.id, name, cpus, memory_mb)
+        return node
+
+
+def _ended(node: Node) -> str:
+    return f"its allocation has ended: {node.allocation.ended}"

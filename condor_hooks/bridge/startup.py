@@ -1,0 +1,64 @@
+"""Loads what an earlier daemon has stored. A restart, a reconfiguration and an upgrade all come this way."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from condor_hooks.bridge.records import Run
+from condor_hooks.bridge.state import SiteState
+from condor_hooks.bridge.store import FILE, Store
+from condor_hooks.bridge.uids import UidPool
+from condor_hooks.bridge.workload import Workloads
+from condor_hooks.common.errors import Error, StoreError
+from condor_hooks.config.settings import Bridge
+from condor_hooks.provision.operator_files import OperatorFiles
+from condor_hooks.provision.records import Charge
+from condor_hooks.provision.recovery import recover
+
+log = logging.getLogger(__name__)
+
+
+def load_when_possible(
+    bridge: Bridge, workloads: Workloads, give_up: Callable[[], bool]
+) -> tuple[UidPool, list[SiteState]]:
+    """A full disk is waited out, since condor_master would pause for ever longer between starts that fail."""
+    problem = ""
+    while True:
+        try:
+            return load(bridge, workloads)
+        except StoreError as error:
+            if give_up():
+                raise
+            if str(error) != problem:
+                log.error("ERROR: the start waits: %s", error)
+            problem = str(error)
+            time.sleep(0.5)
+
+
+def load(bridge: Bridge, workloads: Workloads) -> tuple[UidPool, list[SiteState]]:
+    store, uids = Store(bridge.daemon_dir / FILE), UidPool(bridge.job_uids)
+    runs = store.table("run", Run)
+    # Nodes ignore orders from a lower number than they have seen, so a new store begins above any lost one.
+    run = Run(runs.get("last", Run(int(time.time() / 60))).number + 1)
+    states = [SiteState(bridge, site, store, uids, workloads, run.number) for site in bridge.hpc_sites.values()]
+    if "last" not in runs:
+        for state in states:
+            _recover(state)
+    runs["last"] = run  # last, so that a recovery that was cut short is done again
+    return uids, states
+
+
+def _recover(state: SiteState) -> None:
+    """The store is new. If the site is not, the store was lost."""
+    site, status = state.site, None
+    with contextlib.suppress(Error):
+        status = OperatorFiles(state.bridge.daemon_dir, site.id).status()
+    if status is not None:
+        recover(status.situation, site.limits.budget_period, state.allocations, state.table("charge", Charge))
+        outcome = f"Its budget goes on, and its {len(status.situation.held)} allocations are replaced"
+        log.error("ERROR: %s: %s was lost. %s", site.id, state.store.path, outcome)
+    elif any(state.usage.totals):
+        log.error("ERROR: %s: %s and the site's status were lost, so its budget starts anew", site.id, state.store.path)

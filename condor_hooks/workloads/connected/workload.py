@@ -1,0 +1,90 @@
+"""The connected workload: the agent keeps a startd on the node, and the bridge only follows and accounts its jobs."""
+
+from __future__ import annotations
+
+from condor_hooks.bridge.nodes import DRAINING, Node
+from condor_hooks.bridge.state import SiteState
+from condor_hooks.bridge.usage import closed, grown
+from condor_hooks.bridge.workload import Workload
+from condor_hooks.common.text import printable
+from condor_hooks.config.settings import Bridge, Site
+from condor_hooks.protocol import layout
+from condor_hooks.protocol.messages import AgentSettings, ConnectedJob, Orders, Report, Resources
+from condor_hooks.provision.records import Allocation
+from condor_hooks.workloads import bundle
+from condor_hooks.workloads.connected import startd_settings, tokens
+
+
+class ConnectedWorkload(Workload):
+    def __init__(self, node: Node, state: SiteState) -> None:
+        super().__init__(node, state)
+        self._used, self._orders = Resources(), Orders({})
+        self._endings: set[str] = set()  # those that have counted for the node's health
+        entries = state.usage.of_node(node.id)
+        self._attempts = {*entries}  # all that the node has been believed to have run
+        self._claimed = sum(entry.claimed for entry in entries.values())
+
+    @staticmethod
+    def files(
+        bridge: Bridge, site: Site, name: str, allocation: Allocation, settings: AgentSettings
+    ) -> dict[str, bytes]:
+        node_type = site.node_type(allocation.node_type)
+        files = bundle.files(settings._replace(startd=startd_settings.startd(bridge, site, node_type, name)))
+        return {**files, layout.TOKEN: tokens.issue(site, name, node_type.max_queue_wait + allocation.lifetime)}
+
+    def used(self) -> Resources:
+        return self._used
+
+    def is_busy(self) -> bool:
+        return bool(self._used.cpus)
+
+    def orders(self) -> Orders:
+        return self._orders
+
+    def apply_report(self, report: Report, written: float) -> bool:
+        node, load, now = self._node, report.load, self._state.clock()
+        if load is None:
+            return False
+        for number, job in (load.claims or {}).items():
+            self._record_usage(f"{node.name}.{number}", job, written)
+        if not node.record.lost:
+            node.update(node.record._replace(worked=node.record.worked or load.worked))
+            self._used, node.last_busy = load.used, now - min(load.idle_for, node.allocation.lifetime)
+            for job_id, outcome in (ending for name, ending in load.endings.items() if name not in self._endings):
+                self._state.health.record(node.name, printable(job_id), outcome._replace(reason=""), now)
+            self._endings = {*load.endings}
+        return False
+
+    def tend(self, now: float) -> str:
+        """The node needs no link, and sees for itself when it has drained."""
+        node, drains = self._node, bool(self._node.allocation.draining)
+        orders = Orders({}, problem=DRAINING if drains else self._state.health.problem(node.name, now), drain=drains)
+        if orders != self._orders:
+            self._orders = orders
+            self._state.outbox.renew(node.name)
+        return ""
+
+    def finish(self) -> None:
+        """The jobs have no hooks that would close their entries."""
+        usage = self._state.usage
+        for name in self._attempts & usage.running.keys():
+            usage.record(closed(usage.running[name], None, self._node.record.lost), at_once=True)
+
+    def _record_usage(self, name: str, job: ConnectedJob, written: float) -> None:
+        """Any job can forge a report, so all of them together are believed only as far as the node has cores."""
+        node, usage, cores = self._node, self._state.usage, self._node.record.description.cpus
+        capacity = cores * max(0.0, self._state.time_of_day() - node.record.began)
+        entry = usage.running.get(name)
+        if entry is None:
+            if name in self._attempts or len(self._attempts) >= cores + capacity:  # a job a second on each core
+                return
+            began = max(node.record.began, min(node.epoch + job.began, written - job.seconds))
+            entry = usage.new_entry(name, node, printable(job.job), job.identity, job.cpus)
+            entry = entry._replace(began=began, ended=began)
+            self._attempts.add(name)
+        affordable = entry.ended + max(0.0, capacity - self._claimed) / entry.cpus
+        longer = grown(entry, min(entry.began + job.seconds, written, affordable), job.usage)
+        self._claimed += longer.claimed - entry.claimed
+        if job.outcome or node.record.lost:
+            longer = closed(longer, job.outcome, node.record.lost)
+        usage.record(longer, at_once=bool(longer.outcome))
