@@ -1,6 +1,7 @@
-"""Every attempt at a job, in a database of its own. Times are by the bridge's wall clock."""
+"""Every attempt at a job, in a database of its own. Times are by the bridge's wall clock.
 
-from __future__ import annotations
+The codec reads the annotations of Entry at run time, so they are real types.
+"""
 
 import json
 from collections.abc import Iterable, Iterator

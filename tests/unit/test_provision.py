@@ -9,10 +9,12 @@ import samples
 from condor_hooks.backends.batch import BatchBackend
 from condor_hooks.backends.slurm import Slurm
 from condor_hooks.protocol.messages import Resources
+from condor_hooks.provision.allowance import used
 from condor_hooks.provision.demand import Demand, JobShape, SlotKind
 from condor_hooks.provision.loop import Provisioner
 from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import Control, NodeCapacity, NodeSummary
+from condor_hooks.provision.recovery import recover
 from condor_hooks.provision.tracker import ProvisionerSettings
 from condor_hooks.testbed.bench import provision as bench
 
@@ -292,3 +294,23 @@ def test_a_small_replay_keeps_its_nodes_busy_and_within_the_cap_and_the_budget(p
     assert (
         8000 < bench.replay("steady", 1, nodes=12, POLICY=policy, BUDGET=9000, BUDGET_PERIOD="day").busiest_day <= 9000
     )
+
+
+def test_the_budget_holds_when_all_but_the_status_is_lost(make):
+    site = make(idle=1, BUDGET=48 * 9, LIFETIME="4h", DRAIN_PERIOD="1h")
+    site.clock.now += 86400
+    for _ in range(2):  # one allocation ends after an hour, and the second has run for as long
+        site.queue.update(dict.fromkeys(site.queue, "COMPLETED"))
+        site.idle = 1
+        site.cycle(2)
+        site.start_all(busy=True)
+        site.idle = 0
+        site.cycle(360)
+    last = site.operator.status().situation
+    site.allocations, site.charges = {}, {}
+    recover(last, "month", site.allocations, site.charges)
+    site.restart()
+    site.cycle()
+    assert used(last, "month") / 3600 == pytest.approx(2 * 48, rel=0.01)
+    assert used(site.operator.status().situation, "month") == pytest.approx(used(last, "month") + 48 * 10)
+    assert [bool(allocation.draining) for allocation in site.allocations.values()] == [True]
