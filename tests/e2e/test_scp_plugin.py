@@ -10,21 +10,28 @@ from stores import BIG, NAMES, SESSIONS, Storage, held
 from condor_hooks.testbed.faults import repeatedly
 from condor_hooks.testbed.pool import EXECUTE, ORDINARY, SPLIT
 
-# What a server that has only SFTP changes does not depend on HTCondor.
-ORDINARY_SLOT, SPLIT_SLOT = (pytest.param(("alice", site), marks=pytest.mark.both_series) for site in (ORDINARY, SPLIT))
+ALL = ALICE_ORDINARY, ALICE_SPLIT, SFTP_ORDINARY, SFTP_SPLIT = [
+    (account, site) for account in ("alice", "dropbox") for site in (ORDINARY, SPLIT)
+]
+release = pytest.mark.release
+REPEAT = pytest.mark.both_series(release=True)
 
 
-@pytest.fixture(params=[ORDINARY_SLOT, ("dropbox", ORDINARY), SPLIT_SLOT, ("dropbox", SPLIT)], ids="-".join)
+def stored_by(*cases, on_25=pytest.mark.both_series):
+    """Each case is an account on the storage host and a site. A server that has only SFTP is the same to any series."""
+    marks = {ALICE_ORDINARY: on_25, ALICE_SPLIT: on_25, SFTP_ORDINARY: (), SFTP_SPLIT: release}
+    params = [pytest.param(case, marks=marks[case]) for case in cases]
+    return pytest.mark.parametrize("storage", params, indirect=True, ids="-".join)
+
+
+@pytest.fixture
 def storage(idle, request):
     storage = Storage(idle, *request.param)
     yield storage
     storage.clear()
 
 
-one_server = pytest.mark.parametrize("storage", [ORDINARY_SLOT], indirect=True, ids="-".join)
-both_slots = pytest.mark.parametrize("storage", [ORDINARY_SLOT, SPLIT_SLOT], indirect=True, ids="-".join)
-
-
+@stored_by(*ALL)
 def test_files_and_folders_with_any_names_go_out_and_come_back(storage):
     files = {f"tree/{name}": name for name in NAMES}
     script = (
@@ -48,6 +55,7 @@ def test_files_and_folders_with_any_names_go_out_and_come_back(storage):
     assert not storage.host.find("/home", "/data", "-name", "pwned")
 
 
+@stored_by(*ALL, on_25=REPEAT)
 def test_a_remap_replaces_a_file_through_a_login_banner_with_sha256(storage):
     storage.put("echo old >final")
     banner = extra_file(storage.host, f"/home/{storage.user}/.bashrc", "echo Welcome; printf 'Quota: 4711'\n")
@@ -57,7 +65,7 @@ def test_a_remap_replaces_a_file_through_a_login_banner_with_sha256(storage):
     assert (storage.texts(), job.read("b")) == ({"final": "new\n"}, "home\n")
 
 
-@both_slots
+@stored_by(ALICE_ORDINARY, ALICE_SPLIT)
 def test_every_way_of_naming_a_url_sends_the_same_files(storage):
     url, script = storage.url, "mkdir -p d/e; echo 1 >d/e/f; echo 2 >a; echo 3 >'b=c'; echo said; echo >&2 cried"
     ways = [
@@ -77,7 +85,7 @@ def test_every_way_of_naming_a_url_sends_the_same_files(storage):
     assert [job.read() for job in jobs[:-1]] == ["said\n"] * 5
 
 
-@both_slots
+@stored_by(ALICE_ORDINARY, ALICE_SPLIT)
 def test_the_executable_and_stdin_can_come_from_urls(storage):
     storage.put("printf '#!/bin/sh\\ncat; echo more >>in\\n' >run; chmod 755 run; echo hello >in; echo same >same")
     url, commands = storage.url, "executable = run\ntransfer_executable = false"
@@ -87,7 +95,7 @@ def test_the_executable_and_stdin_can_come_from_urls(storage):
     assert job.history()[0]["TransferInputStats"]["SCPFilesCountLastRun"] == 3
 
 
-@one_server
+@stored_by(ALICE_ORDINARY)
 def test_a_job_brings_its_own_key_and_known_hosts(storage):
     ap = storage.pool.ap
     files = {
@@ -102,7 +110,7 @@ def test_a_job_brings_its_own_key_and_known_hosts(storage):
     assert "Host key verification failed" in held(storage.submit("cat in", commands, files=files, user="bob"), 13)
 
 
-@one_server
+@stored_by(ALICE_ORDINARY, on_25=REPEAT)
 def test_a_refused_key_is_tried_once_and_fails_every_file(storage):
     log = storage.host.path("/var/log/sshd.log")
     before = log.read_text().count("authenticating user alice")
@@ -111,6 +119,7 @@ def test_a_refused_key_is_tried_once_and_fails_every_file(storage):
     assert log.read_text().count("authenticating user alice") == before + 1
 
 
+@stored_by(*ALL)
 def test_permanent_errors_hold_the_job_at_once_and_name_the_cause(storage):
     storage.put("touch secret; chmod 0 secret; mkdir closed; chmod 555 closed; mkfifo pipe")
 
@@ -129,6 +138,7 @@ def test_permanent_errors_hold_the_job_at_once_and_name_the_cause(storage):
         assert cause in held(job, code)
 
 
+@stored_by(*ALL, on_25=REPEAT)
 def test_a_full_disk_holds_the_job_and_leaves_no_part(storage):
     storage.host.shell(f"mkdir {storage.path}; mount -t tmpfs -o size=20m,mode=777 small {storage.path}")
     try:
@@ -138,47 +148,36 @@ def test_a_full_disk_holds_the_job_and_leaves_no_part(storage):
         storage.host.run("umount", "--lazy", storage.path)
 
 
-@pytest.mark.parametrize("fault", ["killed", "stalled"])
-def test_a_link_that_is_lost_in_mid_file_resumes(storage, fault):
+@stored_by(ALICE_ORDINARY, on_25=REPEAT)
+def test_a_link_that_is_lost_in_mid_file_resumes(storage):
     with storage.knobs(STALL_TIMEOUT=4, STREAMS=1), storage.slow() as traffic:
         job = storage.send_big()
         storage.partial(BIG * 0.6)
         assert "big" not in storage.files()
-        sessions = storage.host.pids(SESSIONS)
-        storage.host.kill("KILL" if fault == "killed" else "STOP", sessions)
-        try:
-            assert storage.has_big(job)
-        finally:
-            storage.host.kill("KILL", sessions)
+        storage.host.kill("KILL", storage.host.pids(SESSIONS))
+        assert storage.has_big(job)
         assert BIG < traffic() < 1.35 * BIG
 
 
-@pytest.mark.parametrize("always", [False, True])
-def test_corrupted_bytes_never_get_the_final_name(storage, always):
+@release
+@stored_by(*ALL)
+def test_bytes_that_are_corrupted_again_and_again_hold_the_job(storage):
     with storage.slow():
         job = storage.send_big()
-        with storage.partial(BIG * 0.7).open("r+b", buffering=0) as partial:
-
-            def corrupt():
-                os.pwrite(partial.fileno(), b"corrupted", 1000)
-
-            if always:
-                with repeatedly(corrupt, 0.01):
-                    assert "its adler32 checksum was wrong 3 times" in held(job, 12)
-                assert storage.files() == {}
-            else:
-                corrupt()
-                assert storage.has_big(job)
+        partial = storage.partial(BIG * 0.7).open("r+b", buffering=0)
+        with partial, repeatedly(lambda: os.pwrite(partial.fileno(), b"corrupted", 1000), 0.01):
+            assert "its adler32 checksum was wrong 3 times" in held(job, 12)
+        assert storage.files() == {}
 
 
-@one_server
+@stored_by(ALICE_ORDINARY, on_25=REPEAT)
 def test_a_server_that_stays_down_is_given_up_with_the_reason(storage):
     with storage.knobs(RETRY_TIME=3):
         reason = held(storage.submit("true", "transfer_input_files = scp://storage:2/x"), 13)
     assert "gave up after" in reason and "Connection refused" in reason
 
 
-@one_server
+@stored_by(ALICE_ORDINARY)
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_plugin_gives_a_clean_hold(storage, number):
     with storage.slow():
@@ -189,7 +188,7 @@ def test_a_killed_plugin_gives_a_clean_hold(storage, number):
     assert "big" not in storage.files()
 
 
-@one_server
+@stored_by(ALICE_ORDINARY)
 @pytest.mark.parametrize(
     ("knob", "reason"),
     [
@@ -202,8 +201,7 @@ def test_a_wrong_knob_holds_the_job_and_says_so(storage, knob, reason):
         assert reason in held(storage.submit("true", f"transfer_input_files = {storage.url}/x"), 13)
 
 
-@one_server
-def test_the_servers_side_runs_on_the_oldest_python(storage):
-    source = storage.pool.ap.shell("cat /usr/local/lib/python3*/dist-packages/condor_hooks/common/disk.py")
+def test_the_servers_side_runs_on_the_oldest_python(pool):
+    source = pool.ap.shell("cat /usr/local/lib/python3*/dist-packages/condor_hooks/common/disk.py")
     request = 'hello\n["digests", [["/dev/zero", 0, 1]], "adler32"]\n'
-    assert storage.pool.rig["cn1"].run("python3", "-c", source, stdin=request).endswith('[{"value": "00010001"}]\n')
+    assert pool.rig["cn1"].run("python3", "-c", source, stdin=request).endswith('[{"value": "00010001"}]\n')

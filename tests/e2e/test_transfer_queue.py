@@ -1,4 +1,4 @@
-"""What only the bridge's transfer queue does. test_scp_plugin.py has what it shares with the plugin."""
+"""The bridge's transfer queue under real jobs. test_scp_plugin.py has what it shares with the plugin."""
 
 import contextlib
 import os
@@ -67,59 +67,7 @@ def test_no_byte_lies_on_the_bridge_or_in_an_archive_and_nothing_is_left(storage
     wait_for("the source to go", lambda: staged(pool) <= before)
 
 
-@both_series
-def test_an_input_that_jobs_share_is_moved_once_until_it_changes_or_expires(storage):
-    pool = storage.pool
-    storage.configure(KEEP_INPUT="20s")
-    storage.put("head -c 20M /dev/urandom >in")
-    before, commands = figures(pool, "in"), f"transfer_input_files = {storage.url}/in"
-
-    def sent():
-        return int(storage.host.run("cat", "/sys/class/net/site/statistics/tx_bytes"))
-
-    began = sent()
-    job = storage.submit("cksum <in", commands, jobs=8)
-    job.wait(times=8)
-    (copy,) = (path for path in pool.login.path(f"{ROOT}/stage").glob("in.*/data") if path.stat().st_size == 20 << 20)
-    assert {job.read(f"out.{number}") for number in range(8)} == {storage.host.shell(f"cksum <{storage.path}/in")}
-    assert 20 << 20 < sent() - began < 25 << 20
-    after = figures(pool, "in")
-    assert (after["done"] - before["done"], after["shared"] - before["shared"]) == (8, 7)
-    assert after["bytes_per_second"] > 0 and after["active_seconds"] > before["active_seconds"]
-
-    storage.put("head -c 20M /dev/zero >in")
-    job = storage.submit("tr -d '\\0' <in | wc -c", commands)
-    job.wait()
-    assert job.read() == "0\n"
-    wait_for("the old copy to go", lambda: not copy.parent.exists())
-
-
-def test_an_input_that_is_damaged_on_the_shared_filesystem_is_fetched_again(storage):
-    storage.configure(HEARTBEAT_INTERVAL="1s")
-    storage.pool.renew_allocations()
-    text = secrets.token_hex(61)
-    storage.put(f"printf {text} >in")
-    storage.submit("true", f"transfer_input_files = {storage.url}/in").wait()
-    (copy,) = (path for path in storage.pool.login.path(ROOT).glob("stage/in.*/data") if path.stat().st_size == 122)
-    copy.write_text("x" * 122)
-    job = storage.submit("cat in", f"transfer_input_files = {storage.url}/in")
-    job.wait(reruns=True)
-    assert (job.read(), job.count(EVICTED)) == (text, 1)
-
-
-def test_an_output_that_is_damaged_on_the_shared_filesystem_is_not_stored(storage):
-    storage.configure(HEARTBEAT_INTERVAL="1s", HEARTBEAT_TIMEOUT="60s")
-    before = staged(storage.pool)
-    with unreachable(storage):
-        job = storage.send("echo right >x", "x")
-        waiting(storage.pool, "out", 1)
-        (folder,) = staged(storage.pool) - before
-        storage.pool.login.path(f"{ROOT}/stage/{folder}/x").write_text("wrong\n")
-    job.wait(reruns=True)
-    assert (storage.texts(), job.count(EVICTED)) == ({"x": "right\n"}, 1)
-
-
-@both_series
+@both_series(release=True)
 def test_a_running_job_stages_files_by_command(storage):
     storage.put("echo fetched >in; mkdir closed; chmod 555 closed")
     script = """set -u; url=$1
@@ -186,26 +134,6 @@ def test_a_refused_key_is_tried_once_and_the_output_is_kept(storage):
         keys.write_text(allowed)
 
 
-@pytest.mark.parametrize("direction", ["out", "in"])
-def test_a_transfer_resumes_after_the_daemon_is_killed(storage, faults, direction):
-    pool = storage.pool
-    if direction == "in":
-        storage.put(f"head -c {BIG} /dev/urandom >big")
-    with storage.slow():
-        counter = storage.host if direction == "out" else pool.login
-
-        def received():
-            return int(counter.run("cat", "/sys/class/net/site/statistics/rx_bytes"))
-
-        began = received()
-        fetch = f"transfer_input_files = {storage.url}/big"
-        job = storage.send_big() if direction == "out" else storage.submit("cksum <big", fetch)
-        wait_for("most of the file", lambda: received() - began > 0.6 * BIG, every=0.05)
-        faults.kill_daemon()
-        assert storage.has_big(job)
-        assert BIG < received() - began < 1.35 * BIG
-
-
 @both_series
 def test_jobs_wait_out_the_storage_their_allocations_and_the_daemon(storage, faults):
     pool = storage.pool
@@ -224,21 +152,6 @@ def test_jobs_wait_out_the_storage_their_allocations_and_the_daemon(storage, fau
     job.wait(times=8)
     later.wait(reruns=True)
     assert storage.texts() == {str(number): f"{number}\n" for number in range(8)} and job.count(EXECUTE) == 8
-
-
-def test_too_little_room_stops_matches_and_a_full_filesystem_holds_no_job(storage, faults):
-    pool = storage.pool
-    storage.configure(MIN_FREE_SPACE="1TB")
-    wait_for("the slots to say so", lambda: all("MiB free" in slot["CondorHooksProblem"] for slot in pool.slots()))
-    storage.configure()
-    storage.put("head -c 5M /dev/urandom >big")
-    with unreachable(storage):
-        job = storage.submit("cksum <big", f"transfer_input_files = {storage.url}/big")
-        waiting(pool, "in", 1)
-        with faults.full_shared_filesystem():
-            pool.rig.heal()
-            wait_for("the trouble", lambda: "No space left" in pool.status()["transfers"]["in"]["trouble"])
-    assert storage.has_big(job)
 
 
 @both_series
@@ -275,20 +188,6 @@ def test_a_killed_plugin_gives_a_clean_hold(storage):
         held(job, 13)
 
 
-def test_tails_that_the_hook_reads_late_stay_out_of_the_final_output(storage):
-    with unreachable(storage):
-        job = storage.send("echo hello; touch x", "x")
-        waiting(storage.pool, "out", 1)
-        (memory,) = (
-            path
-            for path in storage.pool.bridge.path("/var/lib/condor-hooks/slots").glob("*/hooks/*/memory")
-            if storage.path in path.read_text()
-        )
-        memory.with_name("bell").write_text("out late\n")
-    job.wait()
-    assert job.read() == "hello\n"
-
-
 def test_two_accounts_on_one_host_each_get_their_files(storage):
     storage.configure(STORAGE=f"{storage.url}/a, scp://dropbox@storage{storage.path}/b")
     storage.put("chmod 777 .")
@@ -315,18 +214,6 @@ def test_an_input_that_cannot_fit_is_held_and_not_tried_for_ever(storage):
         assert "do not fit on the node" in held(job, 6)
     finally:
         node.run("mount", "-o", "remount,size=8g", "/scratch")
-
-
-def test_a_transfer_host_carries_the_data(storage):
-    login = storage.pool.login
-    login.run("/usr/sbin/sshd", "-p", "2222", "-o", "PidFile=/run/transfer.pid", "-E", "/var/log/transfer.log")
-    try:
-        storage.configure(TRANSFER_HOSTS="hpcuser@login:2, hpcuser@login:2222", STALL_TIMEOUT="15s")
-        assert storage.has_big(storage.send_big())
-        connections = login.run("ss", "-Hti", "state", "established", "sport = 2222")
-        assert int(connections.partition("bytes_acked:")[2].split()[0]) > BIG
-    finally:
-        login.kill("TERM", [int(login.path("/run/transfer.pid").read_text())])
 
 
 @both_series

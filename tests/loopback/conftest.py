@@ -2,12 +2,14 @@
 
 import contextlib
 import tempfile
+import types
 from pathlib import Path
 
 import pytest
 from disks import SmallDisks
 from harness import Bridge
 from openssh import Sshd
+from storage_host import BIG, StorageHost, write_random
 
 
 @pytest.fixture
@@ -36,6 +38,19 @@ def bridge(request, short_tmp_path, sshd):
     disks = request.getfixturevalue("small_disks") if "small_disks" in request.fixturenames else None
     with contextlib.closing(Bridge(short_tmp_path, sshd, disks)) as bridge:
         yield bridge
+
+
+@pytest.fixture
+def storage(bridge, tmp_path_factory):
+    with contextlib.closing(StorageHost(bridge, tmp_path_factory.mktemp("storage"))) as host:
+        yield host
+
+
+@pytest.fixture(scope="module")
+def big_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("big") / "big"
+    yield types.SimpleNamespace(path=path, digest=write_random(path, BIG))
+    path.unlink()
 
 
 @pytest.hookimpl(wrapper=True)
