@@ -130,8 +130,18 @@ class Scenario:
         self.on_both(lambda host: host.shell(f"echo '# changed' >>$(ls {PACKAGE}/cli/__init__.py)"))
         self.on_both(lambda host: host.run("condor_reconfig"))
         self.later_daemons = self.wait_for_new_daemons(set(self.daemons.values()))
-        self.finish("at the very end")
         self.run_job("starts after the second upgrade")
+        self.master_logs = "".join(host.path(f"{LOGS}/MasterLog").read_text() for host in self.hosts)
+
+    def change_the_command(self):
+        """With this knob, the master restarts each daemon whose program has a new timestamp."""
+        monitor = self.bridge.pids("condor.hooks monitor daemon")
+        self.bridge.write(
+            f"{CONFIG}/96-restart.conf", "MASTER_NEW_BINARY_RESTART = KILL\nMASTER_NEW_BINARY_DELAY = 1\n"
+        )
+        self.bridge.shell("touch /opt/condor-hooks/bin/condor-hooks; condor_reconfig")
+        wait_for("a new monitor", lambda: {*self.bridge.pids("condor.hooks monitor daemon")} - {*monitor})
+        self.finish("at the very end")
         self.later_startds, self.later_allocations = self.bridge.pids("^condor_startd"), self.pool.allocations()
 
     def on_both(self, action):
@@ -188,6 +198,7 @@ def upgrade(series, tmp_path_factory):
                 scenario.install_the_package()
                 scenario.reconfigure()
                 scenario.upgrade_again()
+                scenario.change_the_command()
                 yield scenario
             finally:
                 for host in scenario.hosts:
@@ -240,8 +251,7 @@ def test_after_condor_reconfig_check_warns_of_none(upgrade):
 
 
 def test_the_master_has_restarted_only_the_daemons_that_could_not_do_so_themselves(upgrade):
-    logs = "".join(host.path(f"{LOGS}/MasterLog").read_text() for host in upgrade.hosts)
-    ended = re.findall(r"The (CONDOR_HOOKS_\w+) \(pid \d+\) (?:died|exited)", logs)
+    ended = re.findall(r"The (CONDOR_HOOKS_\w+) \(pid \d+\) (?:died|exited)", upgrade.master_logs)
     assert sorted(ended) == sorted(DAEMONS - {"CONDOR_HOOKS_BRIDGE"})
 
 
