@@ -13,9 +13,15 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 def _daemon(arguments: argparse.Namespace) -> None:
     if arguments.name == "bridge":
-        from condor_hooks.bridge.daemon import main
+        from condor_hooks.bridge import daemon
+        from condor_hooks.workloads.registry import WORKLOADS
+
+        daemon.main(WORKLOADS)
     elif arguments.name == "slots":
-        from condor_hooks.slots.supervisor import main
+        from condor_hooks.slots import supervisor
+
+        supervisor.main()
     else:
-        from condor_hooks.install.upgrade import main
-    main()
+        from condor_hooks.install import upgrade
+
+        upgrade.main()

@@ -6,16 +6,18 @@ The master sees no exit, and so does not kill the daemon's children.
 
 import abc
 import fcntl
+import functools
 import hashlib
 import logging
 import os
+import resource
 import signal
 import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
-from typing import Callable, List, Type, TypeVar
+from typing import Callable, List, TypeVar
 
 from condor_hooks.common.errors import Error, StoreError
 
@@ -27,7 +29,7 @@ NAME_PREFIX = "hooks-"
 _DRY_RUN = "CONDOR_HOOKS_DRY_RUN"
 _COMMAND = [sys.executable, "-m", "condor_hooks"]
 _SIGNALS = {signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT, signal.SIGINT}
-_PAUSE_AFTER_ERROR = 2.0
+_PAUSE_AFTER_ERROR = 0.5
 
 
 class Signals:
@@ -55,11 +57,6 @@ class Daemon(abc.ABC):
     def __init__(self, signals: Signals) -> None:
         self.signals = signals
 
-    @staticmethod
-    @abc.abstractmethod
-    def read_configuration() -> object:
-        """Read the knobs and change nothing. Raises an Error with a line for each that is wrong."""
-
     @abc.abstractmethod
     def reconfigure(self) -> bool:
         """Take the new configuration, or refuse it with an Error. Returns whether that needs a restart in place."""
@@ -77,15 +74,20 @@ class Daemon(abc.ABC):
         """The last call, before the process ends or restarts in place."""
 
 
-def run(kind: Type[Daemon]) -> None:
-    """Run a daemon until it is told to stop, and then end the process."""
+def run(read_configuration: Callable[[], object], start: Callable[[Signals], Daemon]) -> None:
+    """Run a daemon until it is told to stop, and then end the process.
+
+    `read_configuration` changes nothing, and raises an Error with a line for each knob that is wrong.
+    """
     if _DRY_RUN in os.environ:
-        kind.read_configuration()
+        read_configuration()
         return
     signals = Signals()
     name = process_name()
     Path("/proc/self/comm").write_text(name)
-    daemon = kind(signals)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each node and each tunnel takes some
+    daemon = start(signals)
     while not signals.stop:
         if signals.reconfigure:
             signals.reconfigure = False
@@ -144,9 +146,15 @@ def _survive(work: Callable[[], T], otherwise: T) -> T:
     try:
         return work()
     except (OSError, StoreError) as error:
-        log.error("ERROR: %s", error)
+        _log_once(str(error), int(time.monotonic() / 600))
         time.sleep(_PAUSE_AFTER_ERROR)
         return otherwise
+
+
+@functools.lru_cache(maxsize=16)
+def _log_once(problem: str, _period: int) -> None:
+    """A problem that lasts gets one line in each period."""
+    log.error("ERROR: %s", problem)
 
 
 def _reconfigure(daemon: Daemon, name: str) -> bool:

@@ -1,46 +1,19 @@
-"""Life under condor_master: its signals, and a log beside those of HTCondor's own daemons."""
+"""A daemon's log, beside those of HTCondor's own daemons, and its threads."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import logging
 import logging.handlers
 import os
-import signal
 import threading
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.knobs import count, size
 
 log = logging.getLogger(__name__)
-
-
-class Signals:
-    """condor_reconfig is SIGHUP, condor_off is SIGTERM, and condor_off -fast is SIGQUIT."""
-
-    def __init__(self) -> None:
-        self._reconfigure = False
-        self.stop = False
-        self.fast = False
-        handled = {signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT, signal.SIGINT}
-        for number in handled:
-            signal.signal(number, self._note)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, handled)
-
-    def take_reconfigure(self) -> bool:
-        asked, self._reconfigure = self._reconfigure, False
-        return asked
-
-    def _note(self, number: int, _frame: object) -> None:
-        if number == signal.SIGHUP:
-            self._reconfigure = True
-        else:
-            self.stop = True
-            self.fast |= number != signal.SIGTERM
 
 
 class Log(NamedTuple):
@@ -87,14 +60,6 @@ def _rotate(path: str, old: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.rename(path, old)
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT, os.stat(old).st_mode & 0o777))
-
-
-def claim(lock: Path) -> None:
-    """Be the only daemon that holds this lock, until this process ends or starts afresh."""
-    try:
-        fcntl.flock(os.open(lock, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise Error(f"another daemon is using {lock.parent}: give each bridge its own STATE_DIR") from None
 
 
 def start_thread(name: str, loop: Callable[[], None]) -> None:

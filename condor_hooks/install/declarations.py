@@ -47,9 +47,9 @@ def groups() -> list[Group]:
     found = {}
     for module in modules():
         package = module.__name__.removeprefix("condor_hooks.").removesuffix(".settings")
-        for name, one in vars(module).items():
-            is_own = getattr(one, "__module__", "") == module.__name__
-            if is_own and isinstance(one, type) and dataclasses.is_dataclass(one) and knobs.names(one, ""):
+        for name, member in vars(module).items():
+            is_own = getattr(member, "__module__", "") == module.__name__
+            if is_own and isinstance(member, type) and dataclasses.is_dataclass(member) and knobs.names(member, ""):
                 title, prefix = _KNOWN.get(f"{package}.{name}", (package.capitalize(), ""))
-                found[f"{package}.{name}"] = Group(title, prefix or module.PREFIX, one)
+                found[f"{package}.{name}"] = Group(title, prefix or module.PREFIX, member)
     return [found[key] for key in {**_KNOWN, **found} if key in found]

@@ -44,9 +44,9 @@ def entries(pattern: str) -> list[str]:
 def _section(group: Group) -> str:
     lines = [f"## {group.title}", "", f"These start with `{group.prefix}`.", ""]
     lines += ["| Knob | Default | Takes | Meaning |", "|---|---|---|---|"]
-    for one in knobs.declared(group.settings):
-        default = "required" if one.default is None else one.default and f"`{one.default}`".replace("|", r"\|")
-        lines.append(f"| `{one.name}` | {default} | {_literal(one.kind.expected)} | {_literal(one.sentence)} |")
+    for knob in knobs.declared(group.settings):
+        default = "required" if knob.default is None else knob.default and f"`{knob.default}`".replace("|", r"\|")
+        lines.append(f"| `{knob.name}` | {default} | {_literal(knob.kind.expected)} | {_literal(knob.sentence)} |")
     return "\n".join(lines) + "\n"
 
 

@@ -33,7 +33,7 @@ _CLOSE_TIMEOUT = 30.0  # an update may be under way, and a busy host takes secon
 
 
 def main() -> None:
-    run(Monitor)
+    run(Monitor.read_configuration, Monitor)
 
 
 def _act_as_condor(bridge: Bridge, log_path: str) -> None:

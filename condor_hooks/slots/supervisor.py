@@ -12,7 +12,6 @@ import logging
 import os
 import pwd
 import re
-import resource
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,7 +36,7 @@ _STARTS_PER_STEP = 4
 
 
 def main() -> None:
-    run(Supervisor)
+    run(Supervisor.read_configuration, Supervisor)
 
 
 class Supervisor(Daemon):
@@ -47,8 +46,6 @@ class Supervisor(Daemon):
         if os.geteuid() != 0:
             raise Error("the slots need a condor_master that runs as root, to give each job a uid of its own")
         os.umask(0o022)
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each node takes a pipe
         self._bridge, self._host, self._account = self.read_configuration()
         self._bridge.slots_dir.mkdir(parents=True, exist_ok=True)
         claim(self._bridge.slots_dir.with_suffix(".lock"))

@@ -26,7 +26,7 @@ _START_TIMEOUT = 60
 
 
 def main() -> None:
-    run(RedirectorDaemon)
+    run(RedirectorDaemon.read_configuration, RedirectorDaemon)
 
 
 class RedirectorDaemon(Daemon):

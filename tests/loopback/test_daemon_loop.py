@@ -43,6 +43,7 @@ class Small(daemon.Daemon):
 
     def step(self):
         if (FOLDER / "failure").exists():
+            logging.info("fails")
             raise eval((FOLDER / "failure").read_text())("the disk is full")
 
     def step_towards_stop(self):
@@ -55,7 +56,7 @@ class Small(daemon.Daemon):
             time.sleep(0.01)
 
 
-daemon.run(Small)
+daemon.run(Small.read_configuration, Small)
 """
 
 
@@ -140,10 +141,11 @@ def test_a_stop_that_comes_during_a_restart_is_obeyed(daemon):
 
 
 @pytest.mark.parametrize("kind", ["OSError", "StoreError"])
-def test_a_full_disk_does_not_end_a_daemon(daemon, kind):
+def test_a_full_disk_neither_ends_a_daemon_nor_floods_its_log(daemon, kind):
     daemon.write(failure=kind)
-    daemon.logs("ERROR: the disk is full", times=2)
+    daemon.logs("fails", times=10)
     assert daemon.process.poll() is None
+    assert daemon.log().count("ERROR: the disk is full") in (1, 2)  # a new period of ten minutes may have begun
 
 
 def test_any_other_failure_is_left_to_the_master(daemon):

@@ -40,7 +40,6 @@ MAY_IMPORT = {
         "slots",
         "ssh",
         "status",
-        "workloads",
     },
     "workloads": {"bridge", "condor", "config", "gpu", "protocol", "provision"},
     "admin": {"backends", "condor", "config", "provision", "services", "workloads", "status"},
