@@ -122,7 +122,7 @@ class BatchBackend:
     def _upload_files(self, folder: str, files: Mapping[str, bytes]) -> None:
         self._make_folder(folder)
         with self.rendezvous.session() as directory:
-            for name, error in directory.write({f"{folder}/{name}": files[name] for name in files}).items():
+            for name, error in directory.write_files({f"{folder}/{name}": files[name] for name in files}).items():
                 raise Error(f"cannot write {name} to the shared filesystem: {error}")
 
 

@@ -9,7 +9,7 @@ import time
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Damaged, Error, Refused, StoreError
-from condor_hooks.data.directory import Directory
+from condor_hooks.data.storage.base import Storage
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import Report
@@ -23,7 +23,7 @@ _PROBE = bytes(8192)  # too large to hide in an inode
 
 
 class Exchange:
-    def __init__(self, state: SiteState, directory: Directory) -> None:
+    def __init__(self, state: SiteState, directory: Storage) -> None:
         self._state, self._site, self._directory, self._clock = state, state.site, directory, state.clock
         self._worked = self._active = state.clock()
         self._listened = 0.0
@@ -84,7 +84,7 @@ class Exchange:
         orders, obsolete = self._state.call(self._state.nodes.take_orders)
         try:
             # One that fails is written again when the node's report shows that it never came.
-            self._directory.write({name: codec.seal(orders[name]) for name in orders})
+            self._directory.write_files({name: codec.seal(orders[name]) for name in orders})
             self._directory.remove(obsolete)
         except LinkDown:
             self._state.call(self._state.nodes.repeat_orders, now, obsolete)
@@ -97,7 +97,7 @@ class Exchange:
         listing = {f"{layout.REPORTS}/{name}": size for name, size in listing.items()}
         self._doubtful = {path: since for path, since in self._doubtful.items() if path in listing}
         wanted, done = self._choose(listing)
-        contents = self._directory.read({path: listing[path] for path in wanted})
+        contents = self._directory.read_files({path: listing[path] for path in wanted})
         for path, (node, _) in wanted.items():
             try:
                 report = codec.unseal(Report, contents.get(path, b""))
@@ -144,7 +144,7 @@ class Exchange:
         if self._clock() < self._next_probe:
             return
         name = f"{layout.REPORTS}/probe.{secrets.token_hex(4)}"
-        failure = self._directory.write({name: _PROBE}).get(name)
+        failure = self._directory.write_files({name: _PROBE}).get(name)
         self._directory.remove([name])
         problem = f"the shared filesystem is full or cannot be written: {failure}" if failure else ""
         if problem != self._unwritable:

@@ -119,7 +119,7 @@ class _Call(socketserver.StreamRequestHandler):
             while self._confirmed < request.size:
                 chunks = self._receive(min(_TURN, request.size - self._confirmed))
                 with site.backend.rendezvous.session(request.size) as directory:
-                    directory.upload(path, self._confirmed, chunks, lambda end: setattr(self, "_confirmed", end))
+                    directory.write_range(path, self._confirmed, chunks, lambda end: setattr(self, "_confirmed", end))
                 self._find(site, request.attempt)
         except (AttemptLost, _HookGone):
             # The attempt's files may have been removed before this one was written.

@@ -110,7 +110,7 @@ class SiteRuntime:
             operations=self.backend.rendezvous.operations,
             link_problem=self._exchange.problem,
             disk=self._housekeeping.disk,
-            transfers=cast(Any, self.state.transfers.statistics()) if self.site.staging.storage else None,
+            transfers=self.state.transfers.statistics() if self.site.staging.storage else None,
             services=cast(Any, self._services.statistics()) if self.site.services.names else None,
         )
 

@@ -18,14 +18,15 @@ from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, logins, pool, ve
 from condor_hooks.common.errors import Error
 from condor_hooks.config import access
 from condor_hooks.config.settings import Bridge, Site, site_prefix, type_prefix
-from condor_hooks.data.directory import Directory, MountedDirectory
 from condor_hooks.data.storage import urls
+from condor_hooks.data.storage.base import Storage
+from condor_hooks.data.storage.mounted import MountedStorage
+from condor_hooks.data.storage.sftp import SftpStorage
 from condor_hooks.provision.settings import NodeType
 from condor_hooks.services import checks
 from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.link import Link, LocalShell, Shell
 from condor_hooks.ssh.login import Login
-from condor_hooks.ssh.sftp import Sftp, SftpDirectory
 from condor_hooks.status.diagnosis import order_advice
 
 _OLDEST_PYTHON = (3, 6)
@@ -107,18 +108,18 @@ class SiteCheck:
             run_command(shell, "mkdir", "-p", "-m", "700", self._folder)
         except Error as error:
             return Finding(FAILED, "directory", f"{error}. Set {knob} to a folder in which the account can write")
-        files: Directory
+        files: Storage
         if link and not site.mounted_directory:
-            files = SftpDirectory(link, self._folder)
+            files = SftpStorage(link, self._folder)
             self._opened.callback(files.close)
             way, advice = "SFTP", f"Free some space in {knob}, allow SFTP, or set MOUNTED_DIRECTORY"
         else:
             way = site.mounted_directory or site.directory
-            files = MountedDirectory(way, posixpath.join(way, self._name))
+            files = MountedStorage(way, posixpath.join(way, self._name))
             advice = f"Mount {site.directory} at {self._prefix}MOUNTED_DIRECTORY, for HTCondor's user"
         mark = f"# {secrets.token_hex(8)}"
         try:
-            for failure in files.write({_SCRIPT: _SCRIPT_TEXT + f"{mark}\n".encode()}).values():
+            for failure in files.write_files({_SCRIPT: _SCRIPT_TEXT + f"{mark}\n".encode()}).values():
                 raise failure
             if mark not in run_command(shell, "tail", "-c", "600", posixpath.join(self._folder, _SCRIPT)):
                 raise Error("the login host sees other contents")
@@ -171,7 +172,7 @@ class SiteCheck:
             link = self._link(login, host)
             for prefix in (prefix for prefix in staging.storage if urls.parse(prefix).host == host):
                 try:
-                    with contextlib.closing(Sftp(link, urls.parse(prefix).path)) as folder:
+                    with contextlib.closing(SftpStorage(link, urls.parse(prefix).path)) as folder:
                         folder.list("", 1)
                 except LinkDown as error:
                     yield self._unreachable("storage", error, "STORAGE", "STORAGE_KEY", "STORAGE_KNOWN_HOSTS")

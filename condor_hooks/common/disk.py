@@ -1,35 +1,41 @@
-"""One end of a copy, on a filesystem. The plugin uses it for the sandbox, and sends it to a server that has Python.
+"""Files on a local filesystem, and the pieces and checksums in which they are copied.
 
-The agent has it too. So it keeps to the standard library of Python 3.6, and imports nothing of ours.
-Paths are UTF-8 with surrogate escapes. A call takes many items, so that it costs one round trip, and returns
-a result for each.
+This file is also a program, which is sent to a storage server that has Python and runs there (see `serve`).
+It therefore imports nothing of ours. Paths are UTF-8 text with surrogate escapes.
 """
 
 import contextlib
 import errno
 import fcntl
 import hashlib
+import itertools
 import json
 import os
-import socket
 import stat
 import sys
 import zlib
-from typing import Any, BinaryIO, Callable, Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple, Union
+from typing import Any, BinaryIO, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
-CHUNK = 252 << 10  # stays in the processor's cache, and is one of OpenSSH's SFTP blocks
-PIECE = 16 << 20  # what has a checksum of its own, and is sent again after a loss
+CHUNK = 252 << 10  # stays in the processor's cache, and fits one of OpenSSH's SFTP blocks
+PIECE = 16 << 20  # has a checksum of its own, and is sent again after a loss
 GREETING = b"condor-hooks disk 1\n"
 FOLDER = -1  # in place of a size
 _MAX_DEPTH = 100
-_SET_PIPE_SIZE = 1031  # on Linux
+_SET_PIPE_SIZE = 1031  # F_SETPIPE_SZ on Linux
 
 Piece = Tuple[str, int, int]  # a path, an offset and a length
-Entry = Tuple[str, int, int, int]  # a path relative to the one asked for, a size, a mode and a time of change
-Ending = Tuple[str, str, int, int]  # a temporary path, the final one, a size and a mode
+Entry = Tuple[str, int, int, int]  # a path relative to the one asked for, a size, permissions and a time of change
 
 
-class Fault(NamedTuple):
+class Status(NamedTuple):
+    mode: int  # as in st_mode, with the type of file
+    size: int
+    changed: int  # in any unit, since it is only compared
+
+
+class Problem(NamedTuple):
+    """The OSError of one item in a batch."""
+
     errno: int
     text: str
 
@@ -51,132 +57,6 @@ def fingerprint(digests: Iterable[str]) -> str:
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
 
 
-def padded(chunks: Iterator[bytes], length: int) -> Iterator[bytes]:
-    """Exactly that many bytes. What cannot be read is zeros here, and a fault when its digest is asked for."""
-    with contextlib.suppress(OSError):
-        for chunk in chunks:
-            length -= len(chunk)
-            yield chunk
-    for done in range(0, length, CHUNK):
-        yield bytes(min(CHUNK, length - done))
-
-
-def take(data: Iterator[bytes], length: int) -> Iterator[bytes]:
-    """One piece from a stream in which no chunk spans two."""
-    while length > 0:
-        chunk = next(data)
-        length -= len(chunk)
-        yield chunk
-
-
-def each(action: Callable[..., Any], items: Iterable[Sequence[Any]]) -> List[Any]:
-    results = []
-    for item in items:
-        try:
-            results.append(action(*item))
-        except OSError as error:
-            results.append(Fault(error.errno or 0, error.strerror or str(error)))
-    return results
-
-
-class Reading(Iterator[bytes]):
-    """The bytes of some pieces, to iterate over or to have the kernel send."""
-
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self._pieces = pieces
-        self._chunks = (chunk for piece in pieces for chunk in padded(_chunks(*piece), piece[2]))
-
-    def __next__(self) -> bytes:
-        return next(self._chunks)
-
-    def send(self, connection: socket.socket) -> None:
-        for path, offset, length in self._pieces:
-            try:
-                file = open(_native(path), "rb", buffering=0)  # noqa: SIM115
-            except OSError:
-                sent = 0
-            else:
-                with file:
-                    sent = connection.sendfile(file, offset, length) if length else 0
-            for zeros in padded(iter(()), length - sent):
-                connection.sendall(zeros)
-
-
-class Disk:
-    def survey(self, paths: Sequence[str]) -> List[Union[List[Entry], Fault]]:
-        """Each file, or each folder with all that is in it. Links are followed."""
-        return each(lambda path: list(walk(self, path)), zip(paths))
-
-    def read(self, pieces: Sequence[Piece]) -> Iterator[bytes]:
-        return Reading(pieces)
-
-    def write(self, pieces: Sequence[Piece], data: Iterator[bytes]) -> List[Union[Fault, None]]:
-        def write(path: str, offset: int, length: int) -> None:
-            chunks = take(data, length)
-            try:
-                os.makedirs(os.path.dirname(_native(path)) or b".", exist_ok=True)
-                with open(os.open(_native(path), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as target:
-                    target.seek(offset)
-                    target.writelines(chunks)
-            finally:
-                for _ in chunks:  # to reach the next piece
-                    pass
-
-        return each(write, pieces)
-
-    def digests(self, pieces: Sequence[Piece], algorithm: str) -> List[Union[str, Fault]]:
-        return each(lambda *piece: digest(algorithm, _chunks(*piece)), pieces)
-
-    def finish(self, endings: Sequence[Ending], durable: bool = False) -> List[Union[Fault, None]]:
-        """Give each file its mode and its name, or make the folder."""
-
-        def finish(temporary: str, final: str, size: int, mode: int) -> None:
-            if size == FOLDER:
-                os.makedirs(_native(final), exist_ok=True)
-                return
-            with open(_native(temporary), "r+b") as file:
-                if os.fstat(file.fileno()).st_size != size:
-                    raise OSError(errno.EIO, "the copy has the wrong size")
-                if durable:
-                    os.fsync(file.fileno())
-                with contextlib.suppress(OSError):  # some storage has no modes
-                    os.fchmod(file.fileno(), mode)
-            os.rename(_native(temporary), _native(final))
-
-        return each(finish, endings)
-
-    def remove(self, paths: Sequence[str]) -> List[Union[Fault, None]]:
-        return each(lambda path: os.unlink(_native(path)), zip(paths))
-
-    def close(self) -> None:
-        """A filesystem has no session."""
-
-
-def _native(path: str) -> bytes:
-    return path.encode("utf-8", "surrogateescape")
-
-
-def walk(disk: Disk, path: str, name: str = "", depth: int = 0) -> Iterator[Entry]:
-    try:
-        status = os.stat(_native(path))
-        if depth > _MAX_DEPTH or not (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
-            raise OSError(errno.EINVAL, "neither a plain file nor a folder of at most %d levels" % _MAX_DEPTH)
-        os.close(os.open(_native(path), os.O_RDONLY))
-        names = sorted(os.listdir(_native(path))) if stat.S_ISDIR(status.st_mode) else None
-    except OSError as error:
-        raise OSError(error.errno, "%s: %s" % (name, error.strerror) if name else error.strerror) from None
-    yield name, status.st_size if names is None else FOLDER, status.st_mode & 0o777, status.st_mtime_ns
-    for inner in names or ():
-        text = inner.decode("utf-8", "surrogateescape")
-        yield from walk(disk, os.path.join(path, text), os.path.join(name, text), depth + 1)
-
-
-def _chunks(path: str, offset: int, length: int) -> Iterator[bytes]:
-    with open(_native(path), "rb", buffering=0) as source:
-        source.seek(offset)
-        yield from exactly(source.read, length)
-
-
 def exactly(read: Callable[[int], Any], length: int) -> Iterator[bytes]:
     while length > 0:
         chunk = read(min(length, CHUNK))
@@ -186,23 +66,161 @@ def exactly(read: Callable[[int], Any], length: int) -> Iterator[bytes]:
         yield chunk
 
 
+def padded(chunks: Iterable[bytes], length: int) -> Iterator[bytes]:
+    """Exactly that many bytes. What cannot be read becomes zeros, and the piece's checksum reports the error."""
+    with contextlib.suppress(OSError):
+        for chunk in chunks:
+            length -= len(chunk)
+            yield chunk
+    for done in range(0, length, CHUNK):
+        yield bytes(min(CHUNK, length - done))
+
+
+def each(action: Callable[..., Any], items: Iterable[Sequence[Any]]) -> List[Any]:
+    """Call the action with each item's arguments, and return its result or its Problem for each."""
+    results = []
+    for item in items:
+        try:
+            results.append(action(*item))
+        except OSError as error:
+            results.append(Problem(error.errno or 0, error.strerror or str(error)))
+    return results
+
+
+def walk(storage: Any, path: str, name: str = "", depth: int = 0) -> Iterator[Entry]:
+    """A file, or a folder and all that is in it, on a Disk or any other storage. Each file must be readable."""
+    try:
+        mode, size, changed = storage.stat(path)
+        if depth > _MAX_DEPTH or not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+            raise OSError(errno.EINVAL, "neither a plain file nor a folder of at most %d levels" % _MAX_DEPTH)
+        if stat.S_ISDIR(mode):
+            size, children = FOLDER, sorted(storage.list(path, sys.maxsize))
+        else:
+            children = []
+            next(storage.read_range(path, 0, 0), None)
+    except OSError as error:
+        raise OSError(error.errno, ": ".join(filter(None, (name, error.strerror or str(error))))) from None
+    yield name, size, mode & 0o777, changed
+    for child in children:
+        yield from walk(storage, os.path.join(path, child), os.path.join(name, child), depth + 1)
+
+
+def write_pieces(storage: Any, pieces: Sequence[Piece], data: Iterator[bytes]) -> List[Optional[Problem]]:
+    """Write pieces, and make their folders. No chunk of `data` may span two pieces."""
+    folders = {""}
+
+    def write(path: str, offset: int, length: int) -> None:
+        chunks, folder = exactly(lambda _: next(data), length), os.path.dirname(path)
+        try:
+            if folder not in folders:
+                storage.make_folder(folder)
+                folders.add(folder)
+            storage.write_range(path, offset, chunks)
+        except OSError:
+            for _ in chunks:  # to reach the next piece
+                pass
+            raise
+
+    return each(write, pieces)
+
+
+def listing(entries: Iterable["os.DirEntry[Any]"], limit: int) -> Dict[str, int]:
+    sizes = {}
+    for entry in itertools.islice(entries, limit):
+        with contextlib.suppress(FileNotFoundError):
+            status = entry.stat(follow_symlinks=False)
+            name = os.fsencode(entry.name).decode("utf-8", "surrogateescape")
+            sizes[name] = status.st_size if stat.S_ISREG(status.st_mode) else -1
+    return sizes
+
+
+class Disk:
+    """The operations on one file that data/storage/base.py describes. Links are followed."""
+
+    durable = False  # whether a file is flushed to the disk before it gets its name
+
+    def stat(self, path: str) -> Status:
+        status = os.stat(_native(path))
+        return Status(status.st_mode, status.st_size, status.st_mtime_ns)
+
+    def list(self, folder: str, limit: int) -> Dict[str, int]:
+        with os.scandir(_native(folder)) as entries:
+            return listing(entries, limit)
+
+    def read_range(self, path: str, offset: int, length: int) -> Iterator[bytes]:
+        with self._open(path, os.O_RDONLY) as source:
+            source.seek(offset)
+            yield from exactly(source.read, length)
+
+    def write_range(
+        self, path: str, offset: int, chunks: Iterable[bytes], confirmed: Optional[Callable[[int], None]] = None
+    ) -> None:
+        with self._open(path, os.O_WRONLY | os.O_CREAT) as target:
+            target.seek(offset)
+            for number, chunk in enumerate(chunks, 1):
+                target.write(chunk)
+                offset += len(chunk)
+                if confirmed and number % 8 == 0:  # a network filesystem reports a failed write only at a flush
+                    target.flush()
+                    os.fsync(target.fileno())
+                    confirmed(offset)
+        if confirmed:
+            confirmed(offset)
+
+    def checksum(self, path: str, offset: int, length: int, algorithm: str) -> str:
+        return digest(algorithm, self.read_range(path, offset, length))
+
+    def commit(self, temporary: str, final: str, size: int, mode: int) -> None:
+        with self._open(temporary, os.O_WRONLY) as file:
+            if os.fstat(file.fileno()).st_size != size:
+                raise OSError(errno.EIO, "the copy has the wrong size")
+            if self.durable:
+                os.fsync(file.fileno())
+            with contextlib.suppress(OSError):  # some storage has no modes
+                os.fchmod(file.fileno(), mode)
+        self._rename(temporary, final)
+
+    def make_folder(self, path: str) -> None:
+        os.makedirs(_native(path), exist_ok=True)
+
+    def delete(self, path: str) -> None:
+        os.unlink(_native(path))
+
+    def walk(self, path: str) -> List[Entry]:
+        return list(walk(self, path))
+
+    def _rename(self, old: str, new: str) -> None:
+        os.rename(_native(old), _native(new))
+
+    @contextlib.contextmanager
+    def _open(self, path: str, flags: int) -> Iterator[BinaryIO]:
+        with open(os.open(_native(path), flags, 0o600), "wb" if flags & os.O_WRONLY else "rb") as file:
+            yield file
+
+
+def _native(path: str) -> bytes:
+    return path.encode("utf-8", "surrogateescape")
+
+
 def serve(requests: BinaryIO, replies: BinaryIO) -> None:
-    """A request is a line of JSON, and so is its answer. The pieces' bytes follow a write, and answer a read."""
+    """Answer batches. A request is a line of JSON with a method of Disk and the arguments for each item.
+
+    The answer is a line of JSON too. The pieces' bytes follow a request to write, and answer a request to read.
+    """
     disk = Disk()
+    disk.durable = True
     requests.readline()
     replies.write(GREETING)
     replies.flush()
     for line in requests:
-        verb, items, *more = json.loads(line.decode("ascii"))
+        verb, items = json.loads(line.decode("ascii"))
         if verb == "read":
-            replies.writelines(disk.read(items))
+            replies.writelines(chunk for piece in items for chunk in padded(disk.read_range(*piece), piece[2]))
         else:
-            if verb == "write":
-                more = [(chunk for _, _, length in items for chunk in exactly(requests.read, length))]
-            results: List[Dict[str, Any]] = [
-                {"fault" if isinstance(one, Fault) else "value": one} for one in getattr(disk, verb)(items, *more)
-            ]
-            replies.write(json.dumps(results).encode("ascii") + b"\n")
+            data = (chunk for _, _, length in items for chunk in exactly(requests.read, length))
+            results = write_pieces(disk, items, data) if verb == "write" else each(getattr(disk, verb), items)
+            answer = [{"problem" if isinstance(result, Problem) else "value": result} for result in results]
+            replies.write(json.dumps(answer).encode("ascii") + b"\n")
         replies.flush()
 
 

@@ -1,1 +1,1 @@
-"""The transfer queue, which moves split jobs' files between the shared filesystem and the site's storage."""
+"""Moving files: the storage protocols, the copy engine, the transfer queue and the rendezvous sessions."""

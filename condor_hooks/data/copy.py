@@ -1,7 +1,7 @@
-"""Copies files from one store to another: in pieces, over several sessions, and again from where a link was lost.
+"""Copies files from one storage to another: in pieces, over several sessions, and again from where a link was lost.
 
-A file is written under a temporary name. Once all of it is there, both ends take each piece's checksum
-from their own storage, and only if all agree does the file get its name.
+A file is written under a temporary name. Once all of it is there, the source and the target each take
+the checksum of every piece, and only if all agree does the file get its name.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from condor_hooks.common.disk import FOLDER, PIECE, Entry, Fault, Piece, fingerprint
-from condor_hooks.data.storage.base import Store
+from condor_hooks.common.disk import FOLDER, PIECE, Entry, Piece, Problem, fingerprint
+from condor_hooks.data.storage.base import Storage
 
 T = TypeVar("T")
 READ, WRITE, VERIFY = "read", "write", "verify"  # the steps that can fail
@@ -25,29 +25,28 @@ _BATCH = 100  # files in one call
 _MAX_MISMATCHES = 3
 
 
-class Ends(NamedTuple):
-    source: Store
-    target: Store
+class SessionPair(NamedTuple):
+    source: Storage
+    target: Storage
 
 
 @dataclass(eq=False)
-class Item:
+class CopyItem:
     """A file or folder that was asked for."""
 
     source: str
     target: str
     expected: tuple[int, str] | None = None  # the size and checksum of a single file, if they are known
-    files: list[File] | None = None  # once it has been surveyed
-    fault: str = ""
+    files: list[CopyFile] | None = None  # once it has been surveyed
+    problem: str = ""
 
     @property
     def error(self) -> str:
-        return self.fault or next((file.fault for file in self.files or () if file.fault), "")
+        return self.problem or next((file.problem for file in self.files or () if file.problem), "")
 
     @property
-    def step(self) -> str:
-        """At which it has failed, if it has."""
-        return next((file.step for file in self.files or () if file.fault), READ)
+    def failed_step(self) -> str:
+        return next((file.failed_step for file in self.files or () if file.problem), READ)
 
     @property
     def is_done(self) -> bool:
@@ -55,21 +54,22 @@ class Item:
 
 
 @dataclass(eq=False)
-class File:
+class CopyFile:
+    """One file or folder of an item. The sets hold the offsets of its pieces."""
+
     source: str
     target: str
     size: int
     mode: int
     temporary: str
     expected: str = ""
-    # Offsets of pieces.
     unsent: set[int] = field(default_factory=set)
     unchecked: set[int] = field(default_factory=set)
     mismatches: collections.Counter[int] = field(default_factory=collections.Counter)
     digests: dict[int, str] = field(default_factory=dict)
     is_done: bool = False
-    fault: str = ""
-    step: str = ""
+    problem: str = ""
+    failed_step: str = ""
 
     @property
     def checksum(self) -> str:
@@ -82,11 +82,12 @@ class File:
         return min(PIECE, self.size - offset)
 
     def fail(self, step: str, text: str) -> None:
-        if not self.fault:
-            self.step, self.fault = step, f"cannot {step} {self.source if step == READ else self.target}: {text}"
+        if not self.problem:
+            self.failed_step = step
+            self.problem = f"cannot {step} {self.source if step == READ else self.target}: {text}"
 
 
-Part = tuple[File, int]
+FilePiece = tuple[CopyFile, int]
 
 
 def temporary(target: str, token: str) -> str:
@@ -95,65 +96,70 @@ def temporary(target: str, token: str) -> str:
 
 
 class Copy:
-    def __init__(self, items: Sequence[Item], algorithm: str, token: str = "", resume: bool = False) -> None:
-        """The token decides the temporary names, so that a copy can resume from what one with its token has left."""
+    def __init__(self, items: Sequence[CopyItem], algorithm: str, token: str = "", resume: bool = False) -> None:
+        """The token decides the temporary names, so a copy can resume where another with the same token stopped."""
         self.items, self._algorithm = items, algorithm
         self._token, self._resume = token or secrets.token_hex(8), resume
-        self._files: dict[str, File] = {}  # by target, since a folder's files may be listed beside it
-        self._renaming: set[File] = set()
+        self._files: dict[str, CopyFile] = {}  # by target, since a folder's files may be listed beside it
+        self._renaming: set[CopyFile] = set()
         self.progress = 0  # grows whenever something is achieved
         self.sent = 0  # bytes
 
-    def advance(self, sessions: Callable[[int], Ends], streams: int) -> None:
+    def advance(self, sessions: Callable[[int], SessionPair], streams: int) -> None:
         """Go on until each item is done or has failed. After a LinkDown, call this again with new sessions.
 
         `sessions` is called before each step, and may end the copy by raising.
         """
-        self._survey(sessions(0))
+        self._survey(sessions(0).source)
         if self._resume:
-            self._take_stock(sessions(0))
-        while files := [file for file in self._files.values() if not (file.is_done or file.fault)]:
-            _spread(self._send, _batches((file, at) for file in files for at in sorted(file.unsent)), sessions, streams)
+            self._find_partial_files(sessions(0).target)
+        while files := [file for file in self._files.values() if not (file.is_done or file.problem)]:
+            _run_batches(
+                self._send, _batches((file, at) for file in files for at in sorted(file.unsent)), sessions, streams
+            )
             parts = ((file, at) for file in files for at in sorted(file.unchecked))
-            _spread(self._check, _batches(parts), sessions, streams)
+            _run_batches(self._check, _batches(parts), sessions, streams)
             for file in files:
                 if file.expected and not (file.unsent or file.unchecked) and file.checksum != file.expected:
                     file.fail(READ, "it has changed since its checksum was taken")
-            whole = [file for file in files if not (file.unsent or file.unchecked or file.fault)]
-            _spread(self._finish, [whole[at : at + _BATCH] for at in range(0, len(whole), _BATCH)], sessions, streams)
+            whole = [file for file in files if not (file.unsent or file.unchecked or file.problem)]
+            for are_folders in (True, False):
+                alike = [file for file in whole if (file.size == FOLDER) == are_folders]
+                batches = [alike[at : at + _BATCH] for at in range(0, len(alike), _BATCH)]
+                _run_batches(self._commit, batches, sessions, streams)
 
     def leftovers(self) -> list[str]:
         return [file.temporary for file in self._files.values() if not file.is_done and file.size != FOLDER]
 
-    def _survey(self, ends: Ends) -> None:
-        items = [item for item in self.items if item.files is None and not item.fault]
-        for item, found in zip(items, ends.source.survey([item.source for item in items])):
-            if isinstance(found, Fault):
-                item.fault = f"cannot read {item.source}: {found.text}"
+    def _survey(self, source: Storage) -> None:
+        items = [item for item in self.items if item.files is None and not item.problem]
+        for item, found in zip(items, source.each(source.walk, [(item.source,) for item in items])):
+            if isinstance(found, Problem):
+                item.problem = f"cannot read {item.source}: {found.text}"
             elif any(name.startswith("/") or ".." in name.split("/") for name, *_ in found):
-                item.fault = f"cannot read {item.source}: the server lists a name outside it"
+                item.problem = f"cannot read {item.source}: the server lists a name outside it"
             elif item.expected and [size for _, size, *_ in found] != [item.expected[0]]:
-                item.fault = f"cannot read {item.source}: it has the wrong size"
+                item.problem = f"cannot read {item.source}: it has the wrong size"
             else:
                 item.files = [self._file(item, entry) for entry in found]
                 self.progress += 1
 
-    def _take_stock(self, ends: Ends) -> None:
+    def _find_partial_files(self, target: Storage) -> None:
         """A piece that seems to be there is only checked, and is sent if that fails."""
         files = [file for file in self._files.values() if file.size > 0]
-        for file, found in zip(files, ends.target.survey([file.temporary for file in files])):
-            there = 0 if isinstance(found, Fault) else found[0][1]
+        for file, found in zip(files, target.each(target.walk, [(file.temporary,) for file in files])):
+            there = 0 if isinstance(found, Problem) else found[0][1]
             file.unchecked = {offset for offset in file.unsent if offset + file.length(offset) <= there}
             file.unsent -= file.unchecked
         self._resume = False
 
-    def _file(self, item: Item, entry: Entry) -> File:
+    def _file(self, item: CopyItem, entry: Entry) -> CopyFile:
         name, size, mode, _ = entry
         source, target = (posixpath.join(root, name) if name else root for root in (item.source, item.target))
         if size != FOLDER and target.endswith("/"):
             target += posixpath.basename(source)
         expected = item.expected[1] if item.expected else ""
-        file = File(source, target, size, mode & 0o777 | 0o400, temporary(target, self._token), expected)
+        file = CopyFile(source, target, size, mode & 0o777 | 0o400, temporary(target, self._token), expected)
         known = self._files.setdefault(posixpath.normpath(target), file)
         if known is file:
             file.start_afresh()
@@ -162,25 +168,28 @@ class Copy:
             return file
         return known
 
-    def _send(self, ends: Ends, parts: list[Part]) -> None:
-        parts = [(file, offset) for file, offset in parts if not file.fault]
+    def _send(self, pair: SessionPair, parts: list[FilePiece]) -> None:
+        parts = [(file, offset) for file, offset in parts if not file.problem]
         sources, targets = _pieces(parts)
-        for (file, offset), fault in zip(parts, ends.target.write(targets, ends.source.read(sources))):
-            if fault is None:
+        for (file, offset), problem in zip(parts, pair.target.write_pieces(targets, pair.source.read_pieces(sources))):
+            if problem is None:
                 file.unchecked.add(offset)
                 file.unsent.discard(offset)
                 self.progress += 1
                 self.sent += file.length(offset)
             else:
-                file.fail(WRITE, fault.text)
+                file.fail(WRITE, problem.text)
 
-    def _check(self, ends: Ends, parts: list[Part]) -> None:
-        parts = [(file, offset) for file, offset in parts if not file.fault]
-        digests = [store.digests(pieces, self._algorithm) for store, pieces in zip(ends, _pieces(parts))]
+    def _check(self, pair: SessionPair, parts: list[FilePiece]) -> None:
+        parts = [(file, offset) for file, offset in parts if not file.problem]
+        digests = [
+            storage.each(storage.checksum, [(*piece, self._algorithm) for piece in pieces])
+            for storage, pieces in zip(pair, _pieces(parts))
+        ]
         for (file, offset), original, copied in zip(parts, *digests):
             file.unchecked.discard(offset)
             self.progress += 1
-            if isinstance(original, Fault):
+            if isinstance(original, Problem):
                 file.fail(READ, original.text)
             elif original == copied:
                 file.digests[offset] = original
@@ -189,33 +198,40 @@ class Copy:
                 file.mismatches[offset] += 1
                 if file.mismatches[offset] >= _MAX_MISMATCHES:
                     wrong = f"its {self._algorithm} checksum was wrong {_MAX_MISMATCHES} times"
-                    file.fail(VERIFY, copied.text if isinstance(copied, Fault) else wrong)
+                    file.fail(VERIFY, copied.text if isinstance(copied, Problem) else wrong)
 
-    def _finish(self, ends: Ends, files: list[File]) -> None:
+    def _commit(self, pair: SessionPair, files: list[CopyFile]) -> None:
+        """Give whole files their names, or make folders."""
+        target = pair.target
         unanswered = self._renaming & {*files}
         self._renaming.update(files)
-        faults = ends.target.finish([(file.temporary, file.target, file.size, file.mode) for file in files])
+        if files[0].size == FOLDER:
+            problems = target.each(target.make_folder, [(file.target,) for file in files])
+        else:
+            problems = target.each(
+                target.commit, [(file.temporary, file.target, file.size, file.mode) for file in files]
+            )
         self._renaming.difference_update(files)
-        for file, fault in zip(files, faults):
-            if fault is None:
+        for file, problem in zip(files, problems):
+            if problem is None:
                 file.is_done = True
                 self.progress += 1
-            elif fault.errno == errno.ENOENT and file in unanswered:  # it may have been renamed, or removed
+            elif problem.errno == errno.ENOENT and file in unanswered:  # it may have been renamed, or removed
                 file.start_afresh()
             else:
-                file.fail(WRITE, fault.text)
+                file.fail(WRITE, problem.text)
 
 
-def _pieces(parts: Sequence[Part]) -> tuple[list[Piece], list[Piece]]:
-    """At the source, and at the target."""
+def _pieces(parts: Sequence[FilePiece]) -> tuple[list[Piece], list[Piece]]:
+    """The same pieces at the source, and at the target."""
     return (
         [(file.source, offset, file.length(offset)) for file, offset in parts],
         [(file.temporary, offset, file.length(offset)) for file, offset in parts],
     )
 
 
-def _batches(parts: Iterable[Part]) -> list[list[Part]]:
-    batches: list[list[Part]] = []
+def _batches(parts: Iterable[FilePiece]) -> list[list[FilePiece]]:
+    batches: list[list[FilePiece]] = []
     room = 0
     for file, offset in parts:
         if not batches or len(batches[-1]) == _BATCH or file.length(offset) > room:
@@ -226,7 +242,9 @@ def _batches(parts: Iterable[Part]) -> list[list[Part]]:
     return batches
 
 
-def _spread(work: Callable[[Ends, T], None], batches: list[T], sessions: Callable[[int], Ends], streams: int) -> None:
+def _run_batches(
+    work: Callable[[SessionPair, T], None], batches: list[T], sessions: Callable[[int], SessionPair], streams: int
+) -> None:
     """Work through the batches on up to so many sessions. The first error ends it, and is raised."""
     waiting = collections.deque(batches)
     errors: list[BaseException] = []
@@ -234,12 +252,12 @@ def _spread(work: Callable[[Ends, T], None], batches: list[T], sessions: Callabl
     def serve(number: int) -> None:
         try:
             while not errors:
-                ends = sessions(number)
+                pair = sessions(number)
                 try:
                     batch = waiting.popleft()
                 except IndexError:
                     return
-                work(ends, batch)
+                work(pair, batch)
         except BaseException as error:
             errors.append(error)
 

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping
 
+from condor_hooks.common.errors import StoreError
 from condor_hooks.data.records import KeptFolder
 from condor_hooks.data.settings import TransferSettings
 from condor_hooks.protocol.messages import TransferResult
 
 
 class InputCache:
-    """An input's folder has a new name each time, so none is in use again once the sweeper has given it up."""
+    """An input's folder gets a new name each time, so no folder is used again once the sweeper has given it up.
+
+    All methods but `folders` raise StoreError if a change cannot be stored now.
+    """
 
     def __init__(
         self,
@@ -22,30 +27,47 @@ class InputCache:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._settings, self._records, self._clock = settings, records, clock
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+        self._changing: set[str] = set()  # the keys whose records are being written
 
     def find(self, key: str) -> KeptFolder | None:
-        with self._lock:
-            kept = self._records.get(key)
-            if kept is not None and kept.until < self._clock() + self._settings.keep_input:
-                kept = self.put(key, kept.folder, kept.verdict)
-            return kept
+        """An input's record. The input then stays for at least KEEP_INPUT."""
+        kept = self._records.get(key)
+        if kept is not None and kept.until < self._clock() + self._settings.keep_input:
+            self._replace(key, kept, kept._replace(until=self._until()))
+        return kept
 
-    def put(self, key: str, folder: str = "", verdict: TransferResult | None = None) -> KeptFolder:
-        until = self._clock() + 1.1 * self._settings.keep_input  # so that not every use is a write
-        with self._lock:
-            kept = self._records[key] = KeptFolder(folder or f"in.{secrets.token_hex(8)}", until, verdict)
-            return kept
+    def put(self, key: str, folder: str = "", result: TransferResult | None = None) -> KeptFolder:
+        kept = KeptFolder(folder or f"in.{secrets.token_hex(8)}", self._until(), result)
+        self._replace(key, self._records.get(key), kept)
+        return kept
 
     def keep_output(self, folder: str) -> None:
-        with self._lock:
-            self._records[folder] = KeptFolder(folder, self._clock() + self._settings.keep_failed_output)
+        self._records[folder] = KeptFolder(folder, self._clock() + self._settings.keep_failed_output)
 
-    def folders(self, keys_in_use: Iterable[str]) -> set[str]:
-        """Those that must stay. The others are forgotten."""
+    def folders(self, keys_in_use: Collection[str]) -> set[str]:
+        """The folders that must stay. The others are forgotten, and one that cannot be forgotten yet stays too."""
+        for key in [*self._records]:
+            with contextlib.suppress(StoreError):
+                if key in keys_in_use:
+                    self.find(key)
+                elif (kept := self._records[key]).until < self._clock():
+                    self._replace(key, kept, None)
+        return {self._records[key].folder for key in [*self._records]}
+
+    def _until(self) -> float:
+        return self._clock() + 1.1 * self._settings.keep_input  # the extra tenth spares most uses a write
+
+    def _replace(self, key: str, old: KeptFolder | None, new: KeptFolder | None) -> None:
+        """If a transfer and the sweeper change a record at once, the second fails and tries again later."""
         with self._lock:
-            for key in keys_in_use:
-                self.find(key)
-            for key in [key for key, kept in self._records.items() if kept.until < self._clock()]:
+            if key in self._changing or self._records.get(key) != old:
+                raise StoreError("the input's record has just been changed")
+            self._changing.add(key)
+        try:
+            if new is None:
                 del self._records[key]
-            return {kept.folder for kept in self._records.values()}
+            else:
+                self._records[key] = new
+        finally:
+            self._changing.discard(key)

@@ -15,7 +15,7 @@ _PLAIN = re.compile(r"^ *(\d{1,20}) +(\d{1,20})(?: +(\d{1,20}) +(\d{1,20}))? *$"
 
 
 class Quota(NamedTuple):
-    """A limit of 0 is none."""
+    """A limit of 0 means no limit."""
 
     used_bytes: int
     limit_bytes: int = 0
@@ -24,12 +24,12 @@ class Quota(NamedTuple):
 
 
 def parse(text: str) -> Quota | None:
-    """Of several quotas, such as the user's and the group's, those for bytes and for files that are nearest."""
+    """If there are several quotas, such as the user's and the group's, those nearest to their limits count."""
     found = [*_gpfs(text), *_others(text)]
     if not found:
         return None
-    used, limit = max((one[:2] for one in found), key=_nearness)
-    return Quota(used << 10, limit << 10, *max((one[2:] for one in found), key=_nearness))
+    used, limit = max((row[:2] for row in found), key=_nearness)
+    return Quota(used << 10, limit << 10, *max((row[2:] for row in found), key=_nearness))
 
 
 def _nearness(pair: tuple[int, int]) -> tuple[bool, float]:

@@ -14,7 +14,7 @@ class Tables(Protocol):
 
 
 class TransferTotals(NamedTuple):
-    """Of the transfers in one direction that have ended."""
+    """The counters of the transfers in one direction that have ended."""
 
     done: int = 0
     failed: int = 0
@@ -28,7 +28,7 @@ class KeptFolder(NamedTuple):
 
     folder: str
     until: float  # by the bridge's wall clock
-    verdict: Optional[TransferResult] = None  # of an input that is whole
+    verdict: Optional[TransferResult] = None  # the result of fetching an input, once it is whole
 
 
 class PartialFiles(NamedTuple):

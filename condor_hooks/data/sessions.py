@@ -1,73 +1,68 @@
-"""The queue's sessions with one server: a few on each link, and kept for a while between transfers."""
+"""A pool of storage sessions, at which threads take turns."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import itertools
+import math
+import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from condor_hooks.data.storage.base import Store
-from condor_hooks.data.storage.scp import Stores
-from condor_hooks.ssh.link import FAST_CIPHER, Link
-from condor_hooks.ssh.login import Login
-
-_PER_LINK = 5  # one ssh process encrypts for all of them, and sshd allows ten
-_IDLE = 60.0
+from condor_hooks.data.storage.base import Endpoint, Storage
 
 
 class SessionPool:
-    def __init__(self, name: str, login: Login) -> None:
-        self._name, self.login = name, login
-        self._lock = threading.Lock()
-        self._stores = Stores(shell=True)
-        self._links: dict[int, Link] = {}
-        self._load: collections.Counter[int] = collections.Counter()  # sessions on each link
-        self._idle: list[tuple[int, Store]] = []
-        self._used = 0.0
+    """A session is opened when it is first needed, and then kept for the next turn."""
+
+    def __init__(self, open_session: Callable[[int], Storage], size: int) -> None:
+        self._open = open_session
+        self._sessions: dict[int, Storage] = {}
+        self._earlier_operations = [0] * size  # of the sessions that have been closed
+        self._free: queue.LifoQueue[int] = queue.LifoQueue(size)
+        for number in reversed(range(size)):
+            self._free.put(number)
+        self._turn = threading.Lock()  # keeps a thread from taking back its session ahead of those that wait
+        self._used = math.inf
+
+    @property
+    def operations(self) -> int:
+        return sum(self._earlier_operations) + sum(session.operations for session in [*self._sessions.values()])
 
     @contextlib.contextmanager
-    def take(self) -> Iterator[Store]:
-        """After an exception the session may be in the middle of a call, so it is closed."""
-        store: Store | None = None
-        with self._lock:
-            number, store = self._idle.pop() if self._idle else (self._place(), None)
-            link = self._links[number]
+    def take(self) -> Iterator[Storage]:
+        with self._turn:
+            number = self._free.get()
         try:
-            if store is not None and not link.is_up:
-                store.close()
-                store = None
-            link.connect()
-            store = store or self._stores.open(link)
-            yield store
-        except BaseException:
-            if store is not None:
-                store.close()
-            with self._lock:
-                self._load[number] -= 1
-                self._used = time.monotonic()
+            if number in self._sessions and self._sessions[number].is_lost:
+                self._close(number)
+            if number not in self._sessions:
+                self._sessions[number] = self._open(number)
+            yield self._sessions[number]
+        except BaseException:  # the session may be in the middle of a call
+            self._close(number)
             raise
-        with self._lock:
-            self._idle.append((number, store))
+        finally:
             self._used = time.monotonic()
+            self._free.put(number)
 
-    def close_if_idle(self) -> None:
-        with self._lock:
-            if self._links and sum(self._load.values()) == len(self._idle) and time.monotonic() > self._used + _IDLE:
-                self.close()
-                for _, store in self._idle:
-                    store.close()
-                self._stores, self._links, self._load, self._idle = Stores(shell=True), {}, collections.Counter(), []
+    def _close(self, number: int) -> None:
+        if (session := self._sessions.pop(number, None)) is not None:
+            self._earlier_operations[number] += session.operations
+            session.close()
 
-    def close(self) -> None:
-        for link in [*self._links.values()]:
-            link.close()
 
-    def _place(self) -> int:
-        number = next(number for number in itertools.count() if self._load[number] < _PER_LINK)
-        if number not in self._links:
-            self._links[number] = Link(f"{self._name}.{number}", self.login, [FAST_CIPHER])
-        self._load[number] += 1
-        return number
+class EndpointPool(SessionPool):
+    """The transfer queue's sessions with one server. It has a place for each transfer, so no thread waits."""
+
+    def __init__(self, endpoint: Endpoint, size: int) -> None:
+        super().__init__(endpoint.open, size)
+        self.endpoint = endpoint
+
+    def disconnect_if_idle(self, seconds: float) -> None:
+        with self._turn:
+            if self._free.full() and time.monotonic() >= self._used + seconds:
+                for number in [*self._sessions]:
+                    self._close(number)
+                self.endpoint.disconnect()
+                self._used = math.inf

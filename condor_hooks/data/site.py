@@ -7,13 +7,16 @@ from collections.abc import Callable, Mapping
 from condor_hooks.condor.daemon import start_thread
 from condor_hooks.data.input_cache import InputCache
 from condor_hooks.data.records import KeptFolder, PartialFiles, Tables
-from condor_hooks.data.sessions import SessionPool
+from condor_hooks.data.sessions import EndpointPool
 from condor_hooks.data.settings import TransferSettings
+from condor_hooks.data.storage.base import endpoint_for
 from condor_hooks.data.sweeper import Sweeper
 from condor_hooks.data.transfer_queue import TransferQueue
-from condor_hooks.data.worker import TransferWorker
+from condor_hooks.data.worker import TransferContext, TransferWorker
 from condor_hooks.ssh.link import Shell
 from condor_hooks.ssh.login import Login
+
+_SESSIONS_PER_LINK = 5  # one ssh process encrypts for all of them, and sshd allows ten
 
 
 class SiteTransfers:
@@ -29,14 +32,25 @@ class SiteTransfers:
         queue: TransferQueue,
         is_live: Callable[[str], bool],
     ) -> None:
-        """`is_live` says whether an attempt is."""
+        """`is_live` says whether the attempt of that name still exists."""
         self._site, self._interval = hpc_login.access.site, heartbeat_interval
-        hpc = SessionPool(f"{self._site}.transfer", hpc_login)
-        endpoints = {host: SessionPool(f"{self._site}.{one.access.role}", one) for host, one in storage_logins.items()}
-        self._pools = [hpc, *endpoints.values()]
-        cache, partials = InputCache(settings, tables("kept", KeptFolder)), tables("partials", PartialFiles)
-        self._worker = TransferWorker(settings, 3 * heartbeat_interval, root, queue, cache, partials, hpc, endpoints)
-        self._sweeper = Sweeper(shell, root, queue, cache, partials, endpoints, is_live)
+        per_host = settings.max_stage_in + settings.max_stage_out + 1  # the sweeper needs a session too
+
+        def pool(role: str, login: Login, size: int) -> EndpointPool:
+            # Whether STORAGE says scp:// or sftp://, the queue uses the faster way if the server has it.
+            return EndpointPool(endpoint_for("scp", f"{self._site}.{role}", login, _SESSIONS_PER_LINK), size)
+
+        self._context = TransferContext(
+            root,
+            queue,
+            InputCache(settings, tables("kept", KeptFolder)),
+            tables("partials", PartialFiles),
+            pool("transfer", hpc_login, per_host * len(storage_logins)),
+            {host: pool(login.access.role, login, per_host) for host, login in storage_logins.items()},
+        )
+        # On a link that a person has opened, the rendezvous directory leaves one of sshd's ten sessions.
+        self._worker = TransferWorker(self._context, settings, 3 * heartbeat_interval, lambda: hpc_login.is_shared)
+        self._sweeper = Sweeper(self._context, shell, is_live)
 
     def start(self, on_result: Callable[[str], None]) -> None:
         """`on_result` is given the owner of each transfer that has ended."""
@@ -44,5 +58,5 @@ class SiteTransfers:
         start_thread(f"the sweeper of {self._site}", lambda: self._sweeper.run(self._interval))
 
     def close(self) -> None:
-        for pool in self._pools:
-            pool.close()
+        for pool in self._context.pools:
+            pool.endpoint.close()

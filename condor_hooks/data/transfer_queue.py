@@ -1,12 +1,13 @@
-"""Which transfers are wanted, and whose turn it is. It does no remote I/O, and serves any thread.
+"""Which transfers are wanted, and whose turn it is. Any thread may call it, and only `save_totals` does I/O.
 
-An owner is an attempt or a plugin. It says again and again all that it wants, which is also how the queue
-is filled after a restart. A lane is one direction to one storage host, and serves its owners in turn.
+An owner is an attempt or a plugin. It states all that it wants again and again, which also fills the queue after
+a restart. Each storage host has a queue for each direction, which serves its owners in turn.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import logging
 import math
 import posixpath
@@ -17,7 +18,8 @@ import time
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 
-from condor_hooks.common.errors import Error, Refused
+from condor_hooks.common.backoff import backoff
+from condor_hooks.common.errors import Error, Refused, StoreError
 from condor_hooks.common.text import bytes_of, printable
 from condor_hooks.data.copy import Copy
 from condor_hooks.data.records import TransferTotals
@@ -25,6 +27,7 @@ from condor_hooks.data.settings import TransferSettings
 from condor_hooks.data.storage import urls
 from condor_hooks.protocol.archive import check_name
 from condor_hooks.protocol.messages import CHECKSUMS, TransferRequest, TransferResult
+from condor_hooks.status.statistics import DirectionStatistics, TransferStatistics
 
 log = logging.getLogger(__name__)
 OUT, IN = "out", "in"
@@ -36,20 +39,20 @@ _RATE_WINDOW = 60
 class Transfer:
     owner: str
     number: str
-    stage: TransferRequest
+    request: TransferRequest
     asked: float
     endpoint: str = ""
-    paths: list[str] = field(default_factory=list)  # there, for the input or for each parcel
-    verdict: TransferResult | None = None
+    paths: list[str] = field(default_factory=list)  # on the storage host, of the input or of each output file
+    result: TransferResult | None = None
     wanted: bool = True
     not_before: float = 0.0
     failures: int = 0  # since it last made progress
-    trouble: str = ""
-    active: float = 0.0
-    # The mover's, from one turn to the next:
+    problem: str = ""
+    active: float = 0.0  # seconds
+    # What the worker keeps from one turn to the next:
     copy: Copy | None = None
-    key: str = ""  # on the shelf
-    doubted: float = math.inf  # since when the shared filesystem has shown a wrong source
+    cache_key: str = ""
+    unreadable_since: float = math.inf  # since when the shared filesystem has shown a wrong source
 
     @property
     def name(self) -> str:
@@ -57,11 +60,13 @@ class Transfer:
 
     @property
     def direction(self) -> str:
-        return IN if self.stage.url else OUT
+        return IN if self.request.url else OUT
 
 
 @dataclass
-class _Lane:
+class _HostQueue:
+    """The transfers of one storage host in one direction."""
+
     limit: int
     waiting: dict[str, collections.deque[Transfer]] = field(default_factory=dict)  # by owner, the next first
     active: dict[Transfer, float] = field(default_factory=dict)  # each with its start
@@ -69,7 +74,7 @@ class _Lane:
     def take(self, now: float) -> Transfer | None:
         if len(self.active) >= self.limit:
             return None
-        # One that wants what is being fetched waits for that, and then finds it there.
+        # A transfer of an input that is being fetched waits for that, and then finds it in the cache.
         fetching = {transfer.paths[0] for transfer in self.active if transfer.direction == IN}
         for owner, transfers in self.waiting.items():
             for transfer in transfers:
@@ -94,36 +99,43 @@ class TransferQueue:
     def __init__(
         self,
         settings: TransferSettings,
-        tallies: MutableMapping[str, TransferTotals],
+        stored_totals: MutableMapping[str, TransferTotals],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._settings, self._tallies, self._clock = settings, tallies, clock
+        self._settings, self._stored_totals, self._clock = settings, stored_totals, clock
         self._changed = threading.Condition()
         self._owners: dict[str, dict[str, Transfer]] = {}
         self._leases: dict[str, float] = {}
         limits = {OUT: settings.max_stage_out, IN: settings.max_stage_in}
-        self._lanes = {(host, way): _Lane(limits[way]) for host in settings.endpoints for way in limits}
+        self._queues = {(host, way): _HostQueue(limits[way]) for host in settings.endpoints for way in limits}
         self._moved: dict[str, collections.deque[tuple[float, int]]] = {way: collections.deque() for way in limits}
+        self._totals = {way: stored_totals.get(way, TransferTotals()) for way in limits}
         self.free_space: int | None = None  # on the shared filesystem
 
-    def want(self, owner: str, stages: Mapping[str, TransferRequest], lease: float = 0.0) -> dict[str, TransferResult]:
-        """Replace what this owner wants, for good or for a time. Returns the verdicts so far."""
+    def want(
+        self, owner: str, requests: Mapping[str, TransferRequest], lease: float = 0.0
+    ) -> dict[str, TransferResult]:
+        """Replace what this owner wants, for good or for `lease` seconds. Returns the results so far."""
         with self._changed:
             before = self._owners.pop(owner, {})
-            now = {number: before[number] for number in before if before[number].stage == stages.get(number)}
-            for number in before.keys() - now.keys():
+            kept = {number: before[number] for number in before if before[number].request == requests.get(number)}
+            for number in before.keys() - kept.keys():
                 self._cancel(before[number])
-            now.update({number: self._enter(owner, number, stages[number]) for number in stages if number not in now})
+            new = {number: self._enter(owner, number, requests[number]) for number in requests if number not in kept}
+            refused = [transfer for transfer in new.values() if transfer.result]
             self._leases.pop(owner, None)
-            if now:
-                self._owners[owner] = now
+            if requests:
+                self._owners[owner] = kept | new
                 if lease:
                     self._leases[owner] = self._clock() + lease
-            return {number: transfer.verdict for number, transfer in now.items() if transfer.verdict}
+            results = {number: transfer.result for number, transfer in (kept | new).items() if transfer.result}
+        for transfer in refused:
+            _log_failure(transfer)
+        return results
 
     def waits(self, owner: str) -> bool:
         with self._changed:
-            return any(transfer.verdict is None for transfer in self._owners.get(owner, {}).values())
+            return any(transfer.result is None for transfer in self._owners.get(owner, {}).values())
 
     def wait(self, owner: str, seconds: float) -> None:
         with self._changed:
@@ -139,123 +151,131 @@ class TransferQueue:
     def moved(self, transfer: Transfer, size: int) -> None:
         with self._changed:
             self._moved[transfer.direction].append((self._clock(), size))
-            transfer.failures, transfer.trouble = 0, ""
+            transfer.failures, transfer.problem = 0, ""
 
-    def postpone(self, transfer: Transfer, trouble: str) -> None:
-        """Give up the turn, and try again later, however often."""
+    def postpone(self, transfer: Transfer, problem: str) -> None:
+        """End the transfer's turn. It is tried again later, however often that takes."""
+        if transfer.wanted and problem != transfer.problem:
+            log.warning("transfer %s waits: %s", transfer.name, printable(problem))
         with self._changed:
-            lane = self._leave(transfer)
+            queue = self._leave(transfer)
             if transfer.wanted:
-                if trouble != transfer.trouble:
-                    log.warning("transfer %s waits: %s", transfer.name, printable(trouble))
-                transfer.failures, transfer.trouble = transfer.failures + 1, trouble
-                longest = min(2.0 ** min(transfer.failures - 1, 10), _LONGEST_PAUSE)
-                transfer.not_before = self._clock() + random.uniform(longest / 2, longest)
-                lane.add(transfer)
+                transfer.failures, transfer.problem = transfer.failures + 1, problem
+                pause = backoff(transfer.failures, 1, _LONGEST_PAUSE)
+                transfer.not_before = self._clock() + random.uniform(pause / 2, pause)
+                queue.add(transfer)
 
-    def finish(self, transfer: Transfer, verdict: TransferResult) -> None:
+    def finish(self, transfer: Transfer, result: TransferResult) -> None:
         with self._changed:
             self._leave(transfer)
-            self._judge(transfer, verdict)
+            self._record(transfer, result)
+        _log_failure(transfer)
+
+    def save_totals(self) -> None:
+        """Store the counters. They are only statistics, so no transfer waits for this, and it may fail."""
+        for direction, totals in self._totals.items():
+            if totals != self._stored_totals.get(direction, TransferTotals()):
+                with contextlib.suppress(StoreError):
+                    self._stored_totals[direction] = totals
 
     def in_use(self) -> list[Transfer]:
-        """Those that are wanted, and those that have yet to stop."""
+        """The transfers that are wanted, and those that have yet to stop."""
         with self._changed:
             wanted = [transfer for transfers in self._owners.values() for transfer in transfers.values()]
-            return wanted + [one for lane in self._lanes.values() for one in lane.active if not one.wanted]
+            active = [transfer for queue in self._queues.values() for transfer in queue.active]
+            return wanted + [transfer for transfer in active if not transfer.wanted]
 
     @property
     def problem(self) -> str:
         """Why no new job should match."""
         with self._changed:
-            owners = {owner for lane in self._lanes.values() for owner in lane.waiting}
+            owners = {owner for queue in self._queues.values() for owner in queue.waiting}
         if len(owners) >= self._settings.max_backlog:
             return f"at least {self._settings.max_backlog} jobs wait in the transfer queue"
         if self.free_space is not None and self.free_space < self._settings.min_free_space:
             return f"the shared filesystem has less than {self._settings.min_free_space >> 20} MiB free"
         return ""
 
-    def statistics(self) -> dict[str, object]:
+    def statistics(self) -> TransferStatistics:
         with self._changed:
-            return {
-                "problem": self.problem,
-                "free_bytes": self.free_space,
-                **{way: self._figures(way, self._clock()) for way in self._moved},
-            }
+            directions = {direction: self._figures(direction, self._clock()) for direction in self._totals}
+            return TransferStatistics(self.problem, self.free_space, directions)
 
-    def _figures(self, direction: str, now: float) -> dict[str, object]:
-        lanes = [lane for (_, way), lane in self._lanes.items() if way == direction]
-        pending = [transfer for lane in lanes for transfers in lane.waiting.values() for transfer in transfers]
-        tally, moved = self._tallies.get(direction, TransferTotals()), self._moved[direction]
+    def _figures(self, direction: str, now: float) -> DirectionStatistics:
+        queues = [queue for (_, way), queue in self._queues.items() if way == direction]
+        pending = [transfer for queue in queues for transfers in queue.waiting.values() for transfer in transfers]
+        totals, moved = self._totals[direction], self._moved[direction]
         while moved and moved[0][0] < now - _RATE_WINDOW:
             moved.popleft()
-        return {
-            "pending": len(pending),
-            "active": sum(len(lane.active) for lane in lanes),
-            "done": tally.done,
-            "failed": tally.failed,
-            "shared": tally.shared,
-            "bytes_per_second": sum(size for _, size in moved) // _RATE_WINDOW,
-            "waiting_seconds": round(tally.waited, 1),
-            "active_seconds": round(tally.active, 1),
-            "longest_wait": round(max((now - transfer.asked for transfer in pending), default=0), 1),
-            "trouble": next((printable(transfer.trouble) for transfer in pending if transfer.trouble), ""),
-        }
+        return DirectionStatistics(
+            pending=len(pending),
+            active=sum(len(queue.active) for queue in queues),
+            done=totals.done,
+            failed=totals.failed,
+            shared=totals.shared,
+            bytes_per_second=sum(size for _, size in moved) // _RATE_WINDOW,
+            waiting_seconds=round(totals.waited, 1),
+            active_seconds=round(totals.active, 1),
+            longest_wait=round(max((now - transfer.asked for transfer in pending), default=0), 1),
+            trouble=next((printable(transfer.problem) for transfer in pending if transfer.problem), ""),
+        )
 
-    def _enter(self, owner: str, number: str, stage: TransferRequest) -> Transfer:
-        transfer = Transfer(owner, number, stage, self._clock())
+    def _enter(self, owner: str, number: str, request: TransferRequest) -> Transfer:
+        transfer = Transfer(owner, number, request, self._clock())
         try:
-            transfer.endpoint, transfer.paths = self._admit(number, stage)
+            transfer.endpoint, transfer.paths = self._admit(number, request)
         except (Error, Refused, UnicodeError) as error:
-            self._judge(transfer, TransferResult(str(error)))
+            self._record(transfer, TransferResult(str(error)))
         else:
-            self._lanes[transfer.endpoint, transfer.direction].add(transfer)
+            self._queues[transfer.endpoint, transfer.direction].add(transfer)
             self._changed.notify_all()
         return transfer
 
-    def _admit(self, number: str, stage: TransferRequest) -> tuple[str, list[str]]:
-        """A job may have written any of this."""
-        wanted = [stage.url] if stage.url else [parcel.url for parcel in stage.parcels]
+    def _admit(self, number: str, request: TransferRequest) -> tuple[str, list[str]]:
+        """Check a request, any part of which a job may have written. Returns its host, and its paths there."""
+        wanted = [request.url] if request.url else [file.url for file in request.parcels]
         found = [urls.admit(url, self._settings.storage) for url in wanted]
         bytes_of("".join(wanted))  # which fails for text that stands for no bytes
-        for parcel, url in zip(stage.parcels, found):
-            check_name(parcel.name)
-            if parcel.checksum:  # its temporary name lies beside it
-                urls.admit(f"scp://{url.host}{posixpath.dirname(url.path)}", self._settings.storage)
-        plain = re.fullmatch(r"[0-9]{1,9}", number) and (stage.url or stage.algorithm in CHECKSUMS)
-        if not plain or len({url.host for url in found}) != 1:
+        for file, url in zip(request.parcels, found):
+            check_name(file.name)
+            if file.checksum:  # its temporary name lies beside it
+                urls.admit(f"{url.scheme}://{url.host}{posixpath.dirname(url.path)}", self._settings.storage)
+        well_formed = re.fullmatch(r"[0-9]{1,9}", number) and (request.url or request.algorithm in CHECKSUMS)
+        if not well_formed or len({url.host for url in found}) != 1:
             raise Error("the request for a transfer is malformed")
         return found[0].host, [url.path for url in found]
 
     def _next(self, alone: bool) -> Transfer | None:
-        if alone and any(lane.active for lane in self._lanes.values()):
+        if alone and any(queue.active for queue in self._queues.values()):
             return None
-        for name, lane in self._lanes.items():
-            if transfer := lane.take(self._clock()):
-                self._lanes[name] = self._lanes.pop(name)
+        for name, queue in self._queues.items():
+            if transfer := queue.take(self._clock()):
+                self._queues[name] = self._queues.pop(name)
                 return transfer
         return None
 
     def _cancel(self, transfer: Transfer) -> None:
         transfer.wanted = False
-        if transfer.verdict is None:
-            lane = self._lanes[transfer.endpoint, transfer.direction]
-            if transfer not in lane.active:
-                lane.remove(transfer)
+        if transfer.result is None:
+            queue = self._queues[transfer.endpoint, transfer.direction]
+            if transfer not in queue.active:
+                queue.remove(transfer)
 
-    def _leave(self, transfer: Transfer) -> _Lane:
-        lane = self._lanes[transfer.endpoint, transfer.direction]
-        transfer.active += self._clock() - lane.active.pop(transfer)
+    def _leave(self, transfer: Transfer) -> _HostQueue:
+        queue = self._queues[transfer.endpoint, transfer.direction]
+        transfer.active += self._clock() - queue.active.pop(transfer)
         self._changed.notify_all()
-        return lane
+        return queue
 
-    def _judge(self, transfer: Transfer, verdict: TransferResult) -> None:
+    def _record(self, transfer: Transfer, result: TransferResult) -> None:
         waited = max(0.0, self._clock() - transfer.asked - transfer.active)
-        shared = transfer.direction == IN and not verdict.error and transfer.copy is None
-        transfer.verdict = verdict._replace(error=verdict.error[-2000:], waited=waited, active=transfer.active)
+        shared = transfer.direction == IN and not result.error and transfer.copy is None
+        transfer.result = result._replace(error=result.error[-2000:], waited=waited, active=transfer.active)
         transfer.copy = None
-        change = TransferTotals(not verdict.error, bool(verdict.error), shared, waited, transfer.active)
-        before = self._tallies.get(transfer.direction, TransferTotals())
-        self._tallies[transfer.direction] = TransferTotals._make(map(sum, zip(before, change)))
-        if verdict.error:
-            log.warning("transfer %s failed: %s", transfer.name, printable(verdict.error))
+        change = TransferTotals(not result.error, bool(result.error), shared, waited, transfer.active)
+        self._totals[transfer.direction] = TransferTotals._make(map(sum, zip(self._totals[transfer.direction], change)))
+
+
+def _log_failure(transfer: Transfer) -> None:
+    if transfer.result and transfer.result.error:
+        log.warning("transfer %s failed: %s", transfer.name, printable(transfer.result.error))

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import shlex
-import socket
 import subprocess
 import threading
 import time
@@ -38,7 +37,7 @@ class LocalShell:
     """For a daemon that runs on the login host."""
 
     def run(self, argv: Sequence[str], timeout: float = 120) -> subprocess.CompletedProcess[str]:
-        # A batch system hands the environment on, and condor_master has put its session key there.
+        # A batch system passes the environment on to its jobs, and condor_master has put its session key there.
         environment = {name: value for name, value in os.environ.items() if "CONDOR_" not in name.upper()}
         try:
             return subprocess.run(argv, env=environment, timeout=timeout, **_CAPTURED)
@@ -49,7 +48,7 @@ class LocalShell:
 
 
 class Link:
-    """Connects when it is first needed and again after any loss, unless a person's link is there to share."""
+    """Connects when first needed and after any loss, unless it can share a link from `condor-hooks login`."""
 
     def __init__(self, name: str, login: Login, options: Sequence[str] = ()) -> None:
         self.name, self._login, self._options = name, login, options
@@ -87,7 +86,7 @@ class Link:
     def forward(self, path: Path) -> int:
         """Have a free port on the other side's loopback lead to this socket. Asked again, it is the same port."""
         try:
-            argv = self._session("-O", "forward", "-R", f"127.0.0.1:0:{path}")
+            argv = self.session("-O", "forward", "-R", f"127.0.0.1:0:{path}")
             done = subprocess.run(argv, timeout=self.timeout, **_CAPTURED)
         except subprocess.TimeoutExpired:
             raise LinkDown(f"no port was forwarded in {self.timeout:g} s") from None
@@ -95,33 +94,19 @@ class Link:
             raise LinkDown(f"no port was forwarded, as under AllowTcpForwarding no: {' '.join(done.stderr.split())}")
         return int(done.stdout)
 
-    def open_sftp(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        return self._open([*self._session("-s"), "sftp"])
-
-    def open_command(self, argv: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        """Start a command, with its input and output on the socket."""
-        return self._open([*self._session(), shlex.join(argv)])
-
-    def _open(self, argv: Sequence[str]) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            for end in (ours, theirs):
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-            ends = theirs.fileno()
-            return subprocess.Popen(argv, stdin=ends, stdout=ends, stderr=subprocess.DEVNULL), ours
-
     def give_up(self) -> None:
         """Leave a host whose sshd answers but whose filesystem or batch system hangs."""
         with self._login.lock:
             if self._connected() and time.monotonic() - self._since > self.timeout:
-                self._hang_up()
+                self.disconnect()
                 self._login.try_next_host()
 
     def close(self) -> None:
         self._closed = True
-        self._hang_up()
+        self.disconnect()
 
-    def _hang_up(self) -> None:
+    def disconnect(self) -> None:
+        """Unlike after `close`, the link connects again when it is next needed."""
         if self._master is not None:
             self._master.kill()
             self._master.wait()
@@ -136,7 +121,8 @@ class Link:
                     self._connect()
         return self._socket
 
-    def _session(self, *options: str) -> list[str]:
+    def session(self, *options: str) -> list[str]:
+        """The ssh command for a session on this link, to be followed by what it should run."""
         return [*through(self.connect()), *options, self.name]
 
     def _connected(self) -> bool:
@@ -145,7 +131,7 @@ class Link:
     def _connect(self) -> None:
         if self._closed:
             raise LinkDown("the link is closed")
-        self._hang_up()
+        self.disconnect()
         try:
             host, self._master = self._login.connect(self._socket, self._options)
         except OSError as error:

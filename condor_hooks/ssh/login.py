@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from condor_hooks.common import codec
+from condor_hooks.common.backoff import backoff
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.common.files import write_atomically
 from condor_hooks.ssh import LinkDown, Refusal
@@ -34,8 +35,8 @@ class Access:
     secrets: Sequence[str] = ()  # files whose change is worth another try after a refusal
     answer: Sequence[str] = ()  # a command that is given a prompt and prints the answer
     attended: bool = False  # only a person can log in
-    retry: float = 0.0  # how long after a refusal, if at all
-    role: str = ""  # sets the site's other hosts apart from its login hosts, which alone a person can log in to
+    retry: float = 0.0  # how long after a refusal to try again; 0 is never
+    role: str = ""  # such as "transfer"; empty for the login hosts, the only ones to which a person can log in
 
 
 class Login:
@@ -72,7 +73,7 @@ class Login:
     def refusal(self) -> str:
         """How a login was refused, unless something has changed since."""
         try:
-            refusal = codec.unseal(Refusal, self._refusal.read_bytes())
+            refusal = codec.read(Refusal, str(self._refusal))
         except (OSError, Refused):
             return ""
         if refusal.credentials != self._credentials() or 0 < self.access.retry <= time.time() - refusal.time:
@@ -96,8 +97,8 @@ class Login:
             self._answered.unlink(missing_ok=True)
             try:
                 master = self._start(host, control, options)
-            except LinkDown as complaint:
-                self._failure = f"ssh to {host} failed: {complaint}"
+            except LinkDown as error:
+                self._failure = f"ssh to {host} failed: {error}"
             else:
                 self._failures = 0
                 self.forgive()
@@ -106,13 +107,11 @@ class Login:
             # A few failures get an address blocked or an account locked. Some servers hang up without a word.
             if self._answered.exists() or _DENIED.search(_log(control).read_text(errors="replace")):
                 self._not_before = float("inf")  # in case the file cannot be written
-                write_atomically(
-                    str(self._refusal), [codec.seal(Refusal(self._credentials(), time.time(), self._failure))]
-                )
+                codec.write(str(self._refusal), Refusal(self._credentials(), time.time(), self._failure))
                 self._not_before = 0.0
                 raise LinkDown(self.need or self._failure)
         self._failures += 1
-        self._not_before = time.monotonic() + min(2.0 ** min(self._failures - 2, 10), self.access.timeout / 2)
+        self._not_before = time.monotonic() + backoff(self._failures, 0.5, self.access.timeout / 2)
         raise LinkDown(self._failure)
 
     def attend(self, host: str) -> None:
@@ -120,13 +119,13 @@ class Login:
         self.shared.unlink(missing_ok=True)
         reader = () if sys.stdin.isatty() else ("sh", "-c", 'printf %s "$0" >&2; read -r line; echo "$line"')
         # Only a person can replace this link, so it is given ten minutes to come back to life.
-        patient = ["ServerAliveInterval=30", "ServerAliveCountMax=20"]
-        argv = self._argv(host, self.shared, ["-f", "-oBatchMode=no"], patient)
+        keepalive = ["ServerAliveInterval=30", "ServerAliveCountMax=20"]
+        argv = self._argv(host, self.shared, ["-f", "-oBatchMode=no"], keepalive)
         log = _log(self.shared)
-        with log.open("w") as errors:  # were it ours, the link would hold it open
+        with log.open("w") as errors:  # the link would keep this process's own stderr open
             done = subprocess.run(argv, stdout=errors, stderr=errors, env=self._environment("reader", reader))
         if done.returncode or not self.is_shared:
-            raise Error(f"ssh to {host} failed: {_last_words(log)}")
+            raise Error(f"ssh to {host} failed: {_last_lines(log)}")
         self.forgive()
 
     def leave(self) -> None:
@@ -153,10 +152,10 @@ class Login:
                 master.wait(0.01)
         master.kill()
         master.wait()
-        raise LinkDown(_last_words(log))
+        raise LinkDown(_last_lines(log))
 
     def _argv(self, host: str, control: Path, first: Sequence[str], last: Sequence[str]) -> list[str]:
-        # For each option ssh takes the first value, so the site can change those after its own.
+        # ssh takes the first value of each option, so the site's options override only those that follow them.
         fixed = ["StrictHostKeyChecking=yes", "ControlPersist=no", "ForwardAgent=no", "NumberOfPasswordPrompts=1"]
         fixed.append("LogLevel=INFO")
         usual = [
@@ -193,7 +192,7 @@ class Login:
 
 
 def through(control: Path) -> list[str]:
-    """ssh, through the master on this socket. Without it ssh would log in, which the failing proxy prevents."""
+    """ssh through the master on this socket. If that is gone ssh would log in, which the failing proxy prevents."""
     return ["ssh", "-F", os.devnull, "-o", "ProxyCommand=false", "-o", "BatchMode=yes", "-S", _literal(control)]
 
 
@@ -201,7 +200,7 @@ def _log(control: Path) -> Path:
     return Path(f"{control}.log")
 
 
-def _last_words(log: Path) -> str:
+def _last_lines(log: Path) -> str:
     lines = log.read_text(errors="replace").strip().splitlines()
     return " ".join([*filter(_DENIED.search, lines[:-2]), *lines[-2:]]) or "it did not answer"
 

@@ -1,1 +1,1 @@
-"""Verified copies over SSH, and the file transfer plugin that makes them."""
+"""The stand-alone file transfer plugin for scp:// and sftp://, which needs no bridge."""

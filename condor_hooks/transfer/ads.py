@@ -32,12 +32,12 @@ def answer(infile: str, outfile: str, transfer: Callable[[Sequence[Request]], Re
     results: dict[Request, dict[str, object]] = {}
     try:
         asked = requests(infile)
-        write(outfile, [result(one, "the scp plugin was killed before it had finished") for one in asked])
+        write(outfile, [result(request, "the scp plugin was killed before it had finished") for request in asked])
         results.update(transfer(asked))
     except Error as error:
-        results = {**{one: result(one, str(error)) for one in asked}, **results}
-    write(outfile, [results[one] for one in asked])
-    return all(one["TransferSuccess"] for one in results.values())
+        results = {**{request: result(request, str(error)) for request in asked}, **results}
+    write(outfile, [results[request] for request in asked])
+    return all(ad["TransferSuccess"] for ad in results.values())
 
 
 def requests(path: str) -> list[Request]:
@@ -70,7 +70,7 @@ def result(request: Request, error: str, **statistics: float) -> dict[str, objec
 
 
 def write(path: str, ads: Iterable[Mapping[str, object]]) -> None:
-    """In place and in one call, since the starter has padded the file to reserve disk."""
+    """In place and in request call, since the starter has padded the file to reserve disk."""
     lines = ["[ " + "; ".join(f"{name} = {_literal(value)}" for name, value in ad.items()) + " ]\n" for ad in ads]
     with open(path, "ab"), open(path, "r+b", buffering=0) as target:
         size = target.seek(0, 2)

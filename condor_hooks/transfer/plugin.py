@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.data.copy import File, Item
+from condor_hooks.data.copy import CopyFile, CopyItem
 from condor_hooks.data.storage import urls
-from condor_hooks.transfer import ads, settings
+from condor_hooks.ssh.login import Access
+from condor_hooks.transfer import ads, retry, settings
 from condor_hooks.transfer.ads import Request
-from condor_hooks.transfer.server import Server
 
 _KEY, _KNOWN_HOSTS = "SshKeyFile", "SshKnownHostsFile"
 
@@ -29,7 +29,7 @@ def run(infile: str, outfile: str, upload: bool) -> bool:
 
 def _transfer(requests: Sequence[Request], upload: bool) -> ads.Results:
     knobs = settings.load(config.read())
-    servers: dict[tuple[str, bool], dict[Request, Item]] = collections.defaultdict(dict)
+    servers: dict[tuple[str, str], dict[Request, CopyItem]] = collections.defaultdict(dict)
     for request in requests:
         try:
             scheme, host, path = urls.parse(request.url)
@@ -37,20 +37,20 @@ def _transfer(requests: Sequence[Request], upload: bool) -> ads.Results:
             yield request, ads.result(request, str(error))
             continue
         path = re.sub(r"^/~/+", "./", path)
-        ends = (request.local, path) if upload else (path, request.local)
-        servers[host, scheme == "scp"][request] = Item(*ends)
+        paths = (request.local, path) if upload else (path, request.local)
+        servers[scheme, host][request] = CopyItem(*paths)
 
     with _credentials() as options:
-        for (host, shell), items in servers.items():
-            server, began = Server(host, shell, options, knobs), time.time()
-            server.transfer([*items.values()], upload)
+        for (scheme, host), items in servers.items():
+            access, began = Access("storage", [host], [*options, *knobs.ssh_options], knobs.stall_timeout), time.time()
+            tries = retry.transfer([*items.values()], upload, scheme, access, knobs)
             statistics = {"TransferStartTime": began, "TransferEndTime": time.time()}
-            counted: set[File] = set()  # a file is listed beside its folder on HTCondor 23
+            counted: set[CopyFile] = set()  # a file is listed beside its folder on HTCondor 23
             for request, item in items.items():
                 files = {file for file in item.files or () if file.is_done and file.size > 0} - counted
                 counted |= files
                 size = sum(file.size for file in files)
-                sizes = {"TransferFileBytes": size, "TransferTotalBytes": size, "TransferTries": server.connections}
+                sizes = {"TransferFileBytes": size, "TransferTotalBytes": size, "TransferTries": tries}
                 yield request, ads.result(request, item.error, **statistics, **sizes)
 
 

@@ -1,4 +1,4 @@
-"""The transfer queue's order, its guard and its shelf."""
+"""The transfer queue's order, its check of requests, and the input cache."""
 
 import pytest
 from samples import SITE, Clock, bridge, site
@@ -22,12 +22,12 @@ def inward(name):
     return TransferRequest(f"scp://a/data/cms/{name}", "", [])
 
 
-def numbered(*stages):
-    return {str(number): stage for number, stage in enumerate(stages)}
+def numbered(*requests):
+    return {str(number): request for number, request in enumerate(requests)}
 
 
-def taken(backlog, **options):
-    return [*iter(lambda: backlog.take(**options), None)]
+def taken(queue, **options):
+    return [*iter(lambda: queue.take(**options), None)]
 
 
 @pytest.fixture
@@ -36,57 +36,57 @@ def clock():
 
 
 @pytest.fixture
-def backlog(clock):
+def queue(clock):
     return TransferQueue(site(STORAGE=STORAGE, MAX_STAGE_OUT=2, MAX_STAGE_IN=3, MAX_BACKLOG=3).staging, {}, clock)
 
 
-def test_each_host_and_direction_has_its_own_limit(backlog):
-    backlog.want("greedy", numbered(*(inward(str(number)) for number in range(50))))
-    assert len(taken(backlog)) == 3
+def test_each_host_and_direction_has_its_own_limit(queue):
+    queue.want("greedy", numbered(*(inward(str(number)) for number in range(50))))
+    assert len(taken(queue)) == 3
     for job in "xyz":
-        backlog.want(job, numbered(out(job), out(job, "b")))
+        queue.want(job, numbered(out(job), out(job, "b")))
     assert (
-        sorted((one.endpoint, one.direction) for one in taken(backlog))
+        sorted((transfer.endpoint, transfer.direction) for transfer in taken(queue))
         == [("b:2222", "out")] * 2 + [("cms@a", "out")] * 2
     )
 
 
-def test_jobs_take_turns_and_so_do_directions_on_a_shared_link(backlog):
-    backlog.want("many", numbered(*map(out, "abcd")))
-    backlog.want("few", numbered(out("e")))
-    backlog.want("reader", numbered(*map(inward, "fg")))
+def test_jobs_take_turns_and_so_do_directions_on_a_shared_link(queue):
+    queue.want("many", numbered(*map(out, "abcd")))
+    queue.want("few", numbered(out("e")))
+    queue.want("reader", numbered(*map(inward, "fg")))
     order = []
-    while running := taken(backlog, alone=True):
+    while running := taken(queue, alone=True):
         (transfer,) = running
         order.append(transfer.paths[0][-1])
-        backlog.finish(transfer, TransferResult())
+        queue.finish(transfer, TransferResult())
     assert "".join(order) == "afegbcd"
 
 
-def test_one_url_is_fetched_by_one_transfer_at_a_time(backlog):
+def test_one_url_is_fetched_by_one_transfer_at_a_time(queue):
     for job, name in (("x", "same"), ("y", "./same"), ("z", "other")):
-        backlog.want(job, numbered(inward(name)))
-    first, other = taken(backlog)
+        queue.want(job, numbered(inward(name)))
+    first, other = taken(queue)
     assert (first.owner, other.owner) == ("x", "z")
-    backlog.finish(first, TransferResult())
-    assert [one.owner for one in taken(backlog)] == ["y"]
+    queue.finish(first, TransferResult())
+    assert [transfer.owner for transfer in taken(queue)] == ["y"]
 
 
-def test_waiting_and_trouble_never_end_a_transfer_and_are_counted(backlog, clock):
-    stages = numbered(out("a"))
-    backlog.want("job", stages)
+def test_waiting_and_problems_never_end_a_transfer_and_are_counted(queue, clock):
+    requests = numbered(out("a"))
+    queue.want("job", requests)
     for _ in range(2000):
-        (transfer,) = taken(backlog)
+        (transfer,) = taken(queue)
         clock.now += 1
-        backlog.postpone(transfer, "down")
-        assert not taken(backlog)
+        queue.postpone(transfer, "down")
+        assert not taken(queue)
         clock.now += 60
-    figures = backlog.statistics()["out"]
+    figures = queue.statistics().directions["out"]._asdict()
     assert (figures["pending"], figures["longest_wait"], figures["trouble"]) == (1, 122000, "down")
-    assert backlog.want("job", stages) == {} and backlog.waits("job")
-    backlog.finish(backlog.take(), TransferResult(size=1))
-    assert backlog.want("job", stages) == {"0": TransferResult(size=1, waited=120000, active=2000)}
-    figures = backlog.statistics()["out"]
+    assert queue.want("job", requests) == {} and queue.waits("job")
+    queue.finish(queue.take(), TransferResult(size=1))
+    assert queue.want("job", requests) == {"0": TransferResult(size=1, waited=120000, active=2000)}
+    figures = queue.statistics().directions["out"]._asdict()
     assert [figures[name] for name in ("pending", "active", "done", "failed", "waiting_seconds")] == [
         0,
         0,
@@ -96,29 +96,29 @@ def test_waiting_and_trouble_never_end_a_transfer_and_are_counted(backlog, clock
     ]
 
 
-def test_what_is_no_longer_asked_for_is_dropped(backlog, clock):
-    backlog.want("job", numbered(*map(out, "abc")))
-    backlog.want("plugin", numbered(inward("a")), lease=30)
+def test_what_is_no_longer_asked_for_is_dropped(queue, clock):
+    queue.want("job", numbered(*map(out, "abc")))
+    queue.want("plugin", numbered(inward("a")), lease=30)
     clock.now += 31
-    running = taken(backlog)
-    backlog.want("job", {})
-    assert [one.wanted for one in backlog.in_use()] == [False, False]
+    running = taken(queue)
+    queue.want("job", {})
+    assert [transfer.wanted for transfer in queue.in_use()] == [False, False]
     for transfer in running:
-        backlog.postpone(transfer, "stopped")
+        queue.postpone(transfer, "stopped")
     clock.now += 100
-    assert not taken(backlog) and not backlog.in_use()
+    assert not taken(queue) and not queue.in_use()
 
 
-def test_the_backlog_counts_jobs_and_not_files(backlog):
-    backlog.want("x", numbered(*map(inward, "abcdefg")))
-    backlog.want("y", numbered(out("a")))
-    assert not backlog.problem
-    backlog.want("z", numbered(out("b")))
-    assert backlog.problem == "at least 3 jobs wait in the transfer queue"
+def test_the_limit_on_waiting_counts_jobs_and_not_files(queue):
+    queue.want("x", numbered(*map(inward, "abcdefg")))
+    queue.want("y", numbered(out("a")))
+    assert not queue.problem
+    queue.want("z", numbered(out("b")))
+    assert queue.problem == "at least 3 jobs wait in the transfer queue"
 
 
 @pytest.mark.parametrize(
-    "stages",
+    "requests",
     [
         {"../1": out("a")},
         {"0": out("\ud800")},
@@ -130,9 +130,9 @@ def test_the_backlog_counts_jobs_and_not_files(backlog):
         {"0": TransferRequest("", "adler32", [OutputFile("../../key", "scp://a/data/cms/x", 1, "sum")])},
     ],
 )
-def test_a_forged_request_fails_without_a_transfer(backlog, stages):
-    (verdict,) = backlog.want("job", stages).values()
-    assert verdict.error and not taken(backlog)
+def test_a_forged_request_fails_without_a_transfer(queue, requests):
+    (result,) = queue.want("job", requests).values()
+    assert result.error and not taken(queue)
 
 
 @pytest.mark.parametrize(
@@ -162,15 +162,15 @@ def test_a_wrong_prefix_is_refused(text):
 
 
 def test_an_input_stays_while_it_is_used_and_failed_output_for_its_time(clock):
-    shelf = InputCache(site(KEEP_INPUT=100, KEEP_FAILED_OUTPUT=1000).staging, {}, clock)
-    used, unused = shelf.put("used").folder, shelf.put("unused").folder
-    shelf.keep_output("job.0")
+    cache = InputCache(site(KEEP_INPUT=100, KEEP_FAILED_OUTPUT=1000).staging, {}, clock)
+    used, unused = cache.put("used").folder, cache.put("unused").folder
+    cache.keep_output("job.0")
     clock.now += 99
-    assert shelf.folders(["used"]) == {used, unused, "job.0"}
+    assert cache.folders(["used"]) == {used, unused, "job.0"}
     clock.now += 99
-    assert shelf.folders([]) == {used, "job.0"} and shelf.find("unused") is None
+    assert cache.folders([]) == {used, "job.0"} and cache.find("unused") is None
     clock.now += 900
-    assert shelf.folders([]) == set()
+    assert cache.folders([]) == set()
 
 
 def test_remaps_are_read_as_htcondor_reads_them():

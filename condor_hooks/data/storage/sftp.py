@@ -1,121 +1,263 @@
-"""A server that speaks only SFTP: a checksum is taken by reading the file back."""
+"""sftp://, which is also how the bridge reaches the rendezvous directory unless that is mounted."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import errno
 import os
 import posixpath
+import re
 import stat
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-import paramiko
-from paramiko import sftp as wire
+from condor_hooks.common.disk import Status
+from condor_hooks.common.files import PARTIAL
+from condor_hooks.common.text import bytes_of
+from condor_hooks.data.storage.base import Storage
+from condor_hooks.ssh import LinkDown, sftp
+from condor_hooks.ssh.link import FAST_CIPHER, Link
+from condor_hooks.ssh.login import Login
+from condor_hooks.ssh.sftp import STANDARD_BLOCK, Offset, Reply, SftpClient
 
-from condor_hooks.common import disk
-from condor_hooks.common.disk import FOLDER, Ending, Entry, Fault, Piece
-from condor_hooks.ssh.link import Link
-from condor_hooks.ssh.sftp import Sftp, status_of
+_BATCH = 200  # files open at once
+_CHANNEL_WINDOW = 2 << 20  # all that one of OpenSSH's channels has in flight
+_NEARLY_FULL = 16 << 20
+# Errors that will not pass by themselves. A refused login is known by other means.
+_PERMANENT = re.compile(
+    "Host key verification failed|Name or service not known|cannot run ssh|No user exists|Bad (owner|configuration)"
+    "|subsystem request failed|no SFTP server answered"
+)
 
-_MAX_DEPTH = 100
-_FULL = 16 << 20
+
+class SftpEndpoint:
+    """An SSH server, with as many links to it as its sessions need."""
+
+    def __init__(self, name: str, login: Login, sessions_per_link: int) -> None:
+        self._name, self._login, self._sessions_per_link = name, login, sessions_per_link
+        self._links: dict[int, Link] = {}
+
+    def open(self, number: int) -> Storage:
+        storage = SftpStorage(self._link(number), window=_CHANNEL_WINDOW)
+        storage.connect()  # so that a server without SFTP shows now
+        return storage
+
+    def permanent_cause(self, error: LinkDown) -> str:
+        return self._login.refusal or (str(error) if _PERMANENT.search(str(error)) else "")
+
+    def disconnect(self) -> None:
+        for link in [*self._links.values()]:
+            link.disconnect()
+
+    def close(self) -> None:
+        for link in [*self._links.values()]:
+            link.close()
+
+    def _link(self, session: int) -> Link:
+        number = session // self._sessions_per_link
+        return self._links.setdefault(number, Link(f"{self._name}.{number}", self._login, [FAST_CIPHER]))
 
 
-class SftpStore(Sftp):
-    window = 2 << 20  # which is all that one of OpenSSH's channels has in flight
+class SftpStorage(Storage):
+    """It connects at its first request, and again at the first one after a LinkDown."""
 
-    def __init__(self, link: Link) -> None:
-        super().__init__(link, "")
-        self._folders: set[str] = set()  # that are known to exist, during one call
-        with self._session():
-            pass  # so that a server without SFTP shows now
+    def __init__(self, link: Link, root: str = "", window: int = 8 << 20) -> None:
+        """Paths are relative to `root`. At most `window` bytes of a file are in flight."""
+        self._link, self._root, self._window = link, root, window
+        self._client: SftpClient | None = None
 
-    def survey(self, paths: Sequence[str]) -> list[list[Entry] | Fault]:
-        return disk.each(lambda path: [*self._walk(path, "", 0)], zip(paths))
+    def connect(self) -> SftpClient:
+        if self._client is None or self._client.channel.is_closed:
+            self._client = SftpClient(self._link)
+        return self._client
 
-    def read(self, pieces: Sequence[Piece]) -> Iterator[bytes]:
-        for piece in pieces:
-            yield from disk.padded(self.stream(*piece), piece[2])
+    @property
+    def is_lost(self) -> bool:
+        return self._client is not None and self._client.channel.is_lost
 
-    def write(self, pieces: Sequence[Piece], data: Iterator[bytes]) -> list[Fault | None]:
-        def write(path: str, offset: int, length: int) -> None:
-            chunks = disk.take(data, length)
-            try:
-                self._make_folder(posixpath.dirname(path))
-                self.upload(path, offset, chunks, lambda _: None)
-            except OSError as error:
-                for _ in chunks:  # to reach the next piece
-                    pass
-                raise self._explained(error, path) from None
+    def close(self) -> None:
+        if self._client is not None:
+            self._client.channel.close()
 
-        self._folders.clear()
-        return disk.each(write, pieces)
+    def stat(self, path: str) -> Status:
+        status: Status = self._call(sftp.STAT, self._path(path))
+        return status
 
-    def digests(self, pieces: Sequence[Piece], algorithm: str) -> list[str | Fault]:
-        return disk.each(lambda *piece: disk.digest(algorithm, self.stream(*piece)), pieces)
+    def list(self, folder: str, limit: int) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        with self._opened(self._ask(sftp.OPENDIR, self._path(folder))) as handle:
+            # The second request usually meets the end, and so saves a round trip.
+            asked = collections.deque(self._ask(sftp.READDIR, handle) for _ in range(2))
+            while len(sizes) < limit and (entries := self._result(asked.popleft())) is not None:
+                if not asked or (len(asked) < 2 and sizes):
+                    asked.extend(self._ask(sftp.READDIR, handle) for _ in range(4))
+                sizes.update((name, status.size if stat.S_ISREG(status.mode) else -1) for name, status in entries)
+        return {name: size for name, size in sizes.items() if name not in (".", "..")}
 
-    def finish(self, endings: Sequence[Ending]) -> list[Fault | None]:
-        self._folders.clear()
-        return disk.each(self._finish, endings)
+    def read_range(self, path: str, offset: int, length: int) -> Iterator[bytes]:
+        client, end, asked_to = self.connect(), offset + length, offset
+        in_flight: collections.deque[tuple[Reply, int]] = collections.deque()
+        with self._opened(self._open(path, sftp.FOR_READING)) as handle:
+            while offset < end:
+                while asked_to < end and asked_to - offset < self._window:
+                    size = min(client.block, end - asked_to)
+                    in_flight.append((self._ask(sftp.READ, handle, Offset(asked_to), size), size))
+                    asked_to += size
+                reply, size = in_flight.popleft()
+                data = (self._result(reply) or b"")[:size]
+                if not data:
+                    raise OSError(errno.ENODATA, "the file ends early")
+                yield data
+                offset += len(data)
+                if len(data) < size:  # an older server sends at most 64 KiB at once
+                    client.block, asked_to = max(len(data), STANDARD_BLOCK), offset
+                    in_flight.clear()
 
-    def _finish(self, temporary: str, final: str, size: int, mode: int) -> None:
-        if size == FOLDER:
-            self._make_folder(final)
-            return
-        attributes = paramiko.SFTPAttributes()
-        attributes.st_mode = mode
-        self._ask(wire.CMD_SETSTAT, self._path(temporary), attributes)  # some storage has no modes
-        if self._stat(temporary).st_size != size:
+    def write_range(
+        self, path: str, offset: int, chunks: Iterable[bytes], confirmed: Callable[[int], None] | None = None
+    ) -> None:
+        in_flight: collections.deque[tuple[Reply, int]] = collections.deque()
+
+        def confirm(leaving: int) -> None:
+            while len(in_flight) > leaving:
+                reply, end = in_flight.popleft()
+                self._result(reply)
+                if confirmed:
+                    confirmed(end)
+
+        with self._explaining(path):
+            with self._opened(self._open(path, sftp.FOR_WRITING)) as handle:
+                for chunk in chunks:
+                    in_flight.extend(self._send_blocks(handle, offset, chunk))
+                    offset += len(chunk)
+                    confirm(self._window // self.connect().block)
+            confirm(0)
+
+    def commit(self, temporary: str, final: str, size: int, mode: int) -> None:
+        self._ask(sftp.SETSTAT, self._path(temporary), sftp.PERMISSIONS, mode)  # some storage has no modes
+        if self.stat(temporary).size != size:
             raise OSError(errno.EIO, "the copy has the wrong size")
         names = self._path(temporary), self._path(final)
         try:
-            self._answer(self._ask(wire.CMD_EXTENDED, "posix-rename@openssh.com", *names))
+            self._call(sftp.EXTENDED, b"posix-rename@openssh.com", *names)
         except OSError:  # without that extension, a file cannot be replaced in one step
-            self._answer(self._ask(wire.CMD_RENAME, *names))
+            self._call(sftp.RENAME, *names)
 
-    def _stat(self, path: str) -> paramiko.SFTPAttributes:
-        status: paramiko.SFTPAttributes = status_of(self._answer(self._ask(wire.CMD_STAT, self._path(path))))
-        return status
-
-    def _walk(self, path: str, name: str, depth: int) -> Iterator[Entry]:
+    def make_folder(self, path: str) -> None:
         try:
-            status = self._stat(path)
-            mode = status.st_mode or 0
-            if depth > _MAX_DEPTH or not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
-                raise OSError(errno.EINVAL, f"neither a plain file nor a folder of at most {_MAX_DEPTH} levels")
-            names = sorted(self.list(path, 1 << 62)) if stat.S_ISDIR(mode) else None
-            if names is None:
-                self._let_go(self._handle(self._open(path, wire.SFTP_FLAG_READ)))
-        except OSError as error:
-            raise OSError(error.errno, ": ".join(filter(None, (name, error.strerror or str(error))))) from None
-        yield name, status.st_size or 0 if names is None else FOLDER, mode & 0o777, status.st_mtime or 0
-        for inner in names or ():
-            yield from self._walk(posixpath.join(path, inner), posixpath.join(name, inner), depth + 1)
-
-    def _make_folder(self, path: str) -> None:
-        if path in self._folders or path in ("", "/"):
-            return
-        try:
-            self._stat(path)
+            self.stat(path or ".")
         except FileNotFoundError:
-            self._make_folder(posixpath.dirname(path))
+            if path.strip("/"):
+                self.make_folder(posixpath.dirname(path))
             try:
-                self._answer(self._ask(wire.CMD_MKDIR, self._path(path), paramiko.SFTPAttributes()))
+                with self._explaining(path):
+                    self._call(sftp.MKDIR, self._path(path), 0)
             except OSError as error:  # another session may have made it
                 try:
-                    self._stat(path)
+                    self.stat(path)
                 except OSError:
                     raise error from None
-        self._folders.add(path)
 
-    def _explained(self, error: OSError, path: str) -> OSError:
-        """This version of the protocol has one code for a full disk and for most other faults."""
-        if error.errno:
-            return error
-        with contextlib.suppress(OSError):
-            reply = self._ask(wire.CMD_EXTENDED, "statvfs@openssh.com", self._path(posixpath.dirname(path) or "."))
-            message = self._answer(reply)
-            _, block, _, _, available = (message.get_int64() for _ in range(5))
-            if block * available < _FULL:
-                return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return OSError(0, f"the server says {str(error)!r}, as it does when a quota is used up")
+    def delete(self, path: str) -> None:
+        self._call(sftp.REMOVE, self._path(path))
+
+    def remove(self, paths: Sequence[str]) -> None:
+        for batch in _batches(paths):
+            for reply in [self._ask(sftp.REMOVE, self._path(path)) for path in batch]:
+                self.connect().wait(reply)
+
+    def download(self, path: str, offset: int, length: int, deliver: Callable[[bytes], None]) -> None:
+        if not stat.S_ISREG(self._call(sftp.LSTAT, self._path(path)).mode):  # opening a pipe would hang the server
+            raise OSError(errno.EINVAL, "not a plain file")
+        super().download(path, offset, length, deliver)
+
+    def read_files(self, sizes: Mapping[str, int]) -> dict[str, bytes]:
+        contents = {}
+        for batch in _batches([*sizes]):
+            asked = {}
+            for path, opening in [(path, self._open(path, sftp.FOR_READING)) for path in batch]:
+                with contextlib.suppress(OSError), self._opened(opening) as handle:
+                    offsets = range(0, sizes[path], STANDARD_BLOCK)
+                    asked[path] = [self._ask(sftp.READ, handle, Offset(at), STANDARD_BLOCK) for at in offsets]
+                    if len(offsets) > 4:  # keep the requests in flight few enough for the socket's buffer
+                        self.connect().wait(asked[path][-1])
+            for path, replies in asked.items():
+                with contextlib.suppress(OSError):
+                    contents[path] = b"".join(self._result(reply) or b"" for reply in replies)
+        return contents
+
+    def write_files(self, files: Mapping[str, bytes]) -> dict[str, OSError]:
+        failures = {}
+        for batch in _batches([*files]):
+            asked = {path: [self._open(path + PARTIAL, sftp.FOR_WRITING | sftp.TRUNCATE)] for path in batch}
+            for path, replies in asked.items():
+                with contextlib.suppress(OSError):  # it is raised again below
+                    handle = self._result(replies[0])
+                    replies += [reply for reply, _ in self._send_blocks(handle, 0, files[path])]
+                    replies.append(self._ask(sftp.CLOSE, handle))
+                    # Renaming before the writes are confirmed saves a round trip. The reader has the checksum.
+                    replies.append(self._ask(sftp.RENAME, self._path(path + PARTIAL), self._path(path)))
+            for path, replies in asked.items():
+                try:
+                    for reply in replies:
+                        self._result(reply)
+                except OSError as error:
+                    failures[path] = error
+        self.remove([path + ending for path in failures for ending in ("", PARTIAL)])
+        return failures
+
+    def _path(self, path: str) -> bytes:
+        return bytes_of(posixpath.join(self._root, path))
+
+    def _ask(self, kind: int, *fields: bytes | int) -> Reply:
+        self.operations += 1
+        return self.connect().ask(kind, *fields)
+
+    def _result(self, reply: Reply) -> Any:
+        return self.connect().result(reply)
+
+    def _call(self, kind: int, *fields: bytes | int) -> Any:
+        return self._result(self._ask(kind, *fields))
+
+    def _open(self, path: str, flags: int) -> Reply:
+        return self._ask(sftp.OPEN, self._path(path), flags, sftp.PERMISSIONS, 0o600)
+
+    @contextlib.contextmanager
+    def _opened(self, opening: Reply) -> Iterator[bytes]:
+        """Yields the handle, and then closes it without waiting for the answer."""
+        channel, handle = self.connect().channel, self._result(opening)
+        try:
+            yield handle
+        finally:
+            if not channel.is_closed:
+                self._ask(sftp.CLOSE, handle)
+
+    def _send_blocks(self, handle: bytes, offset: int, data: bytes) -> Iterator[tuple[Reply, int]]:
+        """Yields each block's reply, and the offset at which the block ends."""
+        size = self.connect().block
+        for start in range(0, len(data), size):
+            block = data[start : start + size]
+            yield self._ask(sftp.WRITE, handle, Offset(offset + start), block), offset + start + len(block)
+
+    @contextlib.contextmanager
+    def _explaining(self, path: str) -> Iterator[None]:
+        """This version of SFTP has the same code for a full disk as for most other errors, so ask for the room."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno:
+                raise
+            free = _NEARLY_FULL
+            with contextlib.suppress(OSError):
+                answer = self._call(sftp.EXTENDED, b"statvfs@openssh.com", self._path(posixpath.dirname(path) or "."))
+                _, block, _, _, available = struct.unpack_from(">5Q", answer)
+                free = block * available
+            if free < _NEARLY_FULL:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+            raise OSError(f"the server says {str(error)!r}, as it does when a quota is used up") from None
+
+
+def _batches(paths: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (paths[start : start + _BATCH] for start in range(0, len(paths), _BATCH))

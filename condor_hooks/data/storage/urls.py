@@ -1,4 +1,4 @@
-"""scp:// and sftp:// URLs, and the prefixes to which a site's key is limited."""
+"""Storage URLs, and the prefixes to which a site's key is limited."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from condor_hooks.common.errors import Error
+from condor_hooks.data.storage import SCHEMES
 from condor_hooks.ssh import HOST_PATTERN
 
 # HTCondor encodes nothing, so the path is literal.
-_URL = re.compile(rf"(scp|sftp)://({HOST_PATTERN})(/[^\0]*)", re.IGNORECASE | re.ASCII)
+_URL = re.compile(rf"({'|'.join(SCHEMES)})://({HOST_PATTERN})(/[^\0]*)", re.IGNORECASE | re.ASCII)
 
 
 class Url(NamedTuple):
@@ -27,7 +28,7 @@ def parse(text: str) -> Url:
 
 
 def admit(text: str, prefixes: Sequence[str]) -> Url:
-    """The URL with a plain path, and with the host as its prefix spells it. Without a user it has the prefix's."""
+    """Check that a URL lies below one of the prefixes. Returns its normal path, with that prefix's user and host."""
     url = parse(text)
     user, server, steps = _parts(url)
     for prefix in map(parse, prefixes):
