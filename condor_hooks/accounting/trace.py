@@ -56,7 +56,7 @@ class Trace:
                 yield event
             if ad.get("JobStatus") == _COMPLETED:
                 completed = completed or now
-                # A connected node reports a short job only with its next report.
+                # A connected node mentions a short job only in its next report.
                 if (entries and entries[-1].outcome) or now > completed + 2 * self._site.heartbeat_interval:
                     yield from self._ending(ad, completed)
                     return
@@ -122,9 +122,8 @@ class Trace:
             return f"the starter on {ad.get('RemoteHost', 'its slot')}{problem or ': see its log and the ShadowLog'}"
         allocations = self._allocations(status)
         if not allocations:
-            notes = "; ".join(
-                f"{kind.name}: {kind.note}" for kind in status.node_types if kind.name in self._job.node_types
-            )
+            wanted = [node_type for node_type in status.node_types if node_type.name in self._job.node_types]
+            notes = "; ".join(f"{node_type.name}: {node_type.note}" for node_type in wanted)
             return f"an allocation to be submitted{problem or f': {notes}'}"
         if not any(held.nodes_alive for held in allocations):
             first = allocations[0]

@@ -3,9 +3,10 @@
 The codec reads the annotations of Entry at run time, so they are real types.
 """
 
+import contextlib
 import json
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, get_type_hints
 
 from condor_hooks.bridge.database import Database
 from condor_hooks.protocol.messages import EXITED, SIGNALLED
@@ -43,6 +44,7 @@ class Entry(NamedTuple):
 
 
 _COLUMNS = ", ".join(Entry._fields)
+_TYPES = [str if kind is str else (int, float) for kind in get_type_hints(Entry).values()]
 _CHANGING = ", ".join(f"{name} = excluded.{name}" for name in Entry._fields[Entry._fields.index("ended") :])
 # The triggers keep the totals in the same transaction as the entries, and removing old entries leaves them alone.
 _SCHEMA = f"""
@@ -125,4 +127,12 @@ class Ledger(Database):
     def _select(self, condition: str, *values: object) -> Iterator[Entry]:
         with self._errors():
             rows = self._connection.execute(f"SELECT {_COLUMNS} FROM entries WHERE {condition}", values)
-            yield from map(Entry._make, rows)
+            yield from map(self._checked, map(Entry._make, rows))
+
+    def _checked(self, entry: Entry) -> Entry:
+        """SQLite has no checksums, so it does not notice damage within a row."""
+        with contextlib.suppress(ValueError, TypeError):
+            times, identity = (entry.began, entry.ended, *entry.times.values()), json.loads(entry.identity)
+            if all(map(isinstance, entry, _TYPES)) and isinstance(identity, dict) and max(map(abs, times)) < 2**33:
+                return entry
+        raise self.damaged(f"the attempt {entry.attempt!r} cannot be read")

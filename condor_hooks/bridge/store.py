@@ -29,9 +29,7 @@ class Store(Database):
         super().__init__(path, create, timeout=1)
         self._lock = threading.Lock()  # SQLite runs one statement at a time
         self.problem = ""  # why the last write failed
-        ((finding,),) = self._execute("PRAGMA integrity_check(1)")
-        if finding != "ok":
-            raise self.damaged(" ".join(finding.split()))
+        self.verify()
 
     def kinds(self) -> list[str]:
         return [kind for (kind,) in self._execute("SELECT DISTINCT kind FROM records")]

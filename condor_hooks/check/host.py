@@ -13,6 +13,7 @@ from pathlib import Path
 
 import condor_hooks
 from condor_hooks import __version__
+from condor_hooks.bridge import ledger, store
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, verdicts
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.tools import tool
@@ -66,6 +67,19 @@ def bridge_needs(bridge: Bridge) -> Iterator[Finding]:
             if error.errno == errno.EOPNOTSUPP:
                 problems.append(f"{knob}: expected a local filesystem with POSIX ACLs")
     yield from verdicts("bridge", problems, f"{shutil.disk_usage(folder).free >> 30} GB free for {bridge.state_dir}")
+
+
+def databases(bridge: Bridge) -> Iterator[Finding]:
+    """This process must be HTCondor's user. A database that is missing is left for the daemon to make."""
+    problems, whole = [], []
+    for name, database in ((store.FILE, store.Store), (ledger.FILE, ledger.Ledger)):
+        try:
+            if os.path.exists(bridge.daemon_dir / name):
+                database(bridge.daemon_dir / name, create=False).verify()
+                whole.append(f"{name} is whole")
+        except Error as error:
+            problems.append(str(error))
+    yield from verdicts("state", problems, ", and ".join(whole) or "the daemon has yet to make its databases")
 
 
 def monitor_needs(bridge: Bridge) -> Iterator[Finding]:

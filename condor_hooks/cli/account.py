@@ -21,7 +21,6 @@ from condor_hooks.common.errors import Error
 from condor_hooks.common.tables import visible, write_records
 
 if TYPE_CHECKING:
-    from condor_hooks.accounting.reader import LedgerReader
     from condor_hooks.cli.options import Commands
 
 _KEYS = ("site", "node_type", "vo")
@@ -74,19 +73,13 @@ def _date(text: str) -> float:
     return date.replace(tzinfo=date.tzinfo or timezone.utc).timestamp()
 
 
-def _open_ledger() -> LedgerReader:
-    from condor_hooks.accounting.reader import LedgerReader
-    from condor_hooks.condor import config
-
-    return LedgerReader(config.read())
-
-
 def _usage(arguments: argparse.Namespace) -> None:
     from condor_hooks.accounting import identity, settings, usage
+    from condor_hooks.accounting.reader import LedgerReader
 
     if arguments.since >= arguments.until:
         raise Error("--since must be before --until")
-    reader, by = _open_ledger(), [key for key in _KEYS if key in (arguments.by or ("site", "vo"))]
+    reader, by = LedgerReader(), [key for key in _KEYS if key in (arguments.by or ("site", "vo"))]
     charges = reader.charges(time.time())
     sites = {*reader.bridge.sites, *(site for site, _ in charges)}
     if arguments.site not in (None, *sites):
@@ -111,8 +104,9 @@ def _usage(arguments: argparse.Namespace) -> None:
 
 def _apel(arguments: argparse.Namespace) -> None:
     from condor_hooks.accounting import apel, settings, spool
+    from condor_hooks.accounting.reader import LedgerReader
 
-    reader = _open_ledger()
+    reader = LedgerReader()
     knobs = settings.load(reader.knobs)
     formatter, queue = apel.RecordFormatter(knobs, reader.bridge), Path(knobs.apel_directory)
     if arguments.dry_run:
@@ -124,9 +118,10 @@ def _apel(arguments: argparse.Namespace) -> None:
 
 def _logs(arguments: argparse.Namespace) -> None:
     from condor_hooks.accounting import job_events
+    from condor_hooks.accounting.reader import LedgerReader
     from condor_hooks.config import accounts
 
-    reader = _open_ledger()
+    reader = LedgerReader()
     accounts.become(reader.account)
     attempts = job_events.find_attempts(reader.ledger, arguments.job)
     for job, events in job_events.events_by_job(attempts, reader.knobs, arguments.starter).items():
@@ -137,12 +132,13 @@ def _logs(arguments: argparse.Namespace) -> None:
 
 
 def _trace(arguments: argparse.Namespace) -> None:
+    from condor_hooks.accounting.reader import LedgerReader
     from condor_hooks.accounting.trace import WAITING, Trace
     from condor_hooks.accounting.trace_job import TraceJob, choose_schedd
     from condor_hooks.admin import select_sites
     from condor_hooks.config import accounts
 
-    reader = _open_ledger()
+    reader = LedgerReader()
     (site,) = select_sites(reader.bridge, arguments.site)
     node_types = [node_type for name, node_type in site.types.items() if arguments.node_type in (None, name)]
     if not node_types:

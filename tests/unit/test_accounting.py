@@ -1,9 +1,11 @@
+import contextlib
 import csv
 import dataclasses
 import json
 import math
 import os
 import re
+import sqlite3
 from datetime import datetime
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from condor_hooks import cli
 from condor_hooks.accounting import apel, identity, job_events, settings, spool, usage
 from condor_hooks.bridge.ledger import FILE, Entry, Ledger
 from condor_hooks.bridge.store import Store
+from condor_hooks.check import FAILED, GOOD, host
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config, knobs
 from condor_hooks.condor.pool import tool
@@ -109,7 +112,13 @@ def test_adjoining_queries_add_up_to_the_whole():
 def run(ledger, tmp_path, monkeypatch, capsys):
     state = Store(tmp_path / "bridge/state.sqlite")
     state.table("OLD.charge", Charge)["89abcdef"] = Charge("DEFAULT", 4, APRIL, APRIL + HOUR)
-    given = {**KNOBS, "CONDOR_HOOKS_STATE_DIR": str(tmp_path), "CONDOR_IDS": "0.0"}
+    given = {**KNOBS, "CONDOR_HOOKS_STATE_DIR": str(tmp_path), "CONDOR_IDS": "0.0", "LOG": str(tmp_path)}
+    given |= {
+        **APEL_SITE,
+        settings.PREFIX + "APEL_DIRECTORY": str(tmp_path),
+        SITE + "SLOT_ATTRS": "ApelSpecs = [HEPSPEC = 9]",
+    }
+    monkeypatch.setattr("condor_hooks.config.accounts.become", lambda _account: None)  # It would change pytest's umask.
     monkeypatch.setattr(config, "read", lambda: given)
     return lambda *words: (cli.main(words), "".join(capsys.readouterr()))
 
@@ -123,6 +132,81 @@ def test_usage_keeps_a_site_that_is_gone_and_a_vos_name_stays_text(run, ledger):
     shown = run("usage", "old", "--by", "Site", "--since", "2026-04-01T02:30+02:00")[1]
     assert shown.splitlines()[-1].split() == ["2026-04-01", "OLD", "2.00", "0.00", "0.00", "0.00", "0"]
     assert run("usage", "--since=2026-05", "--until=2026-04") == (1, "condor-hooks: --since must be before --until\n")
+
+
+def overwrite_second_page(path):
+    with open(path, "r+b") as file:
+        file.seek(4096)
+        file.write(b"\xff" * 4096)
+
+
+DAMAGES = {
+    "empty": lambda path: path.write_bytes(b""),
+    "text": lambda path: path.write_text("This is no database.\n" * 50),
+    "truncated": lambda path: os.truncate(path, 5000),
+    "schema": lambda path: path.write_bytes(path.read_bytes().replace(b"CREATE TABLE", b"CREATE \xffABLE")),
+    "overwritten": overwrite_second_page,
+}
+READERS = [("state.sqlite", "usage"), *((FILE, words) for words in ("usage", "apel", "apel --dry-run", "logs 0.0"))]
+
+
+@pytest.fixture
+def databases(run, ledger, tmp_path):
+    """Both databases with all that they hold in their main files, as a daemon that has stopped leaves them."""
+    ledger.write([entry()])
+    for name in ("state.sqlite", FILE):
+        with contextlib.closing(sqlite3.connect(tmp_path / "bridge" / name)) as connection:
+            connection.execute("VACUUM INTO ?", (str(tmp_path / name),))
+        with contextlib.closing(sqlite3.connect(tmp_path / name)) as copy:
+            copy.execute("PRAGMA journal_mode = WAL")
+        for path in (tmp_path / "bridge").glob(f"{name}*"):
+            path.unlink()
+        (tmp_path / name).rename(tmp_path / "bridge" / name)
+    return tmp_path / "bridge"
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize(("name", "words"), READERS)
+def test_a_damaged_database_gets_one_line_and_is_left_as_it_is(run, databases, name, words, damage):
+    DAMAGES[damage](databases / name)
+    before = (databases / name).read_bytes()
+    code, output = run(*words.split())
+    assert (code, output.count("\n")) == (1, 1) and f"{databases / name} is damaged" in output
+    assert (databases / name).read_bytes() == before
+
+
+@pytest.mark.parametrize("damage", [{"identity": "{"}, {"steps": '{"sent": 1e99}'}, {"cpus": "x"}, {"host": None}])
+@pytest.mark.parametrize("words", ["usage", "apel", "logs 0.0"])
+def test_a_damaged_row_of_the_ledger_gets_one_line(run, ledger, words, damage):
+    ledger.write([entry(**damage)])
+    code, output = run(*words.split())
+    assert (code, output.count("\n")) == (1, 1) and "is damaged (the attempt '0000" in output
+
+
+@pytest.mark.parametrize(("name", "words"), [*READERS, (FILE, "trace MN --token /dev/null")])
+def test_a_missing_database_gets_one_line_and_is_not_made(run, databases, name, words):
+    (databases / name).unlink()
+    code, output = run(*words.split())
+    assert (code, output.count("\n")) == (1, 1) and f"there is no {databases / name}" in output
+    assert not [*databases.glob(f"{name}*")]
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("name", ["state.sqlite", FILE])
+def test_check_finds_a_damaged_database(databases, tmp_path, name, damage):
+    def findings():
+        return [*host.databases(bridge({"CONDOR_HOOKS_STATE_DIR": str(tmp_path)}))]
+
+    assert [finding.verdict for finding in findings()] == [GOOD]
+    DAMAGES[damage](databases / name)
+    (finding,) = findings()
+    assert finding.verdict == FAILED and f"{databases / name} is damaged" in finding.text
+
+
+def test_check_makes_no_database(tmp_path):
+    (tmp_path / "bridge").mkdir()
+    (finding,) = host.databases(bridge({"CONDOR_HOOKS_STATE_DIR": str(tmp_path)}))
+    assert finding.verdict == GOOD and not [*(tmp_path / "bridge").iterdir()]
 
 
 def records(*entries, site=SCORED):
