@@ -1,7 +1,7 @@
 """Waiting out a shared filesystem that shows a file late or in part, or that is full for a while."""
 
 import math
-import time
+from time import monotonic
 from typing import Callable, Tuple, Type, TypeVar
 
 from condor_hooks.common.backoff import backoff
@@ -23,7 +23,7 @@ def retry(
         try:
             return action()
         except errors:
-            deadline, failures = min(deadline, time.monotonic() + timeout), failures + 1
-            if time.monotonic() > deadline:
+            deadline, failures = min(deadline, monotonic() + timeout), failures + 1
+            if monotonic() > deadline:
                 raise
         sleep(backoff(failures, 0.1, longest or timeout / 3))

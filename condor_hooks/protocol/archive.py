@@ -62,7 +62,7 @@ class Archive:
 
     @property
     def blob(self) -> Blob:
-        """Known once every byte has been produced."""
+        """It is known once every byte has been produced."""
         assert self._summed == self.size
         return Blob(self.size, self._crc32)
 
@@ -113,7 +113,7 @@ def extract(read: Callable[[int], bytes], blob: Blob, folder: str, max_files: in
     except Damaged:
         raise
     except Refused:
-        # Only a stream that is as its sender made it is the sender's fault.
+        # The sender is to blame only if the stream has arrived as it was sent.
         stream.verify()
         raise
     stream.verify()

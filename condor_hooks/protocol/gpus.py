@@ -8,7 +8,7 @@ MATMUL = "matmul"  # the benchmark that needs nothing but the driver
 class Trials(NamedTuple):
     """What a site wants tried on each device. It occupies the device, so it is done once for each driver."""
 
-    probes: Dict[str, str]  # by a runtime such as "12.4", the program that exits with 0 if it works
+    probes: Dict[str, str]  # For a runtime such as "12.4", the program that exits with 0 if it works.
     compat_dirs: List[str]  # folders with a forward-compatible libcuda.so.1
     benchmark: List[str]  # a command line, or only MATMUL
     timeout: float = 60
@@ -20,7 +20,7 @@ class Findings(NamedTuple):
     verdicts: Dict[str, bool]
     compat_version: int = 0
     score: float = 0
-    problem: str = ""  # of the trials, not of the device
+    problem: str = ""  # What went wrong with the trials. The device may still be healthy.
 
 
 class Device(NamedTuple):
@@ -40,4 +40,4 @@ class Survey(NamedTuple):
     cuda_version: int = 0  # the newest runtime that the driver was made for
     driver_version: str = ""  # such as "515.48.07"
     problem: str = ""  # why the driver could not be asked
-    trials: Optional[Trials] = None  # those that the findings are from
+    trials: Optional[Trials] = None  # The trials that the devices' findings come from.

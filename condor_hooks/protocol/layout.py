@@ -47,7 +47,7 @@ class NodeId(NamedTuple):
 
 
 def staged(folder: str) -> str:
-    """Outside any allocation's folder, since a transfer can outlast its node."""
+    """It lies outside any allocation's folder, since a transfer can outlast its node."""
     return "%s/%s" % (STAGE, folder)
 
 

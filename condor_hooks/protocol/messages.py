@@ -1,7 +1,7 @@
 """What the bridge and a node tell each other.
 
 Orders and reports are whole states, not events: the newest one makes up for any that were lost.
-A field that is added later needs a default, so that older agents and stored files stay readable.
+The names of the fields are the wire format, and cannot change. capabilities.py says how to add a field.
 Text that stands for bytes, such as a file name, is UTF-8 with surrogate escapes.
 """
 
@@ -58,7 +58,7 @@ MAX_CONNECTED_JOBS = 1000  # in one report
 
 
 class Blob(NamedTuple):
-    """What an archive must measure."""
+    """The size and checksum that an archive must have."""
 
     size: int
     crc32: int
@@ -90,11 +90,11 @@ class AgentSettings(NamedTuple):
     container_runtime: str
     lifetime: float
     startd: Optional[StartdSettings] = None
-    gpus: Optional[Trials] = None  # for a split node that should have any
+    gpus: Optional[Trials] = None  # It is set for a split node that should have GPUs.
 
 
 class OutputFile(NamedTuple):
-    """A file in a stage's folder, bound for storage."""
+    """A file in the staging area, bound for storage."""
 
     name: str
     url: str
@@ -103,7 +103,7 @@ class OutputFile(NamedTuple):
 
 
 class TransferRequest(NamedTuple):
-    """One transfer for the queue: either an input, or parcels for one host."""
+    """One transfer for the queue: either the `url` of an input, or output files (`parcels`) for one host."""
 
     url: str
     algorithm: str
@@ -127,7 +127,7 @@ class UrlTransfers(NamedTuple):
     """How a job's files come from URLs and go to them, at a site that has storage."""
 
     algorithm: str
-    inputs: Dict[str, TransferResult]  # by name; the archive has an empty stand-in for each
+    inputs: Dict[str, TransferResult]  # By file name. The archive has an empty stand-in for each.
     destination: str
     remaps: Dict[str, str]
 
@@ -137,21 +137,21 @@ class Order(NamedTuple):
     stop: bool = False
     credentials: Optional[Blob] = None
     credentials_serial: int = 0
-    verdicts: Optional[Dict[str, TransferResult]] = None  # on the stages of the last report
+    verdicts: Optional[Dict[str, TransferResult]] = None  # The results of the `stages` in the last report.
 
 
 class TunnelEnd(NamedTuple):
     """Where a tunnel from the bridge ends."""
 
     host: str  # a login host, or empty for the node itself
-    port: int  # on that host's loopback
+    port: int  # The port on that host's loopback.
 
 
 class Tunnels(NamedTuple):
-    key: str  # by which the bridge knows this node
-    ports: Dict[str, int]  # by service, where jobs find it
-    hops: Dict[str, TunnelEnd]  # by lane
-    closed: Dict[str, str]  # why the other lanes have none
+    key: str  # The secret by which the bridge knows this node.
+    ports: Dict[str, int]  # The port at which jobs find each service.
+    hops: Dict[str, TunnelEnd]  # The end of each open tunnel, by the tunnel's name.
+    closed: Dict[str, str]  # Why each other tunnel is closed.
     probe_url: str
     timeout: float
     ssh_options: List[str]
@@ -168,11 +168,12 @@ class Cvmfs(NamedTuple):
 
     def only(self, names: List[str]) -> "Cvmfs":
         """With these repositories, and those for configuration, which have that word in their names."""
-        return self._replace(repositories=[one for one in self.repositories if one.lower() in names or "config" in one])
+        wanted = [name for name in self.repositories if name.lower() in names or "config" in name]
+        return self._replace(repositories=wanted)
 
 
 class ServiceOrders(NamedTuple):
-    run: str  # a daemon that has just started needs a report
+    run: str  # It changes when the daemon restarts, which makes the node report its services anew.
     tunnels: Optional[Tunnels]
     cvmfs: Optional[Cvmfs]
 
@@ -237,7 +238,7 @@ class Outcome(NamedTuple):
     reason: str = ""
     seconds: float = 0.0
     output: Optional[Blob] = None
-    service: Optional[str] = None  # for want of which the job did not start
+    service: Optional[str] = None  # The service whose failure kept the job from starting.
 
 
 class Progress(NamedTuple):
@@ -246,8 +247,8 @@ class Progress(NamedTuple):
     stderr: Optional[Tail] = None
     chirps: Optional[Dict[str, Chirp]] = None
     outcome: Optional[Outcome] = None
-    stages: Optional[Dict[str, TransferRequest]] = None  # by number, those that the running job waits for
-    steps: Optional[Dict[str, float]] = None  # the allocation's age at each
+    stages: Optional[Dict[str, TransferRequest]] = None  # The transfers that the running job waits for, by number.
+    steps: Optional[Dict[str, float]] = None  # The allocation's age at each of NODE_STEPS.
 
 
 class Ending(NamedTuple):
@@ -261,7 +262,7 @@ class ConnectedJob(NamedTuple):
     job: str  # its GlobalJobId
     identity: Dict[str, str]
     cpus: int
-    began: float  # the allocation's age then
+    began: float  # The allocation's age at the job's start.
     seconds: float = 0.0
     usage: Usage = Usage()
     outcome: Optional[Outcome] = None
@@ -273,8 +274,8 @@ class StartdLoad(NamedTuple):
     used: Resources
     idle_for: float
     worked: bool  # it has had a job
-    endings: Dict[str, Ending]  # the last few, under serial numbers
-    claims: Optional[Dict[str, ConnectedJob]] = None  # by number; one that has ended stays until the bridge has read it
+    endings: Dict[str, Ending]  # The last jobs that ended by themselves, under serial numbers.
+    claims: Optional[Dict[str, ConnectedJob]] = None  # A job that has ended stays until the bridge has read it.
 
 
 class Report(NamedTuple):
@@ -283,10 +284,10 @@ class Report(NamedTuple):
     attempts: Dict[str, Progress]
     problem: str = ""
     leaving: bool = False
-    age: float = 0.0  # of the allocation, in seconds
-    left: float = 0.0  # until the agent stops
+    age: float = 0.0  # The seconds since the allocation began.
+    left: float = 0.0  # The seconds until the agent stops.
     load: Optional[StartdLoad] = None
-    services: Optional[Dict[str, str]] = None  # each that it has tried, with what is wrong
+    services: Optional[Dict[str, str]] = None  # The problem of each service, which is empty if it works.
     gpus: Optional[Survey] = None
     agent: Optional[AgentInfo] = None  # None stands for RELEASE_AGENT.
     orders_problem: Optional[str] = None  # What the agent has ignored of its orders or settings, or could not read.
@@ -338,7 +339,7 @@ class Changes(NamedTuple):
     """The manifest of an output or credentials archive."""
 
     removed: List[str]
-    stages: Optional[Dict[str, TransferRequest]] = None  # by number; the archive has an empty stand-in for each parcel
+    stages: Optional[Dict[str, TransferRequest]] = None  # The archive has an empty stand-in for each of their files.
 
 
 def is_queued_url(url: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Callable
 
 PRIMARY, BACKUP = TUNNEL_NAMES = ("primary", "backup")
 FRONTIER, CVMFS = "frontier", "cvmfs"
-PULSE = "-"  # in place of a service: the bridge returns each byte
+PULSE = "-"  # A node asks for this in place of a service to ping the bridge, which returns each byte.
 OK = "ok"
 LOOPBACK = "127.0.0.1"
 _MAX_LINE = 500
@@ -32,7 +32,7 @@ def read_line(connection: socket.socket) -> str:
     return line.decode("ascii", "replace").strip()
 
 
-def splice(one: socket.socket, other: socket.socket, count: Callable[[int], None] = lambda size: None) -> None:
+def splice(first: socket.socket, second: socket.socket, count: Callable[[int], None] = lambda size: None) -> None:
     """Copy both ways until both have ended."""
 
     def copy(source: socket.socket, target: socket.socket) -> None:
@@ -45,11 +45,11 @@ def splice(one: socket.socket, other: socket.socket, count: Callable[[int], None
             hang_up(source)
             hang_up(target)
 
-    one.settimeout(None)
-    other.settimeout(None)
-    back = threading.Thread(target=copy, args=(other, one), daemon=True)
+    first.settimeout(None)
+    second.settimeout(None)
+    back = threading.Thread(target=copy, args=(second, first), daemon=True)
     back.start()
-    copy(one, other)
+    copy(first, second)
     back.join()
 
 
