@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from typing import Any, cast
 
 from condor_hooks.backends.registry import BACKENDS
 from condor_hooks.bridge.exchange import Exchange
@@ -111,7 +110,7 @@ class SiteRuntime:
             link_problem=self._exchange.problem,
             disk=self._housekeeping.disk,
             transfers=self.state.transfers.statistics() if self.site.staging.storage else None,
-            services=cast(Any, self._services.statistics()) if self.site.services.names else None,
+            services=self._services.statistics() if self.site.services.names else None,
         )
 
     # For the hooks' and the transfer queue's threads.

@@ -13,7 +13,7 @@ from condor_hooks.services.mirror import survey
 from condor_hooks.services.replica import published_revision
 from condor_hooks.services.settings import ServiceSettings, Target
 
-_PATIENCE = 10
+_TIMEOUT = 10
 
 
 def problems(knobs: ServiceSettings) -> Iterator[tuple[str, str]]:
@@ -50,7 +50,7 @@ def _all(knobs: ServiceSettings) -> Iterator[tuple[str, str]]:
 def _dirtabs(knobs: ServiceSettings) -> str:
     """A repository whose dirtab is misnamed would be fetched whole."""
     try:
-        strays = {*os.listdir(knobs.cvmfs_dirtabs)} - {one.name for one in knobs.cvmfs_repositories}
+        strays = {*os.listdir(knobs.cvmfs_dirtabs)} - {repository.name for repository in knobs.cvmfs_repositories}
     except OSError as error:
         return f"cannot read {knobs.cvmfs_dirtabs}: {error.strerror}"
     return f"{min(strays)} is not the name of one of CVMFS_REPOSITORIES" if strays else ""
@@ -58,7 +58,7 @@ def _dirtabs(knobs: ServiceSettings) -> str:
 
 def _connect(target: Target, url: str | None) -> str:
     try:
-        with socket.create_connection(target, _PATIENCE) as connection:
+        with socket.create_connection(target, _TIMEOUT) as connection:
             problem = "" if url is None else ask_proxy(connection, url)
     except OSError as error:
         problem = str(error.strerror or error)

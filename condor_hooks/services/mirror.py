@@ -13,9 +13,9 @@ import time
 from collections.abc import Iterator
 
 from condor_hooks.common.errors import Error
-from condor_hooks.services.carrier import Carrier
-from condor_hooks.services.copies import NotYet
+from condor_hooks.services.commands import CopyCommands
 from condor_hooks.services.records import CopyRecord
+from condor_hooks.services.scheduler import SourceChanging
 from condor_hooks.services.settings import Mirrored
 
 _VERSION = re.compile(r"^\d{8}T\d{6}Z-[0-9a-f]{4}$", re.MULTILINE)
@@ -33,7 +33,7 @@ def survey(source: str) -> tuple[str, float]:
             changed, entries = max(changed, status.st_ctime), entries + 1
     except OSError as error:
         raise Error(f"cannot read {error.filename}: {error.strerror}") from None
-    if entries == 1 and os.path.isdir(source):  # as a mount that has died is
+    if entries == 1 and os.path.isdir(source):  # a mount that has died looks like this
         raise Error(f"{source} is empty")
     return digest.hexdigest(), changed
 
@@ -49,16 +49,16 @@ def _walk(path: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 class Mirror:
-    def __init__(self, mirrored: Mirrored, folder: str, settle: float, keep: float, carrier: Carrier) -> None:
-        """The source must have been at rest for `settle`. A version stays for `keep` after it was replaced."""
+    def __init__(self, mirrored: Mirrored, folder: str, settle: float, keep: float, commands: CopyCommands) -> None:
+        """The source must be unchanged for `settle` seconds. A version stays for `keep` after it was replaced."""
         self.name, self._source = mirrored
-        self._settle, self._keep, self._carrier = settle, keep, carrier
+        self._settle, self._keep, self._commands = settle, keep, commands
         self._link, self._versions = posixpath.join(folder, self.name), posixpath.join(folder, f".{self.name}")
 
-    def mark(self, copy: CopyRecord) -> str:
+    def marker_path(self, copy: CopyRecord) -> str:
         return self._link
 
-    def holds(self, copy: CopyRecord) -> bool:
+    def is_in_place(self, copy: CopyRecord) -> bool:
         return copy.path.startswith(f"{self._versions}/")
 
     def update(self, copy: CopyRecord | None) -> CopyRecord:
@@ -67,7 +67,7 @@ class Mirror:
         source, changed = self._survey()
         if copy is None or copy.source != source:
             if abs(now - changed) < self._settle:
-                raise NotYet(f"{self._source} has just changed, and is left until it is at rest")
+                raise SourceChanging(f"{self._source} has just changed, and is left until it is at rest")
             return self._publish(copy, source, now)
         return copy._replace(current=now)
 
@@ -75,8 +75,8 @@ class Mirror:
         retired = copy.retired or {}
         expired = [version for version, since in retired.items() if now - since > self._keep]
         if expired:
-            self._carrier.ask("rm", "-rf", "--", *(f"{self._versions}/{version}" for version in expired))
-        return copy._replace(retired={one: retired[one] for one in retired if one not in expired})
+            self._commands.on_login_host("rm", "-rf", "--", *(f"{self._versions}/{version}" for version in expired))
+        return copy._replace(retired={version: since for version, since in retired.items() if version not in expired})
 
     def _survey(self) -> tuple[str, float]:
         try:
@@ -85,24 +85,24 @@ class Mirror:
             raise Error(f"{error}; check MIRRORS") from None
 
     def _publish(self, copy: CopyRecord | None, source: str, now: float) -> CopyRecord:
-        carrier, incoming = self._carrier, f"{self._versions}/incoming"
+        commands, incoming = self._commands, f"{self._versions}/incoming"
         real = os.path.realpath(self._source)
         inside = "" if os.path.isdir(real) else f"/{os.path.basename(real)}"
-        ends = (real if inside else f"{real}/", f"{incoming}/")
-        carrier.ask("mkdir", "-p", incoming)
+        paths = (real if inside else f"{real}/", f"{incoming}/")
+        commands.on_login_host("mkdir", "-p", incoming)
         shared = [f"--link-dest=../{copy.version}"] if copy else []
-        carrier.rsync([*_OPTIONS, *shared, "--partial"], *ends)
-        said = carrier.rsync([*_OPTIONS, "--dry-run", f"--out-format={_DIFFERS}%n"], *ends)
+        commands.rsync([*_OPTIONS, *shared, "--partial"], *paths)
+        differences = commands.rsync([*_OPTIONS, "--dry-run", f"--out-format={_DIFFERS}%n"], *paths)
         if self._survey()[0] != source:
-            raise NotYet(f"{self._source} changed while it was copied")
-        if _DIFFERS in said:
-            raise Error(f"the copy of {self._source} {said[said.index(_DIFFERS) :].splitlines()[0]}")
+            raise SourceChanging(f"{self._source} changed while it was copied")
+        if _DIFFERS in differences:
+            raise Error(f"the copy of {self._source} {differences[differences.index(_DIFFERS) :].splitlines()[0]}")
 
         version = time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime(now)) + secrets.token_hex(2)
-        older = _VERSION.findall(carrier.ask("ls", "-1", self._versions))
-        carrier.ask("mv", "-T", incoming, f"{self._versions}/{version}")
-        carrier.ask("ln", "-sfT", f".{self.name}/{version}{inside}", f"{self._versions}/next")
-        carrier.ask("mv", "-T", f"{self._versions}/next", self._link)
+        older = _VERSION.findall(commands.on_login_host("ls", "-1", self._versions))
+        commands.on_login_host("mv", "-T", incoming, f"{self._versions}/{version}")
+        commands.on_login_host("ln", "-sfT", f".{self.name}/{version}{inside}", f"{self._versions}/next")
+        commands.on_login_host("mv", "-T", f"{self._versions}/next", self._link)
         known = (copy.retired if copy else None) or {}
-        retired = {one: known.get(one, time.time()) for one in older}
+        retired = {name: known.get(name, time.time()) for name in older}
         return CopyRecord(f"{self._versions}/{version}{inside}", version, source, now, retired=retired)

@@ -7,24 +7,42 @@ import logging
 import secrets
 import socket
 import socketserver
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from condor_hooks.protocol import tunnel
-from condor_hooks.services.meter import Meter
 from condor_hooks.services.settings import Target
 
 log = logging.getLogger(__name__)
 
 
-class Caller:
+class TrafficMeter:
+    """The bytes that one node's tunnels have carried in the last hour."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._minutes: dict[int, int] = {}
+
+    def add(self, size: int, now: float) -> None:
+        minute = int(now // 60)
+        with self._lock:
+            self._minutes[minute] = self._minutes.get(minute, 0) + size
+
+    def last_hour(self, now: float) -> int:
+        with self._lock:
+            self._minutes = {minute: size for minute, size in self._minutes.items() if minute > now // 60 - 60}
+            return sum(self._minutes.values())
+
+
+class RelayClient:
     """A node, as the relays know it."""
 
     def __init__(self) -> None:
         self.key = secrets.token_hex(16)
-        self.meter = Meter()
-        self.heard = dict.fromkeys(tunnel.TUNNEL_NAMES, float("-inf"))
+        self.meter = TrafficMeter()
+        self.last_heartbeat = dict.fromkeys(tunnel.TUNNEL_NAMES, float("-inf"))  # by tunnel, the last heartbeat
 
 
 class Relay(socketserver.ThreadingUnixStreamServer):
@@ -34,69 +52,70 @@ class Relay(socketserver.ThreadingUnixStreamServer):
     def __init__(
         self,
         path: Path,
-        lane: str,
+        tunnel_name: str,
         targets: Mapping[str, Sequence[Target]],
-        callers: Mapping[str, Caller],
-        patience: float,
+        clients: Mapping[str, RelayClient],
+        timeout: float,
     ) -> None:
-        """`callers` are by their keys. A service's targets are tried in turn."""
-        self.path, self.lane, self.targets, self.callers, self.patience = path, lane, targets, callers, patience
-        self.heard = float("-inf")  # from any node
+        """`clients` are indexed by their keys. A service's targets are tried in turn."""
+        self.path, self.tunnel_name, self.tunnel_timeout = path, tunnel_name, timeout
+        self.targets, self.clients = targets, clients
+        self.last_heartbeat = float("-inf")  # the last heartbeat of any node
         self.carried = 0
-        self.last_calls: dict[str, tuple[float, str]] = {}  # by service: when, and why it failed
+        self.last_connections: dict[str, tuple[float, str]] = {}  # by service: when, and why it failed
         self._failed: dict[Target, float] = {}
         path.unlink(missing_ok=True)
-        super().__init__(str(path), _Call)
+        super().__init__(str(path), _Connection)
 
     def connect(self, service: str) -> socket.socket | None:
-        """A target that has failed of late comes last, so that a silent one does not delay every connection."""
+        """A target that has failed recently comes last, so that a silent one does not delay every connection."""
         targets, now, failures = self.targets[service], time.monotonic(), []
-        for target in sorted(targets, key=lambda one: now < self._failed.get(one, float("-inf")) + 60):
+        for target in sorted(targets, key=lambda target: now < self._failed.get(target, float("-inf")) + 60):
             try:
-                connection = socket.create_connection(target, self.patience / 2 / len(targets))
+                connection = socket.create_connection(target, self.tunnel_timeout / 2 / len(targets))
             except OSError as error:
                 self._failed[target] = now
                 failures.append(f"{target} ({error.strerror or error})")
             else:
-                self.last_calls[service] = now, ""
+                self.last_connections[service] = now, ""
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 return connection
         knob = "SQUIDS" if service == tunnel.FRONTIER else "FORWARDS"
-        self.last_calls[service] = now, f"the bridge cannot connect to {' or '.join(failures)}: check {knob}"
+        self.last_connections[service] = now, f"the bridge cannot connect to {' or '.join(failures)}: check {knob}"
         return None
 
     def handle_error(self, request: object, client_address: object) -> None:
-        log.exception("ERROR: a call through a tunnel failed")
+        log.exception("ERROR: a connection through a tunnel failed")
 
 
-class _Call(socketserver.BaseRequestHandler):
+class _Connection(socketserver.BaseRequestHandler):
     server: Relay
 
     def handle(self) -> None:
         relay, node = self.server, self.request
         with contextlib.suppress(OSError):
-            node.settimeout(2 * relay.patience)
+            node.settimeout(2 * relay.tunnel_timeout)
             key, _, service = tunnel.read_line(node).partition(" ")
-            caller = relay.callers.get(key)
-            if caller is None:
+            client = relay.clients.get(key)
+            if client is None:
                 tunnel.send_line(node, "the bridge does not know this node")
             elif service == tunnel.PULSE:
-                self._echo(caller)
+                self._echo(client)
             elif service not in relay.targets:
                 tunnel.send_line(node, "the bridge has no such service")
             elif (target := relay.connect(service)) is None:
-                tunnel.send_line(node, relay.last_calls[service][1] or "the bridge cannot connect")
+                tunnel.send_line(node, relay.last_connections[service][1] or "the bridge cannot connect")
             else:
                 with target:
                     tunnel.send_line(node, tunnel.OK)
-                    tunnel.splice(node, target, lambda size: self._count(caller, size))
+                    tunnel.splice(node, target, lambda size: self._count(client, size))
 
-    def _echo(self, caller: Caller) -> None:
+    def _echo(self, client: RelayClient) -> None:
         tunnel.send_line(self.request, tunnel.OK)
         for beat in iter(lambda: self.request.recv(1), b""):
-            self.server.heard = caller.heard[self.server.lane] = time.monotonic()
+            self.server.last_heartbeat = client.last_heartbeat[self.server.tunnel_name] = time.monotonic()
             self.request.sendall(beat)
 
-    def _count(self, caller: Caller, size: int) -> None:
+    def _count(self, client: RelayClient, size: int) -> None:
         self.server.carried += size
-        caller.meter.add(size, time.monotonic())
+        client.meter.add(size, time.monotonic())

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from condor_hooks.common.errors import Error
-from condor_hooks.services.carrier import Carrier
+from condor_hooks.services.commands import CopyCommands
 from condor_hooks.services.records import CopyRecord
 from condor_hooks.services.settings import Repository, ServiceSettings
 
-_BATCH = 50000  # objects for each rsync, which a login host kills for its CPU time
+_BATCH = 50000  # objects for each rsync, since a login host kills a process that uses much CPU time
 _CLOCK_SLACK = 60  # the cache may lie on a file server
 
 
@@ -45,18 +45,18 @@ def published_revision(repository: Repository) -> int:
 
 class Replica:
     def __init__(
-        self, repository: Repository, knobs: ServiceSettings, folder: str, locks: Path, carrier: Carrier
+        self, repository: Repository, knobs: ServiceSettings, folder: str, locks: Path, commands: CopyCommands
     ) -> None:
-        self.name, self._repository, self._knobs, self._carrier = repository.name, repository, knobs, carrier
+        self.name, self._repository, self._knobs, self._commands = repository.name, repository, knobs, commands
         self._cache, self._path = Path(knobs.cvmfs_cache, self.name), posixpath.join(folder, self.name)
         # Sites may share a cache.
         self._lock = locks / f"preload.{hashlib.sha256(bytes(self._cache)).hexdigest()[:8]}.lock"
         self._breadcrumb = f"cvmfschecksum.{self.name}"  # tells a client without a network which revision to mount
 
-    def mark(self, copy: CopyRecord) -> str:
+    def marker_path(self, copy: CopyRecord) -> str:
         return posixpath.join(copy.path, self._breadcrumb)
 
-    def holds(self, copy: CopyRecord) -> bool:
+    def is_in_place(self, copy: CopyRecord) -> bool:
         return copy.path == self._path
 
     def update(self, copy: CopyRecord | None) -> CopyRecord:
@@ -69,13 +69,15 @@ class Replica:
         source = hashlib.sha256(bytes(self._cache) + b"\0" + (dirtab.read_bytes() if dirtab else b"")).hexdigest()
         if copy is not None and (copy.version, copy.source) == (revision, source):
             return copy._replace(current=seen)
-        with self._alone() as lock:
+        with self._locked() as lock:
             self._preload(dirtab, lock)
             new = CopyRecord(self._path, revision, source, seen, sent=time.time())
             if not self._knobs.cvmfs_cache_mounted:
                 self._send(copy.sent - _CLOCK_SLACK if copy is not None and copy.source == source else 0)
-        if not self._carrier.exists(self.mark(new)):
-            raise Error(f"the login host does not see {self.mark(new)}: check CVMFS_CACHE and CVMFS_CACHE_MOUNTED")
+        if not self._commands.exists(self.marker_path(new)):
+            raise Error(
+                f"the login host does not see {self.marker_path(new)}: check CVMFS_CACHE and CVMFS_CACHE_MOUNTED"
+            )
         return new
 
     def _dirtab(self) -> Path | None:
@@ -85,7 +87,7 @@ class Replica:
         return Path(folder, self.name) if folder and Path(folder, self.name).exists() else None
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[int]:
+    def _locked(self) -> Iterator[int]:
         """cvmfs_preload inherits the lock, so a run that outlives its daemon keeps the next one waiting."""
         with open(self._lock, "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -98,7 +100,7 @@ class Replica:
             raise Error(f"cannot make {self._cache}: {error.strerror}; check CVMFS_CACHE") from None
         options = ["-u", self._repository.url, "-r", str(self._cache), "-m", self.name]
         try:
-            self._carrier.run(
+            self._commands.on_bridge(
                 [*self._knobs.cvmfs_preload, *options, *(["-d", str(dirtab)] if dirtab else [])], b"", [lock]
             )
         except Error as error:
@@ -106,12 +108,12 @@ class Replica:
 
     def _send(self, since: float) -> None:
         """Objects are named for their content and never change. The breadcrumb goes last, and switches revisions."""
-        carrier, ends = self._carrier, (f"{self._cache}/", f"{self._path}/")
-        carrier.ask("mkdir", "-p", self._path)
+        commands, paths = self._commands, (f"{self._cache}/", f"{self._path}/")
+        commands.on_login_host("mkdir", "-p", self._path)
         objects = self._objects(since)
         while batch := b"\0".join(itertools.islice(objects, _BATCH)):
-            carrier.rsync(["--files-from=-", "--from0", "--ignore-existing"], *ends, stdin=batch)
-        carrier.rsync(["--dirs", "--checksum"], *ends)
+            commands.rsync(["--files-from=-", "--from0", "--ignore-existing"], *paths, stdin=batch)
+        commands.rsync(["--dirs", "--checksum"], *paths)
 
     def _objects(self, since: float) -> Iterator[bytes]:
         for folder in sorted(self._cache.glob("[0-9a-f][0-9a-f]")):

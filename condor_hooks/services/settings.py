@@ -166,7 +166,7 @@ class ServiceSettings:
 
     @property
     def names(self) -> list[str]:
-        copies = [one.name for one in self.cvmfs_repositories] + [one.name for one in self.mirrors]
+        copies = [repository.name for repository in self.cvmfs_repositories] + [mirror.name for mirror in self.mirrors]
         return [*self.ports, *[CVMFS] * self.mounts_cvmfs, *copies]
 
     @property
@@ -181,10 +181,10 @@ class ServiceSettings:
                 if entry.name in names:
                     yield name, f"another name than {entry.name}, which is taken"
                 names.append(entry.name)
-        if len({one.name for one in self.cvmfs_repositories}) < len(self.cvmfs_repositories):
+        if len({repository.name for repository in self.cvmfs_repositories}) < len(self.cvmfs_repositories):
             yield "CVMFS_REPOSITORIES", "each repository once"
         frontier = [self.frontier_port, self.frontier_port + 1] if self.squids else []
-        for port, times in collections.Counter([*frontier, *(one.port for one in self.forwards)]).items():
+        for port, times in collections.Counter([*frontier, *(forward.port for forward in self.forwards)]).items():
             if times > 1:
                 yield "FORWARDS", f"another port on the node than {port}, which is taken"
         if {*self.default_services} - {ALL, NONE, *map(str.lower, self.names)}:

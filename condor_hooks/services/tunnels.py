@@ -9,7 +9,6 @@ import shlex
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 from condor_hooks.common.errors import Error
 from condor_hooks.common.files import remove_tree
@@ -17,153 +16,155 @@ from condor_hooks.condor.daemon import start_thread
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import TunnelEnd, Tunnels
 from condor_hooks.protocol.tunnel import BACKUP, FRONTIER, TUNNEL_NAMES
-from condor_hooks.services.keeper import Keeper
-from condor_hooks.services.relay import Caller, Relay
+from condor_hooks.services.relay import Relay, RelayClient
 from condor_hooks.services.settings import VIA_LOGIN, ServiceSettings
+from condor_hooks.services.tunnel_link import TunnelLink
 from condor_hooks.ssh.link import Link
 from condor_hooks.ssh.login import Access, Login, through
+from condor_hooks.status.statistics import TunnelStatistics
 
 log = logging.getLogger(__name__)
 _NODE_RETRY = 30.0
 _FORGET_FAILURE = 600.0
 
 
-class _End(Caller):
+class _Node(RelayClient):
     def __init__(self) -> None:
         super().__init__()
-        self.keepers: dict[str, Keeper] = {}  # by lane, if the tunnels end on the node's own sshd
+        self.links: dict[str, TunnelLink] = {}  # by tunnel, if the tunnels end on the node's own sshd
         self.alarm = ""
 
 
 class SiteTunnels:
-    """They are open only while there are nodes. One thread calls all of this."""
+    """The tunnels are open only while there are nodes. All methods are for one thread."""
 
     def __init__(self, knobs: ServiceSettings, login: Login, node_options: Sequence[str]) -> None:
         """`node_options` are for ssh from the bridge to a node."""
         self._knobs, self._site, self._node_options = knobs, login.access.site, node_options
         self._folder = login.folder / f"{self._site}.nodes"
-        self._ends: dict[NodeId, _End] = {}
-        self._callers: dict[str, Caller] = {}
-        self._keepers: dict[str, Keeper] = {}
+        self._nodes: dict[NodeId, _Node] = {}
+        self._clients_by_key: dict[str, RelayClient] = {}
+        self._login_links: dict[str, TunnelLink] = {}
         self._logins: dict[str, Login] = {}
         self._relays: dict[str, Relay] = {}
         self._user = ""
         remove_tree(str(self._folder))
-        for number, lane in enumerate(TUNNEL_NAMES):
-            own = Login(dataclasses.replace(login.access, timeout=knobs.tunnel_timeout), login.folder)
-            own.lock = login.lock  # so that one refusal stops all links, and no password is used twice
-            if lane == BACKUP:
-                own.try_next_host()
-            self._logins[lane] = own
-            targets = {one.name: [one.target] for one in knobs.forwards}
+        for number, tunnel in enumerate(TUNNEL_NAMES):
+            own_login = Login(dataclasses.replace(login.access, timeout=knobs.tunnel_timeout), login.folder)
+            own_login.lock = login.lock  # so that one refusal stops all links, and no password is used twice
+            if tunnel == BACKUP:
+                own_login.try_next_host()
+            self._logins[tunnel] = own_login
+            targets = {forward.name: [forward.target] for forward in knobs.forwards}
             if knobs.squids:
                 targets[FRONTIER] = [*knobs.squids[number:], *knobs.squids[:number]]
-            path = login.folder / f"{self._site}.{lane}.relay"
-            self._relays[lane] = Relay(path, lane, targets, self._callers, knobs.tunnel_timeout)
-            start_thread(f"the {lane} relay of {self._site}", self._relays[lane].serve_forever)
+            path = login.folder / f"{self._site}.{tunnel}.relay"
+            self._relays[tunnel] = Relay(path, tunnel, targets, self._clients_by_key, knobs.tunnel_timeout)
+            start_thread(f"the {tunnel} relay of {self._site}", self._relays[tunnel].serve_forever)
 
     def serve(self, nodes: Collection[NodeId]) -> None:
         """Have tunnels to exactly these nodes."""
-        if nodes and not self._keepers:
-            self._keepers = {lane: self._keep_lane(lane) for lane in TUNNEL_NAMES}
-        for node in self._ends.keys() - nodes:
-            end = self._ends.pop(node)
-            del self._callers[end.key]
-            for keeper in end.keepers.values():
-                keeper.close()
-            remove_tree(str(self._node_folder(end)))
+        if nodes and not self._login_links:
+            self._login_links = {tunnel: self._link_to_login_host(tunnel) for tunnel in TUNNEL_NAMES}
+        for node in self._nodes.keys() - nodes:
+            client = self._nodes.pop(node)
+            del self._clients_by_key[client.key]
+            for link in client.links.values():
+                link.close()
+            remove_tree(str(self._node_folder(client)))
         for node in nodes:
-            if node not in self._ends:
-                self._admit(node)
-            self._weigh(node)
-        while self._keepers and not nodes:
-            self._keepers.popitem()[1].close()
+            if node not in self._nodes:
+                self._add_node(node)
+            self._check_budget(node)
+        while self._login_links and not nodes:
+            self._login_links.popitem()[1].close()
 
     def orders(self, node: NodeId) -> Tunnels:
-        knobs, end = self._knobs, self._ends[node]
-        keepers = end.keepers or self._keepers
-        hops = {lane: hop for lane in TUNNEL_NAMES if (hop := keepers[lane].hop)}
+        knobs, client = self._knobs, self._nodes[node]
+        links = client.links or self._login_links
+        ends = {tunnel: end for tunnel in TUNNEL_NAMES if (end := links[tunnel].end)}
         closed = {
-            lane: self._keepers[lane].problem or keepers[lane].problem for lane in TUNNEL_NAMES if lane not in hops
+            tunnel: self._login_links[tunnel].problem or links[tunnel].problem
+            for tunnel in TUNNEL_NAMES
+            if tunnel not in ends
         }
         options = [*knobs.tunnel_ssh_options] if knobs.tunnel_via == VIA_LOGIN else []
-        return Tunnels(end.key, knobs.ports, hops, closed, knobs.probe_url, knobs.tunnel_timeout, options)
+        return Tunnels(client.key, knobs.ports, ends, closed, knobs.probe_url, knobs.tunnel_timeout, options)
 
     def up(self, node: NodeId) -> list[str]:
-        now, heard = time.monotonic(), self._ends[node].heard
-        return [lane for lane in TUNNEL_NAMES if now - heard[lane] < self._knobs.tunnel_timeout]
+        now, last_heartbeat = time.monotonic(), self._nodes[node].last_heartbeat
+        return [tunnel for tunnel in TUNNEL_NAMES if now - last_heartbeat[tunnel] < self._knobs.tunnel_timeout]
 
     def alarm(self, node: NodeId) -> str:
-        return self._ends[node].alarm
+        return self._nodes[node].alarm
 
     def unreachable(self, service: str) -> str:
-        """Why the last connection to it failed, through either tunnel, if that was of late."""
-        when, problem = max(relay.last_calls.get(service, (0.0, "")) for relay in self._relays.values())
+        """Why the last connection to it failed, through either tunnel, if that was recent."""
+        when, problem = max(relay.last_connections.get(service, (0.0, "")) for relay in self._relays.values())
         return problem if time.monotonic() - when < _FORGET_FAILURE else ""
 
-    def statistics(self) -> dict[str, Any]:
-        def lane_of(lane: str) -> dict[str, Any]:
-            keepers = [self._keepers.get(lane), *(end.keepers.get(lane) for end in self._ends.values())]
-            return {
-                "nodes_up": sum(lane in self.up(node) for node in self._ends),
-                "bytes": self._relays[lane].carried,
-                "problem": next((keeper.problem for keeper in keepers if keeper and keeper.problem), ""),
-            }
+    def statistics(self) -> dict[str, TunnelStatistics]:
+        found = {}
+        for tunnel, relay in self._relays.items():
+            links = [self._login_links.get(tunnel), *(client.links.get(tunnel) for client in self._nodes.values())]
+            problem = next((link.problem for link in links if link and link.problem), "")
+            nodes_up = sum(tunnel in self.up(node) for node in self._nodes)
+            found[tunnel] = TunnelStatistics(nodes_up, relay.carried, problem)
+        return found
 
-        return {lane: lane_of(lane) for lane in TUNNEL_NAMES}
-
-    def _weigh(self, node: NodeId) -> None:
-        end, budget = self._ends[node], self._knobs.tunnel_budget
-        over = end.meter.last_hour(time.monotonic()) > budget
+    def _check_budget(self, node: NodeId) -> None:
+        client, budget = self._nodes[node], self._knobs.tunnel_budget
+        over = client.meter.last_hour(time.monotonic()) > budget
         alarm = f"the tunnels of {node} have carried over {budget / 2**20:g} MB in an hour: see TUNNEL_BUDGET" * over
-        if alarm and not end.alarm:
+        if alarm and not client.alarm:
             log.error("ALARM: %s: %s", self._site, alarm)
-        end.alarm = alarm
+        client.alarm = alarm
 
-    def _keep_lane(self, lane: str) -> Keeper:
-        name, login, relay = f"{self._site}.{lane}", self._logins[lane], self._relays[lane]
+    def _link_to_login_host(self, tunnel: str) -> TunnelLink:
+        name, login, relay = f"{self._site}.{tunnel}", self._logins[tunnel], self._relays[tunnel]
 
         def forward(link: Link) -> TunnelEnd:
             if self._knobs.tunnel_via == VIA_LOGIN:  # LOGIN_HOSTS may name several machines at once
-                return TunnelEnd(_word(link, "uname", "-n"), link.forward(relay.path))
-            self._user = _word(link, "id", "-un")
+                return TunnelEnd(_last_word(link, "uname", "-n"), link.forward(relay.path))
+            self._user = _last_word(link, "id", "-un")
             return TunnelEnd("", 0)
 
-        return Keeper(name, login, lambda: Link(name, login), forward, lambda: relay.heard, login.access.timeout / 2)
+        return TunnelLink(
+            name, login, lambda: Link(name, login), forward, lambda: relay.last_heartbeat, login.access.timeout / 2
+        )
 
-    def _admit(self, node: NodeId) -> None:
-        end = self._ends[node] = _End()
-        self._callers[end.key] = end
+    def _add_node(self, node: NodeId) -> None:
+        client = self._nodes[node] = _Node()
+        self._clients_by_key[client.key] = client
         if self._knobs.tunnel_via == VIA_LOGIN:
             return
-        folder = self._node_folder(end)
-        folder.mkdir(parents=True)
         access = Access(self._site, [node.host], self._node_options, self._knobs.tunnel_timeout, role="node")
-        login = _NodeLogin(access, folder)
+        login = _NodeLogin(access, self._node_folder(client))
 
-        def keep(lane: str) -> Keeper:
-            return Keeper(
-                f"{self._site}.{lane} to {node}",
+        def link_to_node(tunnel: str) -> TunnelLink:
+            return TunnelLink(
+                f"{self._site}.{tunnel} to {node}",
                 login,
-                functools.partial(self._jump, lane, login),
-                lambda link: TunnelEnd("", link.forward(self._relays[lane].path)),
-                lambda: end.heard[lane],
+                functools.partial(self._jump, tunnel, login),
+                lambda link: TunnelEnd("", link.forward(self._relays[tunnel].path)),
+                lambda: client.last_heartbeat[tunnel],
                 _NODE_RETRY,
             )
 
-        end.keepers = {lane: keep(lane) for lane in TUNNEL_NAMES}
+        client.links = {tunnel: link_to_node(tunnel) for tunnel in TUNNEL_NAMES}
 
-    def _jump(self, lane: str, login: Login) -> Link:
-        """Through the lane's link, so that a node costs no login there. -J would make one of its own."""
-        keeper = self._keepers.get(lane)
-        if keeper is None or keeper.hop is None or keeper.link is None:
+    def _jump(self, tunnel: str, login: Login) -> Link:
+        """A link to a node through the tunnel's link to the login host. ssh -J would log in there again."""
+        outer = self._login_links.get(tunnel)
+        if outer is None or outer.end is None or outer.link is None:
             raise Error("its link to the login host is down")
-        proxy = shlex.join(through(keeper.link.connect())).replace("%", "%%")
-        return Link(lane, login, [f"User={self._user}", f"ProxyCommand={proxy} -W %h:%p {self._site}"])
+        login.folder.mkdir(parents=True, exist_ok=True)  # here a full disk delays only this link
+        proxy = shlex.join(through(outer.link.connect())).replace("%", "%%")
+        return Link(tunnel, login, [f"User={self._user}", f"ProxyCommand={proxy} -W %h:%p {self._site}"])
 
-    def _node_folder(self, end: _End) -> Path:
+    def _node_folder(self, client: _Node) -> Path:
         """A socket's path must be short."""
-        return self._folder / end.key[:8]
+        return self._folder / client.key[:8]
 
 
 class _NodeLogin(Login):
@@ -172,7 +173,7 @@ class _NodeLogin(Login):
         return self.refusal and f"check TUNNEL_SSH_OPTIONS, then run condor_reconfig; {self.refusal}"
 
 
-def _word(link: Link, *argv: str) -> str:
+def _last_word(link: Link, *argv: str) -> str:
     """What a command prints last, after anything that the account's shell has to say."""
     done = link.run(argv, 2 * link.timeout)
     if done.returncode or not done.stdout.split():

@@ -53,9 +53,8 @@ class Login:
 
     @property
     def is_shared(self) -> bool:
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.settimeout(1)
-            return probe.connect_ex(str(self.shared)) == 0
+        """Whether a person has opened a link with `condor-hooks login`."""
+        return is_listening(self.shared)
 
     @property
     def need(self) -> str:
@@ -189,6 +188,12 @@ class Login:
             with contextlib.suppress(OSError):
                 digest.update(Path(path).read_bytes())
         return digest.hexdigest()
+
+
+def is_listening(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        return probe.connect_ex(str(path)) == 0
 
 
 def through(control: Path) -> list[str]:

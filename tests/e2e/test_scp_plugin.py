@@ -203,5 +203,5 @@ def test_a_wrong_knob_holds_the_job_and_says_so(storage, knob, reason):
 
 def test_the_servers_side_runs_on_the_oldest_python(pool):
     source = pool.ap.shell("cat /usr/local/lib/python3*/dist-packages/condor_hooks/common/disk.py")
-    request = 'hello\n["digests", [["/dev/zero", 0, 1]], "adler32"]\n'
+    request = 'hello\n["checksum", [["/dev/zero", 0, 1, "adler32"]]]\n'
     assert pool.rig["cn1"].run("python3", "-c", source, stdin=request).endswith('[{"value": "00010001"}]\n')

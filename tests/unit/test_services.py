@@ -1,5 +1,6 @@
 """The services' knobs, their meter, the relay on real sockets, and a mirror's view of its source."""
 
+import collections
 import os
 import socket
 import socketserver
@@ -8,11 +9,12 @@ import threading
 import pytest
 from samples import SITE, bridge, site
 
-from condor_hooks.common.errors import Error
+from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.protocol import tunnel
-from condor_hooks.services.meter import Meter
-from condor_hooks.services.mirror import survey
-from condor_hooks.services.relay import Caller, Relay
+from condor_hooks.services.commands import CopyCommands
+from condor_hooks.services.mirror import Mirror, survey
+from condor_hooks.services.relay import Relay, RelayClient, TrafficMeter
+from condor_hooks.services.scheduler import CopyScheduler
 from condor_hooks.services.settings import Forward, Mirrored, Repository, Target
 
 
@@ -31,7 +33,7 @@ def test_values_are_read_as_people_type_them(name, text, value):
 
 
 @pytest.mark.parametrize(
-    ("knobs", "complaint"),
+    ("knobs", "problem"),
     [
         ({"SQUIDS": "squid"}, "SQUIDS = 'squid': expected a list of host:port"),
         ({"SQUIDS": "squid:99999"}, "SQUIDS = "),
@@ -51,8 +53,8 @@ def test_values_are_read_as_people_type_them(name, text, value):
         ({"SQUIDS": "s:1", "LOGIN_HOSTS": "none"}, "LOGIN_HOSTS = .*the tunnels use SSH"),
     ],
 )
-def test_a_wrong_knob_is_named(knobs, complaint):
-    with pytest.raises(Error, match=f"^{SITE}{complaint}"):
+def test_a_wrong_knob_is_named(knobs, problem):
+    with pytest.raises(Error, match=f"^{SITE}{problem}"):
         bridge(**knobs)
 
 
@@ -62,7 +64,7 @@ def test_what_a_job_needs_unless_it_says(text, needed):
 
 
 def test_the_meter_forgets_what_is_older_than_an_hour():
-    meter = Meter()
+    meter = TrafficMeter()
     meter.add(5, 0)
     meter.add(7, 1800)
     assert [meter.last_hour(now) for now in (3599, 3600, 5400)] == [12, 7, 0]
@@ -76,14 +78,14 @@ class TestRelay:
     @pytest.fixture
     def call(self, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)  # a socket's path must be short
-        self.caller, closed = Caller(), socket.socket()
+        self.client, closed = RelayClient(), socket.socket()
         closed.bind((tunnel.LOOPBACK, 0))
         server = socketserver.TCPServer((tunnel.LOOPBACK, 0), self.Shout)
         dead, live = Target(*closed.getsockname()), Target(*server.server_address)
         targets = {"shout": [dead, live], "dead": [dead]}
-        relay = Relay(tmp_path.relative_to(tmp_path) / "relay", "primary", targets, {"key": self.caller}, 30)
-        for one in (server, relay):
-            threading.Thread(target=one.serve_forever, args=(0.01,), daemon=True).start()
+        relay = Relay(tmp_path.relative_to(tmp_path) / "relay", "primary", targets, {"key": self.client}, 30)
+        for listener in (server, relay):
+            threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
 
         def call(data):
             with socket.socket(socket.AF_UNIX) as connection:
@@ -93,14 +95,14 @@ class TestRelay:
                 return connection.makefile("rb").read()
 
         yield call
-        for one in (server, relay):
-            one.shutdown()
-            one.server_close()
+        for listener in (server, relay):
+            listener.shutdown()
+            listener.server_close()
         closed.close()
 
     def test_it_passes_over_a_dead_target_and_counts_both_ways(self, call):
         assert call(b"key shout\nabc") == b"ok\nABC"
-        assert self.caller.meter.last_hour(0) == 6
+        assert self.client.meter.last_hour(0) == 6
 
     @pytest.mark.parametrize(
         ("greeting", "answer"),
@@ -127,3 +129,25 @@ def test_a_source_differs_even_if_its_size_and_time_are_kept(tmp_path):
 def test_an_empty_folder_is_not_mirrored(tmp_path):
     with pytest.raises(Error, match="is empty"):
         survey(str(tmp_path))
+
+
+def test_a_mirror_that_cannot_be_recorded_is_given_to_no_job_and_is_not_copied_twice(tmp_path):
+    class Table(collections.UserDict):
+        full = True
+
+        def __setitem__(self, key, record):
+            if self.full:
+                raise StoreError("the disk is full")
+            super().__setitem__(key, record)
+
+    (tmp_path / "source").write_text("1")
+    commands, stored = CopyCommands("T", None, None, threading.Lock()), Table()
+    mirror = Mirror(Mirrored("db", str(tmp_path / "source")), str(tmp_path / "files"), 0, 60, commands)
+    scheduler = CopyScheduler("T", [mirror], stored, commands, 60)
+    for _ in range(2):
+        scheduler.refresh("db")
+        assert scheduler.errors == {"db": "the disk is full"} and not scheduler.copies()
+    stored.full = False
+    scheduler.refresh("db")
+    assert not scheduler.errors and os.listdir(tmp_path / "files/.db") == [scheduler.copies()["db"].version]
+    assert (tmp_path / "files/db").read_text() == "1"

@@ -18,10 +18,11 @@ from condor_hooks.ssh.login import Login
 _LONGEST_COMMAND = 1800  # removing a large tree
 
 
-class Carrier:
+class CopyCommands:
     """For one thread. `control` is None where the daemon runs on the login host.
 
-    On a person's link a site's carriers share one `turn`, which leaves the batch commands theirs.
+    On a link from `condor-hooks login`, all copies of a site share `turn`. They then run one command at a time,
+    which leaves a session for the batch system's commands.
     """
 
     def __init__(self, name: str, login: Login, control: Link | None, turn: threading.Lock) -> None:
@@ -31,27 +32,29 @@ class Carrier:
         self._closed = False
 
     def exists(self, path: str) -> bool:
-        """The question of each interval. It goes over the control link, and so costs no login."""
+        """This is asked at each interval, so it uses the control link and costs no login."""
         done = (self._control or LocalShell()).run(["test", "-e", path])
         if done.returncode not in (0, 1):
-            raise Error(f"test exited {done.returncode} on the login host: {_last(done.stderr)}")
+            raise Error(f"test exited {done.returncode} on the login host: {_tail(done.stderr)}")
         return not done.returncode
 
-    def ask(self, *argv: str) -> str:
+    def on_login_host(self, *argv: str) -> str:
         with self._own_link() as link:
             done = (link or LocalShell()).run(argv, _LONGEST_COMMAND)
         if done.returncode:
-            raise Error(f"{argv[0]} failed on the login host, check SOFTWARE_DIRECTORY: {_last(done.stderr)}")
+            raise Error(f"{argv[0]} failed on the login host, check SOFTWARE_DIRECTORY: {_tail(done.stderr)}")
         return done.stdout
 
     def rsync(self, options: Sequence[str], source: str, target: str, stdin: bytes = b"") -> str:
-        with self._destination() as (shell, host):
-            return self.run(
-                ["rsync", "--protect-args", "--timeout=600", *shell, *options, source, host + target], stdin
-            )
+        argv = ["rsync", "--protect-args", "--timeout=600", *options]
+        with self._own_link() as link:
+            if link is None:
+                return self.on_bridge([*argv, source, target], stdin)
+            with link.command() as ssh:
+                return self.on_bridge([*argv, f"--rsh={shlex.join(ssh)}", source, f"{link.name}:{target}"], stdin)
 
-    def run(self, argv: Sequence[str], stdin: bytes = b"", holding: Sequence[int] = ()) -> str:
-        """Run a program on the bridge, for however long it takes. It inherits the descriptors in `holding`."""
+    def on_bridge(self, argv: Sequence[str], stdin: bytes = b"", holding: Sequence[int] = ()) -> str:
+        """Run a program for however long it takes. It inherits the descriptors in `holding`."""
         with tempfile.TemporaryFile() as output:
             try:
                 process = self._running = subprocess.Popen(
@@ -63,12 +66,12 @@ class Carrier:
                 self.close()
             process.communicate(stdin)
             output.seek(max(0, output.tell() - (1 << 16)))
-            said = output.read().decode(errors="replace")
+            text = output.read().decode(errors="replace")
         if process.returncode:
-            raise Error(f"{os.path.basename(argv[0])} exited {process.returncode}: {_last(said)}")
-        return said
+            raise Error(f"{os.path.basename(argv[0])} exited {process.returncode}: {_tail(text)}")
+        return text
 
-    def rest(self) -> None:
+    def disconnect(self) -> None:
         if (link := self._link) is not None:
             self._link = None
             link.close()
@@ -78,11 +81,11 @@ class Carrier:
         if self._running is not None and self._running.returncode is None:
             with contextlib.suppress(OSError):
                 os.killpg(self._running.pid, signal.SIGTERM)
-        self.rest()
+        self.disconnect()
 
     @contextlib.contextmanager
     def _own_link(self) -> Iterator[Link | None]:
-        """A login host kills a busy link. On a person's, which has ten sessions for all, the commands' are used."""
+        """A login host kills a busy link, so copies get their own, unless only a person can open one."""
         if self._control is None:
             yield None
         elif self._login.is_shared:
@@ -94,15 +97,6 @@ class Carrier:
             link = self._link = self._link or Link(self._name, self._login, [FAST_CIPHER])
             yield link
 
-    @contextlib.contextmanager
-    def _destination(self) -> Iterator[tuple[list[str], str]]:
-        with self._own_link() as link:
-            if link is None:
-                yield [], ""
-                return
-            with link.command() as ssh:
-                yield [f"--rsh={shlex.join(ssh)}"], f"{link.name}:"
 
-
-def _last(text: str) -> str:
+def _tail(text: str) -> str:
     return " ".join(text.split())[-300:]

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from condor_hooks.common.backoff import backoff
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.daemon import start_thread
 from condor_hooks.protocol.messages import TunnelEnd
@@ -17,60 +18,59 @@ log = logging.getLogger(__name__)
 _STEP = 0.5
 
 
-class Keeper:
+class TunnelLink:
     def __init__(
         self,
         name: str,
         login: Login,
         link: Callable[[], Link],
         forward: Callable[[Link], TunnelEnd],
-        heard: Callable[[], float],
+        last_heartbeat: Callable[[], float],
         longest_delay: float,
     ) -> None:
-        """`heard` tells when a node's pulse last came through."""
+        """`forward` opens the port on a new link. `last_heartbeat` tells when a node's heartbeat last came through."""
         self._name, self._login, self._new_link, self._forward = name, login, link, forward
-        self._heard, self._longest_delay = heard, longest_delay
+        self._last_heartbeat, self._longest_delay = last_heartbeat, longest_delay
         self.link: Link | None = None
-        self.hop: TunnelEnd | None = None
+        self.end: TunnelEnd | None = None
         self.problem = "it is being opened"
-        self._over = threading.Event()
+        self._closed = threading.Event()
         start_thread(name, self._run)
 
     def close(self) -> None:
-        self._over.set()
-        self._drop()
+        self._closed.set()
+        self._close_link()
 
     def _run(self) -> None:
-        delay = 0.0
-        while not self._over.wait(delay):
+        failures = 0
+        while not self._closed.wait(failures and backoff(failures, _STEP, self._longest_delay)):
             try:
                 link = self.link = self._new_link()
-                self.hop, self.problem, delay = self._forward(link), "", 0.0
+                self.end, self.problem, failures = self._forward(link), "", 0
                 self._watch(link)
             except (Error, OSError) as error:
-                if str(error) != self.problem and not self._over.is_set():
+                if str(error) != self.problem and not self._closed.is_set():
                     log.warning("%s: %s", self._name, error)
-                self.hop, self.problem = None, str(error)
-                delay = min(max(1.5 * delay, _STEP), self._longest_delay)
+                self.end, self.problem, failures = None, str(error), failures + 1
             finally:
-                self._drop()
+                self._close_link()
 
     def _watch(self, link: Link) -> None:
-        """A link that has never carried a pulse stays: its nodes may be at fault, and logins are not free.
+        """A link that has never carried a heartbeat stays, since the nodes may be the cause and sites limit logins.
 
-        A person's link costs no login, and may have been replaced unseen, so it is asked for the port again.
+        A link from `condor-hooks login` may have been replaced unseen, so it is asked for the port again.
         """
         opened = time.monotonic()
-        while not self._over.wait(_STEP):
-            heard = self._heard()
-            silent = time.monotonic() - max(heard, opened) > link.timeout
-            if silent and heard > opened:
+        while not self._closed.wait(_STEP):
+            last_heartbeat = self._last_heartbeat()
+            silent = time.monotonic() - max(last_heartbeat, opened) > link.timeout
+            if silent and last_heartbeat > opened:
                 log.warning("%s: silent for %g s", self._name, link.timeout)
                 self._login.try_next_host()
                 return
             if not link.is_up or (silent and self._login.is_shared):
                 return
 
-    def _drop(self) -> None:
+    def _close_link(self) -> None:
         if (link := self.link) is not None:
             link.close()

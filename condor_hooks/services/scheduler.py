@@ -7,72 +7,77 @@ import time
 from collections.abc import MutableMapping, Sequence
 from typing import Protocol
 
+from condor_hooks.common.backoff import backoff
 from condor_hooks.common.errors import Error
-from condor_hooks.services.carrier import Carrier
+from condor_hooks.services.commands import CopyCommands
 from condor_hooks.services.records import CopyRecord
 
 log = logging.getLogger(__name__)
 _FIRST_RETRY = 5.0
 
 
-class NotYet(Error):
-    """The source is being changed, which is no trouble while there is a copy."""
+class SourceChanging(Error):
+    """The source is being changed, which is no problem while an older copy exists."""
 
 
-class Original(Protocol):
+class CopySource(Protocol):
     """Something of which the shared filesystem should have a copy."""
 
     name: str
 
-    def mark(self, copy: CopyRecord) -> str:
+    def marker_path(self, copy: CopyRecord) -> str:
         """A path that exists for as long as the copy does."""
 
-    def holds(self, copy: CopyRecord) -> bool:
+    def is_in_place(self, copy: CopyRecord) -> bool:
         """Whether the copy is where the knobs now want it."""
 
     def update(self, copy: CopyRecord | None) -> CopyRecord:
         """Bring the copy up to date. After an error, it is as it was."""
 
 
-class Copies:
+class CopyScheduler:
     def __init__(
         self,
         site: str,
-        originals: Sequence[Original],
+        sources: Sequence[CopySource],
         stored: MutableMapping[str, CopyRecord],
-        carrier: Carrier,
+        commands: CopyCommands,
         interval: float,
     ) -> None:
-        self._site, self._stored, self._carrier, self._interval = site, stored, carrier, interval
-        self.originals = {one.name: one for one in originals}
+        self._site, self._stored, self._commands, self._interval = site, stored, commands, interval
+        self.sources = {source.name: source for source in sources}
         self.errors: dict[str, str] = {}  # of the last try
-        self._due = dict.fromkeys(self.originals, 0.0)
-        self._failures = dict.fromkeys(self.originals, 0)
+        self._unstored: dict[str, CopyRecord] = {}  # so that a copy is not made again when only the store failed
+        self._due = dict.fromkeys(self.sources, 0.0)
+        self._failures = dict.fromkeys(self.sources, 0)
 
-    def copy(self, name: str) -> CopyRecord | None:
-        copy = self._stored.get(name)
-        return copy if copy is not None and self.originals[name].holds(copy) else None
+    def copies(self) -> dict[str, CopyRecord]:
+        """The copies that jobs can use, by name."""
+        stored = {name: self._stored.get(name) for name in self.sources}
+        return {name: copy for name, copy in stored.items() if copy and self.sources[name].is_in_place(copy)}
 
     def run(self) -> None:
         while True:
             name = min(self._due, key=self._due.__getitem__)
             time.sleep(max(0.0, self._due[name] - time.monotonic()))
             self.refresh(name)
-            failures = min(self._failures[name], 20)
-            delay = min(_FIRST_RETRY * 2 ** (failures - 1), self._interval) if failures else self._interval
+            failures = self._failures[name]
+            delay = backoff(failures, _FIRST_RETRY, self._interval) if failures else self._interval
             self._due[name] = time.monotonic() + delay
 
     def refresh(self, name: str) -> None:
-        original, old = self.originals[name], self.copy(name)
+        source, old = self.sources[name], self._unstored.get(name) or self.copies().get(name)
         try:
-            if old is not None and not self._carrier.exists(original.mark(old)):
+            if old is not None and not self._commands.exists(source.marker_path(old)):
                 log.warning("%s: the copy of %s is gone from the shared filesystem", self._site, name)
-                del self._stored[name]
+                self._stored.pop(name, None)
                 old = None
-            new = self._stored[name] = original.update(old)
+            new = self._unstored[name] = source.update(old)
+            self._stored[name] = new
+            del self._unstored[name]
         except (Error, OSError, RecursionError) as error:
             self._failures[name] += 1
-            if old is not None and isinstance(error, NotYet):
+            if old is not None and isinstance(error, SourceChanging):
                 self.errors.pop(name, None)
             elif str(error) != self.errors.get(name):
                 log.warning("%s: cannot update %s: %s", self._site, name, error)
@@ -83,4 +88,4 @@ class Copies:
             self.errors.pop(name, None)
             self._failures[name] = 0
         finally:
-            self._carrier.rest()
+            self._commands.disconnect()
