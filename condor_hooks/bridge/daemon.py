@@ -72,17 +72,17 @@ class BridgeDaemon(Daemon):
         return True
 
     def step(self) -> None:
-        try:
-            if (now := time.monotonic()) >= self._next_publication:
-                self._publish()
-                self._next_publication = _after(now, 0)
-        finally:  # on a full disk too
+        try:  # The statistics come first, so that they are fresh once the slot list says that the daemon runs.
             if (now := time.monotonic()) >= self._next_hook_check:
                 for site in self._sites.values():
                     site.check_hooks()
                 self._next_hook_check = _after(now, _HOOK_CHECK_INTERVAL)
                 figures = {name: site.statistics() for name, site in self._sites.items()}
                 statistics.write(self._bridge.statistics, figures, time.time())
+        finally:  # on a full disk too
+            if (now := time.monotonic()) >= self._next_publication:
+                self._publish()
+                self._next_publication = _after(now, 0)
 
     def step_towards_stop(self) -> bool:
         """At condor_off the startds evict their jobs, which get their signals through this daemon."""
