@@ -1,6 +1,7 @@
 # Each target does its own set-up on a fresh Debian or Ubuntu machine.
 PYTHON ?= python3
 
+PROGRAMS = /usr/sbin/sshd /usr/bin/rsync
 APT_INSTALL = test "$$(id -u)" = 0 && { apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(1); }
 
 .PHONY: demo test test-release test-fast lint root clean
@@ -9,13 +10,13 @@ demo: .venv/installed
 	.venv/bin/condor-hooks demo
 
 # The short environments run while the one for the tests installs its packages and builds the testbed's roots.
-test: root .venv/bin/tox /usr/sbin/sshd
+test: root .venv/bin/tox $(PROGRAMS)
 	.venv/bin/tox run-parallel --parallel all --parallel-live
 
-test-release: root .venv/bin/tox /usr/sbin/sshd
+test-release: root .venv/bin/tox $(PROGRAMS)
 	.venv/bin/tox run-parallel --parallel all --parallel-live -- --release
 
-test-fast: .venv/bin/tox /usr/sbin/sshd
+test-fast: .venv/bin/tox $(PROGRAMS)
 	.venv/bin/tox -e tests -- --ignore=tests/e2e
 
 lint: .venv/bin/tox
@@ -28,6 +29,9 @@ root:
 /usr/sbin/sshd:
 	@{ install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run 2>/dev/null && $(call APT_INSTALL,openssh-server); } \
 	  || { echo "The loopback tests need sshd: apt-get install openssh-server" >&2; exit 1; }
+
+/usr/bin/rsync:
+	@$(call APT_INSTALL,rsync) || { echo "The loopback tests need rsync: apt-get install rsync" >&2; exit 1; }
 
 .venv/bin/pip:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null \

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -128,6 +129,10 @@ def test_the_demo_runs_from_an_installed_wheel_and_leaves_nothing(tmp_path):
     )
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, source], check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
+    package = source / "condor_hooks"
+    paths = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
+    with zipfile.ZipFile(wheel) as archive:
+        assert {str(path.relative_to(source)) for path in paths if path.suffix != ".pyc"} <= {*archive.namelist()}
     shutil.rmtree(source)
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     subprocess.run([tmp_path / "venv/bin/pip", "install", "--quiet", wheel], check=True, capture_output=True)
