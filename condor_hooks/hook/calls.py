@@ -26,7 +26,7 @@ class Request(NamedTuple):
     verb: str
     attempt: str
     text: str = ""
-    serial: int = 0  # 0 stands for the input, and a higher number for new credentials
+    serial: int = 0  # 0 stands for the input, and a higher number for new credentials.
     offset: int = 0
     size: int = 0
     blob: Optional[Blob] = None
@@ -34,7 +34,7 @@ class Request(NamedTuple):
     share: Resources = Resources()
     stages: Optional[dict[str, TransferRequest]] = None
     identity: Optional[dict[str, str]] = None
-    starter: int = 0  # its pid
+    starter: int = 0  # The starter's pid.
 
 
 class Terms(NamedTuple):
@@ -42,16 +42,16 @@ class Terms(NamedTuple):
 
     policy: Policy
     thread_variables: list[str]
-    patience: float  # for a file that is late or damaged
+    patience: float  # The seconds to wait for a file that is late or damaged.
     lease: float
-    storage: Optional[list[str]] = None  # the prefixes of the URLs that the queue serves
+    storage: Optional[list[str]] = None  # The prefixes of the URLs that the queue serves.
     checksum: str = ""
     supplies: Optional[JobServices] = None
 
 
 class Reply(NamedTuple):
-    lost: str = ""  # why the attempt cannot go on
-    trouble: str = ""  # why this call failed, though another may succeed
+    lost: str = ""  # Why the attempt cannot go on.
+    trouble: str = ""  # Why this call failed, though another may succeed.
     link_down: bool = False
     offset: int = 0
     terms: Optional[Terms] = None

@@ -7,7 +7,7 @@ lay_out() {
     # Input files could take the place of these, and so raise the job's limits or charge it to another.
     cp .machine.ad .job.ad "$own/" || return
     # The starter sends back every file that is new or whose size or time has changed. The hook keeps
-    # both for this one, which so stays out of the user's folder.
+    # both for this one, which therefore stays out of the user's folder.
     printf '%1023s\n' '' >.job.ad.out && touch -d @1 .job.ad.out
 }
 

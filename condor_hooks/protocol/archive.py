@@ -26,7 +26,7 @@ class Member(NamedTuple):
     name: str
     mode: int
     size: int
-    source: Union[bytes, str, None]  # the content, a file's path, or None for a folder
+    source: Union[bytes, str, None]  # The content, a file's path, or None for a folder.
 
 
 def walk(root: str, name: str) -> Iterator[Member]:

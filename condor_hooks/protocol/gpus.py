@@ -2,15 +2,15 @@
 
 from typing import Dict, List, NamedTuple, Optional
 
-MATMUL = "matmul"  # the benchmark that needs nothing but the driver
+MATMUL = "matmul"  # The benchmark that needs nothing but the driver.
 
 
 class Trials(NamedTuple):
     """What a site wants tried on each device. It occupies the device, so it is done once for each driver."""
 
     probes: Dict[str, str]  # For a runtime such as "12.4", the program that exits with 0 if it works.
-    compat_dirs: List[str]  # folders with a forward-compatible libcuda.so.1
-    benchmark: List[str]  # a command line, or only MATMUL
+    compat_dirs: List[str]  # Folders with a forward-compatible libcuda.so.1.
+    benchmark: List[str]  # A command line, or only MATMUL.
     timeout: float = 60
 
 
@@ -24,20 +24,20 @@ class Findings(NamedTuple):
 
 
 class Device(NamedTuple):
-    id: str  # as CUDA_VISIBLE_DEVICES takes it: GPU-<uuid>, MIG-<uuid>, or an index where there is no UUID
+    id: str  # As CUDA_VISIBLE_DEVICES takes it: GPU-<uuid>, MIG-<uuid>, or an index where there is no UUID.
     name: str = ""
     capability: int = 0
     memory_mb: int = 0
     compute_units: int = 0
     clock_khz: int = 0
     ecc: Optional[bool] = None
-    problem: str = ""  # why no job should get it
+    problem: str = ""  # Why no job should get it.
     findings: Optional[Findings] = None
 
 
 class Survey(NamedTuple):
     devices: List[Device]
-    cuda_version: int = 0  # the newest runtime that the driver was made for
-    driver_version: str = ""  # such as "515.48.07"
-    problem: str = ""  # why the driver could not be asked
+    cuda_version: int = 0  # The newest runtime that the driver was made for.
+    driver_version: str = ""  # Such as "515.48.07".
+    problem: str = ""  # Why the driver could not be asked.
     trials: Optional[Trials] = None  # The trials that the devices' findings come from.

@@ -27,11 +27,11 @@ RESERVED = (
 )
 
 # How an attempt ended.
-EXITED = "exited"  # the job ran and exited with `code`
-SIGNALLED = "signalled"  # the job ran and signal `code` ended it
-HOLD = "hold"  # something is wrong with the job
-RETRY = "retry"  # something is wrong with the node, so the job should run again
-STOPPED = "stopped"  # it was told to stop before the job began
+EXITED = "exited"  # The job ran and exited with `code`.
+SIGNALLED = "signalled"  # The job ran and signal `code` ended it.
+HOLD = "hold"  # Something is wrong with the job.
+RETRY = "retry"  # Something is wrong with the node, so the job should run again.
+STOPPED = "stopped"  # The orders said to stop the job.
 KINDS = (EXITED, SIGNALLED, HOLD, RETRY, STOPPED)
 
 # What an attempt goes through on a split node.
@@ -53,8 +53,8 @@ IDENTITY = (
 )
 
 CHECKSUMS = ("adler32", "sha256")
-MAX_JOB_TRANSFERS = 16  # transfers that one running job has in the queue
-MAX_CONNECTED_JOBS = 1000  # in one report
+MAX_JOB_TRANSFERS = 16  # The most transfers that one running job has in the queue.
+MAX_CONNECTED_JOBS = 1000  # The most that one report may have.
 
 
 class Blob(NamedTuple):
@@ -78,7 +78,7 @@ class StartdSettings(NamedTuple):
     image: str
     binds: List[str]
     prologue: str
-    slot: Resources  # 0 stands for the node's own
+    slot: Resources  # 0 stands for the node's own.
     drain: float
     idle_timeout: float
 
@@ -99,7 +99,7 @@ class OutputFile(NamedTuple):
     name: str
     url: str
     size: int
-    checksum: str  # empty for a folder
+    checksum: str  # It is empty for a folder.
 
 
 class TransferRequest(NamedTuple):
@@ -112,8 +112,8 @@ class TransferRequest(NamedTuple):
 
 class TransferResult(NamedTuple):
     error: str = ""
-    rerun: bool = False  # the error is not the job's
-    source: str = ""  # where an input now is, or where output that was not stored is kept
+    rerun: bool = False  # The error is not the job's.
+    source: str = ""  # Where an input now is, or where output that was not stored is kept.
     size: int = 0
     mode: int = 0
     is_folder: bool = False
@@ -143,7 +143,7 @@ class Order(NamedTuple):
 class TunnelEnd(NamedTuple):
     """Where a tunnel from the bridge ends."""
 
-    host: str  # a login host, or empty for the node itself
+    host: str  # A login host, or empty for the node itself.
     port: int  # The port on that host's loopback.
 
 
@@ -164,7 +164,7 @@ class Cvmfs(NamedTuple):
     replicas: str
     repositories: List[str]
     tree: str
-    contained: bool  # all jobs run in containers
+    contained: bool  # All jobs run in containers.
 
     def only(self, names: List[str]) -> "Cvmfs":
         """With these repositories, and those for configuration, which have that word in their names."""
@@ -181,9 +181,9 @@ class ServiceOrders(NamedTuple):
 class JobServices(NamedTuple):
     """What the site's services give a job."""
 
-    defaults: List[str]  # the services that a job needs unless it names its own
+    defaults: List[str]  # The services that a job needs unless it names its own.
     environment: Dict[str, str]
-    mirrors: Dict[str, str]  # by name, the path of the job's version
+    mirrors: Dict[str, str]  # The path of the job's version of each mirror.
     frontier_port: int
     probe_url: str
     cvmfs: Optional[Cvmfs]
@@ -194,8 +194,8 @@ class Orders(NamedTuple):
 
     attempts: Dict[str, Order]
     leave: bool = False
-    problem: str = ""  # why a connected node should take no jobs
-    drain: bool = False  # it should leave once it is empty
+    problem: str = ""  # Why a connected node should take no jobs.
+    drain: bool = False  # It should leave once it is empty.
     services: Optional[ServiceOrders] = None
 
 
@@ -215,9 +215,9 @@ class Description(NamedTuple):
 class Usage(NamedTuple):
     user_cpu: float = 0.0
     system_cpu: float = 0.0
-    memory_kb: int = 0  # the peak
+    memory_kb: int = 0  # The highest so far.
     disk_kb: int = 0
-    gpus: Optional[float] = None  # how many were busy on average, if that can be measured
+    gpus: Optional[float] = None  # How many were busy on average, if that can be measured.
 
 
 class Tail(NamedTuple):
@@ -252,14 +252,14 @@ class Progress(NamedTuple):
 
 
 class Ending(NamedTuple):
-    job: str  # its GlobalJobId
+    job: str  # Its GlobalJobId.
     outcome: Outcome
 
 
 class ConnectedJob(NamedTuple):
     """A job on a connected node."""
 
-    job: str  # its GlobalJobId
+    job: str  # Its GlobalJobId.
     identity: Dict[str, str]
     cpus: int
     began: float  # The allocation's age at the job's start.
@@ -273,7 +273,7 @@ class StartdLoad(NamedTuple):
 
     used: Resources
     idle_for: float
-    worked: bool  # it has had a job
+    worked: bool  # It has had a job.
     endings: Dict[str, Ending]  # The last jobs that ended by themselves, under serial numbers.
     claims: Optional[Dict[str, ConnectedJob]] = None  # A job that has ended stays until the bridge has read it.
 
@@ -313,7 +313,7 @@ class Job(NamedTuple):
     executable: str
     arguments: List[str]
     environment: Dict[str, str]
-    stdin: str  # a name in the scratch directory, or empty for none
+    stdin: str  # A name in the scratch directory, or empty for none.
     stdout: str
     stderr: str
     append: bool
@@ -328,7 +328,7 @@ class Job(NamedTuple):
     policy: Policy
     routes: Optional[UrlTransfers] = None
     supplies: Optional[JobServices] = None
-    gpus: Optional[List[str]] = None  # as CUDA_VISIBLE_DEVICES names them
+    gpus: Optional[List[str]] = None  # As CUDA_VISIBLE_DEVICES names them.
 
     @property
     def max_output(self) -> int:

@@ -20,5 +20,5 @@ def tell(pipe: int, problem: str, attributes: Optional[Mapping[str, str]] = None
     values = {**(attributes or {}), "CondorHooksReady": not problem, "CondorHooksProblem": quoted(problem)}
     ad = "".join("%s = %s\n" % pair for pair in values.items()) + "- update:true\n"
     with contextlib.suppress(BlockingIOError):
-        os.read(pipe, 1 << 16)  # what no startd has taken is out of date
+        os.read(pipe, 1 << 16)  # What no startd has taken is out of date.
     os.write(pipe, ad.encode())

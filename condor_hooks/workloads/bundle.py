@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import zipfile
 from pathlib import Path
@@ -15,11 +14,10 @@ from condor_hooks.protocol.messages import AgentSettings
 
 def files(settings: AgentSettings) -> dict[str, bytes]:
     """What every allocation's folder holds."""
-    return {layout.AGENT: agent(), layout.SETTINGS: codec.seal(settings)}
+    return {layout.AGENT: AGENT, layout.SETTINGS: codec.seal(settings)}
 
 
-@functools.cache
-def agent() -> bytes:
+def _zip() -> bytes:
     package = Path(condor_hooks.__file__).parent
     sources = [package / "__init__.py", *package.glob("common/*.py"), *package.glob("protocol/*.py")]
     sources += [path for path in package.glob("agent/**/*.*") if path.suffix != ".pyc"]
@@ -31,4 +29,5 @@ def agent() -> bytes:
     return buffer.getvalue()
 
 
-agent()  # The package is read as the daemon starts, because pip may have replaced it by the time of the first use.
+# The package is read as the daemon starts, because pip may have replaced it by the time of the first allocation.
+AGENT = _zip()

@@ -42,7 +42,7 @@ class Node:
         self.folder, self.allocation, self.scratch = folder, folder / NODE.allocation, folder / "scratch"
         for path in (self.allocation, self.scratch, folder / layout.REPORTS):
             path.mkdir()
-        (self.allocation / layout.AGENT).write_bytes(bundle.agent())
+        (self.allocation / layout.AGENT).write_bytes(bundle.AGENT)
         self.attempts, self.serial, self.report = {}, 0, None
 
     def start(self, **settings):

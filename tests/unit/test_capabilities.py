@@ -34,8 +34,8 @@ def test_a_capability_that_the_bridge_does_not_know_changes_nothing():
 
 
 def test_the_agent_needs_only_its_bundle_and_has_the_syntax_of_python_3_6(tmp_path):
-    (tmp_path / "agent.pyz").write_bytes(bundle.agent())
-    files = zipfile.ZipFile(io.BytesIO(bundle.agent()))
+    (tmp_path / "agent.pyz").write_bytes(bundle.AGENT)
+    files = zipfile.ZipFile(io.BytesIO(bundle.AGENT))
     sources = [name for name in files.namelist() if name.startswith("condor_hooks/agent/") and name.endswith(".py")]
     modules = ", ".join(name.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for name in sources)
     code = f"import sys; sys.path.insert(0, 'agent.pyz'); import {modules}; print(*sys.modules)"

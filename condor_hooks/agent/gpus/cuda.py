@@ -9,7 +9,7 @@ from condor_hooks.agent.gpus.library import MISSING, Failed, Library, unless
 from condor_hooks.common.errors import Error
 from condor_hooks.protocol.gpus import Device
 
-LIBRARY = "libcuda.so.1"  # libcuda.so comes only with the development files
+LIBRARY = "libcuda.so.1"  # libcuda.so comes only with the development files.
 _INVALID_VALUE, _NO_DEVICE = 1, 100
 _CLOCK_RATE, _MULTIPROCESSORS, _COMPUTE_MODE, _ECC_ENABLED, _MAJOR, _MINOR = 13, 16, 20, 32, 75, 76
 _PROHIBITED = 2
@@ -54,7 +54,7 @@ class Cuda(Library):
             handle = index
             with unless(MISSING):
                 handle = self.get(c_int, "cuDeviceGet", index)
-            with unless(MISSING):  # before CUDA 9.2
+            with unless(MISSING):  # Drivers before CUDA 9.2 have no UUIDs.
                 device = Device(self._uuid(handle))
             self.call("cuDeviceGetName", name, len(name) - 1, handle)
             device = device._replace(name=name.value.decode("ascii", "replace"))
@@ -70,7 +70,7 @@ class Cuda(Library):
             return device._replace(problem=str(error))
 
     def _attribute(self, handle: int, attribute: int) -> int:
-        with unless(_INVALID_VALUE):  # one that this driver does not know
+        with unless(_INVALID_VALUE):  # This driver does not know the attribute.
             return max(int(self.get(c_int, "cuDeviceGetAttribute", attribute, handle)), 0)
         return 0
 

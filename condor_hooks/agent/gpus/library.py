@@ -6,7 +6,7 @@ from typing import Any, Iterator
 
 from condor_hooks.common.errors import Error
 
-MISSING = -1  # the status of a function that the library lacks
+MISSING = -1  # The status of a function that the library lacks.
 
 
 class Failed(Error):

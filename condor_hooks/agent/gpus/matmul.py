@@ -11,11 +11,11 @@ from condor_hooks.common.errors import Error
 
 _N, _TILE = 4096, 64
 _SECONDS = 1.0
-_PERIODS = (251, 241)  # of the elements of A and B. Primes, so that a wrong index gives a wrong product
+_PERIODS = (251, 241)  # The elements of A and B repeat with prime periods, so a wrong index gives a wrong product.
 
 
 def gigaflops() -> float:
-    os.environ["CUDA_CACHE_DISABLE"] = "1"  # the caller may have no home folder
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # The caller may have no home folder.
     cuda = Cuda()
     context = cuda.get(c_void_p, "cuDevicePrimaryCtxRetain", cuda.get(c_int, "cuDeviceGet", 0))
     cuda.call("cuCtxSetCurrent", c_void_p(context))

@@ -5,15 +5,11 @@ import os
 import subprocess
 import tempfile
 import time
-from typing import Callable, Dict, List, NamedTuple
+from typing import Callable, Dict, List
 
 from condor_hooks.agent.gpus.child import ChildCall
 from condor_hooks.common.errors import Error
 from condor_hooks.protocol.gpus import MATMUL, Findings, Survey, Trials
-
-
-class _Result(NamedTuple):
-    value: float
 
 
 def complete(survey: Survey, trials: Trials) -> Survey:
@@ -29,12 +25,12 @@ def complete(survey: Survey, trials: Trials) -> Survey:
         left = round(max(deadline - time.monotonic(), 0), 1)
         for gpu in ids:
             try:
-                calls[gpu] = ChildCall(who, _Result, functools.partial(_on_device, gpu, function), left)
+                calls[gpu] = ChildCall(who, float, functools.partial(_on_device, gpu, function), left)
             except Error as error:
                 problems.setdefault(gpu, str(error))
         for gpu, call in calls.items():
             try:
-                values[gpu] = call.result().value
+                values[gpu] = call.result()
             except Error as error:
                 problems.setdefault(gpu, str(error))
         return values
@@ -59,9 +55,9 @@ def complete(survey: Survey, trials: Trials) -> Survey:
     return survey._replace(devices=devices, trials=trials)
 
 
-def _on_device(device: str, function: Callable[[], float]) -> _Result:
+def _on_device(device: str, function: Callable[[], float]) -> float:
     os.environ["CUDA_VISIBLE_DEVICES"] = device
-    return _Result(function())
+    return function()
 
 
 def _compat_version(folder: str) -> float:

@@ -25,8 +25,8 @@ class StageServer:
     ) -> None:
         """`wake` is called when `requests` has changed."""
         self._staging, self._scratch, self._urls, self._wake = staging, os.fsencode(scratch), urls, wake
-        self.requests: Dict[str, TransferRequest] = {}  # The runner reports these to the bridge,
-        self.results: Dict[str, TransferResult] = {}  # and sets these from its orders.
+        self.requests: Dict[str, TransferRequest] = {}  # The runner reports these to the bridge.
+        self.results: Dict[str, TransferResult] = {}  # The runner sets these from its orders.
         self._turns = threading.Semaphore(MAX_JOB_TRANSFERS)
         self._threads: List[threading.Thread] = []
         self._closed = False
