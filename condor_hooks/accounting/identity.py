@@ -12,7 +12,8 @@ from condor_hooks.accounting.settings import PLACE
 from condor_hooks.bridge.ledger import Entry
 from condor_hooks.common.text import printable
 
-classad2.parseOne("Any = 1", classad2.ParserType.Old)  # which gives the bindings HTCondor's functions, such as split
+# The bindings know HTCondor's own functions, such as split, only once they have parsed an ad in the old syntax.
+classad2.parseOne("Any = 1", classad2.ParserType.Old)
 
 
 def attributes(entry: Entry) -> dict[str, str]:

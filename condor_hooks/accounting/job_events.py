@@ -45,9 +45,10 @@ def find_attempts(ledger: Ledger, job: str) -> list[Entry]:
     found = re.fullmatch(r"([^#]+#)?([0-9]+)(\.[0-9]+)?(#[0-9]+)?", job)
     if found is None or (found[4] and not found[3]) or not job.isprintable():
         raise Error(f"{job!r} is no job: expected 12.0, 12, SCHEDD#12.0 or a GlobalJobId")
-    part = f"{found[1] or '#'}{found[2]}{found[3] or '.'}{'#' * bool(found[3])}{(found[4] or '')[1:]}"
-    whole = re.compile(f"{'' if found[1] else '.*'}{re.escape(part)}{'' if found[4] else '.*'}")
-    entries = [entry for entry in ledger.of_job(part) if whole.fullmatch(entry.job)]
+    schedd, cluster, proc, date = found.groups("")
+    global_id = re.compile(f"{re.escape(schedd) or '.*#'}{cluster}{re.escape(proc) or '[.][0-9]+'}{date or '#.*'}")
+    candidates = ledger.of_job(f"{schedd or '#'}{cluster}{proc or '.'}")
+    entries = [entry for entry in candidates if global_id.fullmatch(entry.job)]
     if not entries:
         raise Error(f"no attempt at the job {job} has begun on this bridge: try condor_q -better-analyze")
     return entries

@@ -18,7 +18,7 @@ PLACE = ("CondorHooksSite", "CondorHooksNodeType")  # what an expression sees be
 
 @dataclass(frozen=True)
 class Settings:
-    # Unlike a condition, it may be a string: all jobs are then that VO's.
+    # The parentheses let this expression be a plain string, which puts all jobs into that VO.
     vo: str = knob(
         knobs.KnobType(EXPRESSION.expected, lambda text: EXPRESSION.parse(f"({text})"), verbatim=True),
         'x509UserProxyVOName ?: split(AuthTokenGroups ?: orig_AuthTokenGroups, "/,")[0]',

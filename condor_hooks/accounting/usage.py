@@ -18,7 +18,7 @@ UNKNOWN, IDLE = "(unknown)", "(idle)"  # in place of a VO
 
 class UsageQuery(NamedTuple):
     period: str
-    by: Collection[str]  # of RowKey's fields
+    by: Collection[str]  # the fields of RowKey by which rows are grouped
     since: float
     until: float
 
@@ -38,7 +38,7 @@ class CoreHours:
     claimed: float = 0.0
     used: float = 0.0
     wasted: float = 0.0  # claimed by attempts that did not finish
-    attempts: int = 0  # each in the period in which it began
+    attempts: int = 0  # Each counts in the period in which it began.
 
 
 def tabulate(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.provision import allowance
 from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import RUNNING, LiveAllocation, ProvisionerStatus, Situation
+from condor_hooks.ssh.login import is_listening
 from condor_hooks.status import statistics
 from condor_hooks.status.diagnosis import diagnose
 from condor_hooks.status.records import AllocationStatus, LinkStatus, NodeTypeStatus, SiteStatus
@@ -91,16 +91,7 @@ def _links(bridge: Bridge, site: Site, control_problem: str) -> Iterator[LinkSta
     """All links but the control link are opened when they are needed, so one that is closed is only idle."""
     for name, login in access.link_logins(bridge, site, access.login(bridge, site)).items():
         path = bridge.links_dir / f"{site.id}.{name}"
-        up = login.is_shared or _listens(str(path)) or _listens(f"{path}.0")
+        up = login.is_shared or is_listening(path) or is_listening(Path(f"{path}.0"))
         problem = login.need or (control_problem if name == "control" else "")
         state = "down" if problem or (name == "control" and not up) else "up" if up else "idle"
         yield LinkStatus(name, ",".join(login.access.hosts), state, problem)
-
-
-def _listens(path: str) -> bool:
-    """An ssh that was killed leaves its control socket behind, so the socket's existence proves nothing."""
-    with socket.socket(socket.AF_UNIX) as client, contextlib.suppress(OSError):
-        client.setblocking(False)
-        client.connect(path)
-        return True
-    return False

@@ -40,7 +40,7 @@ def load(config: Mapping[str, str], roles: Sequence[Role], problems: list[str]) 
 
 
 def _problems_of_parts(config: Mapping[str, str], roles: Sequence[Role]) -> Iterator[str]:
-    """A part that stands alone has a prefix and a loader. It is in use where a knob starts like its own."""
+    """A part such as the routes or the GPU script is checked if any knob with its prefix is set."""
     for module in declarations.modules():
         load = getattr(module, "check", None) or getattr(module, "load", None)
         stem = getattr(module, "PREFIX", PREFIX).rstrip("S_")

@@ -1,1 +1,1 @@
-"""What a bridge shows of its sites: ads, metrics and alarms, all made from the operator's status."""
+"""The monitor daemon, which publishes each site's status as ads, metrics and alarms."""

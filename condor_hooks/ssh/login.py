@@ -191,9 +191,11 @@ class Login:
 
 
 def is_listening(path: Path) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
+    """An ssh that was killed leaves its control socket behind, so the socket's existence proves nothing."""
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):  # The path may be too long.
         probe.settimeout(1)
         return probe.connect_ex(str(path)) == 0
+    return False
 
 
 def through(control: Path) -> list[str]:

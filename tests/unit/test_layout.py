@@ -42,7 +42,7 @@ MAY_IMPORT = {
         "status",
     },
     "workloads": {"bridge", "condor", "config", "gpu", "protocol", "provision"},
-    "admin": {"backends", "condor", "config", "provision", "services", "workloads", "status"},
+    "admin": {"backends", "condor", "config", "provision", "services", "workloads", "ssh", "status"},
     "monitoring": {"admin", "condor", "config", "protocol", "status"},
     "accounting": {"admin", "bridge", "condor", "config", "protocol", "provision", "status"},
     "install": {"condor", "config", "slots"},

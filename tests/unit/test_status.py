@@ -3,9 +3,12 @@
 The folder status-0.1.0 has such files in the formats of version 0.1.0, and all that this version made of them.
 """
 
+import dataclasses
+import http.server
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -80,13 +83,33 @@ def test_the_metrics_keep_every_name_and_label(bridge):
     assert found >= {*EXPECTED["metrics"]}
 
 
-def test_the_alarm_file_keeps_its_format(tmp_path, monkeypatch):
-    record, posted = tmp_path / "alarms.json", []
+@pytest.fixture
+def receiver():
+    """The URL of a webhook on loopback, and the list of the messages that it gets."""
+    messages = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}/", messages
+        server.shutdown()
+
+
+def test_the_alarm_file_keeps_its_format(tmp_path, receiver):
+    record, (url, posted) = tmp_path / "alarms.json", receiver
     record.write_text('{"format": 1, "raised": [["MN", "batch", "x"], ["MN", "link", "cut"]]}')
-    monkeypatch.setattr("condor_hooks.monitoring.webhook._post", lambda _address, message: posted.append(message))
-    Webhook(record).update("unused", "b", {("MN", "batch"): "x", ("MN", "store"): "full"})
+    Webhook(record).update(url, "b", {("MN", "batch"): "x", ("MN", "store"): "full"})
     assert [(message["alarm"], message["state"]) for message in posted] == [("store", "raised"), ("link", "cleared")]
     assert json.loads(record.read_text()) == {"format": 1, "raised": [["MN", "batch", "x"], ["MN", "store", "full"]]}
+
+
+def test_a_state_dir_too_long_for_a_socket_has_a_status(bridge):
+    assert status_of(dataclasses.replace(bridge, state_dir="/long" * 30)).links[0].state == "down"
 
 
 @pytest.mark.parametrize("content", [None, "", '{"format": 1, "sites": {"MN": {"usage": 3, "disk": []}}}'])
