@@ -9,7 +9,12 @@ import rattler
 
 from condor_hooks.testbed.rig import apps
 
-SPECS = {"python-oldest": "python=3.6", "python-newest": "python", "apptainer": "apptainer"}
+SPECS = {
+    "python-oldest": "python=3.6",
+    "python-minimum": "python=3.9",
+    "python-newest": "python",
+    "apptainer": "apptainer",
+}
 MAKE_IMAGE = (
     'mkdir -p "$1"/{bin,etc,tmp,proc,dev,sys,var/tmp}; cp /usr/bin/busybox "$1/bin/"; echo "$2" >"$1/which"\n'
     'touch "$1"/etc/{passwd,group}; for tool in sh cat sleep; do ln -f "$1/bin/busybox" "$1/bin/$tool"; done'
