@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
-import re
 import secrets
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from condor_hooks.common.errors import Error
 from condor_hooks.testbed.host import Host, wait_for
@@ -21,7 +23,7 @@ SPLIT = "T3_DEMO_HPC"
 RENDEZVOUS = "/gpfs/projects/demo/condor-hooks"
 BRIDGE_LOG = "/var/log/condor/CondorHooksBridgeLog"
 # Event numbers in a job's log.
-EXECUTE, EVICTED, TERMINATED, ABORTED, HELD = 1, 4, 5, 9, 12
+EXECUTE, EVICTED, TERMINATED, ABORTED, HELD, FILE_TRANSFER = 1, 4, 5, 9, 12, 40
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Cluster:
     user: str
     id: str
     iwd: str
+    _events: dict[int, list[Any]] = field(default_factory=lambda: defaultdict(list), compare=False, repr=False)
 
     @property
     def folder(self) -> Path:
@@ -44,8 +47,22 @@ class Cluster:
     def read(self, name: str = "out") -> str:
         return (self.folder / name).read_text(encoding="utf-8")
 
+    def events(self, number: int) -> list[Mapping[str, Any]]:
+        """The events of one type so far, with the attributes that HTCondor gives them."""
+        for event in self._reader.events(stop_after=0):
+            self._events[event["EventTypeNumber"]].append(event)
+        return [*self._events[number]]
+
+    @functools.cached_property
+    def _reader(self) -> Any:
+        # Without a configuration the import would set CONDOR_CONFIG, and every program that is run would inherit it.
+        with mock.patch.dict(os.environ, CONDOR_CONFIG="ONLY_ENV"):
+            import htcondor2
+
+            return htcondor2.JobEventLog(str(self.ap.path(self.iwd + ".log")))
+
     def count(self, event: int) -> int:
-        return len(re.findall(rf"^{event:03} \(", self.log, re.MULTILINE))
+        return len(self.events(event))
 
     def wait(self, event: int = TERMINATED, times: int = 1, timeout: float = 90, reruns: bool = False) -> None:
         """Wait for an event, and fail at once if a job ends, is held or is unexpectedly evicted instead."""
@@ -126,8 +143,8 @@ class Pool:
             f"executable = job.sh\noutput = out{suffix}\nerror = err{suffix}\nlog = {iwd}.log\n"
             f'+DESIRED_Sites = "{site}"\n{commands}\nqueue {jobs}\n'
         )
-        said = self.ap.run("env", "-C", iwd, "condor_submit", "-terse", "-", user=user, stdin=description)
-        return Cluster(self.ap, user, said.split(".")[0], iwd)
+        ids = self.ap.run("env", "-C", iwd, "condor_submit", "-terse", "-", user=user, stdin=description)
+        return Cluster(self.ap, user, ids.split(".")[0], iwd)
 
     def slots(self, constraint: str = "PartitionableSlot && CondorHooksReady isnt undefined") -> list[Ad]:
         return _ads(self.ap.run("condor_status", "-json", "-constraint", constraint))
@@ -143,16 +160,20 @@ class Pool:
         return dict(json.loads(self.bridge.run("condor-hooks", "status", "DEMO", "--json"))[0])
 
     def wait_for_note(self, text: str, node_type: str = "DEFAULT") -> str:
-        """Until the provisioner's word on a node type has this text."""
+        """Wait until the provisioner's note on a node type has this text, and return the note."""
 
-        def said() -> str:
-            (note,) = (one["note"] for one in self.status()["node_types"] if one["name"] == node_type)
+        def noted() -> str:
+            (note,) = (entry["note"] for entry in self.status()["node_types"] if entry["name"] == node_type)
             return str(note) if text in note else ""
 
-        return wait_for(f"the note {text!r}", said)
+        return wait_for(f"the note {text!r}", noted)
 
     def decisions(self, since: float = 0.0) -> list[Ad]:
-        return [one for one in _ads(self.bridge.run("condor-hooks", "decisions", "--json")) if one["time"] >= since]
+        return [
+            decision
+            for decision in _ads(self.bridge.run("condor-hooks", "decisions", "--json"))
+            if decision["time"] >= since
+        ]
 
     def hold_nodes(self, held: bool = True) -> None:
         """Keep an allocation on each isolated node whatever the demand, or go back to following it."""

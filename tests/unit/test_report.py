@@ -11,6 +11,7 @@ import time
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import classad2
 import pytest
 
 from condor_hooks.cli import histories, main
@@ -134,7 +135,9 @@ def test_any_attribute_in_any_letter_case_groups_by_its_value(report):
     history = [ad(INPUT=value, Rest='"cal"') for value in values]
     expected = {"local": 2, 'a"b\\c': 1, "true": 1, "-3": 1, "2.5": 1, "{1, x}": 1, "(undefined)": 3, "(empty)": 1}
     assert jobs_by(report, history, "input") == expected
-    assert jobs_by(report, history, 'Input =?= "local"') == {"true": 2, "false": 8, "(undefined)": 1}
+    # HTCondor 23 evaluates Input = Input to an error, and HTCondor 25 to undefined.
+    errors = 1 + (classad2.ClassAd("[ Input = Input ]").eval("Input") is classad2.Value.Error)
+    assert jobs_by(report, history, 'Input =?= "local"') == {"true": 2, "false": 9 - errors, "(undefined)": errors}
 
 
 def test_the_smaller_groups_are_summed_and_cannot_be_taken_for_one_of_that_name(report):

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import hashlib
 import random
-import re
 import time
 from collections.abc import Callable, Collection, Iterator
 
@@ -103,11 +102,11 @@ class Chaos:
     def _verdict(self, clusters: dict[Cluster, int], plan: list[str]) -> Iterator[Figure]:
         wrong: collections.Counter[str] = collections.Counter()
         for cluster, jobs in clusters.items():
-            endings = re.findall(r"^005 \(\d+\.0*(\d+)\..*\n\s*(.*)", cluster.log, re.MULTILINE)
-            for reason in re.findall(r"^012 .*\n\s*(.*)", cluster.log, re.MULTILINE):
-                self._progress(f"A job of cluster {cluster.id} was held: {reason}")
+            endings = [(event["Proc"], event.get("ReturnValue")) for event in cluster.events(TERMINATED)]
+            for event in cluster.events(HELD):
+                self._progress(f"A job of cluster {cluster.id} was held: {event.get('HoldReason')}")
             for process in range(jobs):
-                mistake = _mistake(cluster, process, [how for which, how in endings if int(which) == process])
+                mistake = _mistake(cluster, process, [code for proc, code in endings if proc == process])
                 if mistake:
                     self._progress(f"Job {cluster.id}.{process}: {mistake}")
                     wrong[mistake] += 1
@@ -149,12 +148,12 @@ class Chaos:
         self._pool.configure(**self._knobs)
 
 
-def _mistake(cluster: Cluster, process: int, endings: list[str]) -> str:
+def _mistake(cluster: Cluster, process: int, endings: list[int | None]) -> str:
     if len(endings) != 1:
         return "jobs completed twice" if endings else "jobs lost"
     name = f"{cluster.id}.{process}"
     expected = (
-        f"(1) Normal termination (return value {3 if process % 7 == 3 else 0})",
+        3 if process % 7 == 3 else 0,
         f"{name} {hashlib.sha256(_INPUT.encode()).hexdigest()} -\n",
         f"{_INPUT}{name}\n" * (40 if process % 20 == 0 else 1),
     )

@@ -13,10 +13,11 @@ from datetime import datetime
 from condor_hooks.testbed.bench import ROUND_TRIP_MS, Figure, delayed, scale, warm_memory
 from condor_hooks.testbed.faults import AGENT, repeatedly
 from condor_hooks.testbed.host import Host, wait_for
-from condor_hooks.testbed.pool import EXECUTE, ORDINARY, RENDEZVOUS, SPLIT, Cluster, Pool
+from condor_hooks.testbed.pool import EXECUTE, FILE_TRANSFER, ORDINARY, RENDEZVOUS, SPLIT, TERMINATED, Cluster, Pool
 
 ON_CN1 = 'requirements = CondorHooksNode =?= "cn1" || CondorHooksNode is undefined\n'
 _IDLE_SECONDS = 30
+_INPUT_STARTED, _INPUT_FINISHED = 2, 3  # HTCondor's types of file transfer event
 
 
 def latency(pool: Pool) -> Iterator[Figure]:
@@ -153,21 +154,20 @@ def _durations(pool: Pool, site: str, jobs: int = 25) -> list[float]:
     """From the end of the input transfer to the job's end in the user's log, for jobs that run one at a time."""
     job = pool.submit("true", f"{ON_CN1}request_cpus = 5", site=site, jobs=jobs)
     job.wait(times=jobs, timeout=600)
-    begins, ends = _times(job, "Finished transferring input"), _times(job, "Job terminated")
+    begins, ends = _times(job, FILE_TRANSFER, _INPUT_FINISHED), _times(job, TERMINATED)
     return [ends[process] - begins[process] for process in ends]
 
 
 def _rate(pool: Pool, site: str, jobs: int = 160) -> float:
     job = pool.submit("true", ON_CN1, site=site, jobs=jobs)
     job.wait(times=jobs, timeout=600)
-    return jobs / (
-        max(_times(job, "Job terminated").values()) - min(_times(job, "Started transferring input").values())
-    )
+    return jobs / (max(_times(job, TERMINATED).values()) - min(_times(job, FILE_TRANSFER, _INPUT_STARTED).values()))
 
 
-def _times(job: Cluster, event: str) -> dict[str, float]:
-    found = re.findall(rf"^\d+ \(([\d.]+)\) (\S+ \S+) {event}", job.log, re.MULTILINE)
-    return {process: datetime.fromisoformat(stamp).timestamp() for process, stamp in found}
+def _times(job: Cluster, number: int, transfer_type: int | None = None) -> dict[int, float]:
+    """When each job had this event. The event's own timestamp is cut to whole seconds."""
+    events = (event for event in job.events(number) if event.get("Type") == transfer_type)
+    return {event["Proc"]: datetime.fromisoformat(event["EventTime"]).timestamp() for event in events}
 
 
 def _transfer_times(pool: Pool, job: Cluster) -> list[float]:
