@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from condor_hooks.cli.testbed import add_series, interrupt_once, progress
@@ -14,7 +15,6 @@ from condor_hooks.common.errors import Error
 
 if TYPE_CHECKING:
     from condor_hooks.testbed.bench import Figure
-    from condor_hooks.testbed.pool import Pool
 
 _PARTS = {"split": ("latency", "idle", "transfer", "memory", "scale"), "transfer": ("plugin", "queue", "rush")}
 
@@ -29,24 +29,19 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     chaos.add_argument("--rounds", type=_positive, default=5, help="strikes of each kind of fault (default: 5)")
     chaos.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     chaos.add_argument("--only", action="append", metavar="FAULT", help="strike with this kind; may be repeated")
-    chaos.set_defaults(run=_chaos)
     provision = benchmarks.add_parser("provision", help="the policies over 48 simulated hours; needs no testbed")
     provision.add_argument("--seed", type=int, default=1, help="default: %(default)s")
-    provision.set_defaults(run=_provision)
     transfer = benchmarks.add_parser("transfer", help="the scp plugin and the transfer queue, beside scp and rsync")
     routes = benchmarks.add_parser("routes", help="the job router's time for 10,000 jobs, beside one stock route")
-    routes.set_defaults(run=_routes)
     tunnels = benchmarks.add_parser("tunnels", help="how soon killed and frozen tunnels are back")
     gpus = benchmarks.add_parser("gpus", help="the time that the startd's GPU script takes")
-    report = benchmarks.add_parser("report", help="a report on 1,000,000 jobs; needs 4 GB in TMPDIR, and no testbed")
-    for parser, run in ((tunnels, _tunnels), (gpus, _gpus), (report, _history)):
-        parser.set_defaults(run=run)
+    benchmarks.add_parser("report", help="a report on 1,000,000 jobs; needs 4 GB in TMPDIR, and no testbed")
     for name, parser in (("split", split), ("transfer", transfer)):
         parser.add_argument("--only", action="append", choices=_PARTS[name], help="run this part; may be repeated")
-        parser.set_defaults(run=_in_parts, benchmark=name)
     for parser in (split, chaos, transfer, routes, tunnels, gpus):
         add_series(parser)
-    for parser in benchmarks.choices.values():
+    for name, parser in benchmarks.choices.items():
+        parser.set_defaults(run=_measure, benchmark=name)
         parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
@@ -56,68 +51,37 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _in_parts(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed.bench import split, transfer
+def _measure(arguments: argparse.Namespace) -> None:
+    from condor_hooks.testbed.bench import chaos, gpus, provision, report, routes, split, transfer, tunnels
+    from condor_hooks.testbed.pool import Pool
+    from condor_hooks.testbed.rig import Rig
 
-    parts = {"split": split.PARTS, "transfer": transfer.PARTS}[arguments.benchmark]
-
-    def measure(pool: Pool) -> Iterable[Figure]:
+    def in_parts(parts: Mapping[str, Callable[[Pool], Iterable[Figure]]], pool: Pool) -> Iterable[Figure]:
         for name in (name for name in parts if name in (arguments.only or parts)):
             progress(f"Measuring: {name}")
             yield from parts[name](pool)
 
-    _on_testbed(arguments, measure)
+    def with_faults(pool: Pool) -> Iterable[Figure]:
+        return chaos.Chaos(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds, arguments.only or ())
 
-
-def _chaos(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed.bench.chaos import Chaos
-
-    def measure(pool: Pool) -> Iterable[Figure]:
-        return Chaos(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds, arguments.only or ())
-
-    _on_testbed(arguments, measure)
-
-
-def _routes(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed.bench import routes
-
-    _on_testbed(arguments, lambda pool: routes.run(pool.rig), nodes=False)
-
-
-def _tunnels(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed.bench import tunnels
-
-    _on_testbed(arguments, tunnels.run)
-
-
-def _gpus(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed.bench import gpus
-
-    _on_testbed(arguments, gpus.run, nodes=False)
-
-
-def _history(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed.bench import report
-
-    _report(arguments, report.run(), {})
-
-
-def _provision(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed.bench import provision
-
-    _report(arguments, provision.run(arguments.seed), {})
-
-
-def _on_testbed(arguments: argparse.Namespace, measure: Callable[[Pool], Iterable[Figure]], nodes: bool = True) -> None:
-    from condor_hooks.testbed.pool import Pool
-    from condor_hooks.testbed.rig import Rig
-
+    on_testbed: dict[str, Callable[[Pool], Iterable[Figure]]] = {
+        "split": functools.partial(in_parts, split.PARTS),
+        "transfer": functools.partial(in_parts, transfer.PARTS),
+        "chaos": with_faults,
+        "routes": lambda pool: routes.run(pool.rig),
+        "tunnels": tunnels.run,
+        "gpus": gpus.run,
+    }
+    if arguments.benchmark not in on_testbed:
+        _report(arguments, report.run() if arguments.benchmark == "report" else provision.run(arguments.seed), {})
+        return
     interrupt_once()
     with Rig(f"bench-{os.getpid()}").running(arguments.condor, progress) as rig:
         pool = Pool(rig)
-        if nodes:
+        if arguments.benchmark not in ("routes", "gpus"):
             pool.hold_nodes()
-        _report(arguments, measure(pool), {"htcondor": pool.ap.run("condor_version").split()[1]})
+        version = pool.ap.run("condor_version").split()[1]
+        _report(arguments, on_testbed[arguments.benchmark](pool), {"htcondor": version})
 
 
 def _report(arguments: argparse.Namespace, measured: Iterable[Figure], setting: dict[str, str]) -> None:
@@ -129,11 +93,8 @@ def _report(arguments: argparse.Namespace, measured: Iterable[Figure], setting: 
         if not arguments.json:
             print(_line(figure), flush=True)
     if arguments.json:
-        print(
-            json.dumps(
-                {**setting, "figures": [{**dataclasses.asdict(one), "met": one.met} for one in figures]}, indent=2
-            )
-        )
+        listed = [{**dataclasses.asdict(figure), "met": figure.met} for figure in figures]
+        print(json.dumps({**setting, "figures": listed}, indent=2))
     else:
         print("; ".join(f"{name}: {value}" for name, value in setting.items()))
     missed = [figure.name for figure in figures if not figure.met]

@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from condor_hooks.cli import histories
-from condor_hooks.cli.options import add_formats
+from condor_hooks.cli.options import add_formats, add_histories
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -26,7 +25,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
     usage = verbs.add_parser("usage", help="sum the GPU-hours of past jobs by user and model")
     usage.set_defaults(run=_usage)
-    histories.add_options(usage)
+    add_histories(usage)
     add_formats(usage)
 
 
@@ -52,10 +51,11 @@ def _inventory(arguments: argparse.Namespace) -> None:
 
 
 def _usage(arguments: argparse.Namespace) -> None:
+    from condor_hooks.cli.histories import Histories
     from condor_hooks.common.tables import visible, write_records
     from condor_hooks.gpu import usage
 
-    source = histories.Histories(arguments)
+    source = Histories(arguments)
     rows = usage.rows(source.records(usage.CONSTRAINT), source.since, source.until)
     write_records(
         usage.Row._fields, rows if arguments.form else [*map(usage.with_percent, rows)], arguments.form, sys.stdout

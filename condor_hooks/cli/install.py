@@ -5,15 +5,13 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from condor_hooks.cli.options import add_command
 from condor_hooks.common.errors import Error
 from condor_hooks.common.tables import visible
-from condor_hooks.install import roles
-
-if TYPE_CHECKING:
-    from condor_hooks.install.places import Places
-    from condor_hooks.install.plan import Step
+from condor_hooks.install import contents, disk, places, plan, roles
+from condor_hooks.install.places import Places
+from condor_hooks.install.plan import Step
 
 _DONE = {"create": "created", "update": "updated", "remove": "removed", "keep": "kept"}
 
@@ -34,11 +32,9 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         parser.add_argument("--config-dir", metavar="DIR", help="the config.d, if it is not HTCondor's or the CE's")
         parser.set_defaults(run=run)
 
-    text = "try all that this host's roles need, and say what to change"
-    check = commands.add_parser("check", help=text, description=text)
+    check = add_command(commands, "check", _check, "try all that this host's roles need, and say what to change")
     check.add_argument("site", metavar="SITE", nargs="?", help="of a bridge's sites, try only this one")
     check.add_argument("--knobs", action="store_true", help="check the knobs alone, and connect to nothing")
-    check.set_defaults(run=_check)
 
     knobs = commands.add_parser("knobs", help="print the reference of all knobs, or of some")
     knobs.add_argument("word", metavar="WORD", nargs="?", help="a part of their names")
@@ -46,8 +42,6 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _install(arguments: argparse.Namespace) -> None:
-    from condor_hooks.install import contents, disk, places, plan
-
     asked = roles.named(arguments.roles)
     where = places.find(arguments.root, arguments.prefix, arguments.config_dir)
     present = disk.survey(where)
@@ -55,7 +49,7 @@ def _install(arguments: argparse.Namespace) -> None:
     if not (asked or old):
         raise Error(f"no role is installed in {where.on_disk(where.config_dir)}: name some of {', '.join(roles.ROLES)}")
     steps = plan.install(asked, where, present)
-    changed = _take(steps, where, arguments.dry_run)
+    changed = _apply(steps, where, arguments.dry_run)
     every = [*old, *(role for role in asked if role not in old)]
     if stale := [step.path for step in steps if step.stale]:
         # Without its drop-in a role is no longer installed, so it must be named.
@@ -74,18 +68,14 @@ def _install(arguments: argparse.Namespace) -> None:
 
 
 def _uninstall(arguments: argparse.Namespace) -> None:
-    from condor_hooks.install import disk, places, plan
-
     asked = roles.named(arguments.roles)
     where = places.find(arguments.root, arguments.prefix, arguments.config_dir)
-    if _take(plan.uninstall(asked, where, disk.survey(where)), where, arguments.dry_run) and not arguments.root:
+    if _apply(plan.uninstall(asked, where, disk.survey(where)), where, arguments.dry_run) and not arguments.root:
         print("Next: run condor_restart")
 
 
-def _take(steps: Sequence[Step], where: Places, dry_run: bool) -> list[Step]:
-    """Returns the steps that have changed something."""
-    from condor_hooks.install import disk, plan
-
+def _apply(steps: Sequence[Step], where: Places, dry_run: bool) -> list[Step]:
+    """Carry out the steps, and return those that changed something."""
     for step in steps:
         if not dry_run:
             disk.take(step, where)

@@ -40,3 +40,16 @@ def duration(bounds: str, least: float, most: float = math.inf) -> Callable[[str
         raise argparse.ArgumentTypeError(f"{text!r}: expected a time {bounds}, in seconds or with s, m, h or d")
 
     return parse
+
+
+def add_histories(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """The options that `cli.histories.Histories` reads."""
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    group = parser.add_argument_group("which jobs (default: all in this host's history)")
+    add = group.add_argument
+    add("--file", action="extend", nargs="+", default=[], help="history files, spool folders, or - for standard input")
+    add("--schedd", action="append", default=[], metavar="NAME", help="ask this schedd; may be repeated")
+    add("--pool", default="", metavar="COLLECTOR", help="where to find the schedds; without --schedd, ask all of them")
+    add("--since", metavar="WHEN", help="that ended since a date or time, or in the last 12h or 30d")
+    add("--until", metavar="WHEN", help="that ended before it")
+    return group

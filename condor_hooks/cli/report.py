@@ -8,32 +8,28 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from condor_hooks.cli import histories
+from condor_hooks.cli.options import add_command, add_histories
 from condor_hooks.common.errors import Error
-
-if TYPE_CHECKING:
-    from condor_hooks.reporting.job import Question
+from condor_hooks.common.files import remove_tree
+from condor_hooks.common.tables import visible
+from condor_hooks.condor.knobs import EXPRESSION
+from condor_hooks.reporting import job, tally, text
+from condor_hooks.reporting.job import PERIODS, ReportOptions
 
 _TOP = 30
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    text = "success rate and CPU efficiency of the jobs that have ended"
-    parser = commands.add_parser("report", help=text, description=text)
-    parser.set_defaults(run=_report)
-    add = histories.add_options(parser).add_argument
+    parser = add_command(commands, "report", _report, "success rate and CPU efficiency of the jobs that have ended")
+    add = add_histories(parser).add_argument
     add("--constraint", default="", metavar="EXPR", help="for which this ClassAd expression holds")
     add = parser.add_argument_group("how to count them").add_argument
     keys = "type, where, a job attribute or an expression; may be repeated (default: type and where)"
     add("--by", action="append", metavar="KEY", help=keys)
-    add(
-        "--period",
-        choices=("hour", "day", "week", "month", "year"),
-        type=str.lower,
-        help="a row for each, in local time",
-    )
+    add("--period", choices=PERIODS, type=str.lower, help="a row for each, in local time")
     add("--success", default="", metavar="EXPR", help="what makes a completed job a success (default: exit code 0)")
     add(
         "--top",
@@ -47,33 +43,30 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from condor_hooks.common.tables import visible
-    from condor_hooks.reporting import job, page, tally, text
-
     top = (0 if arguments.csv else _TOP) if arguments.top is None else arguments.top
     if top < 0:
         raise Error(f"--top {top}: expected a number of groups, or 0 for all")
     source = histories.Histories(arguments)
-    question = _question(arguments, source)
-    jobs = (job.describe(record, question) for record in source.records())
-    with _output(arguments.html) as out, tally.tallied(jobs, len(question.by)) as counted:
+    options = _options(arguments, source)
+    jobs = (job.describe(record, options) for record in source.records())
+    with _output(arguments.html) as out, tally.tallied(jobs, len(options.by)) as counted:
         notes = [*source.warnings, *text.notes(counted, top)]
         if arguments.html is not None:
+            from condor_hooks.reporting import page
+
             notes += [] if page.can_plot() else [page.NO_PLOTS]
-            page.write(counted, question, top, source.names, notes, out)
+            page.write(counted, options, top, source.names, notes, out)
         elif arguments.csv:
-            text.write_csv(counted.rows(top, bool(question.period)), question, out)
+            text.write_csv(counted.rows(top, bool(options.period)), options, out)
         elif counted.groups:
-            text.write_table(lambda: counted.rows(top, bool(question.period)), question, out)
+            text.write_table(lambda: counted.rows(top, bool(options.period)), options, out)
     for note in notes:
         print(visible(note), file=sys.stderr)
 
 
-def _question(arguments: argparse.Namespace, source: histories.Histories) -> Question:
-    from condor_hooks.reporting.job import Question
-
-    return Question(
-        by=tuple(_expression("--by", key) for key in arguments.by or Question.by),
+def _options(arguments: argparse.Namespace, source: histories.Histories) -> ReportOptions:
+    return ReportOptions(
+        by=tuple(_expression("--by", key) for key in arguments.by or ReportOptions.by),
         period=arguments.period or "",
         since=source.since,
         until=source.until,
@@ -83,8 +76,6 @@ def _question(arguments: argparse.Namespace, source: histories.Histories) -> Que
 
 
 def _expression(flag: str, text: str) -> str:
-    from condor_hooks.condor.knobs import EXPRESSION
-
     try:
         return EXPRESSION.parse(text).strip()
     except ValueError:
@@ -94,7 +85,7 @@ def _expression(flag: str, text: str) -> str:
 
 @contextlib.contextmanager
 def _output(path: str | None) -> Iterator[TextIO]:
-    """A page is begun before the long read, so that a wrong path shows at once, and replaces the old one when whole."""
+    """The file is opened before the long read, so that a wrong path fails at once. It is renamed when complete."""
     to_file = path is not None and path != "-"
     try:
         if path is None or not to_file:
@@ -113,8 +104,7 @@ def _output(path: str | None) -> Iterator[TextIO]:
                     yield out
                 os.replace(partial, target)
             finally:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(partial)
+                remove_tree(partial)
     except BrokenPipeError:  # as with `| head`. Python would complain again at its exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:

@@ -6,10 +6,14 @@ import argparse
 import os
 import sys
 import time
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from condor_hooks.routing.settings import Settings
+from condor_hooks.condor import config
+from condor_hooks.install.places import CE_CONFIG
+from condor_hooks.routing import dropins, jobs
+from condor_hooks.routing.explanation import explain
+from condor_hooks.routing.router import Router
+from condor_hooks.routing.settings import PREFIX, Settings, load
+from condor_hooks.routing.tokens import Token
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -30,18 +34,12 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _settings() -> Settings:
-    from condor_hooks.condor import config
-    from condor_hooks.install.places import CE_CONFIG
-    from condor_hooks.routing import settings
-
     if CE_CONFIG.exists():  # the CE is an HTCondor of its own, and every tool that is run must see it
         os.environ.setdefault("CONDOR_CONFIG", str(CE_CONFIG))
-    return settings.load(config.read())
+    return load(config.read())
 
 
 def _render(arguments: argparse.Namespace) -> None:
-    from condor_hooks.routing import dropins
-
     settings = _settings()
     files, warnings = dropins.draft(settings)
     for warning in warnings:
@@ -59,20 +57,11 @@ def _render(arguments: argparse.Namespace) -> None:
 
 
 def _check(_arguments: argparse.Namespace) -> None:
-    from condor_hooks.routing import dropins
-    from condor_hooks.routing.router import Router
-
     dropins.check(_settings())
     print("The routes are good. In order:", ", ".join(entry.name for entry in Router().table()) or "none")
 
 
 def _explain(arguments: argparse.Namespace) -> None:
-    from condor_hooks.routing import jobs
-    from condor_hooks.routing.explanation import explain
-    from condor_hooks.routing.router import Router
-    from condor_hooks.routing.settings import PREFIX
-    from condor_hooks.routing.tokens import Token
-
     settings, job = _settings(), jobs.find(arguments.job)
     token = Token.read(arguments.token) if arguments.token else None
     if token and token.expiry <= time.time():

@@ -5,8 +5,15 @@ from __future__ import annotations
 import argparse
 
 from condor_hooks.common.errors import Error
+from condor_hooks.condor import config
+from condor_hooks.xrootd import catalogue, probe, region, settings
 
-_FILES = ("redirector.cfg", "server.cfg", "site-local-config.xml", "storage.json")
+_FILES = {
+    "redirector.cfg": region.redirector,
+    "server.cfg": region.server,
+    "site-local-config.xml": catalogue.site_local_config,
+    "storage.json": catalogue.storage_json,
+}
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -22,26 +29,19 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _render(arguments: argparse.Namespace) -> None:
-    from condor_hooks.condor import config
-    from condor_hooks.xrootd import catalogue, region, settings
-
-    makers = (region.redirector, region.server, catalogue.site_local_config, catalogue.storage_json)
-    print(makers[_FILES.index(arguments.file)](settings.load(config.read())), end="")
+    print(_FILES[arguments.file](settings.load(config.read())), end="")
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from condor_hooks.condor import config
-    from condor_hooks.xrootd import probe, settings
-
     knobs = config.read()
     loaded = settings.load(knobs)
     problems = probe.offline(loaded, knobs)
     if not (problems or arguments.offline):
-        for finding in probe.services(loaded):
-            if finding.wrong:
-                problems.append(str(finding))
+        for result in probe.services(loaded):
+            if result.wrong:
+                problems.append(str(result))
             else:
-                print(finding, flush=True)
+                print(result, flush=True)
     if problems:
         raise Error("\n".join(problems))
     print("The knobs are good.")

@@ -1,5 +1,8 @@
 """The errors that pass between packages."""
 
+import contextlib
+from typing import Iterator
+
 
 class Error(Exception):
     """A failure whose text is one line that an administrator can act on."""
@@ -15,3 +18,12 @@ class Refused(Exception):
 
 class Damaged(Refused):
     """What was read is incomplete or fails its checksum. It may be whole when read again."""
+
+
+@contextlib.contextmanager
+def os_errors_as(text: str) -> Iterator[None]:
+    """Turn an OSError into an Error that has this text, followed by the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"{text}: {error.strerror or error}") from None

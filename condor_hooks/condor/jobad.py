@@ -19,6 +19,7 @@ class Ad:
 
     def __init__(self, data: bytes) -> None:
         self.data = data
+        # parseOne leaks in HTCondor 23, which does no harm in the short processes that use this class.
         self._ad = classad2.parseOne(data.decode("latin-1"), classad2.ParserType.Old)
 
     @classmethod
@@ -51,16 +52,16 @@ class Ad:
 
 
 def arguments(job: Ad) -> list[str]:
-    second = job.text("Arguments")
-    if second is not None:
-        return split_words(second)
+    new_syntax = job.text("Arguments")
+    if new_syntax is not None:
+        return split_words(new_syntax)
     return re.findall(r"[^ \t\r\n]+", job.text("Args") or "")
 
 
 def environment(job: Ad) -> dict[str, str]:
-    second = job.text("Environment")
-    if second is not None:
-        entries = split_words(second)
+    new_syntax = job.text("Environment")
+    if new_syntax is not None:
+        entries = split_words(new_syntax)
     else:
         entries = [entry.lstrip() for entry in (job.text("Env") or "").split((job.text("EnvDelim") or ";")[0])]
     pairs = [entry.partition("=") for entry in entries if entry]
@@ -79,7 +80,7 @@ def remaps(job: Ad) -> dict[str, str]:
 
 
 def split_words(text: str) -> list[str]:
-    """The second syntax: white space separates, single quotes group, and a doubled quote stands for one."""
+    """HTCondor's new syntax for arguments: white space separates, single quotes group, and a doubled quote stands for one."""
     words = _WORD.findall(text)
     if "'" in words:
         raise Error(f"Unbalanced quote in the job's arguments or environment: {text[:200]}")

@@ -1,4 +1,4 @@
-"""A survey in HTCondor's words. On a bridge, any job may have forged it."""
+"""Turns a survey of a node's GPUs into ClassAd attributes. On a bridge it is untrusted: a job may have forged it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ HEALTHY, PROBLEM = "CondorHooksHealthyGPUs", "CondorHooksGPUProblem"
 MODELS, SCORES = "CondorHooksGPUModels", "CondorHooksGPUScores"
 _MOST_DEVICES = 128
 _ID = r"(GPU|MIG)-[0-9A-Za-z][0-9A-Za-z/-]{0,60}|[0-9]{1,3}"
-# Single-precision cores in a multiprocessor, by capability. No driver tells them.
+# Single-precision cores in a multiprocessor, by capability. The driver does not report this.
 _CORES = {
     2000: 32,
     2010: 48,
@@ -25,7 +25,7 @@ _CORES = {
 
 
 def devices(survey: Survey) -> dict[str, Device]:
-    """Those that a startd can have, by the id under which it assigns them. A bare index would be taken for a count."""
+    """The devices with a usable id, by the name that the startd assigns. It would take a bare index for a count."""
     found: dict[str, tuple[str, Device]] = {}
     for device in survey.devices[:_MOST_DEVICES]:
         if re.fullmatch(_ID, device.id):
@@ -39,20 +39,20 @@ def unhealthy(survey: Survey) -> list[str]:
 
 
 def node(survey: Survey, prefix: str) -> dict[str, str]:
-    """What all slots of the node have. Of the GPUs, it promises what each healthy one meets, and omits the rest."""
+    """The attributes of all the node's slots. They promise only what every healthy GPU can do."""
     healthy = {name: device for name, device in devices(survey).items() if not device.problem}
     found: dict[str, str | None] = {}
     if healthy:
-        shared = set.intersection(*({*runtimes.supported(survey, one)} for one in healthy.values()))
+        shared = set.intersection(*({*runtimes.supported(survey, device)} for device in healthy.values()))
         found[f"{prefix}_CUDA_SUPPORTED_RUNTIMES"] = _runtimes(sorted(shared))
         found[f"{prefix}_NVIDIA_DRIVER_VERSION"] = _text(survey.driver_version)
-        each = [_properties(survey, one) for one in healthy.values()]
+        described = [_properties(survey, device) for device in healthy.values()]
         for name in (
             *("Capability", "DeviceName", "GlobalMemoryMB", "DriverVersion", "MaxSupportedVersion"),
             *("ComputeUnits", "CoresPerCU", "ClockMhz", "ECCEnabled"),
         ):
-            found[f"CUDA{name}"] = _least([one.get(name.replace("MB", "Mb")) for one in each])
-        found["CondorHooksGPUScore"] = _least([one.get("BenchmarkScore") for one in each])
+            found[f"CUDA{name}"] = _least([properties.get(name.replace("MB", "Mb")) for properties in described])
+        found["CondorHooksGPUScore"] = _least([properties.get("BenchmarkScore") for properties in described])
     found[MODELS] = "evalInEachContext(DeviceName, AvailableGPUs)"
     found[SCORES] = "evalInEachContext(BenchmarkScore, AvailableGPUs)"
     found[HEALTHY] = f'"{",".join(healthy)}"'
@@ -75,7 +75,7 @@ def lines(ad: dict[str, str]) -> list[str]:
 
 
 def _properties(survey: Survey, device: Device) -> dict[str, str]:
-    """Under condor_gpu_discovery's names, and in its forms, where it has any."""
+    """A device's properties, with the names and formats of condor_gpu_discovery where that has them."""
     supported = runtimes.supported(survey, device)
     found = {
         "DeviceName": _text(device.name),
@@ -111,7 +111,9 @@ def _problem(survey: Survey) -> str:
     named = devices(survey)
     if survey.problem or not named:
         return survey.problem or "the driver finds no GPU"
-    reasons = {name: one.problem or (one.findings.problem if one.findings else "") for name, one in named.items()}
+    reasons = {
+        name: device.problem or (device.findings.problem if device.findings else "") for name, device in named.items()
+    }
     return "; ".join(f"{name}: {reason}" for name, reason in reasons.items() if reason)
 
 

@@ -1,4 +1,4 @@
-"""What the startd's script does."""
+"""The startd's GPU script: it surveys the devices, prints their attributes, and takes unhealthy ones offline."""
 
 from __future__ import annotations
 
@@ -10,32 +10,31 @@ from collections.abc import Mapping
 from condor_hooks.agent.gpus import probe
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Error, Refused
-from condor_hooks.common.files import write_atomically
 from condor_hooks.condor import config
 from condor_hooks.condor.tools import tool
 from condor_hooks.gpu import ads, settings
 from condor_hooks.protocol.gpus import Survey
 
-_MEMORY = "condor_hooks_gpus"  # in $(LOCK): the devices that the startd has, and what the trials showed
-_LATE = "it has appeared since the startd began, and needs condor_restart -startd"
+_SURVEY_FILE = "condor_hooks_gpus"  # in $(LOCK): the devices that the startd has, and what the trials showed
+_APPEARED_LATE = "it has appeared since the startd began, and needs condor_restart -startd"
 
 
 def resource(for_startd: bool) -> list[str]:
-    """The startd's devices. It is starting, so they are idle, and nothing that an earlier one knew holds."""
+    """The devices, for a startd that is starting. They are idle, so the trials run and no earlier survey counts."""
     survey, _ = _survey(for_startd, afresh=True)
     return ads.lines(ads.resource(survey))
 
 
 def attributes(for_startd: bool, offline: str) -> list[str]:
-    """There is always output, because the startd keeps the last if there is none.
+    """The periodic attributes. There are always some, because without output the startd keeps the previous ones.
 
-    `offline` is what the startd has been told to withhold.
+    `offline` lists the devices that the startd has offline now.
     """
     survey, prefix = _survey(for_startd, afresh=False)
     unhealthy = ",".join(ads.unhealthy(survey))
     if for_startd and unhealthy != offline:
         try:
-            _withhold(unhealthy)
+            _set_offline(unhealthy)
         except Error as error:
             reason = ads.node(survey, prefix)[ads.PROBLEM].strip('"')[:500]
             survey = survey._replace(problem=f"{reason}; the startd cannot be told which GPUs are offline: {error}")
@@ -44,28 +43,31 @@ def attributes(for_startd: bool, offline: str) -> list[str]:
 
 def _survey(for_startd: bool, afresh: bool) -> tuple[Survey, str]:
     knobs: Mapping[str, str] = {}
-    mistake = ""
+    problem = ""
     try:
         knobs = _knobs()
         chosen = settings.load(knobs)
     except Error as error:
         # A startd that starts with no GPUs needs a restart to get them, so the defaults stand in.
-        chosen, mistake = settings.load({}), " ".join(str(error).split())
-    path = os.path.join(knobs["LOCK"], _MEMORY) if knobs.get("LOCK") else ""
-    previous = None if afresh else _recall(path)
-    trials = previous.trials if mistake and previous else chosen.trials
+        chosen, problem = settings.load({}), " ".join(str(error).split())
+    path = os.path.join(knobs["LOCK"], _SURVEY_FILE) if knobs.get("LOCK") else ""
+    previous = None if afresh else _stored_survey(path)
+    trials = previous.trials if problem and previous else chosen.trials
     survey = probe.survey(trials, previous, chosen.timeout, f"{path}.lock" if path and for_startd else "")
     if previous is not None:
-        had = {one.id for one in previous.devices if one.problem != _LATE}
+        known_ids = {device.id for device in previous.devices if device.problem != _APPEARED_LATE}
         survey = survey._replace(
-            devices=[one if one.id in had else one._replace(problem=_LATE) for one in survey.devices]
+            devices=[
+                device if device.id in known_ids else device._replace(problem=_APPEARED_LATE)
+                for device in survey.devices
+            ]
         )
     if path and for_startd and survey != previous:
         try:
-            write_atomically(path, [codec.seal(survey)], 0o644)
+            codec.write(path, survey, 0o644)
         except OSError as error:
-            mistake = mistake or f"cannot write {path}: {error.strerror}"
-    return survey._replace(problem="; ".join(filter(None, (mistake, survey.problem)))), chosen.prefix
+            problem = problem or f"cannot write {path}: {error.strerror}"
+    return survey._replace(problem="; ".join(filter(None, (problem, survey.problem)))), chosen.prefix
 
 
 def _knobs() -> dict[str, str]:
@@ -76,13 +78,13 @@ def _knobs() -> dict[str, str]:
     return {name.removeprefix("_CONDOR_"): value for name, value in given.items() if name.startswith("_CONDOR_")}
 
 
-def _recall(path: str) -> Survey | None:
-    with contextlib.suppress(OSError, Refused), open(path, "rb") as source:
-        return codec.unseal(Survey, source.read())
+def _stored_survey(path: str) -> Survey | None:
+    with contextlib.suppress(OSError, Refused):
+        return codec.read(Survey, path)
     return None
 
 
-def _withhold(ids: str) -> None:
-    """Only its configuration can make a startd pass over a device. What is set at run time ends with the startd."""
+def _set_offline(ids: str) -> None:
+    """Only a knob can take a device offline. It is set with -rset, so that it lasts until the startd restarts."""
     tool("condor_config_val", "-startd", "-rset", f"{settings.OFFLINE} = {ids}")
     tool("condor_reconfig", "-daemon", "startd")

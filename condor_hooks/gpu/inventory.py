@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import classad2
 
 from condor_hooks.condor.ads import value
+from condor_hooks.condor.knobs import split_list
 from condor_hooks.gpu import ads
 
 CONSTRAINT = 'TotalSlotGPUs > 0 || (AssignedGPUs ?: "") != "" || (OfflineGPUs ?: "") != ""'
 UNKNOWN = "unknown"
-# What one slot says of a device. Of several slots' words, the highest holds.
+# A device's state as one slot shows it. Where several slots show it, the highest state counts.
 _ELSEWHERE, _FREE, _TAKEN, _OFFLINE = range(4)
 
 
@@ -28,25 +29,24 @@ class Row(NamedTuple):
     offline: int
 
 
-class _Sighting(NamedTuple):
+class _DeviceView(NamedTuple):
     key: tuple[str, ...]
-    kind: tuple[str, str, str, str]
+    description: tuple[str, str, str, str]
     state: int
 
 
 def rows(slots: Iterable[classad2.ClassAd]) -> list[Row]:
-    kinds: dict[tuple[str, ...], tuple[str, str, str, str]] = {}
-    states: dict[tuple[str, ...], int] = {}
-    for one in (one for slot in slots for one in _sightings(slot)):
-        kinds[one.key] = min(kinds.get(one.key, one.kind), one.kind, key=lambda kind: kind.count(UNKNOWN))
-        states[one.key] = max(states.get(one.key, _ELSEWHERE), one.state)
-    grouped = collections.defaultdict(list)
-    for key, kind in kinds.items():
-        grouped[kind].append(states[key])
-    return sorted(Row(*kind, len(found), found.count(_FREE), found.count(_OFFLINE)) for kind, found in grouped.items())
+    devices = collections.defaultdict(list)
+    for view in (view for slot in slots for view in _device_views(slot)):
+        devices[view.key].append(view)
+    groups = collections.defaultdict(list)
+    for views in devices.values():
+        fullest = min((view.description for view in views), key=lambda description: description.count(UNKNOWN))
+        groups[fullest].append(max(view.state for view in views))
+    return sorted(Row(*key, len(states), states.count(_FREE), states.count(_OFFLINE)) for key, states in groups.items())
 
 
-def _sightings(slot: classad2.ClassAd) -> Iterator[_Sighting]:
+def _device_views(slot: classad2.ClassAd) -> Iterator[_DeviceView]:
     site = _text(value(slot, "GLIDEIN_CMSSite") or value(slot, "GLIDEIN_Site"))
     host, name = (site, _text(value(slot, "Machine"))), _text(value(slot, "Name"))
     state = value(slot, "State")
@@ -55,21 +55,23 @@ def _sightings(slot: classad2.ClassAd) -> Iterator[_Sighting]:
     if not assigned and not offline:  # they are only counted, and a dynamic slot's are in its parent's total
         total, free = (_count(value(slot, name)) for name in ("TotalSlotGPUs", "GPUs"))
         for number in range(0 if value(slot, "DynamicSlot") else total):
-            yield _Sighting((*host, name, str(number)), _kind(site, slot, ""), own if number < free else _TAKEN)
+            yield _DeviceView(
+                (*host, name, str(number)), _description(site, slot, ""), own if number < free else _TAKEN
+            )
         return
     listed = {*re.findall(r"\w+", str(slot.lookup("AvailableGPUs")))} if "AvailableGPUs" in slot else None
     healthy = _ids(slot, ads.HEALTHY) if ads.HEALTHY in slot else assigned
-    for one in dict.fromkeys([*assigned, *offline]):
+    for device in dict.fromkeys([*assigned, *offline]):
         # The first digits of a UUID are all that some startds give. An index means something only to its startd.
-        key: tuple[str, ...] = (*host, one[:12] if one.startswith("GPU-") else one)
-        if not one.startswith(("GPU-", "MIG-")):
+        key: tuple[str, ...] = (*host, device[:12] if device.startswith("GPU-") else device)
+        if not device.startswith(("GPU-", "MIG-")):
             key += (name.partition("@")[2],)
-        available = _nested(one) in listed if listed is not None else not value(slot, "PartitionableSlot")
-        found = _OFFLINE if one in offline or one not in healthy else own if available else _ELSEWHERE
-        yield _Sighting(key, _kind(site, slot, one), found)
+        available = _nested(device) in listed if listed is not None else not value(slot, "PartitionableSlot")
+        found = _OFFLINE if device in offline or device not in healthy else own if available else _ELSEWHERE
+        yield _DeviceView(key, _description(site, slot, device), found)
 
 
-def _kind(site: str, slot: classad2.ClassAd, device: str) -> tuple[str, str, str, str]:
+def _description(site: str, slot: classad2.ClassAd, device: str) -> tuple[str, str, str, str]:
     nested = value(slot, _nested(device))
 
     def described(name: str) -> Any:
@@ -90,7 +92,7 @@ def _nested(device: str) -> str:
 
 def _ids(slot: classad2.ClassAd, name: str) -> list[str]:
     found = value(slot, name)
-    return re.findall(r"[^,\s]+", found) if isinstance(found, str) else []
+    return split_list(found) if isinstance(found, str) else []
 
 
 def _count(found: object) -> int:

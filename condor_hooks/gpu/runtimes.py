@@ -25,12 +25,12 @@ def text(version: int) -> str:
 
 
 def supported(survey: Survey, device: Device) -> list[int]:
-    """In ascending order."""
+    """The versions of the runtimes that work on this device, in ascending order."""
     runtimes = _of_library(survey.cuda_version) | _newer_minors(survey)
     if device.findings:
         runtimes |= _of_library(device.findings.compat_version)
     last_major = next((major for below, major in _DROPPED if device.capability < below), 99)
-    runtimes = {one for one in runtimes if device.capability and one // 1000 <= last_major}
+    runtimes = {runtime for runtime in runtimes if device.capability and runtime // 1000 <= last_major}
     for name, works in device.findings.verdicts.items() if device.findings else ():
         if re.fullmatch(RUNTIME, name):
             (runtimes.add if works else runtimes.discard)(number(name))
@@ -38,13 +38,13 @@ def supported(survey: Survey, device: Device) -> list[int]:
 
 
 def _of_library(version: int) -> set[int]:
-    """Its own and all older ones, even if it is newer than the table."""
+    """The runtimes that a libcuda supports: its own version and all older ones, even if the table lacks it."""
     if version >= 100_000:
         return set()
     major = version // 1000
-    toolkits = {1000 * one + 10 * minor for one, minors in _TOOLKITS.items() for minor in minors}
-    newest_known = max((one for one in toolkits if one // 1000 == major), default=1000 * major)
-    return {one for one in (*toolkits, *range(newest_known, version + 1, 10)) if 0 < one <= version}
+    toolkits = {1000 * series + 10 * minor for series, minors in _TOOLKITS.items() for minor in minors}
+    newest_known = max((runtime for runtime in toolkits if runtime // 1000 == major), default=1000 * major)
+    return {runtime for runtime in (*toolkits, *range(newest_known, version + 1, 10)) if 0 < runtime <= version}
 
 
 def _newer_minors(survey: Survey) -> set[int]:

@@ -24,8 +24,8 @@ def _benchmark(text: str) -> tuple[str, ...]:
 
 def _bare_count(least: int, most: int) -> KnobType[int]:
     """For a knob that the drop-in hands to HTCondor as it is written."""
-    kind = count(least, most)
-    return KnobType(f"{kind.expected}, without quotes", kind.parse, verbatim=True)
+    number = count(least, most)
+    return KnobType(f"{number.expected}, without quotes", number.parse, verbatim=True)
 
 
 _WORD = matching(r"[A-Za-z][A-Za-z0-9_]{0,30}", "a name of letters, digits and _")
@@ -36,7 +36,7 @@ BENCHMARK = KnobType(f"{MATMUL}, or an absolute path and its arguments, quoted a
 
 
 def trials(probes: tuple[str, ...], compat_dirs: tuple[str, ...], benchmark: tuple[str, ...]) -> Trials:
-    programs = {runtime: program for runtime, _, program in (one.partition("=") for one in probes)}
+    programs = {runtime: program for runtime, _, program in (probe.partition("=") for probe in probes)}
     return Trials(programs, [*compat_dirs], [*benchmark])
 
 
@@ -68,7 +68,7 @@ def load(config: Mapping[str, str]) -> Settings:
 
 
 def check(config: Mapping[str, str]) -> None:
-    """Also, where the drop-in is, that no later file has replaced what it adds to."""
+    """Check the knobs, and that no later file has replaced the values to which the drop-in adds."""
     settings = load(config)
     parts = {
         "START": "CondorHooksHealthyGPUs",

@@ -1,4 +1,4 @@
-"""The GPUs' part in the configuration of a startd that runs elsewhere than they are."""
+"""The GPU configuration of a startd on the bridge, whose GPUs are on a compute node."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def keeps_cores(reserved: object) -> str:
 
 
 def configuration(survey: Survey, prefix: str, reserved_cpus: int) -> str:
-    """It adds to START and STARTD_ATTRS, and so goes after them.
+    """Configuration text that adds to START and STARTD_ATTRS, and so must come after their definitions.
 
     The startd takes its devices from this when it starts, and all else at each reconfiguration too.
     """

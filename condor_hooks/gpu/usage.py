@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import collections
 import math
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from condor_hooks.condor.knobs import split_list
 from condor_hooks.gpu import ads
-from condor_hooks.gpu.inventory import UNKNOWN
-from condor_hooks.reporting.job import Links, end_time, links
+from condor_hooks.reporting.job import UNKNOWN, RoutingLinks, end_time, links
 from condor_hooks.reporting.record import Record
 
 CONSTRAINT = "RemoteWallClockTime > 0 && (GPUsProvisioned ?: RequestGPUs) > 0"
@@ -41,8 +40,8 @@ class _Share(NamedTuple):
 
 
 def rows(records: Iterable[Record], since: float = 0, until: float = math.inf) -> list[Row]:
-    """A job counts once, even if it is in several histories. Of a routed job's records, the last on its way does."""
-    jobs: dict[Links, list[_Share]] = {}
+    """A job counts once, even if it is in several histories. For a routed job, the last record counts."""
+    jobs: dict[RoutingLinks, list[_Share]] = {}
     for record in records:
         if shares := [*_shares(record)]:
             jobs[links(record)] = shares if since <= end_time(record) < until else []
@@ -57,25 +56,25 @@ def rows(records: Iterable[Record], since: float = 0, until: float = math.inf) -
 
 
 def _row(user: str, model: str, shares: list[_Share]) -> Row:
-    measured = [(one.hours, one.use) for one in shares if one.use is not None]
-    weighted = [one.hours * one.score for one in shares if one.score]
+    measured = [(share.hours, share.use) for share in shares if share.use is not None]
+    weighted = [share.hours * share.score for share in shares if share.score]
     use = sum(hours * use for hours, use in measured) / sum(hours for hours, _ in measured) if measured else None
     return Row(
         user=user,
         model=model,
-        jobs=len({one.job for one in shares}),
-        gpu_hours=sum(one.hours for one in shares),
+        jobs=len({share.job for share in shares}),
+        gpu_hours=sum(share.hours for share in shares),
         average_use=use,
         weighted_hours=sum(weighted) if weighted else None,
-        unscored_hours=sum((one.hours for one in shares if not one.score), 0.0),
+        unscored_hours=sum((share.hours for share in shares if not share.score), 0.0),
     )
 
 
 def _shares(record: Record) -> Iterator[_Share]:
-    """One for each device that the job had in its last run."""
+    """A share for each device that the job had in its last run."""
     assigned = record.value(b"assignedgpus")
     had = record.number(b"gpusprovisioned", b"requestgpus") or 0
-    count = min(len(re.findall(r"[^,\s]+", assigned)) if isinstance(assigned, str) else int(had), 4096)
+    count = min(len(split_list(assigned)) if isinstance(assigned, str) else int(had), 4096)
     if not count or not (seconds := record.number(b"remotewallclocktime")):
         return
     job, user = str(record.value(b"globaljobid")), str(record.value(b"owner") or UNKNOWN)

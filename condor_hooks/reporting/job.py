@@ -14,7 +14,7 @@ from condor_hooks.reporting.record import Record, Value
 Key = Union[str, int, float, None]
 LOCAL, REROUTED, HPC = PLACES = "local", "re-routed", "HPC"
 SUCCEEDED, FAILED, REMOVED, UNKNOWN = OUTCOMES = "succeeded", "failed", "removed", "unknown"
-NEVER_RAN, ON_ACCESS_POINT, UNWANTED = "never ran", "on the access point", "unwanted"
+NEVER_RAN, ON_ACCESS_POINT, EXCLUDED = "never ran", "on the access point", "excluded"
 PERIODS = {"hour": "%Y-%m-%d %H:00", "day": "%Y-%m-%d", "week": "%Y-%m-%d", "month": "%Y-%m", "year": "%Y"}
 _REMOVED, _COMPLETED = 3, 4
 _SCHEDULER_AND_LOCAL_UNIVERSES = 7, 12
@@ -23,7 +23,7 @@ _OUR_SLOT = re.compile(r"slot1(_\d+)?@([^@]+-)?[0-9a-f]{8}@[^@]+")
 
 
 @dataclass(frozen=True)
-class Question:
+class ReportOptions:
     by: tuple[str, ...] = ("type", "where")  # those two words, or ClassAd expressions
     period: str = ""
     since: float = 0
@@ -32,8 +32,8 @@ class Question:
     success: str = ""
 
 
-class Links(NamedTuple):
-    """The router's and Condor-C's ways from one record of a job to another."""
+class RoutingLinks(NamedTuple):
+    """The ids by which the router and Condor-C connect the records that one job has in several schedds."""
 
     id: str
     routed_to: str | None  # of an original: its own number and its copy's
@@ -45,10 +45,10 @@ class Links(NamedTuple):
 
 
 class Job(NamedTuple):
-    links: Links
+    links: RoutingLinks
     ended: float
     verdict: str  # one of OUTCOMES, or why it is left out
-    withdrawn: bool
+    unfinished: bool
     period: str
     keys: tuple[Key, ...]
     cpu: float | None  # seconds in the last run, like `held`. Both are known, or neither
@@ -57,23 +57,21 @@ class Job(NamedTuple):
     rerun_core_seconds: float
 
 
-def describe(record: Record, question: Question) -> Job:
+def describe(record: Record, options: ReportOptions) -> Job:
     status, completed, ended = record.value(b"jobstatus"), _has_completed(record), end_time(record)
     wall = record.number(b"remotewallclocktime") or 0
-    if not question.since <= ended < question.until or not (
-        not question.constraint or _holds(question.constraint, record)
-    ):
-        verdict = UNWANTED
+    if not options.since <= ended < options.until or (options.constraint and not _holds(options.constraint, record)):
+        verdict = EXCLUDED
     elif record.value(b"jobuniverse") in _SCHEDULER_AND_LOCAL_UNIVERSES:
         verdict = ON_ACCESS_POINT
     elif completed:
-        verdict = _ending(record, question.success)
+        verdict = _outcome(record, options.success)
     elif status != _REMOVED:
         verdict = UNKNOWN
     else:
         verdict = REMOVED if wall or record.number(b"numjobstarts") else NEVER_RAN
     if verdict not in OUTCOMES:
-        return Job(links(record), ended, verdict, not completed, "", (None,) * len(question.by), None, None, 0, 0)
+        return Job(links(record), ended, verdict, not completed, "", (None,) * len(options.by), None, None, 0, 0)
 
     # The router and Condor-C pass on the CPU time of the last run alone, so all jobs are measured by that.
     cores = record.number(b"cpusprovisioned", b"machineattrcpus0", b"requestcpus") or 1
@@ -85,9 +83,9 @@ def describe(record: Record, question: Question) -> Job:
         links=links(record),
         ended=ended,
         verdict=verdict,
-        withdrawn=not completed,
-        period=_period(question.period, ended // 900) if question.period else "",
-        keys=tuple(_key(_reader(word)(record)) for word in question.by),
+        unfinished=not completed,
+        period=_period(options.period, ended // 900) if options.period else "",
+        keys=tuple(_key(_reader(word)(record)) for word in options.by),
         cpu=cpu,
         held=None if cpu is None else cores * last,
         core_seconds=cores * max(wall, last),
@@ -107,7 +105,7 @@ def _has_completed(record: Record) -> bool:
 
 def place(record: Record) -> str:
     """Where the job ran last."""
-    if record.source(b"machineattrcondorhookssite0") is not None:  # the drop-in's, and undefined after other slots
+    if record.source(b"machineattrcondorhookssite0") is not None:  # Our drop-in records it for every slot.
         on_hpc = record.value(b"machineattrcondorhookssite0") is not None
     else:
         on_hpc = bool(_OUR_SLOT.fullmatch(str(record.value(b"lastremotehost"))))
@@ -123,10 +121,10 @@ def _job_type(record: Record) -> Value:
     return record.value(b"jobtype") if found is None else found
 
 
-def _ending(record: Record, success: str) -> str:
+def _outcome(record: Record, success: str) -> str:
     if success:
-        held = _reader(success, words=False)(record)
-        return UNKNOWN if held is None or isinstance(held, str) else SUCCEEDED if held else FAILED
+        found = _reader(success, words=False)(record)
+        return UNKNOWN if found is None or isinstance(found, str) else SUCCEEDED if found else FAILED
     if record.value(b"exitbysignal") is True:
         return FAILED
     code = record.value(b"exitcode")
@@ -138,13 +136,13 @@ def _holds(constraint: str, record: Record) -> bool:
     return bool(found) and not isinstance(found, str)
 
 
-def links(record: Record) -> Links:
+def links(record: Record) -> RoutingLinks:
     name = str(record.value(b"globaljobid"))
     schedd, number, _ = ["", "", *name.rsplit("#", 2)][-3:]
     copy, sent_as = record.value(b"routedtojobid"), record.value(b"submitterglobaljobid")
     # RoutedFromJobId travels on to a peer, where it means nothing. The routes clear RoutedBy there.
     original = record.value(b"routedby") and record.value(b"routedfromjobid")
-    return Links(
+    return RoutingLinks(
         id=name,
         routed_to=f"{number} {copy}" if copy else None,
         routed_from=f"{original} {number}" if original else None,
@@ -172,6 +170,6 @@ def _key(value: Value) -> Key:
 
 @functools.lru_cache(maxsize=4096)
 def _period(name: str, quarter_hour: float) -> str:
-    """Named by its start, in local time. Every time zone is a number of quarter hours from UTC."""
+    """The period's start in local time. Quarter hours can be cached, and no time zone divides one."""
     moment = datetime.fromtimestamp(quarter_hour * 900)
     return (moment - timedelta(days=moment.weekday() if name == "week" else 0)).strftime(PERIODS[name])

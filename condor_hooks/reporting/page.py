@@ -15,7 +15,7 @@ import jinja2
 from condor_hooks import __version__
 from condor_hooks.common.tables import visible
 from condor_hooks.reporting import text
-from condor_hooks.reporting.job import OUTCOMES, Question
+from condor_hooks.reporting.job import OUTCOMES, ReportOptions
 from condor_hooks.reporting.tally import Tally
 
 _LONGEST = 200
@@ -27,24 +27,24 @@ def can_plot() -> bool:
 
 
 def write(
-    tally: Tally, question: Question, top: int, sources: Sequence[str], notes: Sequence[str], out: TextIO
+    tally: Tally, options: ReportOptions, top: int, sources: Sequence[str], notes: Sequence[str], out: TextIO
 ) -> None:
     def rows(by_period: bool) -> Iterator[tuple[list[str], list[str]]]:
         for row in tally.rows(top, by_period):
-            yield [text.shortened(label, _LONGEST) for label in text.labels(row, question)], text.cells(row)
+            yield [text.shortened(label, _LONGEST) for label in text.labels(row, options)], text.cells(row)
 
     source = (resources.files("condor_hooks.reporting") / "page.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    tables = [("Overall", False), *[(f"By {question.period}", True)] * bool(question.period)]
-    pictures = _pictures(tally, question, top) if tally.groups and can_plot() else []
+    tables = [("Overall", False), *[(f"By {options.period}", True)] * bool(options.period)]
+    pictures = _pictures(tally, options, top) if tally.groups and can_plot() else []
     parts = template.generate(
-        by=text.headings(question, False),
+        by=text.headings(options, False),
         jobs=sum(tally.verdicts.get(outcome, 0) for outcome in OUTCOMES),
         span=[_moment(seconds) for seconds in (tally.first, tally.last) if seconds is not None],
-        constraint=visible(question.constraint),
-        success=visible(question.success),
+        constraint=visible(options.constraint),
+        success=visible(options.success),
         sections=[
-            (title, picture, text.headings(question, by_period), rows(by_period))
+            (title, picture, text.headings(options, by_period), rows(by_period))
             for (title, by_period), picture in itertools.zip_longest(tables, pictures)
         ],
         groups=tally.groups,
@@ -57,11 +57,11 @@ def write(
     out.writelines(parts)
 
 
-def _pictures(tally: Tally, question: Question, top: int) -> list[tuple[str, int]]:
+def _pictures(tally: Tally, options: ReportOptions, top: int) -> list[tuple[str, int]]:
     from condor_hooks.reporting import plots
 
     most = min(top or plots.MOST_GROUPS, plots.MOST_GROUPS)
-    drawn = plots.draw([*tally.rows(most)], tally.rows(most, True) if question.period else (), question)
+    drawn = plots.draw([*tally.rows(most)], tally.rows(most, True) if options.period else (), options)
     return [(base64.b64encode(svg).decode(), groups) for svg, groups in drawn]
 
 

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from condor_hooks.reporting import text
 from condor_hooks.reporting.estimates import Estimate
-from condor_hooks.reporting.job import PERIODS, PLACES, Question
+from condor_hooks.reporting.job import PERIODS, PLACES, ReportOptions
 from condor_hooks.reporting.tally import Row
 
 MOST_GROUPS = 30
@@ -25,7 +25,7 @@ _MOST_BARS = 40  # over more periods than this, intervals are bands where they c
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#555555")
 _MARKERS = "osD^vPX"
-# Or a value with no interval would look the most exact.
+# A value with no interval gets a hollow marker, as it would otherwise look the most exact.
 _HOLLOW: dict[str, Any] = {"markerfacecolor": "white", "zorder": 3}
 _MEASURES = {"success": "Success rate", "efficiency": "CPU efficiency"}
 _STYLE: dict[Any, Any] = {
@@ -45,10 +45,10 @@ class Picture(NamedTuple):
     groups: int  # that it shows
 
 
-def draw(totals: Sequence[Row], periods: Iterable[Row], question: Question) -> list[Picture]:
-    """One of the totals, and one over time. The last key gives a group its colour, and those before it its panel."""
+def draw(totals: Sequence[Row], periods: Iterable[Row], options: ReportOptions) -> list[Picture]:
+    """A plot of the totals, and one over time. The last key gives a group its colour, and those before it its panel."""
     groups = [row for row in totals if row.keys is not None]
-    names = {row.keys: text.labels(row, question) for row in groups}
+    names = {row.keys: text.labels(row, options) for row in groups}
     series = [*dict.fromkeys(names[row.keys][-1] for row in sorted(groups, key=lambda row: -row.jobs))]
     series = [*PLACES] if set(series) <= set(PLACES) else series
     panels: _Panels = {}
@@ -62,7 +62,7 @@ def draw(totals: Sequence[Row], periods: Iterable[Row], question: Question) -> l
         warnings.filterwarnings("ignore", "Glyph .* missing")
         pictures = [Picture(_svg(_groups(groups, [*names.values()], series)), len(groups))]
         if panels := _largest(panels, series[: len(_COLOURS)]):
-            figure = _history(panels, series[: len(_COLOURS)], question.period)
+            figure = _history(panels, series[: len(_COLOURS)], options.period)
             pictures.append(Picture(_svg(figure), sum(map(len, panels.values()))))
         return pictures
 
@@ -77,16 +77,18 @@ def _groups(rows: Sequence[Row], names: Sequence[Sequence[str]], series: Sequenc
     figure = Figure(figsize=(11, 1 + 0.27 * len(rows)), constrained_layout=True)
     pair = figure.subplots(1, 2, sharey=True)
     for axes, (measure, title) in zip(pair, _MEASURES.items()):
-        for at, (row, name) in enumerate(zip(rows, names)):
+        for index, (row, name) in enumerate(zip(rows, names)):
             estimate = getattr(row, measure)
             if estimate.value is not None:
                 style = _style(series.index(name[-1]) if len(series) <= len(_COLOURS) else 0)
                 style.update(_HOLLOW if estimate.low is None else {})
-                axes.errorbar([estimate.value], [at], xerr=_reach([estimate]), capsize=3, clip_on=False, **style)
-            if at and name[:-1] != names[at - 1][:-1]:
-                axes.axhline(at - 0.5, color="#cccccc", linewidth=0.6)
+                axes.errorbar(
+                    [estimate.value], [index], xerr=_error_bars([estimate]), capsize=3, clip_on=False, **style
+                )
+            if index and name[:-1] != names[index - 1][:-1]:
+                axes.axhline(index - 0.5, color="#cccccc", linewidth=0.6)
         axes.set_title(title)
-        axes.set_xlim(_span(axes.get_xlim()))
+        axes.set_xlim(_percent_limits(axes.get_xlim()))
         _in_percent(axes.xaxis)
         axes.grid(axis="x")
         axes.tick_params(axis="y", length=0)
@@ -118,7 +120,7 @@ def _history(panels: _Panels, series: Sequence[str], period: str) -> Figure:
             axes.set_xticks([days[time] for time in ticked], ticked)
             axes.grid(axis="y")
     for axes in grid[0]:
-        axes.set_ylim(_span(axes.get_ylim()))
+        axes.set_ylim(_percent_limits(axes.get_ylim()))
         _in_percent(axes.yaxis)
     if legend:
         numbers = sorted(legend)
@@ -130,7 +132,7 @@ def _history(panels: _Panels, series: Sequence[str], period: str) -> Figure:
 
 
 def _line(axes: Axes, points: Sequence[tuple[float, Estimate]], step: float, dense: bool, style: dict[str, Any]) -> Any:
-    """Broken where a period had no jobs."""
+    """Draw one series, with a gap wherever a period had no jobs."""
     runs: list[list[tuple[float, Estimate]]] = []
     for point in points:
         if not runs or point[0] - runs[-1][-1][0] > 1.5 * step:
@@ -138,28 +140,30 @@ def _line(axes: Axes, points: Sequence[tuple[float, Estimate]], step: float, den
         runs[-1].append(point)
     gap = (float("nan"), Estimate(float("nan")))
     days, estimates = zip(*(point for run in runs for point in (*run, gap)))
-    values, reach = [one.value for one in estimates], _reach(estimates)
+    values, reach = [estimate.value for estimate in estimates], _error_bars(estimates)
     if dense and min(map(len, runs)) > 1:  # a band needs two points
         lows, highs = ([value + sign * far for value, far in zip(values, side)] for sign, side in zip((-1, 1), reach))
         axes.fill_between(days, lows, highs, color=style["color"], alpha=0.2, linewidth=0)
     else:
         axes.errorbar(days, values, yerr=reach, fmt="none", ecolor=style["color"], elinewidth=1)
-    lone = [(day, one.value) for day, one in points if one.low is None]
-    axes.plot([day for day, _ in lone], [value or 0 for _, value in lone], linestyle="", **style, **_HOLLOW)
+    no_interval = [(day, estimate.value) for day, estimate in points if estimate.low is None]
+    axes.plot(
+        [day for day, _ in no_interval], [value or 0 for _, value in no_interval], linestyle="", **style, **_HOLLOW
+    )
     return axes.plot(days, values, linewidth=1, **{**style, "markersize": 1.5 if dense else 4})[0]
 
 
-def _reach(estimates: Sequence[Estimate]) -> list[list[float]]:
+def _error_bars(estimates: Sequence[Estimate]) -> list[list[float]]:
     """How far the intervals go down, and how far up."""
-    ends = [(one.value or 0, one.low, one.high) for one in estimates]
+    ends = [(estimate.value or 0, estimate.low, estimate.high) for estimate in estimates]
     return [
         [0 if low is None else max(value - low, 0) for value, low, _ in ends],
         [0 if high is None else max(high - value, 0) for value, _, high in ends],
     ]
 
 
-def _span(limits: tuple[float, float]) -> tuple[float, float]:
-    """Up to 100 % at least, so that a small difference does not look like a large one."""
+def _percent_limits(limits: tuple[float, float]) -> tuple[float, float]:
+    """Axis limits that reach 100 %, so that a small difference does not look like a large one."""
     return max(min(limits[0], 0.8), -0.02), limits[1] if limits[1] > 1.1 else max(limits[1], 1.01)
 
 

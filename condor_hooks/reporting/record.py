@@ -8,8 +8,6 @@ import math
 import re
 from typing import Union
 
-from condor_hooks.condor import ads
-
 Value = Union[str, bool, int, float, None]
 _NAME = re.compile(rb"[a-z_]\w*")
 _ONCE = (b"\nclusterid = ", b"\nglobaljobid = ", b"\njobstatus = ")
@@ -53,7 +51,7 @@ class Record:
         return self.evaluate(source)
 
     def number(self, *names: bytes) -> float | None:
-        """The first of these that is a count or a time. A job's owner can have put anything there."""
+        """The first of these attributes that is a plausible count or time. A job's owner can have put anything there."""
         for name in names:
             found = self.value(name)
             if isinstance(found, (int, float)) and 0 <= found < 1e11:
@@ -61,7 +59,7 @@ class Record:
         return None
 
     def evaluate(self, expression: bytes) -> Value:
-        """In an ad with just the attributes that it depends on. Many jobs agree in those."""
+        """Evaluate in an ad with just the attributes that are needed. Many jobs share such an ad."""
         lines, seen, pending = [b"_result = " + expression], set(), [expression]
         while pending:
             for name in _NAME.findall(pending.pop().lower()):
@@ -76,6 +74,8 @@ class Record:
 
 @functools.lru_cache(maxsize=1024)
 def _result(text: bytes) -> Value:
+    from condor_hooks.condor import ads  # Most reports never need classad2.
+
     return _plain(ads.value(ads.parse_ad(text.decode("latin-1")), "_result"))
 
 
@@ -85,7 +85,7 @@ def _plain(found: object) -> Value:
     if found is None or isinstance(found, (str, int)):
         return found
     if isinstance(found, list):
-        return "{" + ", ".join(str(_plain(one)) for one in found) + "}"
+        return "{" + ", ".join(str(_plain(item)) for item in found) + "}"
     with contextlib.suppress(UnicodeError):
         return " ".join(str(found).encode("latin-1").decode(errors="replace").split())
     return None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gzip
 import io
+import os
 import re
 import subprocess
 import tempfile
@@ -14,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from condor_hooks.common.errors import Error
+from condor_hooks.common.errors import Error, os_errors_as
 from condor_hooks.condor import config
 from condor_hooks.reporting.record import Record
 
@@ -36,16 +37,13 @@ def own_files() -> list[Path]:
 
 def named_files(names: Sequence[str]) -> list[Path]:
     paths = [Path("/dev/stdin" if name == "-" else name) for name in names]
-    try:
-        return [one for path in paths for one in (_with_rotated(path / "history") if path.is_dir() else [path])]
-    except OSError as error:
-        raise Error(f"cannot read {error.filename}: {error.strerror}") from None
+    return [file for path in paths for file in (_with_rotated(path / "history") if os.path.isdir(path) else [path])]
 
 
 def _with_rotated(path: Path) -> list[Path]:
-    """The newest first, so that it is open before the schedd can rotate it."""
+    """A history file and its rotated files. The newest is first, so that it is opened before it can be rotated."""
     try:
-        endings = {one.name[len(path.name) :] for one in path.parent.iterdir() if one.name.startswith(path.name)}
+        endings = {entry.name[len(path.name) :] for entry in path.parent.iterdir() if entry.name.startswith(path.name)}
     except OSError as error:
         raise Error(f"cannot look for {path}: {error.strerror}; name a history with --file or --schedd") from None
     wanted = [*endings & {""}, *sorted(filter(_ROTATED.fullmatch, endings), reverse=True)]
@@ -54,9 +52,9 @@ def _with_rotated(path: Path) -> list[Path]:
     return [path.with_name(path.name + ending) for ending in wanted]
 
 
-class Reader:
+class HistoryReader:
     def __init__(self, progress: Callable[[int, float | None], None]) -> None:
-        """`progress` is told the records so far and, where it is known, the share of the whole that they are."""
+        """`progress` is called with the number of records so far, and with the fraction read if that is known."""
         self.records = 0
         self.warnings: list[str] = []
         self._progress = progress
@@ -83,11 +81,9 @@ class Reader:
         # Left to itself, a schedd of HTCondor 23 stops in silence after 50,000 records.
         argv = ["condor_history", "-name", name, "-long", "-stream-results", "-scanlimit", "2000000000"]
         argv += ["-constraint", constraint, *["-pool", collector] * bool(collector)]
-        with tempfile.TemporaryFile() as said:
-            try:
-                tool = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=said)
-            except OSError as error:
-                raise Error(f"cannot run condor_history: {error.strerror}") from None
+        with tempfile.TemporaryFile() as errors:
+            with os_errors_as("cannot run condor_history"):
+                tool = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors)
             with tool:
                 assert isinstance(tool.stdout, io.BufferedReader)
                 try:
@@ -98,8 +94,8 @@ class Reader:
                     tool.kill()
                     raise
             if tool.returncode:
-                said.seek(0)
-                reason = " ".join(said.read(300).decode(errors="replace").split()) or f"status {tool.returncode}"
+                errors.seek(0)
+                reason = " ".join(errors.read(300).decode(errors="replace").split()) or f"status {tool.returncode}"
                 raise Error(f"cannot read the history of {name}: {reason}")
 
     def _batches(self, stream: io.BufferedIOBase, name: str) -> Iterator[list[Record]]:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from condor_hooks.common.errors import Error
 from condor_hooks.reporting import estimates
-from condor_hooks.reporting.job import OUTCOMES, UNWANTED, Job, Key, Links
+from condor_hooks.reporting.job import EXCLUDED, OUTCOMES, Job, Key, RoutingLinks
 
-DOUBLE = "double"
-_COLUMNS = (*Links._fields, "ended", "verdict", "withdrawn", "period", "cpu", "held", "core", "rerun")
+DUPLICATE = "duplicate"
+_COLUMNS = (*RoutingLinks._fields, "ended", "verdict", "unfinished", "period", "cpu", "held", "core", "rerun")
 _COUNTED = f"verdict IN {OUTCOMES}"
 _SUMS = (
     *(f"sum(verdict = '{outcome}')" for outcome in OUTCOMES),
@@ -20,17 +20,17 @@ _SUMS = (
     "max(cpu / held)",
     *(f"total({' * '.join(['held'] * power)})" for power in range(1, 6)),
 )
-# Of a job's records, the one nearest to where it ran is kept: it alone knows the slot.
-_MARK_DOUBLES = f"""
+# A routed job has a record in each schedd on its way. The last one is kept, because only that names the slot.
+_MARK_DUPLICATES = f"""
     CREATE INDEX attempts ON jobs (attempt_at) WHERE attempt_at IS NOT NULL;
 
-    -- Copies that the router gave up for another. The day's limit is for a CE whose numbers have begun anew.
-    CREATE TABLE replaced AS SELECT id FROM jobs AS one WHERE withdrawn AND EXISTS (
+    -- Copies that the router gave up for another. The limit of a day allows for a CE that reuses job ids.
+    CREATE TABLE replaced AS SELECT id FROM jobs AS job WHERE unfinished AND EXISTS (
         SELECT 1 FROM jobs AS next
-        WHERE next.attempt_at = one.attempt_at AND next.cluster > one.cluster AND next.queued < one.ended + 86400
+        WHERE next.attempt_at = job.attempt_at AND next.cluster > job.cluster AND next.queued < job.ended + 86400
     );
 
-    UPDATE jobs SET verdict = '{DOUBLE}' WHERE verdict != '{UNWANTED}' AND (
+    UPDATE jobs SET verdict = '{DUPLICATE}' WHERE verdict != '{EXCLUDED}' AND (
         routed_to IN (SELECT routed_from FROM jobs WHERE routed_from IS NOT NULL)
         OR id IN (SELECT sent_as FROM jobs WHERE sent_as IS NOT NULL)
         OR id IN replaced
@@ -64,12 +64,12 @@ class Tally:
         database.executemany(
             f"INSERT OR IGNORE INTO jobs VALUES ({', '.join('?' * len(columns))})",
             (
-                (*job.links, job.ended, job.verdict, job.withdrawn, job.period, *job[-4:], *job.keys)
+                (*job.links, job.ended, job.verdict, job.unfinished, job.period, *job[-4:], *job.keys)
                 for job in jobs
-                if job.verdict != UNWANTED or job.links.routed_from or job.links.sent_as
+                if job.verdict != EXCLUDED or job.links.routed_from or job.links.sent_as
             ),
         )
-        database.executescript(_MARK_DOUBLES)
+        database.executescript(_MARK_DUPLICATES)
         listed = ", ".join(self._keys)
         database.execute(
             f"CREATE TABLE ranked AS SELECT {listed} FROM jobs WHERE {_COUNTED} "
@@ -92,9 +92,8 @@ class Tally:
         order = [*places[:2], *(f"{place} COLLATE NOCASE, {place}" for place in places[2:])]
         query = f"SELECT {', '.join([*labels, *_SUMS])} FROM {source} WHERE {_COUNTED} GROUP BY {', '.join(places)}"
         for found in self._database.execute(f"{query} ORDER BY {', '.join(order)}"):
-            succeeded, failed, removed, unknown, core, rerun, cpu, squares, product, highest, *held = found[
-                len(labels) :
-            ]
+            sums = found[len(labels) :]
+            succeeded, failed, removed, unknown, core, rerun, cpu, squares, product, highest, *held = sums
             yield Row(
                 found[0],
                 None if found[1] else found[2 : len(labels)],

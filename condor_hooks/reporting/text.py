@@ -1,4 +1,4 @@
-"""A report in words, as a table and as CSV. What comes from a job's ad is made harmless here for all of them."""
+"""A report's labels, figures and notes as text, and the report as a table or as CSV."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import TextIO
 from condor_hooks.common import tables
 from condor_hooks.common.tables import visible
 from condor_hooks.reporting.estimates import Estimate
-from condor_hooks.reporting.job import NEVER_RAN, ON_ACCESS_POINT, OUTCOMES, UNKNOWN, Key, Question
-from condor_hooks.reporting.tally import DOUBLE, Row, Tally
+from condor_hooks.reporting.job import NEVER_RAN, ON_ACCESS_POINT, OUTCOMES, UNKNOWN, Key, ReportOptions
+from condor_hooks.reporting.tally import DUPLICATE, Row, Tally
 
 HEADINGS = (
     "Jobs",
@@ -31,16 +31,16 @@ _WIDEST = 60
 
 
 def shortened(text: str, most: int) -> str:
-    """Names of jobs and files differ at their ends as often as at their starts."""
+    """Cut the middle out of a long text, since names of jobs and files often differ only at their ends."""
     return text if len(text) <= most else f"{text[: (most - 3) // 2]}...{text[-((most - 2) // 2) :]}"
 
 
-def headings(question: Question, by_period: bool) -> list[str]:
-    return [*[question.period] * by_period, *map(visible, question.by)]
+def headings(options: ReportOptions, by_period: bool) -> list[str]:
+    return [*[options.period] * by_period, *map(visible, options.by)]
 
 
-def labels(row: Row, question: Question) -> list[str]:
-    keys = [_OTHERS] * len(question.by) if row.keys is None else map(_label, row.keys)
+def labels(row: Row, options: ReportOptions) -> list[str]:
+    keys = [_OTHERS] * len(options.by) if row.keys is None else map(_label, row.keys)
     return [*[row.period] * bool(row.period), *keys]
 
 
@@ -52,33 +52,33 @@ def cells(row: Row) -> list[str]:
 
 
 def notes(tally: Tally, top: int) -> list[str]:
-    """What the rows leave out."""
+    """Sentences that say which jobs the rows leave out."""
     sentences = {
         NEVER_RAN: "Left out, as they were removed before they ran: {:,}",
         ON_ACCESS_POINT: "Left out, as they ran in the scheduler or local universe: {:,}",
-        DOUBLE: "Left out, as another record of the same routed job is counted: {:,}",
+        DUPLICATE: "Left out, as another record of the same routed job is counted: {:,}",
         UNKNOWN: "Left out of the success rate, as their outcome is unknown: {:,}",
     }
-    said = [sentence.format(tally.verdicts[name]) for name, sentence in sentences.items() if name in tally.verdicts]
+    lines = [sentence.format(tally.verdicts[name]) for name, sentence in sentences.items() if name in tally.verdicts]
     if 0 < top < tally.groups:
-        said.append(f"Groups that are summed as {_OTHERS}: {tally.groups - top:,} of {tally.groups:,}; see --top")
-    return said if tally.groups else ["No job that ran was found", *said]
+        lines.append(f"Groups that are summed as {_OTHERS}: {tally.groups - top:,} of {tally.groups:,}; see --top")
+    return lines if tally.groups else ["No job that ran was found", *lines]
 
 
-def write_table(rows: Callable[[], Iterable[Row]], question: Question, out: TextIO) -> None:
-    left = [shortened(heading, _WIDEST) for heading in headings(question, bool(question.period))]
+def write_table(rows: Callable[[], Iterable[Row]], options: ReportOptions, out: TextIO) -> None:
+    left = [shortened(heading, _WIDEST) for heading in headings(options, bool(options.period))]
 
     def lines() -> Iterator[Sequence[str]]:
         yield [heading.upper() for heading in (*left, *HEADINGS)]
         for row in rows():
-            yield [*(shortened(label, _WIDEST) for label in labels(row, question)), *cells(row)]
+            yield [*(shortened(label, _WIDEST) for label in labels(row, options)), *cells(row)]
 
     out.writelines(line + "\n" for line in tables.aligned(lines, len(left)))
 
 
-def write_csv(rows: Iterable[Row], question: Question, out: TextIO) -> None:
+def write_csv(rows: Iterable[Row], options: ReportOptions, out: TextIO) -> None:
     def fields(row: Row) -> list[Key]:
-        names: list[Key] = [*labels(row, question)]
+        names: list[Key] = [*labels(row, options)]
         for column, key in enumerate(row.keys or (), bool(row.period)):
             if isinstance(key, (int, float)):
                 names[column] = key
@@ -86,7 +86,7 @@ def write_csv(rows: Iterable[Row], question: Question, out: TextIO) -> None:
         counts = (row.jobs, row.succeeded, row.failed, row.removed, row.unknown)
         return [*names, *counts, *(figure and round(figure, 6) for figure in figures)]
 
-    tables.write_csv([[*headings(question, bool(question.period)), *_FIELDS]], out)
+    tables.write_csv([[*headings(options, bool(options.period)), *_FIELDS]], out)
     tables.write_csv(map(fields, rows), out)
 
 
@@ -97,7 +97,7 @@ def _label(key: Key) -> str:
 def _percent(share: float | None) -> str:
     if share is None:
         return "-"
-    # Nearly all is not all, and nearly none is not none.
+    # Rounding must not turn a few failures into 100 %, or a few successes into 0 %.
     return f"{100 * (min(max(share, 0.001), 0.999) if 0 < share < 1 else share):.1f} %"
 
 

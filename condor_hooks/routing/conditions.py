@@ -14,7 +14,7 @@ _VANILLA = "JobUniverse =?= 5"
 
 
 def quoted(text: str) -> str:
-    """A string literal. The knobs let no backslash and no dollar sign come this far."""
+    """A string literal. The knobs' types refuse backslashes and dollar signs, so only quotes need escaping."""
     return '"' + text.replace('"', '\\"') + '"'
 
 
@@ -24,24 +24,24 @@ def requirements(route: Route, routes: Sequence[Route]) -> str:
     if route.kind == "request":
         clauses += _claims(route)
     else:
-        clauses += declining(routes[: routes.index(route)])
+        clauses += exclusions(routes[: routes.index(route)])
     if route.kind == "federation":
         clauses += [f"{name} is undefined" for name in ("CondorHooksReroutedFrom", "RoutedToJobId", "WantRoute")]
     return " && ".join(clauses)
 
 
-def declining(routes: Sequence[Route]) -> list[str]:
-    """The clauses by which a later route leaves alone the jobs that wait for these."""
+def exclusions(routes: Sequence[Route]) -> list[str]:
+    """The clauses that keep a later route from taking the jobs which wait for one of these routes."""
     names = ",".join(route.name for route in routes if route.kind == "request")
     selected = [" && ".join([*_selection(route), _VANILLA]) for route in routes if route.kind in ("claim", "site")]
     return [*([f'stringListIMember(WantRoute, "{names}") =!= true'] if names else []), *map("!({})".format, selected)]
 
 
-def refused(route: Route) -> str:
+def lacks_claims(route: Route) -> str:
     return f"{' && '.join(_selection(route))} && !({' && '.join(_claims(route))})"
 
 
-def refusal(route: Route) -> str:
+def hold_reason(route: Route) -> str:
     """The hold reason of a job that lacks the claims."""
     lists = {"group": route.groups, "scope": route.scopes, "subject": route.subjects}
     details = " and ".join(f"the {word} {' or '.join(values)}" for word, values in lists.items() if values)
@@ -53,10 +53,10 @@ def refusal(route: Route) -> str:
 
 
 def gate(routes: Sequence[Route]) -> str:
-    """For START. A machine that several routes close needs a job whose route demands all of that."""
+    """The clause of START that reserves each gated route's machines for jobs on routes that are at least as narrow."""
     clauses = []
     for route in (route for route in routes if route.gated):
-        admitted = ",".join(one.name for one in routes if one.has_claims and one.machines >= route.machines)
+        admitted = ",".join(other.name for other in routes if other.has_claims and other.machines >= route.machines)
         clauses.append(
             f'(!({_is_destination(route)}) || stringListMember(TARGET.CondorHooksRoute, "{admitted}") =?= true)'
         )
@@ -64,7 +64,7 @@ def gate(routes: Sequence[Route]) -> str:
 
 
 def model_pattern(route: Route) -> str:
-    """Whole words, so that A10 is neither A100 nor RTX A1000."""
+    """The model is matched as whole words, so that A10 is neither A100 nor RTX A1000."""
     return quoted(f"(?<![[:alnum:]]){route.gpu_model.replace('.', '[.]')}(?![[:alnum:]])")
 
 

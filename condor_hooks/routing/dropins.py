@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from condor_hooks.common.errors import Error
+from condor_hooks.common.errors import Error, os_errors_as
 from condor_hooks.common.files import remove_tree
 from condor_hooks.routing import checks, templates
 from condor_hooks.routing.conditions import quoted
@@ -16,26 +17,26 @@ from condor_hooks.routing.settings import LIST, PREFIX, Settings
 
 
 def draft(settings: Settings) -> tuple[dict[str, str], list[str]]:
-    """The text of each file, once HTCondor's router has accepted it, and what is wrong besides."""
+    """The text of each drop-in, which HTCondor's router has been shown to accept, and warnings about other things."""
     with Router().with_file(settings.drop_in, "") as without:
         knobs = without.knobs()
         others = {entry.name: entry.requirements for entry in without.table()}
-        warnings = [*checks.of_other_routes(without), *checks.of_files(settings, time.time())]
+        warnings = [*checks.other_route_problems(without), *checks.file_problems(settings, time.time())]
     for name in (route.name for route in settings.routes if knobs.get(f"JOB_ROUTER_ROUTE_{route.name.upper()}")):
         raise Error(f"{LIST} names {name}, but the site has its own JOB_ROUTER_ROUTE_{name}: rename one of them")
     files = {settings.drop_in: templates.router_drop_in(settings, others)}
     with Router().with_file(settings.drop_in, files[settings.drop_in]) as router:
-        if problems := [*checks.of_our_routes(settings, router), *checks.of_the_mark(settings, router.knobs())]:
+        if problems := [*checks.own_route_problems(settings, router), *checks.gate_problems(settings, router.knobs())]:
             raise Error("\n".join(dict.fromkeys(problems)))
     if writes_pool_drop_in(settings):
         files[settings.pool_drop_in] = templates.pool_drop_in(settings)
         with Router().with_file(settings.pool_drop_in, files[settings.pool_drop_in]) as reader:
-            reader.knobs()  # a condor_master that cannot read its configuration exits
+            reader.knobs()  # This raises an Error where condor_master would exit.
     return files, warnings
 
 
 def writes_pool_drop_in(settings: Settings) -> bool:
-    """A router without gates takes back those of its own CE. It may also be on a host that has another CE's."""
+    """Without gates, the pool's drop-in is rewritten only to remove this CE's old gates. It may be another CE's."""
     if any(route.gated for route in settings.routes):
         return True
     old = _read(settings.pool_drop_in) or ""
@@ -76,9 +77,6 @@ def check(settings: Settings) -> None:
 
 
 def _read(path: str) -> str | None:
-    try:
+    with os_errors_as(f"cannot read {path}"), contextlib.suppress(FileNotFoundError):
         return Path(path).read_text("utf-8", "replace")
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+    return None

@@ -34,25 +34,29 @@ class Explanation:
 
 def explain(job: classad2.ClassAd, settings: Settings, router: Router) -> Explanation:
     routed, failures = router.route(job)
-    taker = None if routed is None else str(routed["RouteName"])
+    taken_by = None if routed is None else str(routed["RouteName"])
     declined, knobs = {}, router.knobs()
-    if not jobs.fulfils(job, constraint := knobs.get(_CONSTRAINT, "")):
+    if not jobs.satisfies(job, constraint := knobs.get(_CONSTRAINT, "")):
         declined[_CONSTRAINT] = _why_not(job, constraint)
     elif routed is None and job.get("RoutedBy") == knobs.get("JOB_ROUTER_NAME", "jobrouter"):
         declined["the router"] = f"this is a copy that it made. Explain the job {job.get('RoutedFromJobId')}"
     else:
         for entry in router.table():
-            if entry.name == taker:
+            if entry.name == taken_by:
                 break
-            if not jobs.fulfils(job, entry.requirements):
+            if not jobs.satisfies(job, entry.requirements):
                 declined[entry.name] = _why_not(job, entry.requirements)
             else:
                 declined[entry.name] = (
                     "it matches, but made no job" if entry.has_quota else "its MaxJobs or MaxIdleJobs is 0"
                 )
     guarded = [route for route in settings.routes if route.kind == "request" and route.has_claims]
-    refusals = (conditions.refusal(route) for route in guarded if jobs.fulfils(job, conditions.refused(route)))
-    return Explanation(declined, taker, {} if routed is None else _changes(job, routed), failures, next(refusals, None))
+    refusals = (
+        conditions.hold_reason(route) for route in guarded if jobs.satisfies(job, conditions.lacks_claims(route))
+    )
+    return Explanation(
+        declined, taken_by, {} if routed is None else _changes(job, routed), failures, next(refusals, None)
+    )
 
 
 def clauses(expression: str) -> Iterator[str]:
@@ -71,7 +75,7 @@ def clauses(expression: str) -> Iterator[str]:
 
 
 def _why_not(job: classad2.ClassAd, requirements: str) -> str:
-    clause = next((one for one in clauses(requirements) if not jobs.fulfils(job, one)), requirements)
+    clause = next((part for part in clauses(requirements) if not jobs.satisfies(job, part)), requirements)
     values = _texts(job)
     has = [f"{name} = {values.get(name.lower(), ('', 'undefined'))[1]}" for name in jobs.references(clause)]
     return f"it needs {clause}" + (f", and the job has {', '.join(has)}" if has else "")

@@ -14,25 +14,26 @@ import classad2
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.ads import parse_ads
 from condor_hooks.condor.tools import tool
-from condor_hooks.routing.settings import Rule
+from condor_hooks.routing.settings import TokenRule
 from condor_hooks.routing.tokens import Token
 
 _ON_ARRIVAL = {"ClusterId": 1, "ProcId": 0, "JobUniverse": 5}
-_ROUTING = ("Managed", "ManagedManager", "RoutedToJobId", "StageInStart", "StageInFinish")
-_ONLY_THE_SCHEDDS = re.compile(r"AuthToken.*|x509UserProxy(VOName|FirstFQAN|FQAN|Subject)", re.IGNORECASE)
+_SET_BY_THE_ROUTER = ("Managed", "ManagedManager", "RoutedToJobId", "StageInStart", "StageInFinish")
+_SET_BY_THE_SCHEDD = re.compile(r"AuthToken.*|x509UserProxy(VOName|FirstFQAN|FQAN|Subject)", re.IGNORECASE)
 
 
-def plain(**attributes: str) -> classad2.ClassAd:
+def minimal_job(**attributes: str) -> classad2.ClassAd:
     job = classad2.ClassAd('[ Owner = "nobody"; JobStatus = 1; Requirements = TARGET.Arch == "X86_64" ]')
     job.update({**_ON_ARRIVAL, **attributes})
     return job
 
 
 def find(given: str) -> classad2.ClassAd:
-    """The first job of an id, a file of ads or a submit file."""
+    """The first job that `given` names. It is a job id, a file of ads or a submit file."""
     if re.fullmatch(r"\d+(\.\d+)?", given):
         for command in ("condor_q", "condor_history"):
-            if ads := parse_ads(_as_utf8(tool(command, "-long", "-limit", "1", given))):
+            text = tool(command, "-long", "-limit", "1", given).encode("latin-1").decode(errors="replace")
+            if ads := parse_ads(text):
                 return ads[0]
         raise Error(f"the schedd has no job {given}")
     try:
@@ -42,8 +43,7 @@ def find(given: str) -> classad2.ClassAd:
     if re.search(r"^\s*queue\b(?!\s*=)", text, re.IGNORECASE | re.MULTILINE):
         return _submitted(given)
     try:
-        new_syntax = text.startswith("[")
-        (job, *_) = [classad2.parseOne(text, classad2.ParserType.New)] if new_syntax else parse_ads(text)
+        job = classad2.parseOne(text, classad2.ParserType.New) if text.startswith("[") else parse_ads(text)[0]
     except Exception:  # the class differs between versions of the bindings
         job = None
     if not job:
@@ -51,23 +51,23 @@ def find(given: str) -> classad2.ClassAd:
     return job
 
 
-def on_arrival(job: classad2.ClassAd, token: Token | None, rules: Sequence[Rule]) -> classad2.ClassAd:
+def on_arrival(job: classad2.ClassAd, token: Token | None, rules: Sequence[TokenRule]) -> classad2.ClassAd:
     """The job as it was before any routing, or as it would be if it came with this token."""
     attributes = {**_ON_ARRIVAL, "Owner": getpass.getuser(), "Requirements": True}
-    fresh = classad2.ClassAd(repr(job))
-    fresh.update({name: value for name, value in attributes.items() if name not in fresh})
-    fresh["JobStatus"] = 1
-    for name in list(fresh.keys()):
-        if name in _ROUTING or (token and name.lower().startswith("authtoken")):
-            del fresh[name]
+    arrived = classad2.ClassAd(repr(job))
+    arrived.update({name: value for name, value in attributes.items() if name not in arrived})
+    arrived["JobStatus"] = 1
+    for name in list(arrived.keys()):
+        if name in _SET_BY_THE_ROUTER or (token and name.lower().startswith("authtoken")):
+            del arrived[name]
     if token:
-        fresh.update(token.attributes())
+        arrived.update(token.attributes())
         if account := token.account(rules):
-            fresh["Owner"] = account
-    return fresh
+            arrived["Owner"] = account
+    return arrived
 
 
-def fulfils(job: classad2.ClassAd, expression: str) -> bool:
+def satisfies(job: classad2.ClassAd, expression: str) -> bool:
     test = re.sub(r'("(?:[^"\\]|\\.)*")|\bTARGET\.', r"\1", expression or "true", flags=re.IGNORECASE)
     return classad2.ExprTree(f"(({test}) ? true : false) =?= true").eval(job) is True
 
@@ -83,15 +83,10 @@ def _submitted(path: str) -> classad2.ClassAd:
     with tempfile.TemporaryDirectory() as folder:
         ads = Path(folder, "ads")
         tool("condor_submit", "-dry-run", str(ads), "-disable", "-file", os.path.abspath(path))
-        # The file starts with an empty line, which the bindings of 23 take for the end of the ad.
-        (job, *_) = parse_ads(ads.read_text("utf-8", "replace").lstrip()) or [None]
+        job = next(iter(parse_ads(ads.read_text("utf-8", "replace"))), None)
     if job is None:
         raise Error(f"{path} submits no job")
-    for name in ("Owner", *filter(_ONLY_THE_SCHEDDS.fullmatch, list(job.keys()))):
+    for name in ("Owner", *filter(_SET_BY_THE_SCHEDD.fullmatch, list(job.keys()))):
         if name in job:
             del job[name]
     return job
-
-
-def _as_utf8(text: str) -> str:
-    return text.encode("latin-1").decode("utf-8", "replace")

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
-from condor_hooks.condor.knobs import BOOLEAN, KnobType, count, duration, knob, list_of, matching, one_of
+from condor_hooks.condor.knobs import BOOLEAN, KnobType, count, duration, knob, list_of, matching, one_of, split_list
 
 LIST = "CONDOR_HOOKS_ROUTES"
 PREFIX = "CONDOR_HOOKS_ROUTES_"
 ROUTE_PREFIX = "CONDOR_HOOKS_ROUTE_"
 KINDS = ("request", "claim", "site", "federation")  # in the order in which the router tries them
-# Those of the pool's and the pilot's drop-ins.
+# The pool's and the pilot's drop-ins set these.
 _OTHER_KNOBS = [PREFIX + name for name in ("GATE", "ON_CE", "IO_BOUND")]
 
 # The router parses a route's requirements in two syntaxes, which disagree on the backslash, and
@@ -28,19 +28,20 @@ _ACCOUNT = r"[A-Za-z0-9_][A-Za-z0-9_.@-]*"
 _PATH = matching(r"(/[A-Za-z0-9_./@+-]+)?", "an absolute path of letters, digits and _ . @ + -")
 _NAME = matching(r"[A-Za-z0-9_.-]*", "a name of letters, digits and _ . -")
 _ARCH = one_of("X86_64", "aarch64", "ppc64le")
+_ARCH_OR_NONE = KnobType(_ARCH.expected, lambda text: text and _ARCH.parse(text))
 
 
-class Rule(NamedTuple):
+class TokenRule(NamedTuple):
     issuer: str
     group: str
     account: str
 
 
-def _rules(text: str) -> tuple[Rule, ...]:
+def _rules(text: str) -> tuple[TokenRule, ...]:
     lines = [line.split() for line in text.splitlines() if line.strip()]
     if not all(re.fullmatch(f"{_CLAIM} {_CLAIM} {_ACCOUNT}", " ".join(words)) for words in lines):
         raise ValueError(text)
-    return tuple(Rule(*words) for words in lines)
+    return tuple(TokenRule(*words) for words in lines)
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,7 @@ class Route:
     max_jobs: int = knob(count(1, 10**6), "100", "The quota: at most this many jobs are on the route.")
     max_idle_jobs: int = knob(count(1, 10**6), "50", "The route takes no job while this many of its own are idle.")
 
-    arch: str = knob(
-        KnobType(_ARCH.expected, lambda text: text and _ARCH.parse(text)),
-        "",
-        "Destination: the machines' architecture.",
-    )
+    arch: str = knob(_ARCH_OR_NONE, "", "Destination: the machines' architecture.")
     gpu_model: str = knob(
         matching(r"[A-Za-z0-9_. -]*", "letters, digits, spaces and _ . -"),
         "",
@@ -144,7 +141,7 @@ class Settings:
         "The hosts of all CEs that feed the batch pool, if this is not the only one.",
     )
     origin: str = knob(_NAME, "", "Federation: what this site is called at its peers, if not by this host's name.")
-    token_users: tuple[Rule, ...] = knob(
+    token_users: tuple[TokenRule, ...] = knob(
         KnobType("lines of ISSUER GROUP ACCOUNT", _rules, verbatim=True),
         "",
         "The mapping plugin's rules. The first that fits wins, and the group * fits any token.",
@@ -163,13 +160,13 @@ def load(config: Mapping[str, str]) -> Settings:
     prefixes = {name: f"{ROUTE_PREFIX}{name.upper()}_" for name in names}
     declared = {name: knobs.load(Route, prefix, config, problems) for name, prefix in prefixes.items()}
     problems += _unknown(config, [knob for prefix in prefixes.values() for knob in knobs.names(Route, prefix)])
-    routes = [] if problems else [Route(name, **one) for name, one in declared.items()]
+    routes = [] if problems else [Route(name, **fields) for name, fields in declared.items()]
     problems += [problem for route in routes for problem in _contradictions(route, routes, config)]
     if problems:
         raise Error("\n".join(problems))
 
     host = config.get("FULL_HOSTNAME", "")
-    folder = (re.findall(r"[^,\s]+", config.get("LOCAL_CONFIG_DIR", "")) or [""])[-1]
+    folder = (split_list(config.get("LOCAL_CONFIG_DIR", "")) or [""])[-1]
     if not (folder or values["drop_in"]):
         raise Error(f"{PREFIX}DROP_IN is not set: expected a path, since LOCAL_CONFIG_DIR names no folder")
     values["drop_in"] = values["drop_in"] or f"{folder}/zz-condor-hooks-routes.conf"
@@ -183,17 +180,19 @@ def load(config: Mapping[str, str]) -> Settings:
     if any(route.gated for route in routes) and "." in batch and batch not in map(str.lower, values["ce_hosts"]):
         raise Error(f"{PREFIX}CE_HOSTS lacks {batch}, whose schedd would then refuse the router's mark: add it")
     values["origin"] = values["origin"] or host
-    routes = [replace(one, collector=one.collector or f"{one.schedd.rpartition('@')[2]}:9619") for one in routes]
+    routes = [
+        replace(route, collector=route.collector or f"{route.schedd.rpartition('@')[2]}:9619") for route in routes
+    ]
     return Settings(tuple(sorted(routes, key=lambda route: KINDS.index(route.kind))), **values)
 
 
 def check(config: Mapping[str, str]) -> None:
-    """For any host, also one of the batch pool."""
+    """Check the knobs, and that no START bypasses the gate. This is for hosts of the batch pool too."""
     load(config)
     gate = config.get(PREFIX + "GATE", "")
     starts = (name for name in config if re.fullmatch(r"(\w+\.)?(SLOT(_TYPE_)?\d+_)?START", name))
-    if open_ones := [name for name in starts if config[name] and gate not in config[name]]:
-        raise Error(f"{', '.join(open_ones)} would let any job past the routes' gate: add && $({PREFIX}GATE)")
+    if ungated := [name for name in starts if config[name] and gate not in config[name]]:
+        raise Error(f"{', '.join(ungated)} would let any job past the routes' gate: add && $({PREFIX}GATE)")
 
 
 def _unknown(config: Mapping[str, str], known: list[str]) -> Iterator[str]:

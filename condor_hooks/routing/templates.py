@@ -23,9 +23,9 @@ def router_drop_in(settings: Settings, others: Mapping[str, str]) -> str:
         parts.append(_fill("router", routes=text, names=" ".join(route.name for route in routes)))
     for route in routes:
         if route.kind == "request" and route.has_claims:
-            reason = quoted(conditions.refusal(route))
-            parts.append(_fill("refusal", name=route.name, refused=conditions.refused(route), reason=reason))
-    if declined := " && ".join(conditions.declining(routes)):
+            reason = quoted(conditions.hold_reason(route))
+            parts.append(_fill("refusal", name=route.name, refused=conditions.lacks_claims(route), reason=reason))
+    if declined := " && ".join(conditions.exclusions(routes)):
         for name, own in others.items():
             parts.append(_fill("other-route", name=name, requirements=f"({own}) && {declined}" if own else declined))
         parts.append(_fill("ce-waiting", declined=declined))

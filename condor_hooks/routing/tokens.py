@@ -1,4 +1,4 @@
-"""What a bearer token says. Its signature is for the schedd that receives it to verify."""
+"""The claims of a bearer token. Its signature is not verified here: the schedd that receives it does that."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from condor_hooks.common.errors import Error
-from condor_hooks.routing.settings import Rule
+from condor_hooks.common.errors import Error, os_errors_as
+from condor_hooks.routing.settings import TokenRule
 
 
 @dataclass(frozen=True)
@@ -21,19 +21,18 @@ class Token:
 
     @classmethod
     def read(cls, path: str) -> Token:
+        with os_errors_as(f"cannot read {path}"), open(path, "rb") as file:
+            content = file.read(1 << 16)
         try:
-            with open(path, "rb") as file:
-                _, payload, _ = file.read(1 << 16).strip().split(b".")
+            _, payload, _ = content.strip().split(b".")
             claims = json.loads(base64.urlsafe_b64decode(payload + b"=="))
             groups, scopes = tuple(map(str, claims.get("wlcg.groups", ()))), tuple(claims.get("scope", "").split())
             return cls(str(claims["iss"]), str(claims.get("sub", "")), groups, scopes, float(claims["exp"]))
-        except OSError as error:
-            raise Error(f"cannot read {path}: {error.strerror}") from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Error(f"{path} holds no token with an issuer and an expiry") from None
 
     def attributes(self) -> dict[str, str]:
-        """Those that the schedd gives a job that was submitted with this token."""
+        """The attributes that the schedd gives a job that was submitted with this token."""
         values = {
             "AuthTokenIssuer": self.issuer,
             "AuthTokenSubject": self.subject,
@@ -42,6 +41,6 @@ class Token:
         }
         return {name: value for name, value in values.items() if value}
 
-    def account(self, rules: Sequence[Rule]) -> str | None:
+    def account(self, rules: Sequence[TokenRule]) -> str | None:
         fitting = (rule for rule in rules if rule.issuer == self.issuer and rule.group in ("*", *self.groups))
         return next((rule.account.partition("@")[0] for rule in fitting), None)

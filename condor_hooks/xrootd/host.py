@@ -9,7 +9,7 @@ import shutil
 import socket
 from collections.abc import Iterator, Mapping
 
-from condor_hooks.common.errors import Error
+from condor_hooks.common.errors import os_errors_as
 from condor_hooks.xrootd.settings import DAEMON, PREFIX, Settings
 
 PROGRAMS = ("cmsd", "xrootd")  # in the order of their start
@@ -27,7 +27,7 @@ def runs_redirector(config: Mapping[str, str]) -> bool:
 
 
 def problems(settings: Settings) -> Iterator[str]:
-    """What would keep the redirector from starting, or from hearing its own cmsd."""
+    """What would keep the redirector from starting, or from reaching its own cmsd."""
     for program in PROGRAMS:
         if not shutil.which(program):
             yield f"{program} is not on the PATH: install xrootd-server"
@@ -36,7 +36,7 @@ def problems(settings: Settings) -> Iterator[str]:
 
 
 def account_problems(settings: Settings, config: Mapping[str, str]) -> Iterator[str]:
-    """What would keep it from writing its files, and so even from saying why. This goes by their modes."""
+    """What would keep the redirector's account from writing its state and its log, judged by the folders' modes."""
     name = config.get(f"{DAEMON}_USERID", "")
     try:
         account = pwd.getpwnam(name)
@@ -60,18 +60,16 @@ def expect_free_ports(settings: Settings) -> None:
         f"CMSD_PORT = '{settings.cmsd_port}'": settings.cmsd_port,
     }
     for setting, port in ports.items():
-        with socket.socket() as trial:
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                trial.bind(("", port))
-            except OSError as error:
-                raise Error(f"{PREFIX}{setting}: expected a port that is free: {error.strerror}") from None
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            with os_errors_as(f"{PREFIX}{setting}: expected a port that is free"):
+                probe.bind(("", port))
 
 
 def _is_own(address: str) -> bool:
     try:
-        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as trial:
-            trial.bind((address, 0))
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.bind((address, 0))
     except OSError:
         return False
     return True

@@ -1,4 +1,4 @@
-"""Asks each service that the knobs name whether it is there, and is what they take it for."""
+"""Checks that each service which the knobs name answers, and is the right kind of service."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ import socket
 import struct
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
-from condor_hooks.common.errors import Error
+from condor_hooks.common.errors import Error, os_errors_as
 from condor_hooks.xrootd import host, region
 from condor_hooks.xrootd.settings import NAMESPACE, PREFIX, Address, Settings, Storage, cmsd_address
 
+T = TypeVar("T")
 _TIMEOUT = 10
-# The protocol's opening, which needs no credentials, and its answer: stream, status, length, version and kind.
+# xrootd's handshake needs no credentials. Its answer has a stream id, a status, a length, a version and a server type.
 _HANDSHAKE = struct.pack("!5i", 0, 0, 0, 4, 2012)
 _ANSWER = struct.Struct("!HHiii")
-_REDIRECTOR_KIND = 0
+_REDIRECTOR_TYPE = 0
 _NOT_FOUND = "[3011]"
 
 
-@dataclass(frozen=True)
-class Finding:
+class ProbeResult(NamedTuple):
     knob: str
     value: str
     text: str
@@ -35,8 +35,8 @@ class Finding:
 
 
 def offline(settings: Settings, config: Mapping[str, str]) -> list[str]:
-    """What is wrong even before any service is asked."""
-    problems = [str(finding) for finding in unknown_hosts(settings)]
+    """The problems that can be found without connecting to any service."""
+    problems = [str(result) for result in unknown_hosts(settings)]
     if host.runs_redirector(config):
         problems += [*host.problems(settings), *host.account_problems(settings, config)]
         try:
@@ -46,7 +46,7 @@ def offline(settings: Settings, config: Mapping[str, str]) -> list[str]:
     return problems
 
 
-def unknown_hosts(settings: Settings) -> Iterator[Finding]:
+def unknown_hosts(settings: Settings) -> Iterator[ProbeResult]:
     servers = {
         "LOCAL_STORAGE": settings.local_storage.server if settings.local_storage else None,
         "REDIRECTOR": settings.redirector,
@@ -56,35 +56,30 @@ def unknown_hosts(settings: Settings) -> Iterator[Finding]:
     named = [(knob, server.host) for knob, server in servers.items() if server]
     for knob, name in named + [("SERVERS", server) for server in settings.servers if "*" not in server]:
         if not host.addresses(name):
-            yield Finding(knob, name, "expected a host name that resolves", wrong=True)
+            yield ProbeResult(knob, name, "expected a host name that resolves", wrong=True)
 
 
-def services(settings: Settings) -> Iterator[Finding]:
+def services(settings: Settings) -> Iterator[ProbeResult]:
     if local := settings.local_storage:
-        yield _finding("LOCAL_STORAGE", local, lambda: _storage(local))
-    redirector = _finding("REDIRECTOR", settings.redirector, lambda: _redirector(settings.redirector))
-    yield redirector
-    yield _finding(
-        "CMSD_PORT", settings.cmsd_port, lambda: _cmsd(Address(settings.redirector.host, settings.cmsd_port))
-    )
+        yield _probe("LOCAL_STORAGE", local, _storage, local)
+    yield (redirector := _probe("REDIRECTOR", settings.redirector, _redirector, settings.redirector))
+    yield _probe("CMSD_PORT", settings.cmsd_port, _cmsd, Address(settings.redirector.host, settings.cmsd_port))
     if settings.servers and not redirector.wrong:
         yield from _members(settings)
-    yield _finding("FEDERATION", settings.federation, lambda: _redirector(settings.federation))
+    yield _probe("FEDERATION", settings.federation, _redirector, settings.federation)
     if settings.federation_cmsd:
-        yield _finding(
-            "FEDERATION_CMSD", settings.federation_cmsd, lambda: _cmsd(cmsd_address(settings.federation_cmsd))
-        )
+        yield _probe("FEDERATION_CMSD", settings.federation_cmsd, _cmsd, cmsd_address(settings.federation_cmsd))
 
 
-def _finding(knob: str, value: object, ask: Callable[[], str]) -> Finding:
+def _probe(knob: str, value: object, check: Callable[[T], str], service: T) -> ProbeResult:
     try:
-        return Finding(knob, str(value), ask())
+        return ProbeResult(knob, str(value), check(service))
     except Error as error:
-        return Finding(knob, str(value), str(error), wrong=True)
+        return ProbeResult(knob, str(value), str(error), wrong=True)
 
 
 def _redirector(address: Address) -> str:
-    if _kind(address) != _REDIRECTOR_KIND:
+    if _server_type(address) != _REDIRECTOR_TYPE:
         raise Error("expected a redirector, but this is a data server")
     return "a redirector answers"
 
@@ -95,27 +90,25 @@ def _storage(storage: Storage) -> str:
         if not os.path.isdir(path):
             raise Error(f"expected the folder {path} on this host")
         return f"{path} is there"
-    _kind(storage.server)
+    _server_type(storage.server)
     done = _xrdfs(storage.server, "stat", path)
     # Error 3010 is both for a path that is not exported and for a reader without the right.
     if _NOT_FOUND in done.stderr or "is disallowed" in done.stderr:
         raise Error(f"expected a server that has and exports {path}")
-    return f"it answers, but {path} is not checked: {_said(done)}" if done.returncode else f"{path} is there"
+    return f"it answers, but {path} is not checked: {_last_error(done)}" if done.returncode else f"{path} is there"
 
 
 def _cmsd(address: Address) -> str:
     """A cmsd says nothing to a host that may not join it, so an open port is all that can be seen."""
-    try:
-        socket.create_connection((address.host, address.port), _TIMEOUT).close()
-    except OSError as error:
-        raise Error(f"expected a cmsd at {address}: {error.strerror or error}") from None
+    with os_errors_as(f"expected a cmsd at {address}"):
+        socket.create_connection(address, _TIMEOUT).close()
     return "the port is open"
 
 
-def _members(settings: Settings) -> Iterator[Finding]:
+def _members(settings: Settings) -> Iterator[ProbeResult]:
     done = _xrdfs(settings.redirector, "locate", "*")
     if done.returncode and _NOT_FOUND not in done.stderr:
-        yield Finding("SERVERS", ", ".join(settings.servers), f"not checked: {_said(done)}")
+        yield ProbeResult("SERVERS", ", ".join(settings.servers), f"not checked: {_last_error(done)}")
         return
     joined = {address: socket.getfqdn(address) for address in located(done.stdout)}
     for server in settings.servers:
@@ -124,7 +117,7 @@ def _members(settings: Settings) -> Iterator[Finding]:
             name for address, name in joined.items() if address in own or fnmatch.fnmatch(name.lower(), server.lower())
         ]
         text = f"joined: {', '.join(found)}" if found else "expected a server that has joined: see its cmsd's log"
-        yield Finding("SERVERS", server, text, wrong=not found)
+        yield ProbeResult("SERVERS", server, text, wrong=not found)
 
 
 def located(listing: str) -> list[str]:
@@ -132,13 +125,11 @@ def located(listing: str) -> list[str]:
     return re.findall(r"^\[(?:::(?=\d+\.))?(\S+)\]", listing, re.MULTILINE)
 
 
-def _kind(address: Address) -> int:
-    try:
-        with socket.create_connection((address.host, address.port), _TIMEOUT) as link, link.makefile("rb") as answers:
-            link.sendall(_HANDSHAKE)
+def _server_type(address: Address) -> int:
+    with os_errors_as(f"expected xrootd at {address}"), socket.create_connection(address, _TIMEOUT) as link:
+        link.sendall(_HANDSHAKE)
+        with link.makefile("rb") as answers:
             answer = answers.read(_ANSWER.size)
-    except OSError as error:
-        raise Error(f"expected xrootd at {address}: {error.strerror or error}") from None
     if len(answer) != _ANSWER.size or _ANSWER.unpack(answer)[:3] != (0, 0, 8):
         raise Error(f"expected xrootd at {address}, but another service has that port")
     return int(_ANSWER.unpack(answer)[4])
@@ -154,5 +145,5 @@ def _xrdfs(server: Address, *request: str) -> subprocess.CompletedProcess[str]:
         return subprocess.CompletedProcess(argv, 1, "", "install xrootd-client, for xrdfs")
 
 
-def _said(done: subprocess.CompletedProcess[str]) -> str:
+def _last_error(done: subprocess.CompletedProcess[str]) -> str:
     return done.stderr.strip().rpartition("\n")[2][:200]

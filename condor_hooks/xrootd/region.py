@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from string import Template
 
 from condor_hooks.common.errors import Error
 from condor_hooks.xrootd.settings import NAMESPACE, PREFIX, Settings
-from condor_hooks.xrootd.templates import fill
 
 
 def redirector(settings: Settings) -> str:
@@ -34,8 +34,13 @@ def server(settings: Settings) -> str:
     )
 
 
+def fill(name: str, **values: object) -> str:
+    """One of this package's configuration files, with each ${name} replaced."""
+    return Template(Path(__file__).with_name(name).read_text(encoding="utf-8")).substitute(values)
+
+
 def _extra_config(path: str) -> str:
-    """It is copied and not included, so that a reconfiguration sees a change in it and can go back."""
+    """The file is copied and not included, so that a reconfiguration notices a change and can undo a bad one."""
     try:
         return Path(path).read_text(encoding="utf-8") if path else ""
     except (OSError, UnicodeDecodeError) as error:

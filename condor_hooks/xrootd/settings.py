@@ -7,6 +7,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
@@ -19,13 +20,12 @@ XROOTD_PORT = 1094
 NAMESPACE = "/store"
 
 _MASTERS_KNOBS = [DAEMON + ending for ending in ("", "_ARGS", "_ENVIRONMENT", "_LOG", "_USERID")]
-# Nothing that these match has a meaning in xrootd's configuration, in XML, in JSON or in a URL.
+# These patterns admit no character that is special in xrootd's configuration, in XML, in JSON or in a URL.
 _HOST = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}(?:\.[A-Za-z0-9][A-Za-z0-9_-]{0,62})*"
 _FOLDER = r"(?:/[A-Za-z0-9_.+-]+)"
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     host: str
     port: int
 

@@ -14,7 +14,7 @@ from condor_hooks.condor import knobs
 from condor_hooks.routing import checks, conditions, dropins, jobs, templates
 from condor_hooks.routing.explanation import clauses
 from condor_hooks.routing.router import Router
-from condor_hooks.routing.settings import LIST, PREFIX, ROUTE_PREFIX, Route, Rule, Settings, check, load
+from condor_hooks.routing.settings import LIST, PREFIX, ROUTE_PREFIX, Route, Settings, TokenRule, check, load
 from condor_hooks.routing.tokens import Token
 from condor_hooks.testbed.boot import DROP_INS, PACKAGE
 
@@ -30,8 +30,8 @@ def settings(host=HOST, **routes):
 
 
 def takers(given, **attributes):
-    job = jobs.plain(**attributes)
-    return [route.name for route in given.routes if jobs.fulfils(job, conditions.requirements(route, given.routes))]
+    job = jobs.minimal_job(**attributes)
+    return [route.name for route in given.routes if jobs.satisfies(job, conditions.requirements(route, given.routes))]
 
 
 def token(path, **claims):
@@ -146,7 +146,7 @@ def test_a_request_needs_all_claims_of_a_token_or_a_proxys_vo(job, taken):
     claims = {"ISSUER": VO, "GROUPS": '/vo/arm /a"||true||"b', "SCOPES": "arm", "VOMS_VOS": "cms"}
     given = settings(arm={"ARCH": "aarch64", **claims})
     assert bool(takers(given, WantRoute="arm", **job)) == taken
-    assert jobs.fulfils(jobs.plain(WantRoute="arm", **job), conditions.refused(given.routes[0])) != taken
+    assert jobs.satisfies(jobs.minimal_job(WantRoute="arm", **job), conditions.lacks_claims(given.routes[0])) != taken
 
 
 @pytest.mark.parametrize("value", ["5", "error", "{ 1 }", '"moon"', "undefined"])
@@ -157,7 +157,7 @@ def test_no_odd_attribute_keeps_a_job_from_the_sites_own_routes(value):
         power={"KIND": "claim", "ARCH": "ppc64le", "ISSUER": VO, "GROUPS": "/vo"},
     )
     job = classad2.ClassAd(f"[ JobUniverse = 5; WantRoute = {value}; DESIRED_Sites = {value} ]")
-    assert jobs.fulfils(job, " && ".join(conditions.declining(given.routes)))
+    assert jobs.satisfies(job, " && ".join(conditions.exclusions(given.routes)))
     for route in given.routes:
         assert classad2.ExprTree(conditions.requirements(route, given.routes)).eval(job) is False
 
@@ -177,7 +177,7 @@ def test_the_gate_admits_only_the_routes_to_that_machine(machine, admitted):
     gate = conditions.gate(settings(power=power, a100=a100, both={**power, **a100}).routes)
     slot = classad2.ClassAd(f"[ {machine}; Requirements = {gate.replace('MY.', '')} ]")
     marks = {None: {}, **{name: {"CondorHooksRoute": name} for name in ("power", "a100", "both")}}
-    assert {name for name, mark in marks.items() if jobs.plain(**mark).matches(slot)} == admitted
+    assert {name for name, mark in marks.items() if jobs.minimal_job(**mark).matches(slot)} == admitted
 
 
 @pytest.mark.parametrize("knob", ["START", "STARTD.START", "SLOT_TYPE_1_START"])
@@ -199,9 +199,9 @@ def test_a_router_without_gates_takes_back_only_those_of_its_own_ce(tmp_path):
 
 def test_a_router_that_lets_jobs_keep_their_own_mark_is_found():
     knob, gated = "JOB_ROUTER_PRE_ROUTE_TRANSFORM_NAMES", settings(power={"ARCH": "ppc64le", "ISSUER": VO})
-    assert not list(checks.of_the_mark(gated, {knob: "CondorHooks Base, Mine"}))
-    assert not list(checks.of_the_mark(settings(arm={"ARCH": "aarch64"}), {knob: "Base Mine"}))
-    assert f"replaces {knob}" in "".join(checks.of_the_mark(gated, {knob: "Base Mine"}))
+    assert not list(checks.gate_problems(gated, {knob: "CondorHooks Base, Mine"}))
+    assert not list(checks.gate_problems(settings(arm={"ARCH": "aarch64"}), {knob: "Base Mine"}))
+    assert f"replaces {knob}" in "".join(checks.gate_problems(gated, {knob: "Base Mine"}))
 
 
 @pytest.mark.parametrize(("most", "idle", "has_quota"), [(9, 5, True), (9, -1, True), (9, 0, False), (-1, 5, False)])
@@ -216,7 +216,7 @@ def test_a_site_token_that_only_root_can_read_is_reported(tmp_path, monkeypatch,
     given = settings(peer={**PEER, "TOKEN_FILE": token(tmp_path / "token", exp=2**40)})
     with monkeypatch.context() as patch:
         patch.setattr(os, "stat", lambda _: os.stat_result((mode, 0, 0, 1, 0, group, 0, 0, 0, 0)))
-        problems = "".join(checks.of_files(given, 0))
+        problems = "".join(checks.file_problems(given, 0))
     assert ("only root can read" in problems) == closed
 
 
@@ -249,7 +249,7 @@ def test_requirements_are_split_only_where_each_part_must_hold(expression, parts
 def test_a_site_token_that_will_not_work_is_reported(tmp_path, claims, by_check, by_cron):
     path = token(tmp_path / "token", **claims)
     given = settings({**HOST, f"{PREFIX}LIBEXEC": str(PROGRAMS)}, peer={**PEER, "TOKEN_FILE": path})
-    problems = "".join(checks.of_files(given, time.time()))
+    problems = "".join(checks.file_problems(given, time.time()))
     said = subprocess.run([PROGRAMS / "peer_cron", path], capture_output=True, text=True, check=True).stdout
     published = classad2.ClassAd(f"[ {said} ]")["CondorHooksTokenProblem"]
     assert (by_check in problems and by_cron in published) if by_check else not (problems or published)
@@ -266,7 +266,11 @@ def test_a_site_token_that_will_not_work_is_reported(tmp_path, claims, by_check,
     ],
 )
 def test_the_plugin_and_explain_map_a_token_alike(tmp_path, issuer, groups, account):
-    rules = [Rule(VO, "/vo/arm", "arm"), Rule(VO, "*", "vo"), Rule("https://other.example", "/other", "other")]
+    rules = [
+        TokenRule(VO, "/vo/arm", "arm"),
+        TokenRule(VO, "*", "vo"),
+        TokenRule("https://other.example", "/other", "other"),
+    ]
     claims = {"BEARER_TOKEN_0_ISSUER": issuer, **{f"BEARER_TOKEN_0_GROUP_{n}": one for n, one in enumerate(groups)}}
     argv = [PROGRAMS / "token_plugin", *(word for rule in rules for word in rule)]
     done = subprocess.run(argv, env={**os.environ, **claims}, input="{}", capture_output=True, text=True)
@@ -276,6 +280,6 @@ def test_the_plugin_and_explain_map_a_token_alike(tmp_path, issuer, groups, acco
 
 @pytest.mark.parametrize("route", [{"KIND": "claim", "ARCH": "aarch64", "ISSUER": VO}, {"KIND": "site", "SITE": "HPC"}])
 def test_a_job_of_another_universe_is_left_to_the_sites_routes(route):
-    declined = " && ".join(conditions.declining(settings(r=route).routes))
+    declined = " && ".join(conditions.exclusions(settings(r=route).routes))
     selected = {"AuthTokenIssuer": VO, "DESIRED_Sites": "HPC"}
-    assert [jobs.fulfils(jobs.plain(**selected, JobUniverse=one), declined) for one in (5, 10)] == [False, True]
+    assert [jobs.satisfies(jobs.minimal_job(**selected, JobUniverse=one), declined) for one in (5, 10)] == [False, True]

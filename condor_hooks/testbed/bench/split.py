@@ -66,7 +66,7 @@ def transfer(pool: Pool) -> Iterator[Figure]:
         with warm_memory(pool.ap):
             big = pool.submit_from(iwd, "transfer_input_files = big\nrequest_disk = 2GB")
             wait_for(
-                "the input on the bridge", functools.partial(_times, big, "Finished transferring input"), 300, 0.05
+                "the input on the bridge", functools.partial(_times, big, FILE_TRANSFER, _INPUT_FINISHED), 300, 0.05
             )
         big.wait(timeout=600)
         for way, seconds in zip(ways, _transfer_times(pool, big)):
