@@ -10,17 +10,25 @@ import re
 from typing import Any
 
 import classad2
+import functools
 
 _ATTRIBUTE = re.compile(r"[ \t]*(?![#\s])([^='\\]+?)[ \t]*=(.*?)\r?", re.ASCII)
 # In the long form a backslash stands for itself, except before a quote that does not end the line.
 _QUOTED = re.compile(r"""(["'])((?:\\\1(?!$)|(?!\1).)*)\1""")
 
-# Until they have parsed one ad in the long form, the bindings lack HTCondor's own functions, such as split.
-classad2.parseOne("Any = 1", classad2.ParserType.Old)
+
+@functools.cache
+def load_htcondor_functions() -> None:
+    """The bindings lack HTCondor's own functions, such as split, until their parser has read an ad in the long form.
+
+    This is not done on import, because newer bindings then read the host's configuration, and warn if it has none.
+    """
+    classad2.parseOne("Any = 1", classad2.ParserType.Old)
 
 
 def parse_ad(text: str) -> classad2.ClassAd:
     """As with HTCondor's own parser, the ad ends before the first line that cannot be parsed."""
+    load_htcondor_functions()
     attributes = []
     for line in text.split("\n"):
         if found := _ATTRIBUTE.fullmatch(line):

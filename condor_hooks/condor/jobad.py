@@ -80,7 +80,7 @@ def remaps(job: Ad) -> dict[str, str]:
 
 
 def split_words(text: str) -> list[str]:
-    """HTCondor's new syntax for arguments: white space separates, single quotes group, and a doubled quote stands for one."""
+    """HTCondor's new syntax: white space separates, single quotes group, and a doubled quote stands for one."""
     words = _WORD.findall(text)
     if "'" in words:
         raise Error(f"Unbalanced quote in the job's arguments or environment: {text[:200]}")

@@ -51,7 +51,7 @@ class Record:
         return self.evaluate(source)
 
     def number(self, *names: bytes) -> float | None:
-        """The first of these attributes that is a plausible count or time. A job's owner can have put anything there."""
+        """The first of these attributes that is a plausible count or time. A job's owner can set them to anything."""
         for name in names:
             found = self.value(name)
             if isinstance(found, (int, float)) and 0 <= found < 1e11:

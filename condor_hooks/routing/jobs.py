@@ -12,7 +12,7 @@ from pathlib import Path
 import classad2
 
 from condor_hooks.common.errors import Error
-from condor_hooks.condor.ads import parse_ads
+from condor_hooks.condor.ads import load_htcondor_functions, parse_ad, parse_ads
 from condor_hooks.condor.tools import tool
 from condor_hooks.routing.settings import TokenRule
 from condor_hooks.routing.tokens import Token
@@ -23,7 +23,7 @@ _SET_BY_THE_SCHEDD = re.compile(r"AuthToken.*|x509UserProxy(VOName|FirstFQAN|FQA
 
 
 def minimal_job(**attributes: str) -> classad2.ClassAd:
-    job = classad2.ClassAd('[ Owner = "nobody"; JobStatus = 1; Requirements = TARGET.Arch == "X86_64" ]')
+    job = parse_ad('Owner = "nobody"\nJobStatus = 1\nRequirements = TARGET.Arch == "X86_64"')
     job.update({**_ON_ARRIVAL, **attributes})
     return job
 
@@ -42,6 +42,7 @@ def find(given: str) -> classad2.ClassAd:
         raise Error(f"cannot read {given}: {error.strerror}. Give a job id, a job ad or a submit file") from None
     if re.search(r"^\s*queue\b(?!\s*=)", text, re.IGNORECASE | re.MULTILINE):
         return _submitted(given)
+    load_htcondor_functions()
     try:
         job = classad2.parseOne(text, classad2.ParserType.New) if text.startswith("[") else parse_ads(text)[0]
     except Exception:  # the class differs between versions of the bindings
