@@ -12,7 +12,8 @@ from typing import Any
 
 from condor_hooks.common.errors import Error
 from condor_hooks.common.files import write_atomically
-from condor_hooks.condor.pool import Pool, tool
+from condor_hooks.condor.pool import Pool
+from condor_hooks.condor.tools import tool
 from condor_hooks.config.settings import Site
 from condor_hooks.provision.settings import NodeType
 

@@ -39,7 +39,7 @@ def _configuration(knobs_alone: bool, expected: bool) -> Generator[Finding, None
     """Returns the bridge's settings, if there is one and all knobs are right."""
     values, sources = config.read(), config.sources()
     roles = [role for role in ROLES.values() if role.drop_in in map(os.path.basename, sources)]
-    problems = [*filter(None, map(config.flaw, sources))]
+    problems = [*filter(None, map(config.encoding_problem, sources))]
     bridge = knobs.load(values, roles, problems)
     if not (problems or roles or any(name.startswith(PREFIX) for name in values)):
         if expected:

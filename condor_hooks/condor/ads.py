@@ -6,11 +6,11 @@ of ClassAd does not leak, but takes only the bracketed syntax, so the text is re
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
 import classad2
-import functools
 
 _ATTRIBUTE = re.compile(r"[ \t]*(?![#\s])([^='\\]+?)[ \t]*=(.*?)\r?", re.ASCII)
 # In the long form a backslash stands for itself, except before a quote that does not end the line.

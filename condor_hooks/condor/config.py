@@ -32,7 +32,7 @@ def sources() -> list[str]:
     return re.findall(r"^\t(.+)", _config_val("-config"), re.MULTILINE)
 
 
-def flaw(path: str) -> str:
+def encoding_problem(path: str) -> str:
     """Damage that an editor has done to a configuration file, which HTCondor ignores or does not explain."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
         content = file.read()
@@ -60,6 +60,8 @@ def _config_val(*options: str) -> str:
     done = tools.run(["condor_config_val", *options], {})
     if done.returncode:
         reason = " ".join(done.stderr.decode(errors="replace").split())
-        problems = [problem for path in re.findall(r'source "?(/[^\s",]+)', reason) if (problem := flaw(path))]
+        problems = [
+            problem for path in re.findall(r'source "?(/[^\s",]+)', reason) if (problem := encoding_problem(path))
+        ]
         raise Error(f"HTCondor cannot read its configuration: {problems[0] if problems else reason}")
     return text_of(done.stdout)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import classad2
 
 from condor_hooks.condor.ads import parse_ads
-from condor_hooks.condor.tools import tool as tool
+from condor_hooks.condor.tools import tool
 
 # Reading needs no identity unless the other side insists.
 _ANONYMOUS = {f"SEC_CLIENT_{need}": "OPTIONAL" for need in ("AUTHENTICATION", "ENCRYPTION", "INTEGRITY")}

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 
 from condor_hooks.common.errors import Error
 from condor_hooks.config.settings import PREFIX, Bridge, site_prefix
-from condor_hooks.ssh import totp
 
 
 def find(bridge: Bridge) -> pwd.struct_passwd:
@@ -72,6 +71,8 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
                 expected = f"a {what} that only {account.pw_name} can read"
                 problems.append(f"{prefix}{name.upper()} = {path!r}: expected {expected}")
         if site.totp_secret and os.path.exists(site.totp_secret):
+            from condor_hooks.ssh import totp  # Only a site with one-time passwords needs pyotp.
+
             try:
                 totp.read(site.totp_secret)
             except Error as error:

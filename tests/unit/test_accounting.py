@@ -20,7 +20,7 @@ from condor_hooks.bridge.store import Store
 from condor_hooks.check import FAILED, GOOD, host
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config, knobs
-from condor_hooks.condor.pool import tool
+from condor_hooks.condor.tools import tool
 from condor_hooks.install.roles import DROP_INS
 from condor_hooks.provision.records import Charge
 
