@@ -25,7 +25,6 @@ BuildRequires:  python3-pip
 Requires:       condor >= 23.9
 Requires:       python3-condor >= 23.9
 Requires:       python3-jinja2 >= 2.11
-Requires:       python3-paramiko >= 2.12
 Requires:       python3-prometheus_client >= 0.9
 Requires:       python3-pyotp >= 2.6
 Requires:       python3-requests >= 2.25
