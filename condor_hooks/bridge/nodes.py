@@ -12,11 +12,10 @@ from condor_hooks.bridge import reports
 from condor_hooks.bridge.records import NODE_CHANGES, NodeRecord
 from condor_hooks.bridge.store import Table
 from condor_hooks.common.errors import Refused, StoreError
-from condor_hooks.common.text import printable
+from condor_hooks.common.text import printable, quoted
 from condor_hooks.protocol.capabilities import RELEASE_AGENT, AgentInfo, understood
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import Orders, Report, Resources, ServiceOrders
-from condor_hooks.protocol.readiness import quoted
 from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary
 from condor_hooks.slots.records import Slot
 

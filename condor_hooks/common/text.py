@@ -1,6 +1,7 @@
 """Text that stands for bytes, and text that others have written."""
 
 import os
+import re
 
 
 def text_of(data: bytes) -> str:
@@ -19,3 +20,12 @@ def native(text: str) -> str:
 def printable(text: str, limit: int = 400) -> str:
     """One bounded line, from text that a job may have written."""
     return "".join(char if char.isprintable() else " " for char in text[:limit])
+
+
+def plain(text: str) -> str:
+    """Text that means nothing to HTCondor's configuration language or to ClassAds."""
+    return re.sub(r"[^A-Za-z0-9 _.,:;/()+'`@=-]", "?", text)
+
+
+def quoted(text: str) -> str:
+    return '"%s"' % plain(text)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
+from condor_hooks.common.text import quoted
 from condor_hooks.gpu import runtimes
 from condor_hooks.protocol.gpus import Device, Survey
-from condor_hooks.protocol.readiness import quoted
 
 HEALTHY, PROBLEM = "CondorHooksHealthyGPUs", "CondorHooksGPUProblem"
 # In a job's own slot these are of its GPUs. The transform has the schedd copy them into the job's ad.

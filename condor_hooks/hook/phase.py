@@ -10,8 +10,8 @@ import contextlib
 import os
 import time
 
+from condor_hooks.common.text import quoted
 from condor_hooks.hook.sandbox import Sandbox
-from condor_hooks.protocol.readiness import quoted
 
 # A shadow takes no other names from a starter than Chirp*, unless the job says so.
 NODE, PHASE = "ChirpCondorHooksNode", "ChirpCondorHooksPhase"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from condor_hooks import __version__
-from condor_hooks.protocol.readiness import quoted
+from condor_hooks.common.text import quoted
 from condor_hooks.status.records import SiteStatus
 
 Ad = dict[str, Any]

@@ -6,11 +6,11 @@ import math
 import secrets
 from collections.abc import Sequence
 
+from condor_hooks.common.text import quoted
 from condor_hooks.condor.pool import Pool
 from condor_hooks.condor.tools import tool
 from condor_hooks.config.settings import BOTH, JOINED, OWN, Bridge, Site
 from condor_hooks.monitoring import ads
-from condor_hooks.protocol.readiness import quoted
 
 
 def pools(bridge: Bridge, site: Site) -> set[Pool]:

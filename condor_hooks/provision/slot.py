@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from importlib import resources
 
+from condor_hooks.common.text import quoted
 from condor_hooks.condor.config import assignment
 from condor_hooks.gpu.slot import keeps_cores
-from condor_hooks.protocol.readiness import quoted
 from condor_hooks.provision.records import WorkloadKind
 from condor_hooks.provision.settings import NodeType
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from condor_hooks.protocol.readiness import quoted
+from condor_hooks.common.text import quoted
 from condor_hooks.services.records import CopyRecord
 
 _MAX_PROBLEM = 1000

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from condor_hooks.common.text import quoted
 from condor_hooks.condor.config import assignment
 from condor_hooks.config.settings import Bridge
 from condor_hooks.gpu import slot as gpu
-from condor_hooks.protocol.readiness import quoted
 from condor_hooks.provision import slot as common
 from condor_hooks.provision.records import SPLIT
 from condor_hooks.slots import description

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from condor_hooks.common.text import plain, quoted
 from condor_hooks.protocol.messages import Description
-from condor_hooks.protocol.readiness import plain, quoted
 
 _ARCHES = {"x86_64": "X86_64"}
 _SYSTEMS = {

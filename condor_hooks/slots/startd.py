@@ -121,7 +121,7 @@ class Startd:
         return status if ended else None
 
     def _tell_readiness(self, slot: Slot) -> None:
-        readiness.tell(self._readiness, slot.problem, slot.attributes or of_services({}, []))
+        readiness.publish(self._readiness, slot.problem, slot.attributes or of_services({}, []))
 
     def _clean_up(self) -> bool:
         """Returns whether that is still under way."""

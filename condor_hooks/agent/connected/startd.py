@@ -12,7 +12,7 @@ import time
 from condor_hooks.agent import processes
 from condor_hooks.agent.context import NodeContext, install_program
 from condor_hooks.common.files import read_end, write_atomically
-from condor_hooks.common.text import bytes_of, native
+from condor_hooks.common.text import bytes_of, native, quoted
 from condor_hooks.protocol import layout, readiness
 from condor_hooks.protocol.messages import Description, Resources, StartdSettings
 
@@ -38,8 +38,8 @@ class Startd:
             "MEMORY": settings.slot.memory_mb or node.memory_mb,
             "STARTD_NAME": "%s@$(FULL_HOSTNAME)" % context.node.allocation,
             "CONDOR_HOOKS_NODE_DIR": self._folder,
-            "CondorHooksNode": readiness.quoted(context.node.host),
-            "CondorHooksBatchId": readiness.quoted(next(filter(None, map(os.environ.get, _BATCH_IDS)), "")),
+            "CondorHooksNode": quoted(context.node.host),
+            "CondorHooksBatchId": quoted(next(filter(None, map(os.environ.get, _BATCH_IDS)), "")),
             "GLIDEIN_ToDie": dies,
             "GLIDEIN_ToRetire": int(dies - settings.drain),
         }
@@ -63,7 +63,7 @@ class Startd:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
     def set_problem(self, problem: str) -> None:
-        readiness.tell(self._readiness, problem)
+        readiness.publish(self._readiness, problem)
 
     def is_up(self) -> bool:
         """The startd reads the pipe once it has set its slots up."""

@@ -6,11 +6,10 @@ from importlib import resources
 from pathlib import Path
 
 from condor_hooks.common.errors import Error
-from condor_hooks.common.text import text_of
+from condor_hooks.common.text import quoted, text_of
 from condor_hooks.condor.config import assignment
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.protocol.messages import Resources, StartdSettings
-from condor_hooks.protocol.readiness import quoted
 from condor_hooks.provision import slot
 from condor_hooks.provision.records import CONNECTED
 from condor_hooks.provision.settings import NodeType
