@@ -24,7 +24,7 @@ pytestmark = pytest.mark.both_series(release=True)
 
 RELEASE = "bbd5f6b"  # the commit of 0.1.0
 CONFIG, STATE, LOGS = "/etc/condor/config.d", "/var/lib/condor-hooks/bridge", "/var/log/condor"
-PACKAGE = "/opt/condor-hooks/lib/python3*/site-packages/condor_hooks"
+PACKAGES = "/opt/condor-hooks/lib/python3*/site-packages"
 DAEMONS = {"CONDOR_HOOKS_BRIDGE", "CONDOR_HOOKS_SLOTS", "CONDOR_HOOKS_MONITOR", "CONDOR_HOOKS_XROOTD_DAEMON"}
 # By default the master looks for new executables every five minutes, and waits 10 s before it restarts a daemon.
 MASTER = "MASTER_CHECK_NEW_EXEC_INTERVAL = 1\nMASTER_BACKOFF_CEILING = 2\n"
@@ -124,10 +124,10 @@ class Scenario:
 
     def upgrade_again(self):
         """This time a whole job runs while the package is away, as it is for a moment while pip works."""
-        self.bridge.shell(f"mv {PACKAGE} /srv/away")
+        self.bridge.shell(f"mv {PACKAGES}/condor_hooks /srv")
         self.run_job("runs while the package is away")
-        self.bridge.shell(f"mv /srv/away $(dirname {PACKAGE})/condor_hooks")
-        self.on_both(lambda host: host.shell(f"echo '# changed' >>$(ls {PACKAGE}/cli/__init__.py)"))
+        self.bridge.shell(f"mv /srv/condor_hooks {PACKAGES}")
+        self.on_both(lambda host: host.shell(f"echo '# changed' >>{PACKAGES}/condor_hooks/cli/__init__.py"))
         self.on_both(lambda host: host.run("condor_reconfig"))
         self.later_daemons = self.wait_for_new_daemons(set(self.daemons.values()))
         self.run_job("starts after the second upgrade")
