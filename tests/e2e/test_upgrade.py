@@ -286,9 +286,8 @@ def test_an_alarm_is_neither_cleared_nor_raised_again(upgrade):
 
 
 def test_every_installed_file_is_of_the_new_version(upgrade):
-    stamps = upgrade.on_both(
-        lambda host: host.shell(f"grep -rho 'Installed by condor-hooks [0-9.]*' {CONFIG} /opt/*/share")
-    )
+    grep = ["grep", "-rhoI", "Installed by condor-hooks [0-9][0-9.]*", CONFIG, "/opt/condor-hooks"]
+    stamps = upgrade.on_both(lambda host: host.run(*grep))
     assert {*"".join(stamps).splitlines()} == {f"Installed by condor-hooks {__version__}"}
 
 
