@@ -11,9 +11,7 @@ import classad2
 from condor_hooks.accounting.settings import PLACE
 from condor_hooks.bridge.ledger import Entry
 from condor_hooks.common.text import printable
-
-# The bindings know HTCondor's own functions, such as split, only once they have parsed an ad in the old syntax.
-classad2.parseOne("Any = 1", classad2.ParserType.Old)
+from condor_hooks.condor.ads import load_htcondor_functions
 
 
 def attributes(entry: Entry) -> dict[str, str]:
@@ -32,6 +30,7 @@ def vo(expression: str, entry: Entry) -> str:
 
 @functools.lru_cache(maxsize=10000)
 def _evaluate(expression: str, identity: str, place: tuple[str, str]) -> Any:
+    load_htcondor_functions()
     ad = classad2.ClassAd({**json.loads(identity), **dict(zip(PLACE, place))})
     ad["Answer"] = classad2.ExprTree(expression)
     try:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from condor_hooks.cli.options import add_command, add_formats, duration
-from condor_hooks.common.errors import Error
+from condor_hooks.common.errors import Error, os_errors_as
 from condor_hooks.common.tables import visible, write_records
 
 if TYPE_CHECKING:
@@ -143,10 +143,8 @@ def _trace(arguments: argparse.Namespace) -> None:
     node_types = [node_type for name, node_type in site.types.items() if arguments.node_type in (None, name)]
     if not node_types:
         raise Error(f"{site.id} has no node type {arguments.node_type!r}: choose from {', '.join(site.types)}")
-    try:
+    with os_errors_as(f"cannot read the token {arguments.token}"):
         token = Path(arguments.token).read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read the token {arguments.token}: {error.strerror}") from None
     accounts.become(reader.account)  # condor_submit refuses to run as root.
     for number in (signal.SIGTERM, signal.SIGHUP):  # The job is removed on the way out.
         signal.signal(number, signal.default_int_handler)

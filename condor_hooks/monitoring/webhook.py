@@ -9,7 +9,7 @@ import re
 import time
 from pathlib import Path
 
-from condor_hooks.common.errors import Error
+from condor_hooks.common.errors import Error, os_errors_as
 from condor_hooks.common.state_files import load_state, save_state
 from condor_hooks.monitoring.alarms import Alarms
 
@@ -57,11 +57,8 @@ def _post(address: str, message: dict[str, object]) -> None:
 
 
 def read_url(path: str) -> str:
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as source:
-            mode, url = os.fstat(source.fileno()).st_mode, source.read().strip()
-    except OSError as error:
-        raise Error(f"HTCondor's user cannot read {path}: {error.strerror}") from None
+    with os_errors_as(f"HTCondor's user cannot read {path}"), open(path, "rb") as file:
+        mode, url = os.fstat(file.fileno()).st_mode, file.read().decode("utf-8-sig", "replace").strip()
     if mode & 0o077:
         raise Error(f"others may read {path}: give it the mode 0600")
     if not re.fullmatch(r"https?://[^\s/]\S*", url, re.IGNORECASE):
