@@ -14,7 +14,7 @@ from typing import NamedTuple
 from condor_hooks.bridge.ledger import Entry, Ledger
 from condor_hooks.bridge.usage import CLOSED, HEARD, QUEUED, SENT, STOPPING
 from condor_hooks.common.errors import Error
-from condor_hooks.condor.daemon import log_of
+from condor_hooks.condor.daemon_log import log_of
 from condor_hooks.protocol.layout import ATTEMPT, NodeId
 from condor_hooks.protocol.messages import ENDED, PACKED, RECEIVED, STARTED
 

@@ -16,9 +16,9 @@ from condor_hooks.bridge.server import Server
 from condor_hooks.bridge.site import SiteRuntime
 from condor_hooks.bridge.workload import Workloads
 from condor_hooks.common import codec
-from condor_hooks.common.daemon import Daemon, Signals, claim, expect_unchanged, run
+from condor_hooks.common.daemon import Daemon, Signals, claim, expect_unchanged, run, start_thread
 from condor_hooks.condor import config
-from condor_hooks.condor.daemon import start_log, start_thread
+from condor_hooks.condor.daemon_log import start_log
 from condor_hooks.config import accounts, loading
 from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.slots.records import SlotList

@@ -9,8 +9,8 @@ from condor_hooks.backends.registry import BACKENDS
 from condor_hooks.bridge.exchange import Exchange
 from condor_hooks.bridge.housekeeping import Housekeeping
 from condor_hooks.bridge.state import SiteState
+from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import StoreError
-from condor_hooks.condor.daemon import start_thread
 from condor_hooks.config import access
 from condor_hooks.data.rendezvous import Rendezvous
 from condor_hooks.data.site import SiteTransfers

@@ -141,6 +141,19 @@ def claim(lock: Path) -> None:
         raise Error("another daemon is using %s: give each bridge its own STATE_DIR" % lock.parent) from None
 
 
+def start_thread(name: str, loop: Callable[[], None]) -> None:
+    """Run a loop that the daemon cannot do without. If it fails, the master restarts the daemon."""
+
+    def run_loop() -> None:
+        try:
+            loop()
+        except Exception:
+            log.exception("ERROR: %s failed", name)
+            os._exit(1)
+
+    threading.Thread(target=run_loop, name=name, daemon=True).start()
+
+
 def _survive(work: Callable[[], T], otherwise: T) -> T:
     """A full disk must not end a daemon: it is the jobs that finish meanwhile which make room again."""
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from condor_hooks.condor.daemon import start_thread
+from condor_hooks.common.daemon import start_thread
 from condor_hooks.data.input_cache import InputCache
 from condor_hooks.data.records import KeptFolder, PartialFiles, Tables
 from condor_hooks.data.sessions import EndpointPool

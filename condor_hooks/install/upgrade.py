@@ -17,7 +17,7 @@ from pathlib import Path
 from condor_hooks.common.daemon import NAME_PREFIX, PACKAGE, dry_run
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config, processes
-from condor_hooks.condor.daemon import start_log
+from condor_hooks.condor.daemon_log import start_log
 from condor_hooks.condor.processes import Process
 from condor_hooks.condor.tools import tool
 from condor_hooks.slots.startd import record_process

@@ -16,7 +16,7 @@ from condor_hooks.admin.site_status import read_status
 from condor_hooks.common.daemon import Daemon, Signals, run
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
-from condor_hooks.condor.daemon import start_log
+from condor_hooks.condor.daemon_log import start_log
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config import accounts, loading
 from condor_hooks.config.settings import PREFIX, Bridge

@@ -12,10 +12,10 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, MetricsHandler, generate_latest
 from prometheus_client.core import Metric
 
+from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import Error
 from condor_hooks.common.files import write_atomically
 from condor_hooks.common.state_files import load_state, save_state
-from condor_hooks.condor.daemon import start_thread
 from condor_hooks.config.settings import PREFIX
 from condor_hooks.monitoring import metrics
 from condor_hooks.status.records import SiteStatus

@@ -8,8 +8,8 @@ import queue
 import threading
 from collections.abc import Callable
 
+from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import Error
-from condor_hooks.condor.daemon import start_thread
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from condor_hooks.condor.daemon import start_thread
+from condor_hooks.common.daemon import start_thread
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import Cvmfs, JobServices, ServiceOrders
 from condor_hooks.protocol.tunnel import CVMFS, FRONTIER, LOOPBACK

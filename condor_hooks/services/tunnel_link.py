@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 
 from condor_hooks.common.backoff import backoff
+from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import Error
-from condor_hooks.condor.daemon import start_thread
 from condor_hooks.protocol.messages import TunnelEnd
 from condor_hooks.ssh.link import Link
 from condor_hooks.ssh.login import Login

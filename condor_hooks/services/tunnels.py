@@ -10,9 +10,9 @@ import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import Error
 from condor_hooks.common.files import remove_tree
-from condor_hooks.condor.daemon import start_thread
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import TunnelEnd, Tunnels
 from condor_hooks.protocol.tunnel import BACKUP, FRONTIER, TUNNEL_NAMES

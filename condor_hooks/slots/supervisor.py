@@ -21,7 +21,7 @@ from condor_hooks.common.daemon import Daemon, Signals, claim, code_checksum, ex
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.common.files import remove_tree
 from condor_hooks.condor import config
-from condor_hooks.condor.daemon import start_log
+from condor_hooks.condor.daemon_log import start_log
 from condor_hooks.config import accounts, loading
 from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.protocol import layout

@@ -16,7 +16,7 @@ from condor_hooks.common.daemon import Daemon, Signals, run
 from condor_hooks.common.errors import Error
 from condor_hooks.common.files import write_atomically
 from condor_hooks.condor import config
-from condor_hooks.condor.daemon import start_log
+from condor_hooks.condor.daemon_log import start_log
 from condor_hooks.xrootd import host, probe, region
 from condor_hooks.xrootd.settings import DAEMON, PREFIX, Settings, load
 

@@ -13,7 +13,7 @@ from samples import bridge
 import condor_hooks
 from condor_hooks.cli import main, observe
 from condor_hooks.common.errors import Error
-from condor_hooks.condor.daemon import log_of, start_log
+from condor_hooks.condor.daemon_log import log_of, start_log
 from condor_hooks.monitoring import ads, advertiser, metrics, webhook
 from condor_hooks.monitoring.alarms import AlarmTracker
 from condor_hooks.monitoring.exporter import Exporter

@@ -1,4 +1,4 @@
-"""A daemon's log, beside those of HTCondor's own daemons, and its threads."""
+"""A daemon's log, beside those of HTCondor's own daemons."""
 
 from __future__ import annotations
 
@@ -6,14 +6,11 @@ import contextlib
 import logging
 import logging.handlers
 import os
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.knobs import count, size
-
-log = logging.getLogger(__name__)
 
 
 class Log(NamedTuple):
@@ -51,7 +48,6 @@ def start_log(knobs: Mapping[str, str], subsystem: str, usual_name: str) -> Log:
         format="%(asctime)s.%(msecs)03d %(message)s",
         datefmt="%m/%d/%y %H:%M:%S",
     )
-    logging.getLogger("paramiko").setLevel(logging.WARNING)
     return found
 
 
@@ -60,16 +56,3 @@ def _rotate(path: str, old: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.rename(path, old)
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT, os.stat(old).st_mode & 0o777))
-
-
-def start_thread(name: str, loop: Callable[[], None]) -> None:
-    """Run a loop that the daemon cannot do without. If it fails, the master restarts the daemon."""
-
-    def run() -> None:
-        try:
-            loop()
-        except Exception:
-            log.exception("ERROR: %s failed", name)
-            os._exit(1)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
