@@ -57,8 +57,7 @@ def _usage(arguments: argparse.Namespace) -> None:
 
     source = Histories(arguments)
     rows = usage.rows(source.records(usage.CONSTRAINT), source.since, source.until)
-    write_records(
-        usage.Row._fields, rows if arguments.form else [*map(usage.with_percent, rows)], arguments.form, sys.stdout
-    )
+    shown = rows if arguments.form else [*map(usage.with_percent, rows)]
+    write_records(usage.Row._fields, shown, arguments.form, sys.stdout)
     for warning in source.warnings:
         print(visible(warning), file=sys.stderr)

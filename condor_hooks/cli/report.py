@@ -31,12 +31,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     add("--by", action="append", metavar="KEY", help=keys)
     add("--period", choices=PERIODS, type=str.lower, help="a row for each, in local time")
     add("--success", default="", metavar="EXPR", help="what makes a completed job a success (default: exit code 0)")
-    add(
-        "--top",
-        type=int,
-        metavar="N",
-        help=f"sum all but the N largest groups; 0 keeps all (default: {_TOP}, in CSV 0)",
-    )
+    top = f"sum all but the N largest groups; 0 keeps all (default: {_TOP}, in CSV 0)"
+    add("--top", type=int, metavar="N", help=top)
     formats = parser.add_argument_group("output (default: a table)").add_mutually_exclusive_group()
     formats.add_argument("--csv", action="store_true", help="print CSV")
     formats.add_argument("--html", metavar="FILE", help="write one page with plots; - is standard output")
@@ -105,7 +101,7 @@ def _output(path: str | None) -> Iterator[TextIO]:
                 os.replace(partial, target)
             finally:
                 remove_tree(partial)
-    except BrokenPipeError:  # as with `| head`. Python would complain again at its exit
+    except BrokenPipeError:  # As after `| head`. Without this, Python would report it again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         raise Error(f"cannot write {path if to_file else 'the report'}: {error.strerror}") from None

@@ -1,7 +1,7 @@
 """Reads ads in the long form that HTCondor's tools print, with one `Name = expression` on each line.
 
-In the bindings of HTCondor 23, parseOne, parseNext and parseAds never free the ad that they have read. The constructor
-of ClassAd does not leak, but takes only the bracketed syntax, so the text is rewritten to that here.
+In the bindings of HTCondor 23 and 24.0, parseOne, parseNext and parseAds never free the ad that they have read. The
+constructor of ClassAd does not leak, but takes only the bracketed syntax, so the text is rewritten to that here.
 """
 
 from __future__ import annotations

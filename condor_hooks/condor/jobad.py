@@ -19,7 +19,7 @@ class Ad:
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-        # parseOne leaks in HTCondor 23, which does no harm in the short processes that use this class.
+        # parseOne leaks in older bindings, which does no harm in the short processes that use this class.
         self._ad = classad2.parseOne(data.decode("latin-1"), classad2.ParserType.Old)
 
     @classmethod

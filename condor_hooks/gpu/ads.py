@@ -111,9 +111,7 @@ def _problem(survey: Survey) -> str:
     named = devices(survey)
     if survey.problem or not named:
         return survey.problem or "the driver finds no GPU"
-    reasons = {
-        name: device.problem or (device.findings.problem if device.findings else "") for name, device in named.items()
-    }
+    reasons = {name: gpu.problem or (gpu.findings.problem if gpu.findings else "") for name, gpu in named.items()}
     return "; ".join(f"{name}: {reason}" for name, reason in reasons.items() if reason)
 
 

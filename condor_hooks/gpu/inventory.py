@@ -55,9 +55,8 @@ def _device_views(slot: classad2.ClassAd) -> Iterator[_DeviceView]:
     if not assigned and not offline:  # they are only counted, and a dynamic slot's are in its parent's total
         total, free = (_count(value(slot, name)) for name in ("TotalSlotGPUs", "GPUs"))
         for number in range(0 if value(slot, "DynamicSlot") else total):
-            yield _DeviceView(
-                (*host, name, str(number)), _description(site, slot, ""), own if number < free else _TAKEN
-            )
+            found = own if number < free else _TAKEN
+            yield _DeviceView((*host, name, str(number)), _description(site, slot, ""), found)
         return
     listed = {*re.findall(r"\w+", str(slot.lookup("AvailableGPUs")))} if "AvailableGPUs" in slot else None
     healthy = _ids(slot, ads.HEALTHY) if ads.HEALTHY in slot else assigned

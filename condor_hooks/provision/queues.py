@@ -98,7 +98,7 @@ class ScheddQueues:
         return sorted(listed | known), [] if listed | known else ["the collector lists no schedd"]
 
     def _read(self, schedd: str, models: Sequence[ModelSlot]) -> list[tuple[classad2.ClassAd, Sequence[ModelSlot]]]:
-        """The schedd tests whether jobs can be split. That depends on file names, so grouping by it would not group."""
+        """Whether a job can be split depends on its file names, so the schedd tests that before it groups the jobs."""
         query, splittable = self._query, slot.SPLITTABLE.replace("TARGET.", "MY.")
         idle = f"JobStatus == 1 && time() - EnteredCurrentStatus >= {query.min_idle_time:g} && ({query.constraint})"
         direct = [model for model in models if not self._node_types[model.kind.node_type].workload.slots_on_bridge]
@@ -132,14 +132,8 @@ class ScheddQueues:
 
     def _digest(self, knobs: NodeType) -> str:
         """A hash of the knobs that shape a slot. It is stored with each sample, so its input must not change."""
-        where = (
-            knobs.partition,
-            knobs.clusters,
-            knobs.submit_options,
-            knobs.node_cpus,
-            knobs.node_memory,
-            knobs.node_arch,
-        )
+        queue = knobs.partition, knobs.clusters, knobs.submit_options
+        where = *queue, knobs.node_cpus, knobs.node_memory, knobs.node_arch
         how = knobs.connected, knobs.condor_dir, knobs.startd_image, knobs.container_runtime, knobs.startd_config
         what = knobs.node_gpus, knobs.cpus, knobs.memory, knobs.slot_attrs, self._has_storage
         gpus = (knobs.gpu_prefix, knobs.gpu_trials) if knobs.node_gpus else ()

@@ -77,16 +77,14 @@ def _groups(rows: Sequence[Row], names: Sequence[Sequence[str]], series: Sequenc
     figure = Figure(figsize=(11, 1 + 0.27 * len(rows)), constrained_layout=True)
     pair = figure.subplots(1, 2, sharey=True)
     for axes, (measure, title) in zip(pair, _MEASURES.items()):
-        for index, (row, name) in enumerate(zip(rows, names)):
+        for y, (row, name) in enumerate(zip(rows, names)):
             estimate = getattr(row, measure)
             if estimate.value is not None:
                 style = _style(series.index(name[-1]) if len(series) <= len(_COLOURS) else 0)
                 style.update(_HOLLOW if estimate.low is None else {})
-                axes.errorbar(
-                    [estimate.value], [index], xerr=_error_bars([estimate]), capsize=3, clip_on=False, **style
-                )
-            if index and name[:-1] != names[index - 1][:-1]:
-                axes.axhline(index - 0.5, color="#cccccc", linewidth=0.6)
+                axes.errorbar([estimate.value], [y], xerr=_error_bars([estimate]), capsize=3, clip_on=False, **style)
+            if y and name[:-1] != names[y - 1][:-1]:
+                axes.axhline(y - 0.5, color="#cccccc", linewidth=0.6)
         axes.set_title(title)
         axes.set_xlim(_percent_limits(axes.get_xlim()))
         _in_percent(axes.xaxis)
@@ -146,10 +144,8 @@ def _line(axes: Axes, points: Sequence[tuple[float, Estimate]], step: float, den
         axes.fill_between(days, lows, highs, color=style["color"], alpha=0.2, linewidth=0)
     else:
         axes.errorbar(days, values, yerr=reach, fmt="none", ecolor=style["color"], elinewidth=1)
-    no_interval = [(day, estimate.value) for day, estimate in points if estimate.low is None]
-    axes.plot(
-        [day for day, _ in no_interval], [value or 0 for _, value in no_interval], linestyle="", **style, **_HOLLOW
-    )
+    hollow = [(day, estimate.value) for day, estimate in points if estimate.low is None]
+    axes.plot([day for day, _ in hollow], [value or 0 for _, value in hollow], linestyle="", **style, **_HOLLOW)
     return axes.plot(days, values, linewidth=1, **{**style, "markersize": 1.5 if dense else 4})[0]
 
 

@@ -46,17 +46,14 @@ def explain(job: classad2.ClassAd, settings: Settings, router: Router) -> Explan
                 break
             if not jobs.satisfies(job, entry.requirements):
                 declined[entry.name] = _why_not(job, entry.requirements)
+            elif entry.has_quota:
+                declined[entry.name] = "it matches, but made no job"
             else:
-                declined[entry.name] = (
-                    "it matches, but made no job" if entry.has_quota else "its MaxJobs or MaxIdleJobs is 0"
-                )
+                declined[entry.name] = "its MaxJobs or MaxIdleJobs is 0"
     guarded = [route for route in settings.routes if route.kind == "request" and route.has_claims]
-    refusals = (
-        conditions.hold_reason(route) for route in guarded if jobs.satisfies(job, conditions.lacks_claims(route))
-    )
-    return Explanation(
-        declined, taken_by, {} if routed is None else _changes(job, routed), failures, next(refusals, None)
-    )
+    refusing = [route for route in guarded if jobs.satisfies(job, conditions.lacks_claims(route))]
+    hold_reason = conditions.hold_reason(refusing[0]) if refusing else None
+    return Explanation(declined, taken_by, {} if routed is None else _changes(job, routed), failures, hold_reason)
 
 
 def clauses(expression: str) -> Iterator[str]:

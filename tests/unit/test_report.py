@@ -11,11 +11,11 @@ import time
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
-import classad2
 import pytest
 
 from condor_hooks.cli import histories, main
 from condor_hooks.common.tables import visible
+from condor_hooks.condor import ads
 from condor_hooks.reporting import estimates, page, sources, text
 
 NEW_YEAR = 1735689600  # 2025-01-01, a Wednesday
@@ -135,8 +135,8 @@ def test_any_attribute_in_any_letter_case_groups_by_its_value(report):
     history = [ad(INPUT=value, Rest='"cal"') for value in values]
     expected = {"local": 2, 'a"b\\c': 1, "true": 1, "-3": 1, "2.5": 1, "{1, x}": 1, "(undefined)": 3, "(empty)": 1}
     assert jobs_by(report, history, "input") == expected
-    # HTCondor 23 evaluates Input = Input to an error, and HTCondor 25 to undefined.
-    errors = 1 + (classad2.ClassAd("[ Input = Input ]").eval("Input") is classad2.Value.Error)
+    # Older bindings evaluate Input = Input to an error, and newer ones to undefined.
+    errors = 1 if ads.value(ads.parse_ad("Input = Input\nNewer = isUndefined(Input)"), "Newer") else 2
     assert jobs_by(report, history, 'Input =?= "local"') == {"true": 2, "false": 9 - errors, "(undefined)": errors}
 
 
