@@ -82,7 +82,7 @@ def test_apel_gets_each_attempt_once_as_the_owner_of_its_queue(pool, jobs):
     finally:
         bridge.run("rm", "-r", QUEUE)
     records = [dict(re.findall(r"(?m)^(\w+): (.*)", text)) for text in shown.split("%%\n")[:-1]]
-    assert [one["VO"] for one in records] == ["evicted", "evicted", "busy"]
+    assert [record["VO"] for record in records] == ["evicted", "evicted", "busy"]
     expected = {"Site": "DEMO-GRID", "LocalUserId": "alice", "Processors": "2", "ServiceLevel": "15.2"}
     assert expected.items() <= records[-1].items()
     assert records[-1]["LocalJobId"].startswith(jobs[0].history()[0]["GlobalJobId"])
@@ -115,7 +115,7 @@ def test_logs_tells_each_attempt_from_both_sides_in_order(pool, jobs):
 
 
 @pytest.mark.parametrize(
-    ("words", "user", "complaint"),
+    ("words", "user", "problem"),
     [
         ("logs 999999.0", "root", "no attempt at the job 999999.0"),
         ("usage NOWHERE", "root", "has never served 'NOWHERE'"),
@@ -125,9 +125,9 @@ def test_logs_tells_each_attempt_from_both_sides_in_order(pool, jobs):
         ("trace DEMO --token /etc/hostname", "root", "condor_submit failed"),
     ],
 )
-def test_a_mistake_gets_one_line(pool, words, user, complaint):
+def test_a_mistake_gets_one_line(pool, words, user, problem):
     done = pool.bridge.attempt("runuser", "-u", user, "--", "condor-hooks", *words.split())
-    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and complaint in done.stderr
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and problem in done.stderr
 
 
 def traces(pool):
@@ -146,16 +146,16 @@ def test_a_trace_times_each_step_of_a_real_job_and_leaves_nothing(idle):
 
 
 @pytest.mark.parametrize(
-    ("options", "complaint"),
+    ("options", "problem"),
     [
         (["--append", "request_cpus = 99", "--timeout", "2s"], "stuck after 2 s, waiting for a match"),
         (["--append", "on_exit_hold = true"], "is held: .*OnExitHold"),
         (["--append", "executable = /bin/false"], "has ended with exit code 1"),
     ],
 )
-def test_a_trace_says_where_its_job_is_stuck_and_removes_it(idle, options, complaint):
+def test_a_trace_says_where_its_job_is_stuck_and_removes_it(idle, options, problem):
     done = idle.bridge.attempt(*trace_command(idle), *options)
-    assert done.returncode == 1 and re.search(complaint, done.stderr)
+    assert done.returncode == 1 and re.search(problem, done.stderr)
     wait_for("the job to leave the queue", lambda: not traces(idle))
 
 
@@ -179,7 +179,7 @@ def test_a_trace_says_why_there_is_no_node(site):
         assert re.search("waiting for an allocation to be submitted: MORE: .*paused", said())
     finally:
         site.bridge.run("condor-hooks", "resume", "DEMO")
-    wait_for("a third allocation", lambda: "pending" in [one["state"] for one in site.status()["allocations"]])
+    wait_for("a third allocation", lambda: "pending" in [held["state"] for held in site.status()["allocations"]])
     assert re.search(r"waiting for the batch system: its job \d+ is pending", said())
     site.configure()
     wait_for("it to go", lambda: len(site.allocations()) == len(site.status()["allocations"]) == 2)

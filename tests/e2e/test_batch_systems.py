@@ -7,7 +7,7 @@ from pathlib import Path
 import fakes
 import pytest
 from gated import Gated
-from levers import cycles, extra_file, from_zero_to_zero, queue_stalled, wrapper
+from levers import cycles, end_idle_timeout, extra_file, from_zero_to_zero, queue_stalled, wrapper
 
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import Pool
@@ -31,7 +31,7 @@ def fake(request, on_demand):
 
 def test_a_two_node_allocation_through_a_banner(fake, empty, faults, banner):
     empty.configure(**QUICK, BATCH_SYSTEM=fake, NODES=2, CPUS=4)
-    assert from_zero_to_zero(empty, faults, allocations=1, jobs=2) == {"cn1", "cn2"}
+    assert from_zero_to_zero(empty, faults, allocations=1, hurry=True, jobs=2) == {"cn1", "cn2"}
     with queue_stalled(empty):
         job = empty.submit("true")
         wait_for("an allocation", empty.allocations)
@@ -57,6 +57,7 @@ def test_local_runs_the_agent_as_a_plain_process(empty, banner):
     empty.login.run("kill", slot["CondorHooksBatchId"])
     job.running(2)
     job.finish(starts=2)
+    end_idle_timeout(empty)
     wait_for("the agent to end", lambda: not empty.login.pids("agent.pyz|allocation.sh"))
 
 
@@ -70,17 +71,19 @@ def test_an_sbatch_that_queues_the_job_and_then_reports_a_timeout_gives_one_allo
         assert len(empty.allocations()) == len(empty.decisions(began)) == 1
 
 
-@pytest.mark.parametrize("script", ["exit 0", "echo slurm_load_jobs error >&2; exit 1", '$real "$@" | head -c 20'])
-def test_a_listing_that_is_empty_failed_or_cut_changes_nothing(empty, script):
+def test_neither_a_banner_nor_a_listing_that_is_empty_failed_or_cut_changes_anything(empty, banner):
     empty.configure(**QUICK)
     job = Gated(empty, "request_cpus = 8", first=None)
     job.running()
-    with wrapper(empty, "squeue", f'[ "$1" = --me ] || exec $real "$@"\n{script}'):
-        cycles(empty, 1)
-        began = time.time()
-        empty.submit("true")
-        cycles(empty, 4)
-        assert (empty.decisions(began), len(empty.allocations())) == ([], 1)
+    # The wrapper stays throughout, since one good listing would bring an allocation for the second job.
+    with wrapper(empty, "squeue", '[ "$1" = --me ] || exec $real "$@"\n. /tmp/listing'):
+        for script in ("exit 0", "echo slurm_load_jobs error >&2; exit 1", '$real "$@" | head -c 20'):
+            empty.login.write("/tmp/listing", script)
+            cycles(empty, 1)
+            began = time.time()
+            empty.submit("true")
+            cycles(empty, 4)
+            assert (empty.decisions(began), len(empty.allocations())) == ([], 1), script
     job.finish()
 
 
@@ -95,6 +98,7 @@ def test_a_key_that_may_run_only_plain_commands(empty):
         try:
             empty.configure(**QUICK)
             empty.submit("true").wait()
+            end_idle_timeout(empty)
             wait_for("zero again", lambda: not empty.status()["allocations"])
         finally:
             keys.write_text(before)
@@ -110,9 +114,10 @@ def test_a_site_with_two_slurm_clusters():
         near, far = Gated(pool, first=None), Gated(pool, first=None, site="T3_FAR")
         assert (near.running(), far.running()) == ("cn1", "cn2")
         # Each cluster has given out its first id.
-        ids = wait_for("both", lambda: len(found := pool.status()["allocations"]) == 2 and found)
-        assert sorted(one["batch_id"] for one in ids) == ["1", "1;beta"]
+        held = wait_for("both", lambda: len(found := pool.status()["allocations"]) == 2 and found)
+        assert sorted(allocation["batch_id"] for allocation in held) == ["1", "1;beta"]
         far.finish()
+        end_idle_timeout(pool)
         wait_for("beta to empty", lambda: len(pool.status()["allocations"]) == 1)
 
         pool.login.run("scontrol", "--clusters=beta", "update", "PartitionName=other", "State=DOWN")

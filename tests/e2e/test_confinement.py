@@ -1,18 +1,13 @@
 """Nothing of a job's runs on the bridge, no job reads what is not its own there, and the HPC side is not trusted."""
 
-import io
 import json
-import tarfile
-import zlib
 
 import pytest
+from forgery import archive_with, success
 from gated import ROOT, Gated
 
-from condor_hooks.common import codec
-from condor_hooks.protocol.messages import Blob, Changes, Chirp, Description, Outcome, Progress, Report
-from condor_hooks.testbed.faults import MOUNT
 from condor_hooks.testbed.host import wait_for
-from condor_hooks.testbed.pool import EVICTED, EXECUTE, HELD
+from condor_hooks.testbed.pool import EXECUTE, HELD
 
 SECRETS = ["/etc/condor/hpc/key", "/etc/condor/tokens.d/pool", "/var/lib/condor-hooks/bridge/state.sqlite"]
 MARK = "#!/bin/sh\ntouch /tmp/ran-here\n"
@@ -147,71 +142,20 @@ def test_the_socket_lets_no_one_act_on_another_job(idle):
     bobs.finish()
 
 
-NODE = Description(8, 12000, 1 << 20, "x86_64", "6", "debian", "13", "Debian", [], False)
-
-
-def archive_with(*members):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
-        for name, fields in ((".condor_hooks", {}), ("_condor_stdout", {}), ("_condor_stderr", {}), *members):
-            member, content = tarfile.TarInfo(name), codec.seal(Changes([]))
-            member.size = 0 if fields else len(content)
-            for field, value in fields.items():
-                setattr(member, field, value)
-            archive.addfile(member, io.BytesIO(content))
-    return buffer.getvalue()
-
-
-def forge_result(pool, job, data, size=None, chirps=None, link=None):
+def forge_result(pool, job, archive, chirps=None):
     """Report a success for the job, as any other job in the HPC account could."""
     node, attempt = job.attempt()
-    output = pool.login.path(f"{ROOT}/{node.output(attempt)}")
-    if link:
-        output.symlink_to(link)
-    elif data:
-        output.write_bytes(data)
-    outcome = Outcome("exited", output=Blob(size or len(data), zlib.crc32(data or b"")))
-    report = Report(NODE, 1 << 60, {attempt: Progress(chirps=chirps, outcome=outcome)})
-    pool.login.write(f"{ROOT}/{node.report(10**9)}", codec.seal(report).decode())
+    pool.login.path(f"{ROOT}/{node.output(attempt)}").write_bytes(archive)
+    pool.login.write(f"{ROOT}/{node.report(10**9)}", success(attempt, archive, chirps=chirps))
 
 
-@pytest.mark.parametrize(
-    ("member", "reason"),
-    [
-        (("../escaped", {}), "leaves the sandbox"),
-        (("/tmp/escaped", {}), "leaves the sandbox"),
-        (("key", {"type": tarfile.SYMTYPE, "linkname": SECRETS[0]}), "is a link"),
-        (("key", {"type": tarfile.LNKTYPE, "linkname": SECRETS[0]}), "is a link"),
-        (("disk", {"type": tarfile.BLKTYPE}), "a device"),
-        ((".job.ad.out", {}), "is not the job's to change"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else value[0],
-)
-def test_an_archive_with_a_forbidden_member_is_refused(idle, member, reason):
+def test_an_archive_with_a_forbidden_member_is_refused(idle):
     job = Gated(idle)
     job.running()
-    forge_result(idle, job, archive_with(member))
+    forge_result(idle, job, archive_with(("/tmp/escaped", {})))
     job.job.wait(HELD)
-    assert reason in job.job.held()["HoldReason"]
+    assert "leaves the sandbox" in job.job.held()["HoldReason"]
     assert not idle.bridge.find("/tmp", "/var/lib/condor-hooks", "-name", "escaped")
-
-
-def test_output_beyond_the_limits_holds_the_job_whether_the_node_checks_or_not(site):
-    site.configure(OUTPUT_ALLOWANCE="10MB", MAX_OUTPUT_FILES=50)
-    sparse = site.submit("truncate -s 1T big", "request_disk = 5MB")
-    many = site.submit("touch $(seq 60)")
-    within = site.submit("head -c 14M /dev/zero >big", "request_disk = 5MB")
-    forged = Gated(site)
-    forged.running()
-    forge_result(site, forged, None, size=1 << 40)
-    within.wait()
-    for job, reason in (
-        (sparse, "that request_disk allows"),
-        (forged.job, "that request_disk allows"),
-        (many, "50 files"),
-    ):
-        job.wait(HELD)
-        assert reason in job.held()["HoldReason"]
 
 
 @pytest.mark.both_series
@@ -219,7 +163,7 @@ def test_only_allowed_attributes_pass_from_the_node_to_the_queue(idle):
     job = Gated(idle, "+WantIOProxy = true")
     job.running()
     chirps = {"ChirpFine": "1", "Cmd": '"/bin/evil"', "ChirpTwo": "2\nset_job_attr Cmd 2", "Chirp x": "3"}
-    forge_result(idle, job, archive_with(), chirps={name: Chirp(value, False) for name, value in chirps.items()})
+    forge_result(idle, job, archive_with(), chirps)
     job.job.wait()
     (ad,) = job.job.history()
     assert [name for name in ad if name.startswith("Chirp")] == ["ChirpFine"] and ad["Cmd"].endswith("job.sh")
@@ -236,79 +180,6 @@ def test_a_jobs_files_cannot_pass_for_the_starters(idle):
     assert not (writes.folder / ".job.ad.out").exists()
     brings.wait(HELD)
     assert "An input is named .job.ad.out" in brings.held()["HoldReason"]
-
-
-def test_malformed_reports_are_refused_with_a_reason_and_disturb_nothing(idle):
-    job = Gated(idle)
-    job.running()
-    node, _ = job.attempt()
-
-    def sealed(body):
-        return f"condor-hooks 1 {len(body)} {zlib.crc32(body.encode()):08x}\n{body}"
-
-    good = json.loads(codec.dumps(Report(NODE, 0, {})))
-    reports = {
-        "it is too large": "x" * (17 << 20),
-        "it is not JSON": sealed("[" * 100000),
-        "format version 99": "condor-hooks 99 0 00000000\n",
-        "unknown field 'START'": sealed(json.dumps({**good, "START": True})),
-        "out of range": sealed(json.dumps({**good, "description": {**good["description"], "cpus": 10**6}})),
-    }
-    for serial, text in enumerate(reports.values(), 10**9):
-        idle.login.write(f"{ROOT}/{node.report(serial)}", text)
-    idle.login.write(f"{ROOT}/{node._replace(host='extra').report(1)}", sealed(json.dumps(good)))
-    idle.login.run("mkfifo", f"{ROOT}/{node.report(7 * 10**9)}")
-    for reason in [*reports, "has no more nodes", f"{node.report(7 * 10**9)}: it is too large, or not a plain file"]:
-        wait_for(reason, lambda reason=reason: reason in idle.bridge_log(), timeout=15)
-    job.finish()
-    assert len(idle.slots()) == 2
-
-
-def test_a_link_in_a_mounted_directory_is_not_followed_on_the_bridge(site, faults):
-    with faults.mounted():
-        site.configure(MOUNTED_DIRECTORY=MOUNT, HEARTBEAT_INTERVAL="2s")
-        job = Gated(site)
-        job.running()
-        data = archive_with(("stolen", {}))
-        site.bridge.path("/tmp/only-on-the-bridge").write_bytes(data)
-        forge_result(site, job, data, link="/tmp/only-on-the-bridge")
-        job.job.wait(EVICTED)
-        job.finish(starts=None)
-        assert not (job.job.folder / "stolen").exists()
-
-
-def test_a_login_host_with_another_key_is_refused(site):
-    site.bridge.shell("echo login $(cat /etc/condor/hpc/key.pub) >/etc/condor/hpc/wrong_hosts")
-    site.configure(
-        SSH_KNOWN_HOSTS="/etc/condor/hpc/wrong_hosts", SSH_OPTIONS="-o StrictHostKeyChecking=no", LINK_TIMEOUT="2s"
-    )
-    wait_for(
-        "the refusal",
-        lambda: ["Host key verification failed" in slot["CondorHooksProblem"] for slot in site.slots()] == [True] * 2,
-    )
-
-
-def test_a_refused_login_is_not_tried_again(site):
-    site.bridge.shell("cd /etc/condor/hpc; [ -e wrong ] || ssh-keygen -q -t ed25519 -N '' -f wrong", user="condor")
-
-    def refusals():
-        return site.login.path("/var/log/sshd.log").read_text().count("Connection closed by authenticating user")
-
-    before = refusals()
-    site.configure(SSH_KEY="/etc/condor/hpc/wrong", LINK_TIMEOUT="6s")
-    wait_for(
-        "the refusal",
-        lambda: ["Permission denied" in slot["CondorHooksProblem"] for slot in site.slots()] == [True] * 2,
-    )
-    assert refusals() == before + 1
-
-
-def test_a_key_that_jobs_could_read_is_refused(site):
-    site.bridge.write("/etc/condor/open-key", "", 0o644)
-    site.bridge.write(
-        "/etc/condor/config.d/99-experiment.conf", "CONDOR_HOOKS_SITE_DEMO_SSH_KEY = /etc/condor/open-key\n"
-    )
-    assert "expected a file that only condor can read" in site.bridge.attempt("condor-hooks", "check").stderr
 
 
 @pytest.mark.both_series

@@ -46,9 +46,9 @@ def advertise(pool, token, command="UPDATE_STARTD_AD", kind="Machine"):
     return name in pool.ap.run("condor_status", "-any", "-af", "Name")
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_from_zero_to_zero(empty, faults):
-    assert from_zero_to_zero(empty, faults, allocations=1, jobs=3, site=NET) == {"cn3"}
+    assert from_zero_to_zero(empty, faults, allocations=1, hurry=True, jobs=3, site=NET) == {"cn3"}
 
 
 @pytest.mark.both_series
@@ -135,10 +135,12 @@ def test_revoke_says_so_when_it_may_not_block_the_token(empty):
     assert done.returncode == 1 and "NOT blocked" in done.stderr and slot["AuthenticatedIdentity"] in done.stderr
     wait_for("the cancellation", lambda: slot["CondorHooksBatchId"] not in empty.allocations())
     running.job.wait(EVICTED)  # a condor_rm that meets a startd's shutdown leaves its shadow waiting for the lease
-    wait_for("the slot to go", lambda: slot["Name"] not in [one["Name"] for one in empty.slots()])
+    wait_for("the slot to go", lambda: slot["Name"] not in [other["Name"] for other in empty.slots()])
 
 
-@pytest.mark.parametrize("ending", ["scancel", "expire_allocation", "kill_agent"])
+@pytest.mark.parametrize(
+    "ending", ["scancel", pytest.param("expire_allocation", marks=pytest.mark.release), "kill_agent"]
+)
 @pytest.mark.both_series
 def test_the_end_of_an_allocation_completes_no_job(empty, faults, ending):
     empty.configure(TYPE_NET_CPUS=16)
@@ -180,7 +182,7 @@ def test_without_the_link_jobs_still_start_and_an_empty_node_leaves_by_itself(em
         wait_for("the allocation to end", lambda: not empty.allocations())
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_a_startd_that_cannot_start_stops_the_node_type_and_says_why(empty):
     empty.configure(TYPE_NET_CONDOR_DIR="/opt/no-condor", MAX_FAILURES=1)
     empty.submit("true", site=NET)
@@ -208,7 +210,7 @@ def test_a_node_that_fails_job_after_job_stops_matching_and_says_why(empty):
     )
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_the_startd_runs_in_an_image_on_a_node_without_htcondor(empty):
     node = empty.rig["cn3"]
     node.shell("mkdir -p /image /hidden; mount --bind -o ro / /image; mount --bind /hidden /usr/libexec/condor")

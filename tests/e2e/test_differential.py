@@ -8,8 +8,6 @@ from apps import copy_htcondor
 
 from condor_hooks.testbed.pool import HELD, ORDINARY, TERMINATED
 
-pytestmark = pytest.mark.both_series
-
 SHOW_ARGUMENTS = 'printf "[%s]\\n" "$@"'
 SHOW_TREE = (
     "find . -mindepth 1 ! -name '.*' ! -name '_condor_*' -printf '%p %y %m\\n' | sort\n"
@@ -202,7 +200,13 @@ def web(pool):
     pool.ap.kill("TERM", pool.ap.pids("^busybox httpd"))
 
 
-@pytest.fixture(scope="module", params=["plain", "prologue and starter"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("plain", marks=pytest.mark.both_series),
+        pytest.param("prologue and starter", marks=pytest.mark.both_series(release=True)),
+    ],
+)
 def runs(request, pool, credentials, web):
     """Submits all selected cases at once."""
     if request.param != "plain":

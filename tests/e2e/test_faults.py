@@ -1,20 +1,21 @@
-"""No fault may lose a job, complete it twice, report a false success or hold it. Each runs by SFTP and over sshfs."""
+"""No problem may lose a job, complete it twice, report a false success or hold it.
+
+These tests need HTCondor, Slurm, a real network or sshfs. tests/loopback has the others.
+"""
 
 import contextlib
 import hashlib
-import os
-import re
 import time
 
 import pytest
-from gated import ROOT, Gated
+from gated import Gated
 
 from condor_hooks.testbed.faults import AGENT, BRISK, MOUNT, repeatedly
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import EVICTED, EXECUTE
 
 
-@pytest.fixture(scope="module", params=["sftp", "sshfs"])
+@pytest.fixture(scope="module", params=["sftp", pytest.param("sshfs", marks=pytest.mark.release)])
 def knobs(request, pool, faults):
     mounted = request.param == "sshfs"
     with faults.mounted() if mounted else contextlib.nullcontext():
@@ -23,7 +24,6 @@ def knobs(request, pool, faults):
         pool.renew_allocations()
         yield knobs
         pool.configure()
-        pool.renew_allocations()
 
 
 @pytest.fixture
@@ -34,6 +34,9 @@ def configure(knobs, idle):
 
 
 pytestmark = pytest.mark.usefixtures("knobs")
+release = pytest.mark.release
+sftp_only = pytest.mark.parametrize("knobs", ["sftp"], indirect=True)
+sshfs_only = pytest.mark.parametrize("knobs", [pytest.param("sshfs", marks=release)], indirect=True)
 
 
 def problems(pool):
@@ -51,17 +54,20 @@ def outlast(pool, seconds):
 
 
 @pytest.mark.parametrize(
-    "fault",
-    ["kill_agent", "kill_node", pytest.param("cancel_allocation", marks=pytest.mark.both_series), "expire_allocation"],
+    "ending",
+    [
+        pytest.param("cancel_allocation", marks=pytest.mark.both_series),
+        *(pytest.param(name, marks=release) for name in ("kill_agent", "kill_node", "expire_allocation")),
+    ],
 )
-def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(configure, idle, faults, fault):
+def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(configure, idle, faults, ending):
     configure(HEARTBEAT_TIMEOUT="1h")  # so that only the news from Slurm or the agent can do it
     # At a graceful eviction, the last would be held for want of its output.
     at_eviction = "when_to_transfer_output = ON_EXIT_OR_EVICT\nshould_transfer_files = YES\ntransfer_output_files = x"
     jobs = [Gated(idle), Gated(idle), Gated(idle, at_eviction, then="touch x")]
     assert [job.running() for job in jobs] == ["cn1"] * 3
     (slot,) = idle.slots('PartitionableSlot && CondorHooksNode == "cn1"')
-    getattr(faults, fault)("cn1")
+    getattr(faults, ending)("cn1")
     wait_for("Slurm to end it", lambda: slot["CondorHooksBatchId"] not in idle.allocations(), timeout=90)
 
     def moved_on():
@@ -72,6 +78,7 @@ def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(configure, idl
         job.finish(starts=2)
 
 
+@release
 def test_a_silent_node_is_given_up_and_its_late_result_is_discarded(configure, idle, faults):
     configure(ALLOCATIONS=0)
     idle.settle(0)
@@ -90,21 +97,26 @@ def test_a_silent_node_is_given_up_and_its_late_result_is_discarded(configure, i
     idle.renew_allocations()
 
 
-@pytest.mark.parametrize("fault", ["cut_link", "frozen_link"])
-def test_without_a_link_jobs_go_on_and_no_new_ones_match(idle, faults, fault):
+@pytest.mark.parametrize(
+    ("spoiled_link", "seconds"),
+    # A few negotiation cycles, or two heartbeat timeouts.
+    [("cut_link", 4), pytest.param("cut_link", 22, marks=release), pytest.param("frozen_link", 22, marks=release)],
+)
+def test_without_a_link_jobs_go_on_and_no_new_ones_match(idle, faults, spoiled_link, seconds):
     running, ending = Gated(idle), Gated(idle)
     running.running(), ending.running()
-    with getattr(faults, fault)():
+    with getattr(faults, spoiled_link)():
         wait_for_problem(idle, "out of reach")
         ending.open()
         new = Gated(idle)
-        outlast(idle, 22)  # two heartbeat timeouts
+        outlast(idle, seconds)
         assert new.job.count(EXECUTE) == 0
     for job in (running, ending, new):
         job.finish()
 
 
-@pytest.mark.parametrize("knobs", ["sftp"], indirect=True)
+@release
+@sftp_only
 def test_a_job_outlives_a_link_that_is_cut_for_two_minutes(configure, idle, faults):
     idle.configure()  # the testbed's usual timeouts
     job = Gated(idle)
@@ -114,6 +126,7 @@ def test_a_job_outlives_a_link_that_is_cut_for_two_minutes(configure, idle, faul
     job.finish()
 
 
+@sshfs_only
 def test_transfers_resume_where_they_stopped_while_sshd_is_killed_again_and_again(configure, idle, faults):
     configure(HEARTBEAT_TIMEOUT="60s")
     iwd = idle.prepare({"job.sh": "#!/bin/sh\ncp big copy\n"})
@@ -153,7 +166,7 @@ def test_the_next_login_host_takes_over(configure, idle):
         login.shell("kill $(cat /run/sshd2.pid)")
 
 
-@pytest.mark.parametrize("knobs", ["sftp"], indirect=True)
+@sftp_only
 def test_a_login_host_whose_filesystem_hangs_is_left_for_the_next(configure, idle):
     configure(LOGIN_HOSTS="hpcuser@login, hpcuser@login:22")
     job = Gated(idle)
@@ -168,7 +181,7 @@ def test_a_login_host_whose_filesystem_hangs_is_left_for_the_next(configure, idl
 
 
 @pytest.mark.both_series
-@pytest.mark.parametrize("knobs", ["sftp"], indirect=True)
+@sftp_only
 def test_a_startd_that_dies_leaves_no_starter_beside_its_successor(idle):
     job = Gated(idle, "job_lease_duration = 20")
     job.running()
@@ -179,15 +192,8 @@ def test_a_startd_that_dies_leaves_no_starter_beside_its_successor(idle):
     job.finish(starts=2)
 
 
-def test_a_purged_folder_is_made_again(idle):
-    job = Gated(idle)
-    job.running()
-    idle.login.shell(f"mv {ROOT}/reports /gpfs/purged; rm -r /gpfs/purged")
-    job.finish()
-
-
 @pytest.mark.both_series
-@pytest.mark.parametrize("knobs", ["sftp"], indirect=True)
+@sftp_only
 def test_output_that_the_bridges_disk_cannot_hold_makes_the_job_rerun(idle):
     (execute,) = idle.bridge.find("/var/lib/condor-hooks/slots", "-path", "*/cn1-*/execute").split()
     idle.bridge.run("mount", "-t", "tmpfs", "-o", "size=2m,mode=755,uid=condor", "small", execute)
@@ -201,6 +207,7 @@ def test_output_that_the_bridges_disk_cannot_hold_makes_the_job_rerun(idle):
     assert (job.job.folder / "big").stat().st_size == 5 << 20
 
 
+@sshfs_only
 def test_a_node_that_hears_nothing_for_its_lease_stops(configure, idle, faults):
     configure(LEASE="6s")
     idle.renew_allocations()
@@ -214,7 +221,9 @@ def test_a_node_that_hears_nothing_for_its_lease_stops(configure, idle, faults):
     job.finish(starts=2)
 
 
-@pytest.mark.parametrize("upset", ["kill", "reconfigure", "restart"])
+@pytest.mark.parametrize(
+    "upset", [pytest.param("kill", marks=release), pytest.param("reconfigure", marks=release), "restart"]
+)
 def test_a_new_bridge_daemon_adopts_allocations_and_jobs(configure, idle, faults, upset):
     allocations = idle.allocations()
     running, ending = Gated(idle), Gated(idle)
@@ -249,6 +258,7 @@ def test_after_a_reboot_the_bridge_cleans_up_and_its_jobs_rerun(idle, faults):
     assert idle.allocations() == allocations
 
 
+@sshfs_only
 def test_a_full_shared_filesystem_pauses_the_site_and_loses_nothing(idle, faults):
     running, ending = Gated(idle), Gated(idle, then="head -c 5M /dev/zero >big")
     running.running(), ending.running()
@@ -261,128 +271,18 @@ def test_a_full_shared_filesystem_pauses_the_site_and_loses_nothing(idle, faults
     assert (ending.job.folder / "big").stat().st_size == 5 << 20
 
 
-@pytest.mark.both_series
-def test_a_job_that_lost_writes_to_a_full_scratch_reruns(idle, faults):
-    job = Gated(idle, then="head -c 1M /dev/zero >big")
-    assert job.running() == "cn1"
-    with faults.full_scratch("cn1"):
-        wait_for_problem(idle, "scratch space is full", ["cn1"])
-        job.finish(starts=2)
-    assert (job.job.folder / "big").stat().st_size == 1 << 20
-
-
-@contextlib.contextmanager
-def hold_back(configure, idle, faults, job, which):
-    """Release the job, and keep its input or output archive from being read. Yields the archive's path."""
-    if which == "input":
-        # The slot matches until three reports are missing. The node keeps the interval that it started with.
-        configure(HEARTBEAT_INTERVAL="15s", HEARTBEAT_TIMEOUT="90s")
-        idle.settle()
-        with faults.frozen_node("cn1"):
-            job.job.command("condor_release")
-            wait_for("the input", lambda: re.search(rf"#{job.job.id}\.0#\d+ is sent", idle.bridge_log()), every=0.02)
-            (path,) = idle.login.path(ROOT).glob("*/cn1.data/*.in")
-            yield path
-    else:
-        job.job.command("condor_release")
+@sftp_only
+def test_a_dead_mount_is_a_link_that_is_down_and_not_jobs_that_are_gone(configure, idle, faults):
+    with faults.mounted():
+        configure(MOUNTED_DIRECTORY=MOUNT)
+        job = Gated(idle)
         job.running()
-        node, attempt = job.attempt()
-        path = idle.login.path(f"{ROOT}/{node.output(attempt)}")
-        with faults.frozen_link():
-            job.open()
-            wait_for("the output", path.exists, every=0.02)
-            yield path
-
-
-@pytest.mark.parametrize("which", ["input", "output"])
-@pytest.mark.parametrize("damage", ["truncated", "altered", "missing"])
-def test_a_damaged_archive_is_never_a_success_and_the_job_reruns(configure, idle, faults, which, damage):
-    job = Gated(idle, "hold = true")
-    with hold_back(configure, idle, faults, job, which) as path:
-        data = path.read_bytes()
-        if damage == "missing":
-            path.unlink()
-        else:
-            path.write_bytes(data[:-1500] if damage == "truncated" else data.replace(b"done on", b"DONE on"))
-    job.finish(starts=None)
-    assert job.job.count(EVICTED) == 1
-
-
-@pytest.mark.parametrize("which", ["input", "output"])
-def test_an_archive_that_appears_late_is_waited_for(configure, idle, faults, which):
-    configure(HEARTBEAT_INTERVAL="3s")
-    if which == "input":
-        idle.renew_allocations()
-    job = Gated(idle, "hold = true")
-    with hold_back(configure, idle, faults, job, which) as path:
-        whole = path.read_bytes()
-        path.write_bytes(whole[:600])
-        os.utime(path, (0, path.stat().st_mtime))
-    wait_for("the damaged archive to be read", lambda: path.stat().st_atime, every=0.02)
-    path.write_bytes(whole)
-    job.finish()
-    configure()
-    idle.renew_allocations()
-
-
-@pytest.mark.parametrize("pattern", ["*/*/*.orders/*[0-9]", "*/reports/*[0-9]"], ids=["orders", "reports"])
-def test_truncated_orders_and_reports_are_made_up_for(idle, faults, pattern):
-    with faults.damaged_files(pattern, most=3) as hit:
-        for _ in range(20):  # the reader may be quicker than the fault
-            Gated(idle).finish()
-            if len(hit) == 3:
-                break
-    assert len(hit) == 3
-
-
-@pytest.mark.parametrize("hours", [-1, 1])
-def test_clocks_may_differ_by_an_hour(configure, idle, faults, hours):
-    configure(PYTHON=faults.skewed_python(hours))
-    idle.renew_allocations()
-    job = Gated(idle, "transfer_input_files = in", then="echo NEW >in", files={"in": "old\n"})
-    job.running()
-    node, _ = job.attempt()
-    stamp = idle.login.path(f"{ROOT}/{node.allocation}/log").read_text()[:19]
-    assert (
-        abs(
-            time.mktime(time.strptime(stamp + " UTC", "%Y-%m-%d %H:%M:%S %Z"))
-            - time.mktime(time.gmtime())
-            - 3600 * hours
-        )
-        < 300
-    )
-    outlast(idle, 11)
-    job.finish()
-    assert job.job.read("in") == "NEW\n"
-    configure()
-    idle.renew_allocations()
-
-
-def test_a_node_that_fails_job_after_job_stops_matching_and_says_why(configure, idle):
-    configure(MAX_NODE_FAILURES=4)
-    job = idle.submit("[ $(hostname -s) = cn2 ]", "max_retries = 30\nrequest_cpus = 4", jobs=8)
-    wait_for_problem(idle, "failed 4 or more jobs in a row; the last: exited with 1", ["cn1"])
-    assert problems(idle)["cn2"] == ""
-    assert [ad["ExitCode"] for ad in job.history(8)] == [0] * 8
-
-
-def test_jobs_that_fail_everywhere_stop_no_node(configure, idle):
-    configure(MAX_NODE_FAILURES=2)
-    idle.submit("exit 1", "request_cpus = 2", jobs=24).wait(times=24)
-    outlast(idle, 1)
-    assert set(problems(idle).values()) == {""}
-
-
-@pytest.mark.parametrize("knobs", ["sshfs"], indirect=True)
-def test_a_dead_mount_is_a_link_that_is_down_and_not_jobs_that_are_gone(idle, faults):
-    job = Gated(idle)
-    job.running()
-    faults.unmount()
-    wait_for_problem(idle, "Is it mounted")
-    outlast(idle, 11)
-    assert not list(idle.bridge.path(MOUNT).iterdir())
-    faults.mount()
-    job.finish()
+        faults.unmount()
+        wait_for_problem(idle, "Is it mounted")
+        outlast(idle, 11)
+        assert not list(idle.bridge.path(MOUNT).iterdir())
+        faults.mount()
+        job.finish()
 
 
 def test_nothing_is_left_when_the_last_allocation_has_gone(configure, idle, faults):

@@ -20,6 +20,7 @@ from condor_hooks.testbed.pool import SPLIT
 from condor_hooks.testbed.services import TUNNELS, let_nodes_log_in, sshd_on
 
 PERIOD = 30  # seconds for which a code lasts: pam_oath knows no fewer
+SHORT_PERIOD = 6  # for tests that wait for the next code
 SECRET_FILE = "/etc/condor/hpc/totp"
 MFA = {"LOGIN_HOSTS": "hpcuser@login:2222", "BATCH_POLL_INTERVAL": "1s"}
 SSHD = (
@@ -30,11 +31,14 @@ SSHD = (
 
 
 class Server:
-    def __init__(self, pool):
+    def __init__(self, pool, period):
         key = secrets.token_bytes(20)
-        self.pool, self.totp = pool, pyotp.TOTP(base64.b32encode(key).decode(), interval=PERIOD)
-        pool.login.write("/etc/users.oath", f"HOTP/T{PERIOD}/6 hpcuser - {key.hex()}\n", 0o600)
-        pam = "auth required pam_oath.so usersfile=/etc/users.oath window=2\n"
+        self.pool, self.totp = pool, pyotp.TOTP(base64.b32encode(key).decode(), interval=period)
+        account, window = f"HOTP/T{PERIOD}/6 hpcuser - {key.hex()}", 2
+        if period != PERIOD:  # then it takes the codes as those of a counter, still each once and in their order
+            account, window = f"HOTP/E/6 hpcuser - {key.hex()} {int(time.time() // period)}", 60
+        pool.login.write("/etc/users.oath", account + "\n", 0o600)
+        pam = f"auth required pam_oath.so usersfile=/etc/users.oath window={window}\n"
         pool.login.write("/etc/pam.d/mfa", pam + "account required pam_permit.so\nsession required pam_permit.so\n")
         pool.login.write("/var/log/sshd-mfa.log", "")
         pool.login.shell(SSHD)
@@ -53,8 +57,8 @@ class Server:
 
 
 @pytest.fixture
-def server(on_demand, empty):
-    server = Server(empty)
+def server(request, on_demand, empty):
+    server = Server(empty, getattr(request, "param", PERIOD))
     yield server
     empty.bridge.attempt("condor-hooks", "logout", "DEMO")
     empty.configure()
@@ -70,6 +74,7 @@ def big_job(pool):
     return Gated(pool, first=None, then="head -c 5M /dev/zero >big")
 
 
+@pytest.mark.parametrize("server", [SHORT_PERIOD, pytest.param(PERIOD, marks=pytest.mark.release)], indirect=True)
 def test_a_totp_secret_logs_in_again_and_never_repeats_a_code(server, empty, faults):
     server.give_the_bridge(server.totp)
     empty.configure(**MFA, TOTP_SECRET=SECRET_FILE)
@@ -91,6 +96,7 @@ def test_a_site_command_answers_the_prompt(server, empty):
     assert asked.startswith("a b ") and "One-time password" in asked
 
 
+@pytest.mark.parametrize("server", [SHORT_PERIOD], indirect=True)
 def test_a_wrong_code_is_tried_once_whatever_happens_until_something_changes(server, empty, faults):
     server.give_the_bridge(pyotp.TOTP(pyotp.random_base32(), interval=2))
     knobs = {**MFA, "LOGIN_HOSTS": "hpcuser@login:2222, hpcuser@login.testbed.test:2222", "TOTP_SECRET": SECRET_FILE}
@@ -169,19 +175,3 @@ def test_tunnels_and_mirrors_need_no_login_but_the_persons(server, empty, faults
     assert (job.reads[-1], job.job.read("seen"), server.logins) == ("pong", "mirrored\n", (2, 0))
     empty.configure()
     empty.login.run("rm", "-r", f"{ROOT}/software")
-
-
-def test_thirty_commands_at_once_queue_on_one_link(on_demand):
-    script = """
-import tempfile, pathlib
-from concurrent.futures import ThreadPoolExecutor
-from condor_hooks.ssh.link import Link
-from condor_hooks.ssh.login import Access, Login
-options = ["-i/etc/condor/hpc/key", "-oUserKnownHostsFile=/etc/condor/hpc/known_hosts"]
-link = Link("test", Login(Access("T", ["hpcuser@login"], options, 30), pathlib.Path(tempfile.mkdtemp())))
-for done in ThreadPoolExecutor(30).map(link.run, [["sh", "-c", "sleep 0.2; echo $SSH_CLIENT"]] * 30):
-    print(done.returncode, done.stdout.strip())
-link.close()
-"""
-    lines = on_demand.bridge.run("python3", "-c", script).splitlines()
-    assert len(lines) == 30 and len({*lines}) == 1 and lines[0].startswith("0 10.77.1.20 ")

@@ -1,13 +1,13 @@
 """Allocations come and go by themselves, and the operator can see why and step in."""
 
-import json
 import time
 from pathlib import Path
 
 import pytest
 from gated import Gated
-from levers import cycles, from_zero_to_zero, queue_stalled, wrapper
+from levers import cycles, end_idle_timeout, from_zero_to_zero, queue_stalled, wrapper
 
+from condor_hooks.protocol.messages import usable
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import EXECUTE, SPLIT
 
@@ -15,10 +15,10 @@ QUICK = {"BATCH_POLL_INTERVAL": "0.5s", "QUEUE_POLL_INTERVAL": "0.1s"}
 
 
 def reasons(pool, since):
-    return [(one["action"], one["reason"]) for one in pool.decisions(since)]
+    return [(decision["action"], decision["reason"]) for decision in pool.decisions(since)]
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_from_zero_to_zero(empty, faults):
     assert from_zero_to_zero(empty, faults, allocations=2, jobs=3) <= {"cn1", "cn2"}
 
@@ -52,7 +52,11 @@ def test_what_only_a_real_slot_can_tell_costs_one_allocation(empty):
     empty.configure(**QUICK, SLOT_ATTRS="NeverSeenBefore = true")
     began = time.time()
     empty.submit("true", "requirements = OpSysMajorVer == 6\nrequest_cpus = 8", jobs=20)
-    wait_for("an allocation to come and go", lambda: len(empty.decisions(began)) > 1 and not empty.allocations())
+    wait_for("its slot", empty.slots)
+    empty.wait_for_note("0 idle jobs match")
+    end_idle_timeout(empty)
+    wait_for("the allocation to go", lambda: len(empty.decisions(began)) > 1 and not empty.allocations())
+    empty.configure(**QUICK, SLOT_ATTRS="NeverSeenBefore = true")
     cycles(empty, 3)
     assert [action for action, _ in reasons(empty, began)].count("submit") == 1
     assert empty.wait_for_note("match") == "0 idle jobs match"
@@ -155,6 +159,7 @@ def test_a_new_site_name_applies_to_new_allocations_only(empty):
     old.finish(), new.finish()
 
 
+@pytest.mark.release
 @pytest.mark.both_series
 def test_an_allocation_retires_and_its_replacement_starts_while_it_drains(empty):
     empty.configure(LIFETIME="10m", DRAIN_PERIOD=540 - 40, IDLE_TIMEOUT="5m")
@@ -175,33 +180,36 @@ def test_an_allocation_retires_and_its_replacement_starts_while_it_drains(empty)
 @pytest.mark.both_series
 def test_a_job_starts_only_where_its_declared_run_time_is_left(empty):
     empty.configure(LIFETIME="1h", DRAIN_PERIOD="1m")
+    began = time.time()
     short = Gated(empty, "+MaxWallTimeMins = 30", first=None)
     short.running()
+    (slot,) = wait_for("the slot", empty.slots)
+    assert slot["GLIDEIN_ToDie"] - slot["GLIDEIN_ToRetire"] == 60
+    assert began + usable(3600) - 10 < slot["GLIDEIN_ToDie"] <= time.time() + usable(3600)
     empty.configure()
     long = Gated(empty, "+MaxWallTimeMins = 420", first=None)
     assert long.running() != short.running()
     short.finish(), long.finish()
 
 
-def test_vacuum_sends_a_scout_that_expires_and_ramps_up_when_it_finds_work(empty):
-    def submissions(since):
-        return [one for one in empty.decisions(since) if one["action"] == "submit"]
-
-    vacuum, began = {**QUICK, "POLICY": "vacuum", "SCOUTS": 1, "SCHEDDS": "unreadable"}, time.time()
-    empty.configure(**vacuum, IDLE_TIMEOUT="2s", SCOUT_INTERVAL="12s")
-    first, second, *_ = wait_for("two scouts", lambda: len(sent := submissions(began)) > 1 and sent, timeout=120)
-    assert [first["reason"], second["reason"]] == ["it is a scout"] * 2
-    assert second["time"] - first["time"] > 2 + 12
-
-    empty.configure(**vacuum, IDLE_TIMEOUT="2s", SCOUT_INTERVAL="1h")
-    wait_for("the scouts to go", lambda: not empty.status()["allocations"])
-    empty.wait_for_note("the last allocation found no work")
-
-    jobs, queued = [Gated(empty, "request_cpus = 8", first=None) for _ in range(2)], time.time()
-    empty.configure(**vacuum, SCOUT_INTERVAL="1s")
-    assert {job.running() for job in jobs} == {"cn1", "cn2"}
-    assert [one["reason"] for one in submissions(queued)] == ["it is a scout", "the slots' use is 100%"]
+def test_vacuum_ramps_up_when_its_scout_finds_work_and_a_drain_lets_that_finish(empty):
+    queued = time.time()
+    empty.configure(**QUICK, POLICY="vacuum", SCOUTS=1, SCHEDDS="unreadable")
+    jobs = [Gated(empty, "request_cpus = 8", first=None) for _ in range(3)]
+    assert {job.running() for job in jobs[:2]} == {"cn1", "cn2"}
     empty.wait_for_note("the site's MAX_ALLOCATIONS is 2")
+    assert reasons(empty, queued) == [("submit", "it is a scout"), ("submit", "the slots' use is 100%")]
+
+    empty.bridge.run("condor-hooks", "drain", "DEMO")
+    draining = [(False, "its allocation is draining")] * 2
+    wait_for(
+        "the slots to refuse jobs",
+        lambda: [(slot["CondorHooksReady"], slot["CondorHooksProblem"]) for slot in empty.slots()] == draining,
+    )
+    for job in jobs[:2]:
+        job.finish()
+    wait_for("the allocations to end", lambda: not empty.allocations())
+    assert not jobs[2].starts
 
 
 def test_a_budget_shortens_an_allocation_and_then_allows_no_more(empty):
@@ -210,44 +218,3 @@ def test_a_budget_shortens_an_allocation_and_then_allows_no_more(empty):
     empty.submit("sleep 600", "request_cpus = 8", jobs=2).wait(EXECUTE)
     empty.wait_for_note(f"the BUDGET of {budget} core-hours a month is committed")
     assert [limit[:2] for limit in empty.login.run("squeue", "-h", "-t", "PD,R", "-o", "%l").split()] == ["5:"]
-
-
-def test_allocations_that_fail_at_start_up_stop_the_site_until_it_is_resumed(empty):
-    empty.configure(**QUICK, PYTHON="/gpfs/python3", MAX_FAILURES=3)
-    job = empty.submit("true", "request_cpus = 8", jobs=2)
-    note = empty.wait_for_note("`condor-hooks resume DEMO`")
-    assert "/gpfs/python3: No such file or directory" in note and note in empty.bridge.run("condor-hooks", "status")
-    stopped = time.time()
-    empty.login.run("ln", "-s", "/usr/bin/python3", "/gpfs/python3")
-    cycles(empty, 10)
-    assert not empty.decisions(stopped)
-    empty.bridge.run("condor-hooks", "resume", "demo")
-    job.wait(times=2)
-
-
-def test_an_operator_pauses_previews_resumes_and_drains(empty, faults):
-    hooks = empty.bridge.run
-    assert hooks("condor-hooks", "pause", "DEMO") == "DEMO is paused\n"
-    faults.kill_daemon()
-    jobs = [Gated(empty, "request_cpus = 8", first=None) for _ in range(3)]
-    empty.wait_for_note("no room for 3: the site is paused")
-    assert hooks("condor-hooks", "preview").startswith("DEMO: would change nothing")
-
-    # A preview reads knobs that the daemon has not seen.
-    empty.configure(MAX_ALLOCATIONS=0)
-    hooks("condor-hooks", "resume", "DEMO")
-    empty.bridge.write("/etc/condor/config.d/99-experiment.conf", "CONDOR_HOOKS_SITE_DEMO_MAX_ALLOCATIONS = 9\n")
-    (preview,) = json.loads(hooks("condor-hooks", "preview", "--json"))
-    assert [one["action"] for one in preview["decisions"]] == ["submit"] * 3
-    cycles(empty, 1)
-    assert not empty.allocations()
-
-    empty.configure(MAX_ALLOCATIONS=1)
-    jobs[0].running()
-    assert "3 idle jobs match, and no node has room for Cpus 8" in hooks("condor-hooks", "decisions")
-    hooks("condor-hooks", "drain", "DEMO")
-    wait_for("the slot to refuse jobs", lambda: [slot["CondorHooksReady"] for slot in empty.slots()] == [False])
-    jobs[0].finish()
-    wait_for("the allocation to end", lambda: not empty.allocations())
-    assert not jobs[1].starts
-    assert "'NOPE' is not in CONDOR_HOOKS_SITES" in empty.bridge.attempt("condor-hooks", "pause", "NOPE").stderr

@@ -1,14 +1,24 @@
 """What a user can see of a job while it runs, and do to it, on both kinds of slot."""
 
+import itertools
+
 import pytest
 from apps import copy_htcondor
 from gated import Gated, node_and_phase
+from levers import extra_file
 
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import ABORTED, EVICTED, HELD, ORDINARY, SPLIT
 
-pytestmark = pytest.mark.both_series
-both_slots = pytest.mark.parametrize("where", [ORDINARY, SPLIT], ids=["ordinary", "split"])
+both_series = pytest.mark.both_series
+# The ordinary slot only shows that a test asks for what HTCondor itself does.
+both_slots = pytest.mark.parametrize(
+    "where",
+    [
+        pytest.param(ORDINARY, id="ordinary", marks=both_series(release=True)),
+        pytest.param(SPLIT, id="split", marks=both_series),
+    ],
+)
 WITNESS = {ORDINARY: "/tmp", SPLIT: "/gpfs/projects/demo"}  # a folder that outlasts the job
 BURN = "python3 -c 'import time; x = b\"x\" * (200 << 20)\nwhile time.process_time() < 3: pass\ntime.sleep({})'"
 
@@ -58,22 +68,27 @@ def test_a_job_that_ignores_its_signal_is_killed_after_its_vacate_time(idle, whe
     assert witness(idle, where, job).read_text() == "got\n"
 
 
-@pytest.mark.parametrize("erase", [True, False], ids=["erase", "append"])
-def test_an_evicted_job_finds_what_it_saved(idle, erase):
+@both_series
+def test_an_evicted_job_finds_what_it_saved(idle):
     script = (
         "if [ -e saved ]; then echo resumed from $(cat saved); echo e >&2; exit; fi\n"
         "trap 'echo 41 >saved; echo saving; exit 1' TERM; echo began; sleep 600 & sleep 7; touch \"$1\"; wait"
     )
-    commands = "when_to_transfer_output = ON_EXIT_OR_EVICT\nshould_transfer_files = YES\n"
-    commands += f"erase_output_and_error_on_restart = {erase}"
-    seen = []
-    for where in (ORDINARY, SPLIT):
-        job = submit_witnessed(idle, where, script, commands)
+    jobs = {}
+    for erase, where in itertools.product((True, False), (ORDINARY, SPLIT)):
+        commands = "when_to_transfer_output = ON_EXIT_OR_EVICT\nshould_transfer_files = YES\n"
+        commands += f"erase_output_and_error_on_restart = {erase}\narguments = {WITNESS[where]}/job.$(Cluster)"
+        jobs[erase, where] = idle.submit(script, commands, site=where)
+    for (_, where), job in jobs.items():
+        wait_for("the job to be ready", witness(idle, where, job).exists)
         job.command("condor_vacate_job")
+    seen = {}
+    for case, job in jobs.items():
         job.wait(reruns=True)
-        seen.append((job.read(), sorted(path.name for path in job.folder.iterdir())))
-    assert seen[0] == seen[1]
-    assert seen[1][0] == ("" if erase else "began\nsaving\n") + "resumed from 41\n"
+        seen[case] = job.read(), sorted(path.name for path in job.folder.iterdir())
+    for erase, kept in ((True, ""), (False, "began\nsaving\n")):
+        assert seen[erase, ORDINARY] == seen[erase, SPLIT]
+        assert seen[erase, SPLIT][0] == kept + "resumed from 41\n"
 
 
 @both_slots
@@ -96,6 +111,7 @@ def test_usage_is_the_jobs_own_while_it_runs_and_when_it_has_ended(idle, where):
     assert 200 << 10 < ad["ResidentSetSize"] < 600 << 10
 
 
+@both_series
 def test_the_starter_may_open_a_descriptor_for_every_update_in_an_allocations_life(idle):
     Gated(idle).running()
     (starter,) = idle.bridge.pids("^condor_starter")
@@ -106,12 +122,6 @@ def test_the_starter_may_open_a_descriptor_for_every_update_in_an_allocations_li
         return idle.bridge.run("ls", "-l", f"/proc/{starter}/fd").count(".job.ad.out")
 
     wait_for("the leak that this guards against", lambda: leaked() >= 2)
-
-
-def test_a_job_too_short_to_be_sampled_still_has_its_usage(idle):
-    job = idle.submit("python3 -c 'x = b\"x\" * (300 << 20)'", "request_memory = 1000")
-    job.wait()
-    assert 300 << 10 < job.history()[0]["ResidentSetSize"] < 400 << 10
 
 
 @both_slots
@@ -147,6 +157,7 @@ def test_chirped_attributes_reach_the_queue(idle, where):
     assert (ad["ChirpLast"], ad["Owner"], job.read()) == (3, "alice", "refused\n")
 
 
+@both_series
 def test_htcondors_own_condor_chirp_works_on_the_node(idle):
     tools = copy_htcondor(idle)
     job = idle.submit(f"{tools}/condor_chirp set_job_attr_delayed ChirpOwn '\"a b\"'")
@@ -170,27 +181,23 @@ def test_memory_over_the_request_holds_the_job_with_a_reason(idle, where):
     wait_for("the job to end", lambda: not processes(idle, "sleep.7003"))
 
 
-def test_memory_that_processes_share_counts_once(idle):
-    script = "python3 -c 'import os, time; x = b\"x\" * (150 << 20); os.fork(); os.fork(); time.sleep(6)'"
-    job = idle.submit(script, "request_memory = 256")
-    job.wait()
-    assert job.history()[0]["ExitCode"] == 0
-
-
+@both_series
 def test_a_new_proxy_and_token_reach_the_job_and_none_is_left_or_logged(idle, site, credentials):
     # A starter that sends an update just as its shadow brings a proxy deadlocks with it for a minute.
     site.configure(USAGE_INTERVAL=300)
     configurations = [*site.bridge.path("/var/lib/condor-hooks/slots").glob("*/condor_config")]
-    wait_for("the slots' knobs", lambda: all("UPDATE_INTERVAL = 300" in one.read_text() for one in configurations))
+    wait_for("the slots' knobs", lambda: all("UPDATE_INTERVAL = 300" in path.read_text() for path in configurations))
     script = (
         'touch "$1"; for f in $X509_USER_PROXY $_CONDOR_CREDS/*; do until grep -q renewed $f; do sleep 1; done; done\n'
         "stat -c %a $X509_USER_PROXY $_CONDOR_CREDS $_CONDOR_CREDS/demo.use"
     )
     idle.ap.run("cp", "proxy.pem", "renewed.pem", user="alice")
-    job = submit_witnessed(idle, SPLIT, script, "x509userproxy = ../renewed.pem\nuse_oauth_services = demo")
+    # A shadow reads this when it starts. The starter asks for tokens after 25 s, and the two must not meet.
+    with extra_file(idle.ap, "/etc/condor/config.d/40-proxy.conf", "SHADOW_CHECKPROXY_INTERVAL = 18\n", 0o644):
+        job = submit_witnessed(idle, SPLIT, script, "x509userproxy = ../renewed.pem\nuse_oauth_services = demo")
     idle.ap.shell("echo renewed-secret >>renewed.pem", user="alice")
     idle.ap.write("/var/lib/condor/oauth/alice/demo.use", '{"access_token": "renewed-secret"}', 0o600)
-    job.wait(timeout=120)  # the shadow looks at the proxy once a minute
+    job.wait(timeout=120)
     assert job.read() == "600\n700\n600\n"
 
     places = {"bridge": "/var/lib/condor-hooks /var/log/condor", "login": "/gpfs", "cn1": "/scratch", "cn2": "/scratch"}
@@ -202,6 +209,7 @@ def test_a_new_proxy_and_token_reach_the_job_and_none_is_left_or_logged(idle, si
     wait_for("every copy to go", lambda: not copies(), timeout=20)
 
 
+@both_series
 def test_a_job_outlives_a_restart_of_its_schedd(idle):
     job = Gated(idle)
     job.running()
@@ -213,6 +221,7 @@ def test_a_job_outlives_a_restart_of_its_schedd(idle):
     job.finish()
 
 
+@both_series
 def test_node_and_phase_lapse_with_the_run_and_the_next_has_its_own(idle):
     job = Gated(idle, 'requirements = CondorHooksNode == ((NumShadowStarts > 0) =?= true ? "cn2" : "cn1")', first=None)
     job.shows("cn1", "running")
@@ -222,4 +231,4 @@ def test_node_and_phase_lapse_with_the_run_and_the_next_has_its_own(idle):
     job.job.command("condor_release")
     seen = set()
     wait_for("the second run", lambda: seen.add(node_and_phase(job.job)) or "cn2 running" in seen, every=0.05)
-    assert not [one for one in seen if "cn1" in one]
+    assert not [shown for shown in seen if "cn1" in shown]

@@ -5,10 +5,9 @@ from pathlib import Path
 import apps
 import pytest
 from apps import MAKE_IMAGE
-from gated import first_on
 
 from condor_hooks.testbed.host import wait_for
-from condor_hooks.testbed.pool import ABORTED, EVICTED, EXECUTE, HELD, ORDINARY, RENDEZVOUS, SPLIT
+from condor_hooks.testbed.pool import ABORTED, EXECUTE, HELD, ORDINARY, RENDEZVOUS, SPLIT
 
 SCRIPTS = Path(__file__).parent
 IMAGE = "/gpfs/images/busybox"
@@ -62,20 +61,6 @@ def test_one_allocation_can_have_several_nodes_and_each_runs_several_jobs(site, 
     site.renew_allocations()
 
 
-def test_a_surplus_allocation_finishes_its_jobs_first(site):
-    job = site.submit("until [ -e /gpfs/projects/demo/drained ]; do sleep 0.2; done")
-    job.wait(EXECUTE)
-    wait_for("the job to reach its node", lambda: f"#{job.id}.0#" in site.bridge_log())
-    site.configure(ALLOCATIONS=0)
-    wait_for(
-        "one draining slot",
-        lambda: [slot["CondorHooksProblem"] for slot in site.slots()] == ["its allocation is draining"],
-    )
-    site.login.write("/gpfs/projects/demo/drained", "")
-    job.wait()
-    wait_for("the allocation to end", lambda: not site.allocations())
-
-
 def test_the_default_start_takes_only_jobs_that_desire_the_site(idle):
     elsewhere = idle.submit("true", site="T1_ELSEWHERE")
     among_others = idle.submit("hostname -s", site=f"T1_ELSEWHERE, {SPLIT}")
@@ -99,24 +84,12 @@ def test_slot_attributes_and_start_change_at_reconfig_under_a_running_job(site):
 
 def test_a_wrong_knob_is_refused_and_the_old_configuration_stays(site):
     site.bridge.write("/etc/condor/config.d/99-experiment.conf", "CONDOR_HOOKS_SITE_DEMO_ALOCATIONS = 0\n")
-    complaint = (
-        "CONDOR_HOOKS_SITE_DEMO_ALOCATIONS = '0': no such knob; did you mean CONDOR_HOOKS_SITE_DEMO_ALLOCATIONS?"
-    )
+    problem = "CONDOR_HOOKS_SITE_DEMO_ALOCATIONS = '0': no such knob; did you mean CONDOR_HOOKS_SITE_DEMO_ALLOCATIONS?"
     checked = site.bridge.attempt("condor-hooks", "check")
-    assert (checked.returncode, complaint in checked.stderr) == (1, True)
+    assert (checked.returncode, problem in checked.stderr) == (1, True)
     site.bridge.run("condor_reconfig")
-    wait_for("the refusal", lambda: complaint in site.bridge_log())
+    wait_for("the refusal", lambda: problem in site.bridge_log())
     site.submit("true").wait()
-
-
-def test_a_login_shell_that_prints_a_banner_changes_nothing(site):
-    site.login.write("/gpfs/home/hpcuser/.bashrc", "echo Welcome to Cluster3; printf 'Quota: 4711'\n")
-    try:
-        site.configure()
-        site.renew_allocations()
-        site.submit("true").wait()
-    finally:
-        site.login.path("/gpfs/home/hpcuser/.bashrc").unlink()
 
 
 @pytest.mark.both_series
@@ -174,22 +147,7 @@ def test_two_bridges_serve_one_account_without_touching_each_others_work(site):
         site.login.shell(f"rm -rf {RENDEZVOUS}/second.*")
 
 
-def test_a_prologue_prepares_the_environment_and_its_failure_is_the_nodes(site):
-    prologue = (
-        "[ $(hostname -s) = cn2 ] || { echo no such module >&2; exit 1; }\n"
-        'export TOOL="v1 for $WHO"\nHIDDEN=1\necho noise'
-    )
-    site.configure(
-        f"CONDOR_HOOKS_SITE_DEMO_PROLOGUE @=end\n{prologue.replace('$(', '$(DOLLAR)(')}\n@end", MAX_NODE_FAILURES=1
-    )
-    job = site.submit('echo "$TOOL,$HIDDEN,$SLURM_JOB_ID"', f"environment = WHO=me\n{first_on('cn1')}")
-    job.wait(reruns=True)
-    assert job.read() == "v1 for me,,\n" and job.count(EVICTED)
-    resting = 'PartitionableSlot && regexp("prologue failed: no such module", CondorHooksProblem)'
-    assert [slot["CondorHooksNode"] for slot in wait_for("the slot to say why", lambda: site.slots(resting))] == ["cn1"]
-
-
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 class TestContainers:
     @pytest.fixture(scope="class")
     @classmethod
@@ -202,6 +160,7 @@ class TestContainers:
         pool.configure()
         pool.renew_allocations()
 
+    @pytest.mark.both_series
     def test_a_transferred_image_runs_as_on_an_ordinary_slot(self, runtime, idle):
         # The ordinary slot gets the same Apptainer.
         apps.lend(idle.ap, "apptainer")
@@ -243,6 +202,7 @@ class TestContainers:
         job.wait(reruns=True)
         assert job.read() == "x\n"
 
+    @pytest.mark.both_series
     def test_an_image_in_a_registry_does_not_match(self, runtime, idle):
         remote = idle.submit("true", "container_image = docker://debian")
         idle.submit("true", "priority = -1").wait()

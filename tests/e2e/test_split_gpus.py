@@ -51,7 +51,7 @@ def test_jobs_bring_a_node_and_get_its_devices_while_those_are_healthy(empty, tw
     wait_for("the GPU's use", lambda: large.job.queued()[0].get("GPUsAverageUsage"))
 
     gpus.install(node, gpus.state([replace(t4, fault="ecc"), replace(v100, busy=50)]))
-    wait_for("the fault to show", lambda: t4.id in empty.slots()[0]["CondorHooksGPUProblem"])
+    wait_for("the problem to show", lambda: t4.id in empty.slots()[0]["CondorHooksGPUProblem"])
     small = Gated(empty, "request_gpus = 1\nrequire_gpus = GlobalMemoryMb < 20000", then=TELL, first=None)
     assert refuses(empty, small.job) and not greedy.count(EXECUTE)
     gpus.install(node, gpus.state([t4, replace(v100, busy=50)]))

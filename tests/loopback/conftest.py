@@ -27,7 +27,7 @@ def sshd(tmp_path_factory):
 
 @pytest.fixture
 def small_disks():
-    """With this, the bridge's STATE_DIR, the shared filesystem and the nodes' scratch space can be filled."""
+    """With this, the bridge's STATE_DIR, the shared filesystem and the first node's scratch space can be filled."""
     with contextlib.closing(SmallDisks()) as disks:
         yield disks
 
@@ -51,6 +51,13 @@ def big_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("big") / "big"
     yield types.SimpleNamespace(path=path, digest=write_random(path, BIG))
     path.unlink()
+
+
+@pytest.fixture(params=["sftp", "mounted"])
+def either_access(request, bridge):
+    """The bridge reaches the site's directory by SFTP, or as a folder of its own host."""
+    if request.param == "mounted":
+        bridge.knobs["MOUNTED_DIRECTORY"] = bridge.knobs["DIRECTORY"]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -49,9 +49,9 @@ class Bridge:
     def __init__(self, folder, sshd, disks=None):
         self.folder, self.sshd, self._disks = folder, sshd, disks
         self.prefix = sshd.prefix = disks.prefix if disks else []
-        for name in ("state", "shared", "scratch", "storage", "log", "callers", "jobs"):
+        for name in ("state", "shared", "scratch", "scratch/cn1", "storage", "log", "callers", "jobs"):
             (folder / name).mkdir()
-        for name in ("state", "shared", "scratch") if disks else ():
+        for name in ("state", "shared", "scratch/cn1") if disks else ():
             disks.mount(folder / name)
         self.state = self.view(folder / "state" / "bridge")  # the daemon's own files
         self.rendezvous = self.view(folder / "shared" / "bridge.DEMO")
@@ -163,8 +163,8 @@ class Bridge:
         path = self.folder / "log" / "CondorHooksBridgeLog"
         return path.read_text(errors="replace") if path.exists() else ""
 
-    def wait_for_log(self, text, times=1):
-        wait_for(lambda: self.log().count(text) >= times, f"{text!r} in the daemon's log")
+    def wait_for_log(self, text, times=1, timeout=60):
+        wait_for(lambda: self.log().count(text) >= times, f"{text!r} in the daemon's log", timeout)
 
     def status(self):
         return json.loads(self.run("status", "DEMO", "--json"))[0]
@@ -261,6 +261,9 @@ class Bridge:
         """To the bridge, a death that the batch system does not notice. Afterwards the node goes on."""
         return processes.stopped(self.node_pids(node))
 
+    def frozen_daemon(self):
+        return processes.stopped([self.daemon.pid])
+
     def cut_link(self):
         return self._link(self.sshd.cut)
 
@@ -268,7 +271,7 @@ class Bridge:
         return self._link(self.sshd.freeze)
 
     def full_disk(self, name):
-        """Fills "state", "shared" or "scratch". The test must ask for the fixture `small_disks`."""
+        """Fills "state", "shared" or "scratch/cn1". The test must ask for the fixture `small_disks`."""
         return self._disks.full(self.folder / name)
 
     def close(self):

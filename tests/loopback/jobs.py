@@ -65,7 +65,7 @@ class Job:
         self.events, self.nodes = [], []  # and the node of each run
         self.result = {}  # what the hook told the starter at the end of the last run
         self.chirps = {}  # the expressions that the hook has set through the starter
-        self.hold_reason = ""
+        self.hold_reason, self.despite_problem = "", False
         self.starter = None  # of the latest run
         bridge.pool.jobs.append(self)
 
@@ -82,8 +82,9 @@ class Job:
     def read(self, name="out"):
         return (self.folder / name).read_text(encoding="utf-8")
 
-    def release(self):
-        self.is_idle = True
+    def release(self, despite_problem=False):
+        """A match can be made just before a startd hears of its slot's problem."""
+        self.despite_problem, self.is_idle = despite_problem, True
 
     def vacate(self):
         self.starter.stop(EVICTED)

@@ -45,11 +45,11 @@ class Node:
     def takes(self, job):
         free = len(self.uids) - sum(starter.job.ad["RequestCpus"] for starter in self.starters)
         wanted = job.first in (None, self.host) or job.nodes
-        return wanted and not self.slot["problem"] and job.ad["RequestCpus"] <= free
+        return wanted and (job.despite_problem or not self.slot["problem"]) and job.ad["RequestCpus"] <= free
 
     def start(self, job):
         uid = min({*self.uids} - {starter.uid for starter in self.starters})
-        job.is_idle = False
+        job.is_idle = job.despite_problem = False
         job.nodes.append(self.host)
         job.starter = Starter(self, job, uid)
         self.starters.append(job.starter)
