@@ -1,22 +1,23 @@
 # Each target does its own set-up on a fresh Debian or Ubuntu machine.
 PYTHON ?= python3
 
-PROGRAMS = /usr/sbin/sshd /usr/bin/rsync
+PACKAGES = libfaketime openssh-server rsync
+PACKAGED_FILES = /usr/lib/*/faketime/libfaketime.so.1 /usr/sbin/sshd /usr/bin/rsync
 APT_INSTALL = test "$$(id -u)" = 0 && { apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(1); }
 
-.PHONY: demo test test-release test-fast lint root clean
+.PHONY: demo test test-release test-fast lint root packages clean
 
 demo: .venv/installed
 	.venv/bin/condor-hooks demo
 
 # The short environments run while the one for the tests installs its packages and builds the testbed's roots.
-test: root .venv/bin/tox $(PROGRAMS)
+test: root .venv/bin/tox packages
 	.venv/bin/tox run-parallel --parallel all --parallel-live
 
-test-release: root .venv/bin/tox $(PROGRAMS)
+test-release: root .venv/bin/tox packages
 	.venv/bin/tox run-parallel --parallel all --parallel-live -- --release
 
-test-fast: .venv/bin/tox $(PROGRAMS)
+test-fast: .venv/bin/tox packages
 	.venv/bin/tox -e tests -- --ignore=tests/e2e
 
 lint: .venv/bin/tox
@@ -26,12 +27,11 @@ root:
 	@test "$$(id -u)" = 0 || { echo "The testbed makes namespaces and needs root: sudo make $(MAKECMDGOALS)" >&2; exit 1; }
 
 # The loopback tests start an sshd of their own. The marker file keeps Debian from running one as a service.
-/usr/sbin/sshd:
-	@{ install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run 2>/dev/null && $(call APT_INSTALL,openssh-server); } \
-	  || { echo "The loopback tests need sshd: apt-get install openssh-server" >&2; exit 1; }
-
-/usr/bin/rsync:
-	@$(call APT_INSTALL,rsync) || { echo "The loopback tests need rsync: apt-get install rsync" >&2; exit 1; }
+packages:
+	@ls $(PACKAGED_FILES) >/dev/null 2>&1 \
+	  || { { test -e /usr/sbin/sshd || install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run; } 2>/dev/null \
+	       && $(call APT_INSTALL,$(PACKAGES)); } \
+	  || { echo "The tests need these packages: apt-get install $(PACKAGES)" >&2; exit 1; }
 
 .venv/bin/pip:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null \

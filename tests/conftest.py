@@ -52,7 +52,8 @@ def _is_wanted(item):
     if item.get_closest_marker("release") and not release:
         return False
     if _parameter(item, "series") == 25 and item.config.getoption("--condor") == "both":
-        return any(release or not mark.kwargs.get("release") for mark in item.iter_markers("both_series"))
+        mark = item.get_closest_marker("both_series")
+        return mark is not None and (release or not mark.kwargs.get("release"))
     return True
 
 

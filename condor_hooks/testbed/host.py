@@ -82,13 +82,17 @@ class Host:
 
 
 def wait_for(what: str, condition: Callable[[], T | None], timeout: float = 60, every: float = 0) -> T:
-    """Return the condition's first true value. Unless told how often, it asks a costly one less often."""
-    deadline = time.monotonic() + timeout
+    """Return the condition's first true value.
+
+    Unless `every` is given, a costly condition is asked less often as the wait goes on, to spare the CPU.
+    """
+    start = time.monotonic()
     while True:
         began = time.monotonic()
         value = condition()
         if value:
             return value
-        if time.monotonic() > deadline:
+        now = time.monotonic()
+        if now > start + timeout:
             raise Error(f"waited {timeout:g} s in vain for {what}")
-        time.sleep(every or min(max(0.2, 2 * (time.monotonic() - began)), 1))
+        time.sleep(every or min(max(0.2, (now - began) * (2 + 2 * (now - start))), 1))

@@ -85,6 +85,8 @@ class Storage:
     def clear(self):
         self.pool.ap.attempt("condor_rm", "-all")
         wait_for("an empty queue", lambda: not self.pool.ap.run("condor_q", "-all", "-af", "ClusterId"))
+        # After a failed upload, a starter of HTCondor 23 stays until its startd gives up on it.
+        self.pool.bridge.kill("QUIT", self.pool.bridge.pids("^condor_starter"))
         self.host.run("rm", "-rf", self.path)
         if self._configured:
             self.pool.configure()

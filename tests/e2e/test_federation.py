@@ -94,6 +94,7 @@ def test_other_jobs_run_at_home_unmarked(exchange, name):
     assert result["GATEWAY"] == "ce" and not {"CondorHooksReroutedFrom", "CONDOR_HOOKS_REROUTED_FROM"} & set(result)
 
 
+@pytest.mark.both_series(release=True)
 def test_only_a_rerouted_pilot_refuses_a_merge(pool, sites, exchange):
     ce, _ = sites
     exchange["out"].result(), exchange["hostile"].result()
@@ -132,6 +133,7 @@ def test_only_a_rerouted_pilot_refuses_a_merge(pool, sites, exchange):
     wait_for("the pilots' slots to go", lambda: not pool.slots("CondorHooksReroutedFrom isnt undefined"))
 
 
+@pytest.mark.both_series(release=True)
 def test_jobs_for_an_hpc_site_are_pulled_into_the_bridges_pool(idle, sites):
     ce, _ = sites
     token = idle.ap.run("condor_token_create", "-identity", "alice@testbed.test", "-lifetime", "600")

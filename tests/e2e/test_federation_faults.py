@@ -33,7 +33,7 @@ def ran_at_home_after_all(job, timeout=90):
     return result["GATEWAY"] == "ce" and "CONDOR_HOOKS_REROUTED_FROM" not in result
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_jobs_run_at_home_while_the_peer_is_down_and_go_there_again_when_it_is_back(pool, sites):
     ce, peer = sites
     federate(ce, peer, wait="30s", lease="60s")
@@ -57,6 +57,7 @@ def test_jobs_run_at_home_while_the_peer_is_down_and_go_there_again_when_it_is_b
     assert twice.result()["GATEWAY"] == "ce" and twice.ad["JobStatus"] == COMPLETED
 
 
+@pytest.mark.release
 def test_a_job_that_the_peer_has_no_room_for_runs_at_home(sites):
     ce, peer = sites
     federate(ce, peer, wait="30s")

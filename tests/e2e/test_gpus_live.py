@@ -220,6 +220,7 @@ def test_a_gpu_that_turns_unhealthy_stops_matching_until_it_recovers(free, host)
     assert given(picky) == {V100.id}
 
 
+@pytest.mark.both_series(release=True)
 def test_a_driver_that_hangs_withdraws_all_but_leaves_running_jobs_and_the_cores(free, host):
     running = submit(free, "", WAIT)
     running.wait(EXECUTE)
@@ -233,6 +234,7 @@ def test_a_driver_that_hangs_withdraws_all_but_leaves_running_jobs_and_the_cores
     waiting.wait()
 
 
+@pytest.mark.both_series(release=True)
 def test_a_startd_that_will_not_be_told_hands_out_no_gpu_while_one_is_unhealthy(free, host):
     host.write("/etc/condor/config.d/90-deaf.conf", "STARTD.SETTABLE_ATTRS_ADMINISTRATOR = NOTHING\n")
     try:

@@ -113,6 +113,7 @@ def test_a_remote_schedd_gives_all_that_its_rotated_files_do(pool, ended):
     assert (failed.returncode, failed.stdout) == (1, "") and "the history of none.testbed.test" in failed.stderr
 
 
+@pytest.mark.both_series(release=True)
 def test_a_routed_job_counts_once_in_the_histories_of_either_site_or_both(pool):
     with routed.running(pool) as (ce, peer):
         federate(ce, peer)

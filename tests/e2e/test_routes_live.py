@@ -114,6 +114,7 @@ def test_a_gpu_model_is_found_by_its_flat_name(jobs):
     assert "FLAT" in jobs["flat v100"].result()["Name"]
 
 
+@pytest.mark.both_series(release=True)
 def test_a_gpu_model_is_found_by_its_nested_name_once_no_other_is_free(ce, jobs):
     script, release = routed.until_released(ce, "nested")
     job = submit(ce, '+WantRoute = "v100"\nrequirements = regexp("MIXED", TARGET.Name)')
@@ -205,7 +206,10 @@ def test_no_other_schedd_of_the_pool_accepts_the_mark(pool, ce):
     assert not other.ads(*BATCH, "condor_q", "-all", "-const", 'CondorHooksRoute == "power"')
 
 
-@pytest.mark.parametrize(("route", "arch"), [("arm", "aarch64"), ("by_subject", "ppc64le")])
+@pytest.mark.both_series(release=True)
+@pytest.mark.parametrize(
+    ("route", "arch"), [("arm", "aarch64"), pytest.param("by_subject", "ppc64le", marks=pytest.mark.release)]
+)
 def test_at_its_quota_a_route_makes_jobs_wait(ce, jobs, route, arch):
     jobs[route].result()
     how = ('+WantRoute = "arm"', None) if route == "arm" else ("", ce.token(sub="builder"))
@@ -221,6 +225,7 @@ def test_at_its_quota_a_route_makes_jobs_wait(ce, jobs, route, arch):
     assert [job.result()["Arch"] for job in (*first, third)] == [arch] * 3
 
 
+@pytest.mark.both_series(release=True)
 def test_a_job_waits_behind_a_routes_idle_jobs_and_the_ce_does_not_hold_it(ce):
     first = submit(ce, '+WantRoute = "nowhere"')
     first.copy()
@@ -258,6 +263,7 @@ def test_explain_agrees_with_the_router_on_every_job(ce, jobs):
     assert "No route takes the job" in said and "The schedd holds it: The route power needs" in said
 
 
+@pytest.mark.both_series(release=True)
 def test_the_gate_closes_gpu_machines_under_either_description(ce):
     ce.configure(routed.knobs(v100={"GPU_MODEL": "V100", "ISSUER": VO}))
     try:

@@ -91,7 +91,7 @@ def checks_pass(pool, name, times):
     wait_for("more checks", enough)
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_a_replica_follows_its_repository_and_jobs_see_it_as_cvmfs(stratum, software):
     site, setup = software, f"/cvmfs/{NAME}/setup"
     stratum.publish(1, {"setup": "one\n", "lib/a": "a\n"}, lacking="lib/a")

@@ -134,7 +134,7 @@ def test_a_refused_key_is_tried_once_and_the_output_is_kept(storage):
         keys.write_text(allowed)
 
 
-@both_series
+@both_series(release=True)
 def test_jobs_wait_out_the_storage_their_allocations_and_the_daemon(storage, faults):
     pool = storage.pool
     storage.configure(STALL_TIMEOUT=2, MAX_BACKLOG=6)

@@ -13,7 +13,8 @@ import pytest
 from condor_hooks.testbed.boot import DROP_INS
 from condor_hooks.testbed.host import wait_for
 
-pytestmark = pytest.mark.both_series
+# Only the redirector's life under condor_master depends on HTCondor. The newer Debian has a newer xrootd too.
+pytestmark = pytest.mark.both_series(release=True)
 
 PREFIX = "CONDOR_HOOKS_XROOTD_"
 DROP_IN, SITE_FILE = "/etc/condor/config.d/50-condor-hooks-xrootd.conf", "/etc/condor/config.d/96-xrootd.conf"
@@ -273,6 +274,7 @@ def test_so_is_a_server_that_falls_silent(joined):
         host.kill("CONT", frozen)
 
 
+@pytest.mark.both_series
 def test_nothing_of_the_redirector_runs_as_root_and_it_refuses_to(region):
     pids = [str(pid) for (pid,) in region.processes().values()]
     assert region.ap.run("ps", "-o", "ruser=,euser=,suser=", *pids).split() == ["xrootd"] * 9
@@ -287,6 +289,7 @@ def test_a_reconfiguration_that_changes_nothing_or_is_wrong_leaves_it_running(re
     assert region.processes() == before
 
 
+@pytest.mark.both_series
 def test_a_killed_redirector_comes_back_and_its_servers_with_it(region):
     region.put("again", "peer")
     for victim in ("xrootd", "daemon"):
@@ -315,6 +318,7 @@ def test_a_change_takes_effect_and_one_that_cannot_start_is_taken_back(region):
         region.ap.run("rm", moved["EXTRA_CONFIG"])
 
 
+@pytest.mark.both_series
 def test_condor_off_stops_it_and_jobs_then_read_from_the_federation(region):
     starts = region.log().count("the redirector serves")
     region.ap.run("condor_off", "-daemon", f"{PREFIX}DAEMON")
