@@ -1,4 +1,4 @@
-# For `promtool test rules`. In each case the site BAD has the trouble, and GOOD comes close to it.
+# For `promtool test rules`. In each case the site BAD has the problem, and GOOD comes close to it.
 rule_files: [alerts.yml]
 evaluation_interval: 1m
 tests:

@@ -24,8 +24,8 @@ def physical_names(site_local_config, storage_json, name):
     site = ET.fromstring(site_local_config).find("site")
     for catalog in site.find("data-access").findall("catalog"):
         wanted = catalog.get("site", site.get("name")), catalog.get("volume")
-        volume = next(one for one in json.loads(storage_json) if (one["site"], one["volume"]) == wanted)
-        protocol = next(one for one in volume["protocols"] if one["protocol"] == catalog.get("protocol"))
+        volume = next(entry for entry in json.loads(storage_json) if (entry["site"], entry["volume"]) == wanted)
+        protocol = next(entry for entry in volume["protocols"] if entry["protocol"] == catalog.get("protocol"))
         yield volume["volume"], protocol["prefix"] + name
 
 

@@ -44,7 +44,7 @@ def test_a_good_bridge_passes_every_step_and_nothing_is_left_behind(idle):
     assert not idle.bridge.pids(r"ssh .*links/check\.")
 
 
-FAULTS = {
+PROBLEMS = {
     ("login_hosts", "hpcuser@lgoin, hpcuser@login"): f"DEMO ssh .*lgoin.*not known. Correct {SITE}LOGIN_HOSTS",
     ("ssh_known_hosts", "/etc/hosts"): f"DEMO ssh .*Put the host's present key into {SITE}SSH_KNOWN_HOSTS",
     ("directory", "/gpfs/projects/other"): f"DEMO directory .*Permission denied. Set {SITE}DIRECTORY",
@@ -66,9 +66,9 @@ FAULTS = {
 }
 
 
-def test_each_fault_fails_its_own_step_and_names_what_to_change(idle):
-    for fault, lines in at_once(lambda fault: check(idle, policy="demand", **dict([fault])), FAULTS).items():
-        assert len(failures(lines)) == 1 and re.match(FAULTS[fault], failures(lines)[0]), (fault, lines)
+def test_each_wrong_setting_fails_its_own_step_and_names_what_to_change(idle):
+    for setting, lines in at_once(lambda setting: check(idle, policy="demand", **dict([setting])), PROBLEMS).items():
+        assert len(failures(lines)) == 1 and re.match(PROBLEMS[setting], failures(lines)[0]), (setting, lines)
 
 
 def test_a_site_in_another_pool_is_admitted_by_the_token_of_its_own(idle):

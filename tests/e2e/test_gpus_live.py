@@ -121,7 +121,7 @@ def test_the_command_prints_what_the_script_prints(free, host):
     assert printed == host.run("condor-hooks", "gpus", "probe") and "CondorHooksGPUScore = 500.0\n" in printed
 
 
-MIG = {one.id for one in SLICES}
+MIG = {part.id for part in SLICES}
 WISHES = {
     'require_gpus = regexp("T\\d$", DeviceName)': {T4.id},
     "requirements = TARGET.CUDACapability >= 7.0 && TARGET.CUDAECCEnabled": ALL,
@@ -154,7 +154,9 @@ def test_each_form_of_job_gets_a_device_that_it_can_use_or_none(free):
     assert [ad["RequireGPUs"].count("CondorHooksGPUMaxCapability") for ad in factory.history(2)] == [1, 1]
     machine(free, "GPUs == 5")
     assert given(let_the_negotiator_pass(free)) == {"none"}
-    assert [wish for wish, job in jobs.items() if not job.count(EXECUTE)] == [one for one in WISHES if not WISHES[one]]
+    assert [wish for wish, job in jobs.items() if not job.count(EXECUTE)] == [
+        wish for wish in WISHES if not WISHES[wish]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -236,7 +238,7 @@ def test_a_driver_that_hangs_withdraws_all_but_leaves_running_jobs_and_the_cores
 
 @pytest.mark.both_series(release=True)
 def test_a_startd_that_will_not_be_told_hands_out_no_gpu_while_one_is_unhealthy(free, host):
-    host.write("/etc/condor/config.d/90-deaf.conf", "STARTD.SETTABLE_ATTRS_ADMINISTRATOR = NOTHING\n")
+    host.write("/etc/condor/config.d/90-unsettable.conf", "STARTD.SETTABLE_ATTRS_ADMINISTRATOR = NOTHING\n")
     try:
         host.kill("HUP", host.pids("^condor_startd"))
         gpus.install(host, gpus.state([replace(V100, fault="rows"), *CARDS[1:]]))
@@ -245,7 +247,7 @@ def test_a_startd_that_will_not_be_told_hands_out_no_gpu_while_one_is_unhealthy(
         let_the_negotiator_pass(free)
         assert not waiting.count(EXECUTE)
     finally:
-        host.path("/etc/condor/config.d/90-deaf.conf").unlink()
+        host.path("/etc/condor/config.d/90-unsettable.conf").unlink()
         host.kill("HUP", host.pids("^condor_startd"))
 
 
@@ -286,7 +288,7 @@ def test_only_jobs_that_require_a_gpu_make_the_provisioner_ask_for_gpu_nodes(fre
 
     def asked():
         (plan,) = json.loads(free.bridge.run("condor-hooks", "preview", "--json"))
-        return [(one["action"], one["node_type"]) for one in plan["decisions"]]
+        return [(decision["action"], decision["node_type"]) for decision in plan["decisions"]]
 
     try:
         submit(free, "+RequiresGPU = 0", site=SPLIT, jobs=5)

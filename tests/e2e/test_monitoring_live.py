@@ -63,7 +63,7 @@ def ask(pool, path, **query):
 
 
 def values(pool, expression):
-    return [float(one["value"][1]) for one in (ask(pool, "query", query=expression) or {"result": []})["result"]]
+    return [float(sample["value"][1]) for sample in (ask(pool, "query", query=expression) or {"result": []})["result"]]
 
 
 def advertised(pool, *prefix):
@@ -73,7 +73,7 @@ def advertised(pool, *prefix):
 
 def messages(pool, alarm):
     path = pool.bridge.path(f"{FOLDER}/messages")
-    return [one for one in map(json.loads, path.read_text().splitlines()) if one["alarm"] == alarm]
+    return [message for message in map(json.loads, path.read_text().splitlines()) if message["alarm"] == alarm]
 
 
 @pytest.fixture(scope="module")
@@ -217,7 +217,7 @@ def test_an_alarm_outlasts_a_hung_webhook_and_a_restart_and_is_told_once_each_wa
     wait_for("a new monitor", lambda: bridge.path(MONITOR_LOG).read_text().count("Configuration read") > starts)
     set_quota(watched, 100)
     wait_for("its end", lambda: messages(watched, "disk:files")[-1]["state"] == "cleared")
-    assert [one["state"] for one in messages(watched, "disk:files")] == ["raised", "cleared"]
+    assert [message["state"] for message in messages(watched, "disk:files")] == ["raised", "cleared"]
     logged = bridge.path(MONITOR_LOG).read_text()
     assert "ERROR: CONDOR_HOOKS_WEBHOOK" in logged and "secret-path" not in logged
 
@@ -259,7 +259,7 @@ def test_ads_go_when_the_daemon_or_the_monitor_stops(watched):
         try:
             wait_for("the ads to go", lambda: not (advertised(watched) or advertised(watched, *OTHER)))
             if daemon == "CONDOR_HOOKS_BRIDGE":
-                wait_for("the alarm", lambda: {one["site"] for one in messages(watched, "daemon")} == {"DEMO", "FAR"})
+                wait_for("the alarm", lambda: {post["site"] for post in messages(watched, "daemon")} == {"DEMO", "FAR"})
                 assert "New jobs: the bridge daemon is not running" in bridge.run("condor-hooks", "status")
                 assert 'condor_hooks_daemon_up{site="DEMO"} 0.0' in get(watched, "http://127.0.0.1:9118/metrics")
         finally:

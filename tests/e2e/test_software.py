@@ -135,8 +135,8 @@ def test_a_replica_follows_its_repository_and_jobs_see_it_as_cvmfs(stratum, soft
 
 
 def test_a_repository_that_cannot_be_mounted_stops_only_the_jobs_that_need_it(stratum, software):
-    for one in (stratum, Stratum(software, "bad.example.org")):
-        one.publish(1, {"setup": "one\n"})
+    for server in (stratum, Stratum(software, "bad.example.org")):
+        server.publish(1, {"setup": "one\n"})
     software.login.write(f"{CVMFSEXEC}/dist/etc/cvmfs/config.d/bad.example.org.local", "echo no key >&2; exit 1\n")
     both = f"http://conditions/cvmfs/bad.example.org, {REPLICA['CVMFS_REPOSITORIES']}"
     software.configure(**{**REPLICA, "CVMFS_REPOSITORIES": both})

@@ -30,7 +30,7 @@ def replaced(pool, strike):
     """Strike, and wait until the bridge has logged in anew for both tunnels and they carry pulses."""
 
     def logins():
-        return [pool.bridge_log().count(f"DEMO.{lane}: connected") for lane in ("primary", "backup")]
+        return [pool.bridge_log().count(f"DEMO.{name}: connected") for name in ("primary", "backup")]
 
     before = logins()
     strike()

@@ -179,11 +179,11 @@ def test_a_file_that_is_nowhere_is_not_found_and_nobody_goes_round_in_circles(jo
     joined.hosts["peer"].run("rm", f"{TOP}/peer/store/deleted")
     results = at_once(lambda file: cmssw.read(joined.ap, joined.files, f"/store/{file}"), ["never", "deleted"])
     for attempts in results.values():
-        assert [one.volume for one in attempts] == [LOCAL, REGION, GLOBAL]
+        assert [attempt.volume for attempt in attempts] == [LOCAL, REGION, GLOBAL]
         assert "conditions.testbed.test:1094" in attempts[1].redirects
-        for one in attempts:
-            assert "Open has returned with status [ERROR] Server responded with an error: [3011]" in one.said
-            assert len(set(one.redirects)) == len(one.redirects)
+        for attempt in attempts:
+            assert "Open has returned with status [ERROR] Server responded with an error: [3011]" in attempt.said
+            assert len(set(attempt.redirects)) == len(attempt.redirects)
 
 
 def test_a_server_that_is_not_listed_cannot_join(joined):
