@@ -178,10 +178,10 @@ def test_an_answer_that_makes_no_sense_is_a_lost_link(sshd, sftp, answer):
         sftp.list("", 10)
 
 
-def test_the_call_after_a_loss_connects_again(sshd, sftp):
+def test_the_call_after_a_loss_connects_again(sshd, link, sftp):
     assert sftp.list("", 1) == {}
     sshd.drop()
-    wait_for(lambda: sftp.is_lost, "the session's end")
+    wait_for(lambda: sftp.is_lost and not link.is_up, "the end of the session and of its link")
     with pytest.raises(LinkDown):
         sftp.list("", 1)
     assert sftp.list("", 1) == {} and sshd.logins() == 2
@@ -221,14 +221,15 @@ class TestSessionPool:
         pool.disconnect_if_idle(0)
         wait_for(lambda: not sshd.pids(), "the links' end")
 
-    def test_a_session_that_was_lost_or_interrupted_is_replaced(self, sshd, endpoint, tmp_path):
+    def test_a_session_that_was_lost_or_interrupted_is_replaced(self, sshd, login, endpoint, tmp_path):
         pool = EndpointPool(endpoint, 1)
         with pytest.raises(KeyError), pool.take() as first:
             raise KeyError
         with pool.take() as second:
             assert first.is_lost and second is not first
         sshd.drop()
-        wait_for(lambda: second.is_lost, "the session's end")
+        # ssh ends its sessions first, and removes the link's socket a moment later.
+        wait_for(lambda: second.is_lost and not (login.folder / "scp.0").exists(), "the link's end")
         with pool.take() as third:
             assert third.each(third.make_folder, [(f"{tmp_path}/made",)]) == [None]
 
