@@ -61,7 +61,7 @@ class SiteNodes(Protocol):
 
 
 class Queues(Protocol):
-    specimens: dict[str, SlotSample]
+    slot_samples: dict[str, SlotSample]
 
     def slots(self) -> dict[str, Resources]: ...
 
@@ -94,7 +94,7 @@ class Provisioner:
             if (status := operator.status()) is not None:
                 self._situation, last_listing = status.situation, status.situation.now
                 self._decisions.extend(status.decisions)
-                queues.specimens.update(status.specimens)
+                queues.slot_samples.update(status.specimens)
         self._expired = {**self._situation.expired}
         self._tracker = AllocationTracker(settings, allocations, last_listing)
 
@@ -115,7 +115,7 @@ class Provisioner:
         except Error as error:
             problem = str(error)
         status = ProvisionerStatus(
-            self._clock(), problem, self._situation, self._notes, [*self._decisions], {**self._queues.specimens}
+            self._clock(), problem, self._situation, self._notes, [*self._decisions], {**self._queues.slot_samples}
         )
         try:
             self._operator.publish(status)

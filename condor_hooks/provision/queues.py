@@ -51,7 +51,7 @@ class ScheddQueues:
     ) -> None:
         self._services = services
         self._site, self._node_types, self._query, self._has_storage = site, node_types, query, has_storage
-        self.specimens: dict[str, SlotSample] = {}
+        self.slot_samples: dict[str, SlotSample] = {}
         self._last_answer: dict[str, float] = {}  # when each schedd last answered, or was first known
         self._now = 0.0
 
@@ -111,17 +111,17 @@ class ScheddQueues:
         return found
 
     def _refresh_sample(self, node_type: NodeType) -> None:
-        known = self.specimens.get(node_type.id)
+        known = self.slot_samples.get(node_type.id)
         if known is None or known.knobs != self._digest(node_type) or self._now - known.time > _REFRESH_SAMPLE:
             ours = f'CondorHooksSite == "{self._site}" && CondorHooksNodeType == "{node_type.id}"'
             with contextlib.suppress(Error):
                 ad = self._query.pool.slot(f"PartitionableSlot && CondorHooksReady && {_GPUS_WORK} && {ours}")
                 if parse_ad(ad):
-                    self.specimens[node_type.id] = SlotSample(self._digest(node_type), self._now, ad)
+                    self.slot_samples[node_type.id] = SlotSample(self._digest(node_type), self._now, ad)
 
     def _sample(self, node_type: NodeType) -> str:
         """The ad of a real slot of this type, unless it is too old or the knobs have changed since."""
-        known = self.specimens.get(node_type.id)
+        known = self.slot_samples.get(node_type.id)
         if known is None or known.knobs != self._digest(node_type) or self._now - known.time > _FORGET_SAMPLE:
             return ""
         return known.ad

@@ -28,7 +28,7 @@ class Site:
         self.queue, self.cancelled, self.seen, self.evicted, self.withdrawn = {}, [], {}, [], []
         self.squeue = self.sbatch = None  # (status, text) in place of the truth
         self.unfit = ""
-        self.queues_it, self.idle, self.unseen, self.specimens = True, idle, [], {}
+        self.queues_it, self.idle, self.unseen, self.slot_samples = True, idle, [], {}
         self.clock, self.allocations, self.charges, self.operator = samples.Clock(), {}, {}, OperatorFiles(folder, "MN")
         self.knobs = samples.site(**knobs)
         self.restart()

@@ -55,7 +55,7 @@ class Centre:
         self.runs: list[Run] = []
         self.jobs: list[tuple[float, float] | None] = []  # each start and end, or None if it was killed
         self.most_held = 0
-        self.specimens: dict[str, SlotSample] = {}
+        self.slot_samples: dict[str, SlotSample] = {}
         self._queue: dict[str, Run] = {}
         self._known: dict[str, Run] = {}  # until the provisioner releases them
         self._records: dict[str, Allocation] = {}
