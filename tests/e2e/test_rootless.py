@@ -1,5 +1,6 @@
 """The demo as the user nobody. Only this test's own mounts give that user any ids."""
 
+import importlib.metadata
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ AS_NOBODY = """mount --bind "$0/ids" /etc/subuid; mount --bind "$0/ids" /etc/sub
 exec setpriv --reuid=nobody --regid=nogroup --clear-groups \
     env -i HOME="$0" PATH=/usr/bin:/bin "$@"
 """
+BINDINGS = ("classad2", "htcondor2", "htcondor.libs")
 IDS = "nobody:300000:65536\n"
 
 
@@ -23,8 +25,10 @@ IDS = "nobody:300000:65536\n"
 def home():
     ensure_tools(print)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        package = Path(condor_hooks.__file__).parent
-        shutil.copytree(package, f"{folder}/condor_hooks", ignore=shutil.ignore_patterns("__pycache__"))
+        # The user may be unable to read our own Python's folders. The demo needs only HTCondor's bindings from there.
+        bindings = map(importlib.metadata.distribution("htcondor").locate_file, BINDINGS)
+        for package in (Path(condor_hooks.__file__).parent, *bindings):
+            shutil.copytree(package, Path(folder, package.name), ignore=shutil.ignore_patterns("__pycache__"))
         subprocess.run(["chown", "-R", "nobody:nogroup", folder], check=True)
         yield Path(folder)
 
