@@ -31,8 +31,10 @@ def pool(series):
     with Rig(f"tests-{os.getpid()}").running(series) as rig:
         for node, folder in pythons.items():
             rig[node].run("ln", "-s", f"{folder}/python3", "/usr/local/bin/python3")
-        for name in ("ap", "bridge", "ce", "peer"):
+        for name in ("ap", "bridge", "ce", "peer", "conditions", "storage"):
             rig[name].write("/etc/condor/config.d/01-plugins.conf", PLUGINS)
+        with rig["bridge"].path("/opt/testbed/startd.conf").open("a") as connected_startd:
+            connected_startd.write(PLUGINS)
         rig["ap"].write("/etc/condor/config.d/02-collector.conf", COLLECTOR)
         rig["ap"].run("condor_reconfig")
         pool = Pool(rig)
