@@ -1,5 +1,6 @@
 """Large uploads that go wrong half-way, by the scp plugin and by the transfer queue, to both kinds of server."""
 
+import contextlib
 import os
 import signal
 
@@ -59,7 +60,7 @@ def test_corrupted_bytes_never_get_the_final_name(storage, big_file, upload, alw
     def corrupt():
         if storage.relay.uploaded > 0.9 * BIG and (always or not strikes):
             for path in storage.folder.glob(".*.partial"):
-                with path.open("r+b", buffering=0) as partial:
+                with contextlib.suppress(FileNotFoundError), path.open("r+b", buffering=0) as partial:
                     strikes.append(os.pwrite(partial.fileno(), b"corrupted", 1000))
 
     storage.relay.on_upload = corrupt

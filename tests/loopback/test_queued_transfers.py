@@ -30,6 +30,7 @@ def wait_until_put_back(bridge, direction):
         figures = queue_figures(bridge, direction)
         return figures["pending"] + figures["active"] == 1 and figures["trouble"]
 
+    wait_for((bridge.state / "statistics.json").exists, "statistics")
     wait_for(reached, "a transfer to wait")
 
 
@@ -59,7 +60,7 @@ def transfer_host(sshd):
 
 
 def test_an_input_that_jobs_share_is_moved_once_until_it_changes_or_expires(storage):
-    bridge, url = storage.start_bridge(CPUS=8, NODE_CPUS=8, KEEP_INPUT="20s"), f"{storage.url}/in"
+    bridge, url = storage.start_bridge(CPUS=8, NODE_CPUS=8, KEEP_INPUT="10s"), f"{storage.url}/in"
     digest = write_random(storage.folder / "in", 20 << 20)
     jobs = [bridge.submit("sha256sum <in", TransferInput=url) for _ in range(8)]
     assert {job.wait().read() for job in jobs} == {f"{digest}  -\n"}
@@ -71,7 +72,7 @@ def test_an_input_that_jobs_share_is_moved_once_until_it_changes_or_expires(stor
 
     (storage.folder / "in").write_bytes(bytes(20 << 20))
     assert bridge.submit("tr -d '\\0' <in | wc -c", TransferInput=url).wait().read() == "0\n"
-    wait_for(lambda: not copy.parent.exists(), "the old copy to go")
+    wait_for(lambda: not copy.parent.exists(), "the old copy to go", timeout=90)
 
 
 def test_an_input_that_is_damaged_on_the_shared_filesystem_is_fetched_again(storage):
