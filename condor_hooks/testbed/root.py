@@ -32,11 +32,9 @@ def ensure_root(series: int, progress: Callable[[str], None]) -> Path:
     """Return the root that holds this HTCondor series, building it first if need be."""
     suite = SUITES[series]
     root = cache() / "roots" / f"{suite}-{hashlib.sha256(PACKAGES.encode()).hexdigest()[:8]}"
-    root.parent.mkdir(parents=True, exist_ok=True)
     with _locked(root.with_suffix(".lock")):
         if not root.exists():
-            with _locked(root.with_name("tools.lock")):  # a second apt-get would fail, not wait
-                ensure_tools(progress)
+            ensure_tools(progress)
             progress(f"Bootstrapping Debian {suite} into {root} (once, about a minute)")
             _bootstrap(suite, root)
     return root
@@ -44,6 +42,7 @@ def ensure_root(series: int, progress: Callable[[str], None]) -> Path:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
@@ -55,14 +54,15 @@ def can_bootstrap() -> bool:
 
 
 def ensure_tools(progress: Callable[[str], None]) -> None:
-    if can_bootstrap():
-        return
-    if not shutil.which("apt-get"):
-        raise Error("the testbed needs mmdebstrap and apt, which Debian and Ubuntu provide")
-    progress("Installing mmdebstrap")
-    # One unreachable third-party source fails the update, yet leaves the lists that matter.
-    subprocess.run(["apt-get", "update", "-qq"], capture_output=True)
-    _run(["apt-get", "install", "-qq", "-y", *TOOLS])
+    with _locked(cache() / "roots/tools.lock"):  # a second apt-get would fail, not wait
+        if can_bootstrap():
+            return
+        if not shutil.which("apt-get"):
+            raise Error("the testbed needs mmdebstrap and apt, which Debian and Ubuntu provide")
+        progress("Installing mmdebstrap")
+        # One unreachable third-party source fails the update, yet leaves the lists that matter.
+        subprocess.run(["apt-get", "update", "-qq"], capture_output=True)
+        _run(["apt-get", "install", "-qq", "-y", *TOOLS])
 
 
 def _bootstrap(suite: str, root: Path) -> None:

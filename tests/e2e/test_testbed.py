@@ -125,14 +125,19 @@ def test_condor_off_evicts_jobs_with_their_signal_and_condor_on_adopts_the_alloc
 
 def test_the_demo_runs_from_an_installed_wheel_and_leaves_nothing(tmp_path):
     source = shutil.copytree(
-        CHECKOUT, tmp_path / "source", symlinks=True, ignore=shutil.ignore_patterns(".*", "test-logs", "*.egg-info")
+        CHECKOUT,
+        tmp_path / "source",
+        symlinks=True,
+        ignore=shutil.ignore_patterns(".*", "__pycache__", "test-logs", "*.egg-info"),
     )
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, source], check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
     package = source / "condor_hooks"
     paths = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
     with zipfile.ZipFile(wheel) as archive:
-        assert {str(path.relative_to(source)) for path in paths if path.suffix != ".pyc"} <= {*archive.namelist()}
+        assert {str(path.relative_to(source)) for path in paths if "__pycache__" not in path.parts} <= {
+            *archive.namelist()
+        }
     shutil.rmtree(source)
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     subprocess.run([tmp_path / "venv/bin/pip", "install", "--quiet", wheel], check=True, capture_output=True)

@@ -63,7 +63,7 @@ daemon.run(Small.read_configuration, Small)
 class Installation:
     def __init__(self, folder):
         self.folder, self.package = folder, folder / "condor_hooks"
-        shutil.copytree(PACKAGE / "common", self.package / "common")
+        shutil.copytree(PACKAGE / "common", self.package / "common", ignore=shutil.ignore_patterns("__pycache__"))
         self.install(1)
         self.write(knob="usual", place="here", log="")
         environment = {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": "1"}

@@ -64,7 +64,9 @@ def _replace_slurm_and_slots(pool: Pool) -> None:
     pool.bridge.run("condor_off", "-daemon", "CONDOR_HOOKS_SLOTS")
     wait_for("the supervisor to end", lambda: not pool.bridge.pids("condor_hooks daemon slots"))
     pool.bridge.write("/etc/condor/config.d/98-no-slots.conf", "MASTER.DAEMON_LIST = MASTER, CONDOR_HOOKS_BRIDGE\n")
-    shutil.copytree(PACKAGE, pool.login.path("/opt/synthetic/condor_hooks"))
+    shutil.copytree(
+        PACKAGE, pool.login.path("/opt/synthetic/condor_hooks"), ignore=shutil.ignore_patterns("__pycache__")
+    )
     pool.login.shell(
         "install -d -o hpcuser /run/synthetic-queue; install -o hpcuser /dev/null /run/synthetic-jobs\n"
         "for name in sbatch squeue scancel; do install /opt/testbed/synthetic-slurm.sh /usr/local/bin/$name; done"

@@ -16,7 +16,12 @@ _FOLDER = "/gpfs/fakes"
 
 @contextlib.contextmanager
 def installed(pool, system):
-    shutil.copytree(Path(__file__).parent, pool.login.path(_FOLDER), dirs_exist_ok=True)
+    shutil.copytree(
+        Path(__file__).parent,
+        pool.login.path(_FOLDER),
+        dirs_exist_ok=True,
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
     pool.login.run("chmod", "-R", "a+rX", _FOLDER)
     paths = [(pool.rig[host], f"/usr/local/bin/{name}") for host in ("login", *NODES) for name in COMMANDS[system]]
     for host, path in paths:
