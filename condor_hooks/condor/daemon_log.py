@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from condor_hooks.common.errors import Error
+from condor_hooks.common.errors import os_errors_as
 from condor_hooks.condor.knobs import count, size
 
 
@@ -32,14 +32,10 @@ def log_of(knobs: Mapping[str, str], subsystem: str, usual_name: str) -> Log:
 
 def start_log(knobs: Mapping[str, str], subsystem: str, usual_name: str) -> Log:
     found = log_of(knobs, subsystem, usual_name)
-    try:
+    with os_errors_as(f"{subsystem}_LOG = {found.path!r}: expected a file that can be written"):
         handler = logging.handlers.RotatingFileHandler(
             found.path, maxBytes=found.size, backupCount=found.old_files, encoding="utf-8", errors="backslashreplace"
         )
-    except OSError as error:
-        raise Error(
-            f"{subsystem}_LOG = {found.path!r}: expected a file that can be written: {error.strerror}"
-        ) from None
     handler.rotator = _rotate
     logging.basicConfig(
         level=logging.INFO,

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from condor_hooks.common.daemon import Daemon, Signals, run
-from condor_hooks.common.errors import Error
+from condor_hooks.common.errors import Error, os_errors_as
 from condor_hooks.common.files import write_atomically
 from condor_hooks.condor import config
 from condor_hooks.condor.daemon_log import start_log
@@ -115,12 +115,10 @@ class _Redirector:
 
     def _write(self) -> Path:
         path = Path(self.settings.state_dir, "redirector.cfg")
-        try:
+        expected = "a folder that the redirector's account can write"
+        with os_errors_as(f"{PREFIX}STATE_DIR = {self.settings.state_dir!r}: expected {expected}"):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(str(path), [self.text.encode()])
-        except OSError as error:
-            expected = f"a folder that the redirector's account can write: {error.strerror}"
-            raise Error(f"{PREFIX}STATE_DIR = {self.settings.state_dir!r}: expected {expected}") from None
         return path
 
 
@@ -130,7 +128,7 @@ class _Program:
     def __init__(self, name: str, configuration: Path) -> None:
         self._name = name
         self.ready = False
-        try:
+        with os_errors_as(f"cannot run {name}"):
             self._process = subprocess.Popen(
                 [name, "-c", configuration],
                 cwd=configuration.parent,
@@ -139,8 +137,6 @@ class _Program:
                 stderr=subprocess.STDOUT,
                 errors="replace",
             )
-        except OSError as error:
-            raise Error(f"cannot run {name}: {error.strerror}") from None
         self._reader = threading.Thread(target=self._read, name=name, daemon=True)
         self._reader.start()
 
