@@ -25,7 +25,9 @@ _MAX_STATISTICS_AGE = 20
 def read_status(bridge: Bridge, site: Site) -> SiteStatus:
     provisioner, login, now = last_cycle(bridge, site), access.login(bridge, site), time.time()
     situation, figures = provisioner.situation, statistics.read(bridge.statistics, site.id)
-    daemon_runs, login_problem = _age(bridge.slot_list) < _MAX_SLOT_LIST_AGE, login.need if site.has_link else ""
+    # The daemon touches its lock also when a full disk keeps it from renewing the slot list.
+    daemon_runs = min(_age(bridge.slot_list), _age(bridge.lock)) < _MAX_SLOT_LIST_AGE
+    login_problem = login.need if site.has_link else ""
     if daemon_runs and _age(bridge.statistics) > _MAX_STATISTICS_AGE and not figures.store_problem:
         # A full disk also keeps the daemon from writing that the disk is full.
         figures = figures._replace(store_problem=f"the daemon does not renew {bridge.statistics}: is its disk full?")

@@ -48,7 +48,7 @@ class BridgeDaemon(Daemon):
             os.chown(own_log.path, account.pw_uid, account.pw_gid, follow_symlinks=False)
             os.chmod(own_log.path, 0o600)
         accounts.move_in(account, self._bridge)
-        claim(self._bridge.daemon_dir / "lock")
+        claim(self._bridge.lock)
 
         uids, states = startup.load_when_possible(self._bridge, workloads, lambda: signals.stop)
         self._sites = {state.site.id: SiteRuntime(state) for state in states}
@@ -104,12 +104,12 @@ class BridgeDaemon(Daemon):
         is_full = shutil.disk_usage(self._bridge.daemon_dir).free < _MIN_FREE_BYTES
         problem = "the bridge's disk is full" if is_full else ""
         slots = SlotList([slot for site in self._sites.values() for slot in site.slots(problem)])
-        try:
-            if slots != self._published:
-                codec.write(self._bridge.slot_list, slots)
-                self._published = slots
-        finally:
-            os.utime(self._bridge.slot_list)  # the sign that this daemon lives, which a full disk allows too
+        os.utime(self._bridge.lock)  # the sign that this daemon lives, which a full disk allows too
+        if slots != self._published:
+            codec.write(self._bridge.slot_list, slots)
+            self._published = slots
+        else:
+            os.utime(self._bridge.slot_list)  # The supervisor closes the slots if their list is not kept current.
 
 
 def _reap() -> None:

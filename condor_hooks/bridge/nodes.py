@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 DRAINING = "its allocation is draining"
+_MAX_SERIAL = 9 * 10**17  # a node reads names of up to 18 digits
 _LINGER = 5.0  # after its last attempt, a lost node's slot stays for the starters to finish
 
 
@@ -123,7 +125,12 @@ class NodeRegistry:
         if (problem := printable(report.orders_problem or "")) not in ("", node.orders_problem):
             log.warning("%s: node %s, with the agent of %s: %s", self._site.id, node.name, node.agent.version, problem)
         node.orders_problem = problem
-        if report.orders_seen < node.orders_serial and now - node.orders_time > self._site.heartbeat_interval:
+        # A report that cannot be stored stays on the shared filesystem, and then only new orders renew the lease.
+        needs_orders = report.orders_seen < node.orders_serial or self._state.store.problem
+        if node.orders_serial < report.orders_seen < _MAX_SERIAL:  # as after the store was lost or restored
+            node.orders_serial = report.orders_seen
+            self._state.outbox.renew(node.name)
+        elif needs_orders and now - node.orders_time > self._site.heartbeat_interval:
             self._state.outbox.renew(node.name, hurry=False)
         # No time of day crosses from the node. The report that has waited least tells best when its clock began.
         today, began = self._state.time_of_day(), node.record.began
@@ -139,9 +146,9 @@ class NodeRegistry:
         for name, serial in serials.items():
             node = self.by_name.get(name)
             if node is not None and not node.allocation.ended:
-                node.orders_serial, node.orders_time = serial, self._state.clock()
+                node.orders_serial, node.orders_time = max(serial, node.orders_serial + 1), self._state.clock()
                 orders = node.workload.orders()._replace(leave=bool(node.record.lost), services=node.services)
-                files[f"{node.id.orders}/{serial}"] = understood(orders, node.agent)
+                files[f"{node.id.orders}/{node.orders_serial}"] = understood(orders, node.agent)
         return files, obsolete
 
     def repeat_orders(self, since: float, obsolete: list[str]) -> None:
@@ -162,12 +169,13 @@ class NodeRegistry:
         """Give up the nodes that are gone. `listened` is for how long, since the last call, reports could arrive."""
         for node in self.alive():
             node.silence += listened
-            if node.allocation.ended:
-                node.lose(_ended(node))
-            elif node.silence > self._site.heartbeat_timeout:
-                node.lose(f"it has been silent for {self._site.heartbeat_timeout:g} s")
-            elif reason := node.workload.tend(self._state.clock()):
-                node.lose(reason)
+            with contextlib.suppress(StoreError):  # the next call finds the same reason
+                if node.allocation.ended:
+                    node.lose(_ended(node))
+                elif node.silence > self._site.heartbeat_timeout:
+                    node.lose(f"it has been silent for {self._site.heartbeat_timeout:g} s")
+                elif reason := node.workload.tend(self._state.clock()):
+                    node.lose(reason)
 
     def slots(self) -> list[Slot]:
         now, nodes = self._state.clock(), [node for node in self.by_name.values() if node.has_slot]

@@ -41,24 +41,23 @@ def load_when_possible(
 def load(bridge: Bridge, workloads: Workloads) -> tuple[UidPool, list[SiteState]]:
     store, uids = Store(bridge.daemon_dir / FILE), UidPool(bridge.job_uids)
     runs = store.table("run", Run)
-    # Nodes ignore orders from a lower number than they have seen, so a new store begins above any lost one.
-    run = Run(runs.get("last", Run(int(time.time() / 60))).number + 1)
+    run = Run(runs.get("last", Run(0)).number + 1)
     states = [SiteState(bridge, site, store, uids, workloads, run.number) for site in bridge.hpc_sites.values()]
-    if "last" not in runs:
-        for state in states:
-            _recover(state)
+    for state in states:
+        _recover(state, is_new="last" not in runs)
     runs["last"] = run  # last, so that a recovery that was cut short is done again
     return uids, states
 
 
-def _recover(state: SiteState) -> None:
-    """The store is new. If the site is not, the store was lost."""
-    site, status = state.site, None
+def _recover(state: SiteState, is_new: bool) -> None:
+    site, path, status = state.site, state.store.path, None
     with contextlib.suppress(Error):
         status = OperatorFiles(state.bridge.daemon_dir, site.id).status()
-    if status is not None:
-        recover(status.situation, site.limits.budget_period, state.allocations, state.table("charge", Charge))
-        outcome = f"Its budget goes on, and its {len(status.situation.held)} allocations are replaced"
-        log.error("ERROR: %s: %s was lost. %s", site.id, state.store.path, outcome)
-    elif any(state.usage.totals):
-        log.error("ERROR: %s: %s and the site's status were lost, so its budget starts anew", site.id, state.store.path)
+    if status is None:
+        if is_new and any(state.usage.totals):
+            log.error("ERROR: %s: %s and the site's status were lost, so its budget starts anew", site.id, path)
+    elif status.budget_period or is_new:  # The hours of an unknown period cannot be compared with the store's.
+        period = status.budget_period or site.limits.budget_period
+        if recover(status, period, state.allocations, state.table("charge", Charge)):
+            outcome = "The budget goes on, and the allocations that it lacks are replaced"
+            log.error("ERROR: %s: %s was lost or is out of date. %s", site.id, path, outcome)

@@ -5,7 +5,6 @@ Other threads hand that thread a function with `call`. So nothing here needs a l
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -84,8 +83,7 @@ class SiteState:
         patience = 0.0
         if function not in self._asked:
             self._asked[function], patience = self._thread.submit(function, *arguments), _PEEK_PATIENCE
-        with contextlib.suppress(futures.TimeoutError):
-            self._answers[function] = self._asked[function].result(patience if function in self._answers else None)
-            del self._asked[function]
+        if futures.wait([self._asked[function]], patience if function in self._answers else None).done:
+            self._answers[function] = self._asked.pop(function).result()
         answer: T = self._answers[function]
         return answer

@@ -61,7 +61,7 @@ class UsageRecorder:
         self._unsaved[entry.attempt] = self.running[entry.attempt] = entry
         if entry.outcome:
             del self.running[entry.attempt]
-        if at_once and not self._save([entry]):
+        if at_once and (self.problem or not self._save([entry])):
             with contextlib.suppress(StoreError):  # on a full disk, memory is all that there is
                 self._deferred[entry.attempt] = entry
 

@@ -215,6 +215,10 @@ class Bridge:
         return Path(self.state_dir, "slots")
 
     @property
+    def lock(self) -> Path:
+        return self.daemon_dir / "lock"
+
+    @property
     def socket(self) -> Path:
         return self.daemon_dir / "socket"
 

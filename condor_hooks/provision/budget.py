@@ -44,9 +44,9 @@ class Budget:
         """The core-seconds in the present period."""
         if not self._period[0] <= now < self._period[1]:
             self._period = period(self._period_name, now)
+            self._spent = sum(map(self._cost, self._charges.values()), 0.0)
             for name in [name for name, charge in self._charges.items() if charge.ended < now - KEEP]:
                 del self._charges[name]
-            self._spent = sum(map(self._cost, self._charges.values()), 0.0)
         return self._spent
 
     def _cost(self, charge: Charge) -> float:

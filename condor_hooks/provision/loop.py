@@ -89,10 +89,15 @@ class Provisioner:
         self._situation = Situation(clock(), self._control.order, [], 0.0, {}, {}, queues.slots())
         self._notes: dict[str, str] = {}
         self._decisions: collections.deque[Decision] = collections.deque(maxlen=_KEPT_DECISIONS)
+        self._period: str | None = None  # that of the budget when the situation was observed
         last_listing = 0.0
         with contextlib.suppress(Error):
             if (status := operator.status()) is not None:
-                self._situation, last_listing = status.situation, status.situation.now
+                self._situation, self._period, last_listing = (
+                    status.situation,
+                    status.budget_period,
+                    status.situation.now,
+                )
                 self._decisions.extend(status.decisions)
                 queues.slot_samples.update(status.specimens)
         self._expired = {**self._situation.expired}
@@ -115,7 +120,13 @@ class Provisioner:
         except Error as error:
             problem = str(error)
         status = ProvisionerStatus(
-            self._clock(), problem, self._situation, self._notes, [*self._decisions], {**self._queues.slot_samples}
+            self._clock(),
+            problem,
+            self._situation,
+            self._notes,
+            [*self._decisions],
+            {**self._queues.slot_samples},
+            self._period,
         )
         try:
             self._operator.publish(status)
@@ -174,7 +185,7 @@ class Provisioner:
         for name, node_type in self._settings.node_types.items():
             if reason := link_problem or self._nodes.slot_problem(node_type.workload):
                 throttles[name] = Throttle(0, reason)
-        spent = self._budget.spent(now)
+        spent, self._period = self._budget.spent(now), self._settings.limits.budget_period
         return Situation(now, self._control.order, held, spent, throttles, {**self._expired}, self._situation.slots)
 
     def _carry_out(self, plan: Plan, listing: Mapping[str, ListedJob]) -> None:

@@ -18,7 +18,7 @@ SUBMIT, DRAIN, CANCEL, END = "submit", "drain", "cancel", "end"
 class WorkloadKind(NamedTuple):
     """What any part may need to know of what an allocation runs. The behaviour is in workloads/."""
 
-    name: str
+    name: str  # which tells two with the same traits apart
     slots_on_bridge: bool  # its jobs pass through the bridge, so they must be splittable and need the link
     has_token: bool  # its nodes join the pool with an IDTOKEN, which expires and can be revoked
 
@@ -173,3 +173,4 @@ class ProvisionerStatus(NamedTuple):
     notes: dict[str, str]  # by node type, why no more is submitted
     decisions: list[Decision]  # the latest, oldest first
     specimens: dict[str, SlotSample]
+    budget_period: Optional[str] = None  # that which the situation's `spent` is of

@@ -183,9 +183,9 @@ class Bridge:
             wait_for(lambda now=now: (self.state / "DEMO.status").stat().st_mtime > now, "a cycle")
 
     def outlast(self, seconds):
-        """Wait until the daemon has published its slots over this long."""
+        """Wait until the daemon has been at work for this long."""
         until = time.time() + seconds
-        wait_for(lambda: (self.state / "slots").stat().st_mtime >= until, "later slot lists", seconds + 60)
+        wait_for(lambda: (self.state / "lock").stat().st_mtime >= until, "later steps", seconds + 60)
 
     def slots(self):
         return read_slot_list(self.state / "slots")

@@ -38,6 +38,23 @@ def test_a_full_state_disk_stops_neither_the_daemon_nor_a_job(small_disks, bridg
     assert bridge.log().count("Configuration read") == 1
 
 
+def test_a_full_state_disk_that_outlasts_the_timeouts_loses_no_node(small_disks, bridge):
+    bridge.start(HEARTBEAT_TIMEOUT="8s", LEASE="8s")
+    ends, goes_on = jobs = [bridge.gated() for _ in range(2)]
+    for job in jobs:
+        job.running()
+    with bridge.full_disk("state"):
+        ends.open()
+        bridge.wait_for_log("state.sqlite: database or disk is full")
+        bridge.outlast(11)
+        # The supervisor closes the slots when their list is not renewed.
+        assert (bridge.state / "lock").stat().st_mtime - (bridge.state / "slots").stat().st_mtime > 5
+    bridge.wait_for_log("state.sqlite can be written again")
+    ends.finish(starts=None)
+    goes_on.finish()
+    assert "is gone" not in bridge.log()
+
+
 def test_a_daemon_that_starts_on_a_full_disk_waits_for_room(small_disks, bridge):
     job = bridge.start().gated()
     job.running()
@@ -83,14 +100,15 @@ def test_a_damaged_database_is_refused_in_one_line_and_left_alone(bridge, name):
     assert (bridge.state / name).read_text() == "no database\n" * 1000
 
 
-def test_a_lost_state_keeps_what_was_spent_and_costs_a_job_one_rerun(bridge):
-    def spent():
-        """The core-seconds of allocations that have ended, from the provisioner's status."""
-        bridge.cycles(1)
-        return json.loads((bridge.state / "DEMO.status").read_bytes().partition(b"\n")[2])["situation"]["spent"]
+def spent(bridge):
+    """The core-seconds of allocations that have ended, from the provisioner's status."""
+    bridge.cycles(1)
+    return json.loads((bridge.state / "DEMO.status").read_bytes().partition(b"\n")[2])["situation"]["spent"]
 
+
+def test_a_lost_state_keeps_what_was_spent_and_costs_a_job_one_rerun(bridge):
     bridge.start(BUDGET=1000).kill_agent()
-    before = wait_for(spent, "the first allocation's charge")
+    before = wait_for(lambda: spent(bridge), "the first allocation's charge")
     job = bridge.gated()
     job.running()
     bridge.cycles(1)
@@ -100,9 +118,34 @@ def test_a_lost_state_keeps_what_was_spent_and_costs_a_job_one_rerun(bridge):
         path.unlink()
 
     bridge.start(nodes=0)
-    assert "state.sqlite was lost. Its budget goes on" in bridge.log()
-    assert spent() >= before * 0.999999
+    assert "state.sqlite was lost or is out of date. The budget goes on" in bridge.log()
+    assert spent(bridge) >= before - 0.001
     job.running(2)
     job.finish(starts=2)
     wait_for(lambda: allocation["batch_id"] not in bridge.allocations(), "the old allocation to end")
-    wait_for(lambda: spent() > before + 1, "the old allocation's charge")
+    wait_for(lambda: spent(bridge) > before + 1, "the old allocation's charge")
+
+
+def test_a_state_from_a_backup_keeps_what_was_spent_since_and_its_nodes_take_jobs(bridge):
+    bridge.start(BUDGET=1000, ALLOCATIONS=2)
+    with contextlib.closing(sqlite3.connect(bridge.state / "state.sqlite")) as store:
+        store.execute("VACUUM INTO ?", (str(bridge.state / "backup"),))
+    bridge.kill_agent("cn2")
+    wait_for(lambda: spent(bridge) > 1, "the first charge")
+    bridge.settle(2)
+    bridge.kill_agent(next(host for host in bridge.problems() if host != "cn1"))
+    wait_for(
+        lambda: bridge.log().count("end allocation") + bridge.log().count("cancel allocation") == 2, "a second end"
+    )
+    for _ in range(2):
+        bridge.configure()
+        bridge.submit("true", first="cn1").wait()
+    before = spent(bridge)
+    bridge.kill_daemon()
+    for path in bridge.state.glob("state.sqlite*"):
+        path.unlink()
+    (bridge.state / "backup").rename(bridge.state / "state.sqlite")
+
+    bridge.start(nodes=0)
+    assert "state.sqlite was lost or is out of date" in bridge.log() and spent(bridge) >= before - 0.001
+    assert bridge.submit("true", first="cn1").wait().nodes == ["cn1"]

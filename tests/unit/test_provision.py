@@ -8,12 +8,14 @@ import samples
 
 from condor_hooks.backends.batch import BatchBackend
 from condor_hooks.backends.slurm import Slurm
+from condor_hooks.common.errors import StoreError
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision.allowance import used
+from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.demand import Demand, JobShape, SlotKind
 from condor_hooks.provision.loop import Provisioner
 from condor_hooks.provision.operator_files import OperatorFiles
-from condor_hooks.provision.records import Control, NodeCapacity, NodeSummary
+from condor_hooks.provision.records import Charge, Control, NodeCapacity, NodeSummary
 from condor_hooks.provision.recovery import recover
 from condor_hooks.provision.tracker import ProvisionerSettings
 from condor_hooks.testbed.bench import provision as bench
@@ -306,11 +308,35 @@ def test_the_budget_holds_when_all_but_the_status_is_lost(make):
         site.start_all(busy=True)
         site.idle = 0
         site.cycle(360)
-    last = site.operator.status().situation
+    status = site.operator.status()
+    last = status.situation
+    assert not recover(status, status.budget_period, site.allocations, site.charges)
     site.allocations, site.charges = {}, {}
-    recover(last, "month", site.allocations, site.charges)
+    assert [recover(status, status.budget_period, site.allocations, site.charges) for _ in range(2)] == [True, False]
     site.restart()
     site.cycle()
     assert used(last, "month") / 3600 == pytest.approx(2 * 48, rel=0.01)
     assert used(site.operator.status().situation, "month") == pytest.approx(used(last, "month") + 48 * 10)
     assert [bool(allocation.draining) for allocation in site.allocations.values()] == [True]
+
+
+def test_an_allocation_that_has_just_gone_uncharged_is_not_taken_for_a_lost_one(make):
+    site = make(idle=1, IDLE_TIMEOUT=30)
+    site.cycle()
+    site.idle = 0
+    site.cycle(4)
+    status = site.operator.status()
+    assert status.situation.held and not (site.allocations or site.charges)
+    assert not recover(status, "month", site.allocations, site.charges)
+
+
+def test_an_old_charge_that_cannot_be_removed_leaves_the_spent_hours_right():
+    class Full(dict):
+        def __delitem__(self, name):
+            raise StoreError("the disk is full")
+
+    now = 1000 * 86400
+    budget = Budget(Full(old=Charge("DEFAULT", 1, 0, 1), new=Charge("DEFAULT", 2, now - 10, now)), "year")
+    with pytest.raises(StoreError):
+        budget.spent(now)
+    assert budget.spent(now) == 20

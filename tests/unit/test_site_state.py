@@ -157,7 +157,7 @@ LIFE = [
     lambda state: state.attempts.stop(UID, ATTEMPT),
     lambda state: state.nodes.apply_report(CN1, DONE),
     lambda state: state.attempts.end(UID, ATTEMPT),
-    lambda state: state.nodes.tend(301),
+    lambda state: state.nodes.by_name[str(CN1)].lose("it is silent"),
     lambda state: change_allocation(state, CN1.allocation, ended="it is over"),
     lambda state: state.nodes.release(CN1.allocation),
 ]
@@ -257,3 +257,33 @@ def test_a_damaged_store_is_refused_with_what_to_do(state, tmp_path, clock, dama
     with pytest.raises(Error, match=r"copy/state is damaged .*restore it from a backup, or move") as raised:
         site_state(tmp_path / "copy", clock)
     assert not isinstance(raised.value, StoreError)
+
+
+def test_the_main_thread_gets_an_exception_only_once(state):
+    questions = iter([lambda: 1 / 0, int])
+
+    def question():
+        return next(questions)()
+
+    with pytest.raises(ZeroDivisionError):
+        state.peek(question)
+    assert state.peek(question) == 0
+
+
+def test_a_silent_node_that_could_not_be_given_up_is_given_up_later(state):
+    state.store.write("PRAGMA query_only = true")
+    state.nodes.tend(301)
+    assert len(state.nodes.alive()) == 1
+    state.store.write("PRAGMA query_only = false")
+    state.nodes.tend(0)
+    assert state.nodes.alive() == []
+
+
+@pytest.mark.parametrize(
+    ("seen", "expected"), [(7 << 32, [(7 << 32) + 1, (7 << 32) + 2]), (2**62, [(1 << 32) + 1, (1 << 32) + 2])]
+)
+def test_orders_are_numbered_above_any_that_the_node_has_seen_unless_that_is_impossible(state, seen, expected):
+    state.nodes.apply_report(CN1, Report(NODE, seen, {}))
+    first = [*state.nodes.take_orders()[0]]
+    state.attempts.stop(UID, ATTEMPT)
+    assert [int(name.rpartition("/")[2]) for name in (*first, *state.nodes.take_orders()[0])] == expected

@@ -145,3 +145,10 @@ def test_attempts_that_begin_and_end_while_the_ledger_is_locked_count_also_after
     found = [(entry.job, entry.claimed, entry.outcome) for entry in split.entries()]
     assert sorted(found) == [("ap#1.0#0", 200, "exited"), ("ap#2.0#0", 100, "")]
     assert not split.state.table("entry", Entry) and not split.state.usage.problem
+
+
+def test_the_jobs_of_a_connected_node_that_goes_just_after_a_restart_are_lost(connected):
+    connected.report(100, claims={"1": ConnectedJob("ap#1.0#0", {}, 1, 0.0, 100.0)})
+    connected.restart()
+    connected.state.nodes.tend(301)
+    assert [entry.outcome for entry in connected.entries()] == ["lost"]

@@ -20,9 +20,8 @@ class ConnectedWorkload(Workload):
         super().__init__(node, state)
         self._used, self._orders = Resources(), Orders({})
         self._endings: set[str] = set()  # those that have counted for the node's health
-        entries = state.usage.of_node(node.id)
-        self._attempts = {*entries}  # all that the node has been believed to have run
-        self._claimed = sum(entry.claimed for entry in entries.values())
+        self._attempts: set[str] = set()  # all that the node has been believed to have run
+        self._claimed = 0.0  # their core-seconds
 
     @staticmethod
     def files(
@@ -45,6 +44,9 @@ class ConnectedWorkload(Workload):
         node, load, now = self._node, report.load, self._state.clock()
         if load is None:
             return False
+        if load.claims and not self._attempts:  # An earlier daemon may have counted some.
+            entries = self._state.usage.of_node(node.id)
+            self._attempts, self._claimed = {*entries}, sum(entry.claimed for entry in entries.values())
         for number, job in (load.claims or {}).items():
             self._record_usage(f"{node.name}.{number}", job, written)
         if not node.record.lost:
@@ -67,8 +69,8 @@ class ConnectedWorkload(Workload):
     def finish(self) -> None:
         """The jobs have no hooks that would close their entries."""
         usage = self._state.usage
-        for name in self._attempts & usage.running.keys():
-            usage.record(closed(usage.running[name], None, self._node.record.lost), at_once=True)
+        for entry in [entry for entry in usage.running.values() if (entry.allocation, entry.host) == self._node.id]:
+            usage.record(closed(entry, None, self._node.record.lost), at_once=True)
 
     def _record_usage(self, name: str, job: ConnectedJob, written: float) -> None:
         """Any job can forge a report, so all of them together are believed only as far as the node has cores."""
