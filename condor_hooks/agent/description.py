@@ -79,5 +79,6 @@ def _granted(variable: str) -> int:
 
 
 def _fields(path: str, separator: str) -> Dict[str, str]:
-    lines = (line.partition(separator) for line in read_end(path).splitlines())
+    """The first value of a name counts, because the last lines of a large node's cpuinfo are cut short."""
+    lines = (line.partition(separator) for line in reversed(read_end(path).splitlines()))
     return {name.strip(): value.strip().strip("\"'") for name, _, value in lines}

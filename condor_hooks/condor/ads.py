@@ -33,7 +33,7 @@ def parse_ad(text: str) -> classad2.ClassAd:
     for line in text.split("\n"):
         if found := _ATTRIBUTE.fullmatch(line):
             attributes.append((found[1], _QUOTED.sub(_escaped, found[2]) if "\\" in line else found[2]))
-        elif line.strip()[:1] not in ("", "#"):
+        elif line.strip()[:1] not in ("", "#", "'"):  # No attribute that we read has a name in quotes.
             break
     if (ad := _bracketed(attributes)) is not None:
         return ad

@@ -32,6 +32,12 @@ def parse(text: str) -> Quota | None:
     return Quota(used << 10, limit << 10, *max((row[2:] for row in found), key=_nearness))
 
 
+def free_bytes(text: str) -> int | None:
+    """The room that `df -Pk` shows. A quota that the account's shell prints at login is not taken for it."""
+    found = _DF.search(text)
+    return int(found[2]) << 10 if found else None
+
+
 def _nearness(pair: tuple[int, int]) -> tuple[bool, float]:
     used, limit = pair
     return bool(limit), used / (limit or 1)

@@ -15,6 +15,8 @@ from condor_hooks.data.storage.base import Endpoint, Storage
 class SessionPool:
     """A session is opened when it is first needed, and then kept for the next turn."""
 
+    _harmless: tuple[type[Exception], ...] = (OSError,)  # a problem with one file
+
     def __init__(self, open_session: Callable[[int], Storage], size: int) -> None:
         self._open = open_session
         self._sessions: dict[int, Storage] = {}
@@ -39,8 +41,9 @@ class SessionPool:
             if number not in self._sessions:
                 self._sessions[number] = self._open(number)
             yield self._sessions[number]
-        except BaseException:  # the session may be in the middle of a call
-            self._close(number)
+        except BaseException as error:
+            if not isinstance(error, self._harmless):  # The session may be in the middle of a call.
+                self._close(number)
             raise
         finally:
             self._used = time.monotonic()
@@ -54,6 +57,8 @@ class SessionPool:
 
 class EndpointPool(SessionPool):
     """The transfer queue's sessions with one server. It has a place for each transfer, so no thread waits."""
+
+    _harmless = ()  # A copy has two ends, and the error may be the other's.
 
     def __init__(self, endpoint: Endpoint, size: int) -> None:
         super().__init__(endpoint.open, size)

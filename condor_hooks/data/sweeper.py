@@ -30,8 +30,7 @@ class Sweeper:
     def sweep(self) -> None:
         with contextlib.suppress(LinkDown):
             self._sweep_staging_area()
-            space = quota.parse(self._shell.run(["df", "-Pk", self._context.root]).stdout)
-            self._context.queue.free_space = space.limit_bytes - space.used_bytes if space else None
+            self._context.queue.free_space = quota.free_bytes(self._shell.run(["df", "-Pk", self._context.root]).stdout)
         self._sweep_storage()
 
     def _sweep_staging_area(self) -> None:

@@ -108,7 +108,9 @@ def _parse(kind: int, body: io.BytesIO) -> object:
         code = _number(body)
         if code in (_OK, _END_OF_FILE):
             return None
-        text = _string(body).decode(errors="replace")
+        text = f"SFTP status {code}"
+        with contextlib.suppress(struct.error):  # Some servers leave the text out.
+            text = _string(body).decode(errors="replace")
         return OSError(_ERRNO[code], text) if code in _ERRNO else OSError(text)
     if kind in (_HANDLE, _DATA):
         return _string(body)

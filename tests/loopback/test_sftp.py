@@ -233,6 +233,13 @@ class TestSessionPool:
         with pool.take() as third:
             assert third.each(third.make_folder, [(f"{tmp_path}/made",)]) == [None]
 
+    def test_a_file_that_is_late_does_not_cost_the_rendezvous_its_session(self, link, tmp_path):
+        rendezvous = Rendezvous(link, link, str(tmp_path), "")
+        with pytest.raises(FileNotFoundError), rendezvous.session() as first:
+            first.download("late", 0, 1, print)
+        with rendezvous.session() as second:
+            assert second is first and second.write_files({"late": b"x"}) == {}
+
     def test_small_archives_never_wait_behind_large_ones(self, link, tmp_path):
         rendezvous, began = Rendezvous(link, link, str(tmp_path), ""), threading.Event()
 

@@ -65,6 +65,10 @@ def test_comments_odd_names_and_damage_are_read_as_htcondor_reads_them(text):
     same_as_htcondor(text)
 
 
+def test_a_name_in_quotes_does_not_end_the_ad():
+    assert sorted(parse_ad("a = 1\n'b c' = 2\nd = 3")) == ["a", "d"]
+
+
 def test_one_line_cannot_set_another_attribute():
     assert [*parse_ad("a = 1\nb = 2; c = 3")] == ["a"]
 

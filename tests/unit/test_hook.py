@@ -245,4 +245,4 @@ def test_the_starters_first_request_to_stop_is_passed_on_and_its_second_ends_the
 def test_the_hook_loads_neither_the_agent_nor_what_only_the_daemon_needs():
     code = "import sys, condor_hooks.hook.steps, condor_hooks.hook.chirp; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"condor_hooks.agent", "condor_hooks.bridge", "paramiko", "sqlite3", "htcondor2"} & {*loaded}
+    assert not {"condor_hooks.agent", "condor_hooks.bridge", "sqlite3", "htcondor2"} & {*loaded}

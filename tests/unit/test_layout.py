@@ -51,7 +51,7 @@ MAY_IMPORT = {
     },
     "workloads": {"bridge", "condor", "config", "gpu", "protocol", "provision"},
     "admin": {"backends", "condor", "config", "provision", "services", "workloads", "ssh", "status"},
-    "monitoring": {"admin", "condor", "config", "protocol", "status"},
+    "monitoring": {"admin", "condor", "config", "status"},
     "accounting": {"admin", "bridge", "condor", "config", "protocol", "provision", "status"},
     "install": {"condor", "config", "slots"},
 }

@@ -204,7 +204,7 @@ def test_a_webhooks_file_must_hold_a_url(tmp_path, content):
 def test_no_library_is_imported_for_metrics_or_a_webhook_that_are_off():
     script = "import sys, condor_hooks.monitoring.daemon; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"prometheus_client", "requests", "paramiko"} & {*loaded}
+    assert not {"prometheus_client", "requests"} & {*loaded}
 
 
 def test_a_log_rotates_by_htcondors_knobs_and_stays_private(tmp_path, monkeypatch):

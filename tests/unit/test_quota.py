@@ -55,3 +55,8 @@ def test_a_stated_quota_completes_a_command_and_a_failure_is_no_figure(tmp_path)
     assert measured(QUOTA_COMMAND=f"du -sk {tmp_path}", QUOTA="2TB").limit_bytes == 2 << 40
     failed = measured(QUOTA_COMMAND="no-such-program", QUOTA="2TB")
     assert failed.limit_bytes is None and "QUOTA_COMMAND exited 127" in failed.problem
+
+
+def test_the_free_space_is_that_of_df_whatever_the_login_prints():
+    df = "Filesystem 1024-blocks Used Available Capacity Mounted on\n/dev/gpfs 900 400 500 45% /gpfs\n"
+    assert [quota.free_bytes(f"99 100\n{text}") for text in (df, "")] == [500 << 10, None]
