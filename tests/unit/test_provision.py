@@ -93,7 +93,7 @@ class Site:
     def session(self):
         return contextlib.nullcontext(self)
 
-    def write(self, files):
+    def write_files(self, files):
         self.withdrawn += [path.partition("/")[0] for path in files if path.endswith("/withdrawn")]
         return {}
 
