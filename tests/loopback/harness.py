@@ -77,7 +77,6 @@ class Bridge:
         # With these, jobs can name URLs below `storage_url`, which are the files below `storage`.
         self.storage_knobs = {"STORAGE": self.storage_url, "STORAGE_OPTIONS": " ".join(sshd.options)}
         self.daemon, self.pool = None, Pool(self)
-        self.expects_tracebacks = False
         self._running = contextlib.ExitStack()
         self._running.enter_context(processes.repeatedly(self.pool.step, 0.03))
 
@@ -283,7 +282,7 @@ class Bridge:
             self.kill_daemon()
         for folder in (self.folder, self.sshd.folder):
             processes.kill_marked(folder)
-        assert self.expects_tracebacks or not (died or "Traceback" in self.evidence()), self.evidence()
+        assert not (died or "Traceback" in self.log() + self.evidence()), self.evidence()
 
     def evidence(self):
         """The ends of all logs."""
