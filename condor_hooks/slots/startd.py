@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from condor_hooks.common.files import remove_tree, write_atomically
@@ -38,10 +39,10 @@ def recorded_process(folder: Path) -> int | None:
     return None
 
 
-def end_orphans(folder: Path, patient: bool) -> bool:
-    """End a dead startd's starters and hooks, whose uids will be used again. Returns whether there were any."""
-    mark = f"CONDOR_CONFIG={folder}/condor_config"
-    orphans = [process for process in processes.running() if mark in process.words("environ")]
+def end_orphans(folders: Iterable[Path], patient: bool) -> bool:
+    """End dead startds' starters and hooks, whose uids will be used again. Returns whether there were any."""
+    marks = {f"CONDOR_CONFIG={folder}/condor_config" for folder in folders}
+    orphans = [process for process in processes.running() if marks.intersection(process.words("environ"))]
     for orphan in orphans:
         if not patient or orphan.name in ("condor_starter", "cat"):
             _signal(orphan.pid, signal.SIGQUIT if patient else signal.SIGKILL)
@@ -74,7 +75,7 @@ class Startd:
             if not self.stopping:
                 _signal(self._pid, signal.SIGHUP)
         self.slot, self._configuration = slot, text
-        self._tell_readiness(slot)
+        self.tell_readiness(slot)
 
     def stop(self, fast: bool = False) -> None:
         if self._stage < int(fast):
@@ -89,7 +90,7 @@ class Startd:
                 log.error("ERROR: the startd of %s has ended: see %s and %s/stderr", folder.name, self._logs, folder)
             self._pid, self._orphaned_at = None, time.monotonic() if status else None
         if self._orphaned_at is not None:
-            if end_orphans(self._folder, patient=time.monotonic() - self._orphaned_at < _RESTART_DELAY):
+            if end_orphans([self._folder], patient=time.monotonic() - self._orphaned_at < _RESTART_DELAY):
                 return True
             self._orphaned_at = None
         if self.stopping and self._pid is None:
@@ -104,7 +105,7 @@ class Startd:
     def _start(self, slot: Slot) -> None:
         self._due = time.monotonic() + _RESTART_DELAY
         self._pid = self._spawn(self._host.startd, "-f")
-        self._tell_readiness(slot)
+        self.tell_readiness(slot)
         try:
             if process := processes.find(self._pid):
                 record_process(self._folder, process)
@@ -120,7 +121,7 @@ class Startd:
             return None if recorded_process(self._folder) else -1
         return status if ended else None
 
-    def _tell_readiness(self, slot: Slot) -> None:
+    def tell_readiness(self, slot: Slot) -> None:
         readiness.publish(self._readiness, slot.problem, slot.attributes or of_services({}, []))
 
     def _clean_up(self) -> bool:

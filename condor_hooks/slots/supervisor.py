@@ -82,11 +82,13 @@ class Supervisor(Daemon):
     def step(self) -> None:
         self._step_startds()
         self._read_list()
+        wanted = self._wanted(self._listed or [])
+        if self._listed is not None:
+            self._close_slots(wanted)
         if not self._code_is_copied:  # here and not at the start, where a full disk would end this daemon
             folder.copy_code(self._code)
             self._code_is_copied = True
-        if self._listed is not None:
-            self._apply(self._wanted(self._listed))
+        self._open_slots(wanted)
         self._sweep_logs()
 
     def step_towards_stop(self) -> bool:
@@ -99,13 +101,16 @@ class Supervisor(Daemon):
         """The startds have ended, or they stay to be adopted."""
 
     def _adopt(self) -> Iterator[tuple[str, Startd]]:
+        stale = []
         for path in self._bridge.slots_dir.iterdir():
             if recorded_process(path):
                 log.info("Adopting the slot of %s", path.name)
                 yield path.name, Startd(path, self._host)
             else:
-                end_orphans(path, patient=False)
-                remove_tree(str(path))
+                stale.append(path)
+        end_orphans(stale, patient=False)
+        for path in stale:
+            remove_tree(str(path))
 
     def _stat_list(self) -> tuple[int, int] | None:
         with contextlib.suppress(FileNotFoundError):
@@ -136,12 +141,18 @@ class Supervisor(Daemon):
             wanted[str(slot.node)] = slot._replace(problem="the bridge daemon is not running") if away else slot
         return wanted
 
-    def _apply(self, wanted: dict[str, Slot]) -> None:
+    def _close_slots(self, wanted: dict[str, Slot]) -> None:
+        """This needs no room on the disk. A node has other uids than before if the daemon had lost its record."""
         for name, startd in self._startds.items():
-            if name not in wanted and not startd.stopping:
+            if not startd.stopping and (name not in wanted or wanted[name].first_uid != min(startd.uids)):
                 log.info("Stopping the slot of %s", name)
                 startd.stop()
-            elif not startd.stopping and wanted[name] != startd.slot:
+            elif not startd.stopping and startd.slot is None and wanted[name].problem:
+                startd.tell_readiness(wanted[name])
+
+    def _open_slots(self, wanted: dict[str, Slot]) -> None:
+        for name, startd in self._startds.items():
+            if name in wanted and not startd.stopping and wanted[name] != startd.slot:
                 self._configure(name, wanted[name])
         for name in [name for name in wanted if name not in self._startds][:_STARTS_PER_STEP]:
             self._start(wanted[name])

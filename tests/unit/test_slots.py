@@ -4,6 +4,7 @@ A small program stands in for condor_startd and condor_advertise, and notes what
 needed, files keep their owner. tests/e2e has the real startd, with real uids.
 """
 
+import errno
 import os
 import pwd
 import signal
@@ -108,7 +109,7 @@ def bench(tmp_path, monkeypatch):
     bench = Bench(tmp_path, monkeypatch)
     yield bench
     for slot in (SLOT, OTHER):
-        while startd.end_orphans(bench.slots / str(slot.node), patient=False):
+        while startd.end_orphans([bench.slots / str(slot.node)], patient=False):
             pass
 
 
@@ -266,3 +267,25 @@ def test_the_state_folder_cannot_change_under_running_startds(bench):
     bench.knobs["CONDOR_HOOKS_STATE_DIR"] = "/elsewhere"
     with pytest.raises(Error, match="STATE_DIR changes only at condor_restart"):
         bench.supervisor.reconfigure()
+
+
+def test_an_adopted_slot_is_closed_and_stopped_though_the_disk_is_full(bench, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    bench.start()
+    bench.restart()
+    monkeypatch.setattr(supervisor.folder, "copy_code", full)
+    with pytest.raises(OSError, match="No space"):
+        bench.publish(SLOT._replace(problem="draining"))
+    assert bench.readiness()["CONDORHOOKSPROBLEM"] == '"draining"'
+    with pytest.raises(OSError, match="No space"):
+        bench.publish()
+    wait_for("the signal", lambda: bench.events("SIG") == ["TERM"])
+
+
+def test_a_slot_whose_uids_have_changed_is_made_anew(bench):
+    bench.start()
+    bench.publish(SLOT._replace(first_uid=UID + 2))
+    bench.event("started", 2)
+    assert sorted(map(int, os.listdir(bench.path("hooks")))) == [*range(UID + 2, UID + 6)]
