@@ -40,6 +40,7 @@ def note(*words):
 if sys.argv[1] == "INVALIDATE_STARTD_ADS":
     sys.exit(note("invalidated", open(sys.argv[2]).read().splitlines()[-1]))
 signals = {{signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT}}
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)  # A shell has its background commands ignore it.
 starter = subprocess.Popen(["sleep", "600"])
 signal.pthread_sigmask(signal.SIG_BLOCK, signals)
 note("started", os.getpid(), starter.pid)
