@@ -42,14 +42,12 @@ def end_idle_timeout(pool):
     pool.configure(pool.bridge.path("/etc/condor/config.d/99-experiment.conf").read_text(), IDLE_TIMEOUT="1s")
 
 
-def from_zero_to_zero(pool, faults, allocations, commands="", hurry=False, **options):
+def from_zero_to_zero(pool, faults, allocations, commands="", **options):
     """Jobs bring allocations, and within a minute of the last job nothing is left. Returns where they ran."""
     assert not pool.allocations()
     began = time.time()
     job = pool.submit("sleep 4; hostname -s", f"request_cpus = 4\n{commands}", **options)
     job.wait(times=options["jobs"])
-    if hurry:
-        end_idle_timeout(pool)
     wait_for("zero again", lambda: not (pool.allocations() or pool.slots() or faults.leftovers()), timeout=60)
     assert [one["action"] for one in pool.decisions(began)].count("submit") == allocations
     return {job.read(f"out.{number}").strip() for number in range(options["jobs"])}

@@ -31,7 +31,7 @@ def fake(request, on_demand):
 
 def test_a_two_node_allocation_through_a_banner(fake, empty, faults, banner):
     empty.configure(**QUICK, BATCH_SYSTEM=fake, NODES=2, CPUS=4)
-    assert from_zero_to_zero(empty, faults, allocations=1, hurry=True, jobs=2) == {"cn1", "cn2"}
+    assert from_zero_to_zero(empty, faults, allocations=1, jobs=2) == {"cn1", "cn2"}
     with queue_stalled(empty):
         job = empty.submit("true")
         wait_for("an allocation", empty.allocations)

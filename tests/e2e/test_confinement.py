@@ -193,3 +193,14 @@ def test_a_hook_that_fails_holds_the_job_with_a_readable_reason(idle):
     finally:
         launcher.write_text(text)
     assert "No module named 'no_such_module'" in job.held()["HoldReason"]
+
+
+def test_output_beyond_the_limits_holds_the_job(site):
+    site.configure(OUTPUT_ALLOWANCE="10MB", MAX_OUTPUT_FILES=50)
+    sparse = site.submit("truncate -s 1T big", "request_disk = 5MB")
+    many = site.submit("touch $(seq 60)")
+    within = site.submit("head -c 14M /dev/zero >big", "request_disk = 5MB")
+    within.wait()
+    for job, reason in ((sparse, "that request_disk allows"), (many, "50 files")):
+        job.wait(HELD)
+        assert reason in job.held()["HoldReason"]

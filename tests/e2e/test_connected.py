@@ -48,7 +48,7 @@ def advertise(pool, token, command="UPDATE_STARTD_AD", kind="Machine"):
 
 @pytest.mark.both_series(release=True)
 def test_from_zero_to_zero(empty, faults):
-    assert from_zero_to_zero(empty, faults, allocations=1, hurry=True, jobs=3, site=NET) == {"cn3"}
+    assert from_zero_to_zero(empty, faults, allocations=1, jobs=3, site=NET) == {"cn3"}
 
 
 @pytest.mark.both_series

@@ -36,7 +36,6 @@ def configure(knobs, idle):
 pytestmark = pytest.mark.usefixtures("knobs")
 release = pytest.mark.release
 sftp_only = pytest.mark.parametrize("knobs", ["sftp"], indirect=True)
-sshfs_only = pytest.mark.parametrize("knobs", [pytest.param("sshfs", marks=release)], indirect=True)
 
 
 def problems(pool):
@@ -57,7 +56,8 @@ def outlast(pool, seconds):
     "ending",
     [
         pytest.param("cancel_allocation", marks=pytest.mark.both_series),
-        *(pytest.param(name, marks=release) for name in ("kill_agent", "kill_node", "expire_allocation")),
+        "expire_allocation",
+        *(pytest.param(name, marks=release) for name in ("kill_agent", "kill_node")),
     ],
 )
 def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(configure, idle, faults, ending):
@@ -78,7 +78,6 @@ def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(configure, idl
         job.finish(starts=2)
 
 
-@release
 def test_a_silent_node_is_given_up_and_its_late_result_is_discarded(configure, idle, faults):
     configure(ALLOCATIONS=0)
     idle.settle(0)
@@ -126,7 +125,6 @@ def test_a_job_outlives_a_link_that_is_cut_for_two_minutes(configure, idle, faul
     job.finish()
 
 
-@sshfs_only
 def test_transfers_resume_where_they_stopped_while_sshd_is_killed_again_and_again(configure, idle, faults):
     configure(HEARTBEAT_TIMEOUT="60s")
     iwd = idle.prepare({"job.sh": "#!/bin/sh\ncp big copy\n"})
@@ -207,7 +205,6 @@ def test_output_that_the_bridges_disk_cannot_hold_makes_the_job_rerun(idle):
     assert (job.job.folder / "big").stat().st_size == 5 << 20
 
 
-@sshfs_only
 def test_a_node_that_hears_nothing_for_its_lease_stops(configure, idle, faults):
     configure(LEASE="6s")
     idle.renew_allocations()
@@ -258,7 +255,6 @@ def test_after_a_reboot_the_bridge_cleans_up_and_its_jobs_rerun(idle, faults):
     assert idle.allocations() == allocations
 
 
-@sshfs_only
 def test_a_full_shared_filesystem_pauses_the_site_and_loses_nothing(idle, faults):
     running, ending = Gated(idle), Gated(idle, then="head -c 5M /dev/zero >big")
     running.running(), ending.running()
@@ -283,6 +279,24 @@ def test_a_dead_mount_is_a_link_that_is_down_and_not_jobs_that_are_gone(configur
         assert not list(idle.bridge.path(MOUNT).iterdir())
         faults.mount()
         job.finish()
+
+
+@pytest.mark.both_series
+def test_a_job_that_lost_writes_to_a_full_scratch_reruns(idle, faults):
+    job = Gated(idle, then="head -c 1M /dev/zero >big")
+    assert job.running() == "cn1"
+    with faults.full_scratch("cn1"):
+        wait_for_problem(idle, "scratch space is full", ["cn1"])
+        job.finish(starts=2)
+    assert (job.job.folder / "big").stat().st_size == 1 << 20
+
+
+def test_a_node_that_fails_job_after_job_stops_matching_and_says_why(configure, idle):
+    configure(MAX_NODE_FAILURES=4)
+    job = idle.submit("[ $(hostname -s) = cn2 ]", "max_retries = 30\nrequest_cpus = 4", jobs=8)
+    wait_for_problem(idle, "failed 4 or more jobs in a row; the last: exited with 1", ["cn1"])
+    assert problems(idle)["cn2"] == ""
+    assert [ad["ExitCode"] for ad in job.history(8)] == [0] * 8
 
 
 def test_nothing_is_left_when_the_last_allocation_has_gone(configure, idle, faults):

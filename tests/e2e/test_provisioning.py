@@ -159,8 +159,7 @@ def test_a_new_site_name_applies_to_new_allocations_only(empty):
     old.finish(), new.finish()
 
 
-@pytest.mark.release
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_an_allocation_retires_and_its_replacement_starts_while_it_drains(empty):
     empty.configure(LIFETIME="10m", DRAIN_PERIOD=540 - 40, IDLE_TIMEOUT="5m")
     began = time.time()

@@ -232,3 +232,9 @@ def test_node_and_phase_lapse_with_the_run_and_the_next_has_its_own(idle):
     seen = set()
     wait_for("the second run", lambda: seen.add(node_and_phase(job.job)) or "cn2 running" in seen, every=0.05)
     assert not [shown for shown in seen if "cn1" in shown]
+
+
+def test_a_job_too_short_to_be_sampled_still_has_its_usage(idle):
+    job = idle.submit("python3 -c 'x = b\"x\" * (300 << 20)'", "request_memory = 1000")
+    job.wait()
+    assert 300 << 10 < job.history()[0]["ResidentSetSize"] < 400 << 10

@@ -159,8 +159,7 @@ def test_a_link_that_is_lost_in_mid_file_resumes(storage):
         assert BIG < traffic() < 1.35 * BIG
 
 
-@release
-@stored_by(*ALL)
+@stored_by(*ALL, on_25=pytest.mark.both_series(release=True))
 def test_bytes_that_are_corrupted_again_and_again_hold_the_job(storage):
     with storage.slow():
         job = storage.send_big()

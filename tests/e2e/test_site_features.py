@@ -5,9 +5,10 @@ from pathlib import Path
 import apps
 import pytest
 from apps import MAKE_IMAGE
+from gated import first_on
 
 from condor_hooks.testbed.host import wait_for
-from condor_hooks.testbed.pool import ABORTED, EXECUTE, HELD, ORDINARY, RENDEZVOUS, SPLIT
+from condor_hooks.testbed.pool import ABORTED, EVICTED, EXECUTE, HELD, ORDINARY, RENDEZVOUS, SPLIT
 
 SCRIPTS = Path(__file__).parent
 IMAGE = "/gpfs/images/busybox"
@@ -246,3 +247,18 @@ class TestUnderHTCondorsOwnStarter:
         job.command("condor_rm")
         job.wait(ABORTED)
         assert wait_for("the signal", witness.read_text) == "USR1\n"
+
+
+def test_a_prologue_prepares_the_environment_and_its_failure_is_the_nodes(site):
+    prologue = (
+        "[ $(hostname -s) = cn2 ] || { echo no such module >&2; exit 1; }\n"
+        'export TOOL="v1 for $WHO"\nHIDDEN=1\necho noise'
+    )
+    site.configure(
+        f"CONDOR_HOOKS_SITE_DEMO_PROLOGUE @=end\n{prologue.replace('$(', '$(DOLLAR)(')}\n@end", MAX_NODE_FAILURES=1
+    )
+    job = site.submit('echo "$TOOL,$HIDDEN,$SLURM_JOB_ID"', f"environment = WHO=me\n{first_on('cn1')}")
+    job.wait(reruns=True)
+    assert job.read() == "v1 for me,,\n" and job.count(EVICTED)
+    resting = 'PartitionableSlot && regexp("prologue failed: no such module", CondorHooksProblem)'
+    assert [slot["CondorHooksNode"] for slot in wait_for("the slot to say why", lambda: site.slots(resting))] == ["cn1"]

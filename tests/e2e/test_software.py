@@ -193,3 +193,30 @@ def test_a_mirrored_tree_is_bound_as_cvmfs(software, contained):
     if contained:
         site.configure()
         site.renew_allocations()
+
+
+def test_a_running_job_keeps_its_version_of_a_mirror_while_the_next_is_switched_in(software):
+    site, bridge = software, software.bridge
+    bridge.shell("mkdir -p /srv/db/sub; cd /srv/db; echo 1 >a; echo 1 >'sub/ b$*'; echo same >big; ln -s a link")
+    bridge.write("/srv/tree/site.xml", "<site/>\n")
+    site.configure(MIRRORS="db = /srv/db, Site=/srv/tree/site.xml", MIRROR_INTERVAL="1s")
+    read = "cd $CONDOR_HOOKS_MIRROR_DB; cat a link sub/* $CONDOR_HOOKS_MIRROR_SITE; stat -c %i.%A big"
+    running = Gated(site, then=f"({read}) >seen")
+    running.running()
+    (old, _) = slots_say(site, "MIRROR_db_VERSION", bool)
+
+    bridge.shell("cd /srv/db; touch -r a /tmp/time; echo 2 | tee a sub/* >/dev/null; touch -r /tmp/time a")
+    slots_say(site, "MIRROR_db_VERSION", old.__ne__)
+    later = site.submit(read)
+    later.wait()
+    running.finish()
+    before, after = running.job.read("seen").split(), later.read().split()
+    assert (before[:4], after[:4]) == (["1", "1", "1", "<site/>"], ["2", "2", "2", "<site/>"])
+    assert before[4] == after[4] and after[4].endswith(".-r--r--r--")
+    assert site.login.run("cat", f"{ROOT}/software/files/db/a", f"{ROOT}/software/files/site") == "2\n<site/>\n"
+
+    bridge.run("mv", "/srv/db", "/srv/tree/")
+    assert wait_for("the problem", lambda: problem(site, "db")).endswith("No such file or directory; check MIRRORS")
+    still = site.submit(read)
+    still.wait()
+    assert still.read() == later.read()

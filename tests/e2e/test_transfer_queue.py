@@ -235,3 +235,57 @@ def test_condor_q_shows_each_phase_in_turn(storage, faults):
         job.shows("cn1", "staging out")
     job.finish()
     assert storage.texts()["x"] == "in\n"
+
+
+def test_a_transfer_host_carries_the_data(storage):
+    login = storage.pool.login
+    login.run("/usr/sbin/sshd", "-p", "2222", "-o", "PidFile=/run/transfer.pid", "-E", "/var/log/transfer.log")
+    try:
+        storage.configure(TRANSFER_HOSTS="hpcuser@login:2, hpcuser@login:2222", STALL_TIMEOUT="15s")
+        assert storage.has_big(storage.send_big())
+        connections = login.run("ss", "-Hti", "state", "established", "sport = 2222")
+        assert int(connections.partition("bytes_acked:")[2].split()[0]) > BIG
+    finally:
+        login.kill("TERM", [int(login.path("/run/transfer.pid").read_text())])
+
+
+@both_series(release=True)
+def test_an_input_that_jobs_share_is_moved_once_until_it_changes_or_expires(storage):
+    pool = storage.pool
+    storage.configure(KEEP_INPUT="20s")
+    storage.put("head -c 20M /dev/urandom >in")
+    before, commands = figures(pool, "in"), f"transfer_input_files = {storage.url}/in"
+
+    def sent():
+        return int(storage.host.run("cat", "/sys/class/net/site/statistics/tx_bytes"))
+
+    began = sent()
+    job = storage.submit("cksum <in", commands, jobs=8)
+    job.wait(times=8)
+    (copy,) = (path for path in pool.login.path(f"{ROOT}/stage").glob("in.*/data") if path.stat().st_size == 20 << 20)
+    assert {job.read(f"out.{number}") for number in range(8)} == {storage.host.shell(f"cksum <{storage.path}/in")}
+    assert 20 << 20 < sent() - began < 25 << 20
+    after = figures(pool, "in")
+    assert (after["done"] - before["done"], after["shared"] - before["shared"]) == (8, 7)
+    assert after["bytes_per_second"] > 0 and after["active_seconds"] > before["active_seconds"]
+
+    storage.put("head -c 20M /dev/zero >in")
+    job = storage.submit("tr -d '\\0' <in | wc -c", commands)
+    job.wait()
+    assert job.read() == "0\n"
+    wait_for("the old copy to go", lambda: not copy.parent.exists())
+
+
+def test_too_little_room_stops_matches_and_a_full_filesystem_holds_no_job(storage, faults):
+    pool = storage.pool
+    storage.configure(MIN_FREE_SPACE="1TB")
+    wait_for("the slots to say so", lambda: all("MiB free" in slot["CondorHooksProblem"] for slot in pool.slots()))
+    storage.configure()
+    storage.put("head -c 5M /dev/urandom >big")
+    with unreachable(storage):
+        job = storage.submit("cksum <big", f"transfer_input_files = {storage.url}/big")
+        waiting(pool, "in", 1)
+        with faults.full_shared_filesystem():
+            pool.rig.heal()
+            wait_for("the problem", lambda: "No space left" in pool.status()["transfers"]["in"]["trouble"])
+    assert storage.has_big(job)

@@ -186,3 +186,22 @@ def test_check_names_the_knob_of_each_wrong_host_port_repository_and_path(site):
     lines = [line.partition(KNOB)[2] for line in done.stderr.splitlines() if KNOB in line]
     assert done.returncode == 1
     assert [line[: len(start)] for line, start in zip(lines, expected)] == expected and len(lines) == len(expected)
+
+
+def test_a_job_whose_own_probe_fails_runs_later_and_does_not_rest_its_node(site, via_login, request):
+    """With so long a heartbeat, the slots still say that the squid works."""
+    site.configure(**via_login, HEARTBEAT_INTERVAL="100s", HEARTBEAT_TIMEOUT="300s", MAX_NODE_FAILURES=1)
+    request.addfinalizer(lambda: (site.configure(), site.renew_allocations()))
+    site.renew_allocations()
+    all_up(site)
+    origin = site.rig["conditions"]
+    origin.run("mv", f"{ORIGIN_ROOT}/ping", f"{ORIGIN_ROOT}/away")
+    try:
+        job = site.submit("python3 read.py ping", **READER)
+        wait_for("a refused start", lambda: "retry The job needs frontier, and the squid answers" in site.bridge_log())
+        slots_say(site, "CondorHooksServiceProblem", lambda text: "404" in text)
+        assert [slot["CondorHooksReady"] for slot in site.slots()] == [True, True]
+    finally:
+        origin.run("mv", f"{ORIGIN_ROOT}/away", f"{ORIGIN_ROOT}/ping")
+    job.wait(reruns=True)
+    assert job.read() == "pong\n"

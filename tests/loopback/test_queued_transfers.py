@@ -72,7 +72,7 @@ def test_an_input_that_jobs_share_is_moved_once_until_it_changes_or_expires(stor
 
     (storage.folder / "in").write_bytes(bytes(20 << 20))
     assert bridge.submit("tr -d '\\0' <in | wc -c", TransferInput=url).wait().read() == "0\n"
-    wait_for(lambda: not copy.parent.exists(), "the old copy to go", timeout=90)
+    wait_for(lambda: not copy.parent.exists(), "the old copy to go")
 
 
 def test_an_input_that_is_damaged_on_the_shared_filesystem_is_fetched_again(storage):
