@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 CREDENTIALS = "credentials"  # It replaces the proxy or the tokens of a running job.
 DRAIN = "drain"  # It closes a startd of its own to new jobs, and leaves once that is empty.
 SERVICES = "services"  # It keeps tunnels and tries /cvmfs.
+TUNNEL_PASSWORDS = "tunnel-passwords"  # It keeps its key to itself, and sends frames through its tunnels.
 URL_TRANSFERS = "url-transfers"  # It passes a job's files to and from the bridge's transfer queue.
 
 # An agent gives a job back if its manifest has an unknown field, unless the field's name begins with this.
@@ -39,5 +40,9 @@ def understood(orders: "Orders", agent: AgentInfo) -> "Orders":
     def defaults(record: Any, needs: Dict[str, str]) -> Dict[str, Any]:
         return {field: record._field_defaults[field] for field in needs if needs[field] not in agent.capabilities}
 
+    services = orders.services
+    if services and services.tunnels and TUNNEL_PASSWORDS not in agent.capabilities:
+        ends = {name: end._replace(salt=None) for name, end in services.tunnels.hops.items()}
+        orders = orders._replace(services=services._replace(tunnels=services.tunnels._replace(hops=ends)))
     attempts = {name: order._replace(**defaults(order, _ATTEMPT_FIELDS)) for name, order in orders.attempts.items()}
     return orders._replace(attempts=attempts, **defaults(orders, _NODE_FIELDS))

@@ -145,6 +145,7 @@ class TunnelEnd(NamedTuple):
 
     host: str  # A login host, or empty for the node itself.
     port: int  # The port on that host's loopback.
+    salt: Optional[str] = None  # It is new each time that the port is opened, and so are the passwords.
 
 
 class Tunnels(NamedTuple):

@@ -15,11 +15,12 @@ from collections.abc import Iterator
 from condor_hooks.common.errors import Error
 from condor_hooks.services.commands import CopyCommands
 from condor_hooks.services.records import CopyRecord
-from condor_hooks.services.scheduler import SourceChanging
+from condor_hooks.services.scheduler import CopyIncomplete, SourceChanging
 from condor_hooks.services.settings import Mirrored
 
 _VERSION = re.compile(r"^\d{8}T\d{6}Z-[0-9a-f]{4}$", re.MULTILINE)
 _DIFFERS = "differs: "
+_CHECK_INTERVAL = 3600  # a purge removes single files
 # Versions share their unchanged files, so no job should write to one.
 _OPTIONS = ("--recursive", "--links", "--perms", "--chmod=Du+rwx,Fa-w", "--checksum", "--delete")
 
@@ -69,7 +70,17 @@ class Mirror:
             if abs(now - changed) < self._settle:
                 raise SourceChanging(f"{self._source} has just changed, and is left until it is at rest")
             return self._publish(copy, source, now)
-        return copy._replace(current=now)
+        if abs(now - (copy.checked or 0)) < _CHECK_INTERVAL:
+            return copy._replace(current=now)
+        if self._lacks_files(copy):
+            raise CopyIncomplete
+        return copy._replace(current=now, checked=now)
+
+    def _lacks_files(self, copy: CopyRecord) -> bool:
+        if not os.path.isdir(self._source):  # then the scheduler has seen its one file
+            return False
+        options = ["--recursive", "--links", "--ignore-existing", "--dry-run", f"--out-format={_DIFFERS}%n"]
+        return _DIFFERS in self._commands.rsync(options, f"{os.path.realpath(self._source)}/", f"{copy.path}/")
 
     def _prune(self, copy: CopyRecord, now: float) -> CopyRecord:
         retired = copy.retired or {}
@@ -105,4 +116,4 @@ class Mirror:
         commands.on_login_host("mv", "-T", f"{self._versions}/next", self._link)
         known = (copy.retired if copy else None) or {}
         retired = {name: known.get(name, time.time()) for name in older}
-        return CopyRecord(f"{self._versions}/{version}{inside}", version, source, now, retired=retired)
+        return CopyRecord(f"{self._versions}/{version}{inside}", version, source, now, retired=retired, checked=now)

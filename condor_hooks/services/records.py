@@ -12,3 +12,4 @@ class CopyRecord(NamedTuple):
     current: float  # when the source was last seen to be the same
     sent: float = 0.0  # of a replica: what the cache had before this time is there
     retired: Optional[dict[str, float]] = None  # of a mirror: older versions, and when each was replaced
+    checked: Optional[float] = None  # when all of its files were last seen to be there

@@ -9,10 +9,11 @@ import socket
 import socketserver
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from condor_hooks.protocol import tunnel
+from condor_hooks.protocol.messages import TunnelEnd
 from condor_hooks.services.settings import Target
 
 log = logging.getLogger(__name__)
@@ -39,10 +40,22 @@ class TrafficMeter:
 class RelayClient:
     """A node, as the relays know it."""
 
-    def __init__(self) -> None:
-        self.key = secrets.token_hex(16)
+    def __init__(self, end: Callable[[str], TunnelEnd | None]) -> None:
+        """`end` tells where a tunnel to this node ends now."""
+        self.key, self.end = secrets.token_hex(16), end
+        self.name = tunnel.node_name(self.key)
         self.meter = TrafficMeter()
         self.last_heartbeat = dict.fromkeys(tunnel.TUNNEL_NAMES, float("-inf"))  # by tunnel, the last heartbeat
+
+    def answer(self, tunnel_name: str, password: str) -> str:
+        """The bridge's own password, or nothing if the node's is wrong."""
+        if secrets.compare_digest(password.encode(), self.key.encode()):  # an agent of the first release
+            return tunnel.OK
+        end = self.end(tunnel_name)
+        if end is None or end.salt is None:
+            return ""
+        expected = tunnel.passwords(self.key, end.salt)
+        return expected.bridge if secrets.compare_digest(password.encode(), expected.node.encode()) else ""
 
 
 class Relay(socketserver.ThreadingUnixStreamServer):
@@ -57,7 +70,7 @@ class Relay(socketserver.ThreadingUnixStreamServer):
         clients: Mapping[str, RelayClient],
         timeout: float,
     ) -> None:
-        """`clients` are indexed by their keys. A service's targets are tried in turn."""
+        """`clients` are indexed by their names. A service's targets are tried in turn."""
         self.path, self.tunnel_name, self.tunnel_timeout = path, tunnel_name, timeout
         self.targets, self.clients = targets, clients
         self.last_heartbeat = float("-inf")  # the last heartbeat of any node
@@ -95,11 +108,13 @@ class _Connection(socketserver.BaseRequestHandler):
         relay, node = self.server, self.request
         with contextlib.suppress(OSError):
             node.settimeout(2 * relay.tunnel_timeout)
-            key, _, service = tunnel.read_line(node).partition(" ")
-            client = relay.clients.get(key)
-            if client is None:
+            password, _, service = tunnel.read_line(node).partition(" ")
+            name, framed, _ = password.partition(".")
+            client = relay.clients.get(name if framed else tunnel.node_name(password))
+            if client is None or not (answer := client.answer(relay.tunnel_name, password)):
                 tunnel.send_line(node, "the bridge does not know this node")
             elif service == tunnel.PULSE:
+                tunnel.send_line(node, answer)
                 self._echo(client)
             elif service not in relay.targets:
                 tunnel.send_line(node, "the bridge has no such service")
@@ -107,11 +122,10 @@ class _Connection(socketserver.BaseRequestHandler):
                 tunnel.send_line(node, relay.last_connections[service][1] or "the bridge cannot connect")
             else:
                 with target:
-                    tunnel.send_line(node, tunnel.OK)
-                    tunnel.splice(node, target, lambda size: self._count(client, size))
+                    tunnel.send_line(node, answer)
+                    tunnel.splice(target, node, lambda size: self._count(client, size), bool(framed))
 
     def _echo(self, client: RelayClient) -> None:
-        tunnel.send_line(self.request, tunnel.OK)
         for beat in iter(lambda: self.request.recv(1), b""):
             self.server.last_heartbeat = client.last_heartbeat[self.server.tunnel_name] = time.monotonic()
             self.request.sendall(beat)

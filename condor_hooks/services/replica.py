@@ -20,6 +20,7 @@ from condor_hooks.services.settings import Repository, ServiceSettings
 
 _BATCH = 50000  # objects for each rsync, since a login host kills a process that uses much CPU time
 _CLOCK_SLACK = 60  # the cache may lie on a file server
+_CHECK_INTERVAL = 86400  # a purge removes single objects
 
 
 def published_revision(repository: Repository) -> int:
@@ -67,13 +68,22 @@ class Replica:
             raise Error(f"{error}; check CVMFS_REPOSITORIES") from None
         dirtab = self._dirtab()
         source = hashlib.sha256(bytes(self._cache) + b"\0" + (dirtab.read_bytes() if dirtab else b"")).hexdigest()
-        if copy is not None and (copy.version, copy.source) == (revision, source):
+        if copy is not None and copy.source != source:
+            copy = None
+        if copy is not None and abs(seen - (copy.checked or 0)) > _CHECK_INTERVAL:
+            with self._locked():
+                if not self._knobs.cvmfs_cache_mounted:
+                    self._send_objects(0)
+            copy = copy._replace(checked=seen)
+        if copy is not None and copy.version == revision:
             return copy._replace(current=seen)
         with self._locked() as lock:
             self._preload(dirtab, lock)
-            new = CopyRecord(self._path, revision, source, seen, sent=time.time())
+            new = CopyRecord(
+                self._path, revision, source, seen, sent=time.time(), checked=copy.checked if copy else seen
+            )
             if not self._knobs.cvmfs_cache_mounted:
-                self._send(copy.sent - _CLOCK_SLACK if copy is not None and copy.source == source else 0)
+                self._send(copy.sent - _CLOCK_SLACK if copy else 0)
         if not self._commands.exists(self.marker_path(new)):
             raise Error(
                 f"the login host does not see {self.marker_path(new)}: check CVMFS_CACHE and CVMFS_CACHE_MOUNTED"
@@ -107,13 +117,17 @@ class Replica:
             raise Error(f"CVMFS_PRELOAD: {error}") from None
 
     def _send(self, since: float) -> None:
-        """Objects are named for their content and never change. The breadcrumb goes last, and switches revisions."""
+        """The breadcrumb goes last, and switches revisions."""
+        self._send_objects(since)
+        self._commands.rsync(["--dirs", "--checksum"], f"{self._cache}/", f"{self._path}/")
+
+    def _send_objects(self, since: float) -> None:
+        """Objects are named for their content and never change."""
         commands, paths = self._commands, (f"{self._cache}/", f"{self._path}/")
         commands.on_login_host("mkdir", "-p", self._path)
         objects = self._objects(since)
         while batch := b"\0".join(itertools.islice(objects, _BATCH)):
             commands.rsync(["--files-from=-", "--from0", "--ignore-existing"], *paths, stdin=batch)
-        commands.rsync(["--dirs", "--checksum"], *paths)
 
     def _objects(self, since: float) -> Iterator[bytes]:
         for folder in sorted(self._cache.glob("[0-9a-f][0-9a-f]")):

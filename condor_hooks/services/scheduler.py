@@ -20,6 +20,10 @@ class SourceChanging(Error):
     """The source is being changed, which is no problem while an older copy exists."""
 
 
+class CopyIncomplete(Exception):
+    """Files of the copy are gone from the shared filesystem, so no job should get it."""
+
+
 class CopySource(Protocol):
     """Something of which the shared filesystem should have a copy."""
 
@@ -68,11 +72,17 @@ class CopyScheduler:
     def refresh(self, name: str) -> None:
         source, old = self.sources[name], self._unstored.get(name) or self.copies().get(name)
         try:
-            if old is not None and not self._commands.exists(source.marker_path(old)):
-                log.warning("%s: the copy of %s is gone from the shared filesystem", self._site, name)
+            try:
+                if old is not None and not self._commands.exists(source.marker_path(old)):
+                    raise CopyIncomplete
+                new = source.update(old)
+            except CopyIncomplete:
+                log.warning("%s: the copy of %s is gone from the shared filesystem, or a part is", self._site, name)
+                self._unstored.pop(name, None)
                 self._stored.pop(name, None)
                 old = None
-            new = self._unstored[name] = source.update(old)
+                new = source.update(None)
+            self._unstored[name] = new
             self._stored[name] = new
             del self._unstored[name]
         except (Error, OSError, RecursionError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -46,13 +47,18 @@ class TunnelLink:
         while not self._closed.wait(failures and backoff(failures, _STEP, self._longest_delay)):
             try:
                 link = self.link = self._new_link()
-                self.end, self.problem, failures = self._forward(link), "", 0
+                end = self._forward(link)
+                if self.end is None or end != self.end._replace(salt=None):
+                    self.end = end._replace(salt=secrets.token_hex(8))
+                self.problem, failures = "", 0
                 self._watch(link)
             except (Error, OSError) as error:
                 if str(error) != self.problem and not self._closed.is_set():
                     log.warning("%s: %s", self._name, error)
                 self.end, self.problem, failures = None, str(error), failures + 1
             finally:
+                if not self._login.is_shared:  # The port closes, so its passwords must end.
+                    self.end = None
                 self._close_link()
 
     def _watch(self, link: Link) -> None:

@@ -7,7 +7,7 @@ import functools
 import logging
 import shlex
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from condor_hooks.common.daemon import start_thread
@@ -29,8 +29,8 @@ _FORGET_FAILURE = 600.0
 
 
 class _Node(RelayClient):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, login_links: Mapping[str, TunnelLink]) -> None:
+        super().__init__(lambda tunnel: link.end if (link := (self.links or login_links).get(tunnel)) else None)
         self.links: dict[str, TunnelLink] = {}  # by tunnel, if the tunnels end on the node's own sshd
         self.alarm = ""
 
@@ -43,7 +43,7 @@ class SiteTunnels:
         self._knobs, self._site, self._node_options = knobs, login.access.site, node_options
         self._folder = login.folder / f"{self._site}.nodes"
         self._nodes: dict[NodeId, _Node] = {}
-        self._clients_by_key: dict[str, RelayClient] = {}
+        self._clients_by_name: dict[str, RelayClient] = {}
         self._login_links: dict[str, TunnelLink] = {}
         self._logins: dict[str, Login] = {}
         self._relays: dict[str, Relay] = {}
@@ -59,16 +59,16 @@ class SiteTunnels:
             if knobs.squids:
                 targets[FRONTIER] = [*knobs.squids[number:], *knobs.squids[:number]]
             path = login.folder / f"{self._site}.{tunnel}.relay"
-            self._relays[tunnel] = Relay(path, tunnel, targets, self._clients_by_key, knobs.tunnel_timeout)
+            self._relays[tunnel] = Relay(path, tunnel, targets, self._clients_by_name, knobs.tunnel_timeout)
             start_thread(f"the {tunnel} relay of {self._site}", self._relays[tunnel].serve_forever)
 
     def serve(self, nodes: Collection[NodeId]) -> None:
         """Have tunnels to exactly these nodes."""
         if nodes and not self._login_links:
-            self._login_links = {tunnel: self._link_to_login_host(tunnel) for tunnel in TUNNEL_NAMES}
+            self._login_links.update((tunnel, self._link_to_login_host(tunnel)) for tunnel in TUNNEL_NAMES)
         for node in self._nodes.keys() - nodes:
             client = self._nodes.pop(node)
-            del self._clients_by_key[client.key]
+            del self._clients_by_name[client.name]
             for link in client.links.values():
                 link.close()
             remove_tree(str(self._node_folder(client)))
@@ -134,8 +134,8 @@ class SiteTunnels:
         )
 
     def _add_node(self, node: NodeId) -> None:
-        client = self._nodes[node] = _Node()
-        self._clients_by_key[client.key] = client
+        client = self._nodes[node] = _Node(self._login_links)
+        self._clients_by_name[client.name] = client
         if self._knobs.tunnel_via == VIA_LOGIN:
             return
         access = Access(self._site, [node.host], self._node_options, self._knobs.tunnel_timeout, role="node")
@@ -164,7 +164,7 @@ class SiteTunnels:
 
     def _node_folder(self, client: _Node) -> Path:
         """A socket's path must be short."""
-        return self._folder / client.key[:8]
+        return self._folder / client.name[:8]
 
 
 class _NodeLogin(Login):

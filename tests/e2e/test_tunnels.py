@@ -139,6 +139,26 @@ def test_a_tunnel_leads_only_to_its_targets_and_only_for_its_nodes(site, via_log
     assert site.login.run("python3", "-c", ask, port, "guess frontier") == "the bridge does not know this node\n"
 
 
+def test_a_nodes_ports_serve_the_account_and_no_other_user(site, via_login):
+    site.configure(**via_login, FORWARDS="web=8080:conditions:80")
+    all_up(site, "frontier,web")
+    ask = """import socket
+for address in ("127.0.0.1", "::ffff:127.0.0.1"):
+    for port, url in ((3128, b"http://conditions/ping"), (3129, b"http://conditions/ping"), (8080, b"/ping")):
+        try:
+            connection = socket.create_connection((address, port))
+            connection.sendall(b"GET %s HTTP/1.0\\r\\n\\r\\n" % url)
+            print(connection.makefile().read().split()[-1])
+        except (ConnectionResetError, BrokenPipeError):
+            print("reset")
+"""
+    job = site.submit("python3 ask.py", "transfer_input_files = ask.py", files={"ask.py": ask})
+    for user in ("daemon", "root"):
+        assert site.rig["cn1"].run("python3", "-c", ask, user=user) == "reset\n" * 6
+    job.wait()
+    assert job.read() == "pong\n" * 6
+
+
 def test_a_node_whose_login_is_refused_tries_once_and_says_so(site, via_login):
     def refusals():
         return site.login.path("/var/log/sshd.log").read_text().count("authenticating user hpcuser 10.77.2.")

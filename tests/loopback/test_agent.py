@@ -121,7 +121,12 @@ def node(tmp_path):
 def test_each_report_has_the_agents_version_and_capabilities(node):
     report = node.start().report
     assert report.agent.version == condor_hooks.__version__
-    assert {*report.agent.capabilities} == {capabilities.CREDENTIALS, capabilities.SERVICES, capabilities.URL_TRANSFERS}
+    assert {*report.agent.capabilities} == {
+        capabilities.CREDENTIALS,
+        capabilities.SERVICES,
+        capabilities.TUNNEL_PASSWORDS,
+        capabilities.URL_TRANSFERS,
+    }
     assert (report.problem, report.orders_problem) == ("", None)
 
 

@@ -1,10 +1,14 @@
 """Tunnels and mirrors, from the bridge's daemon to jobs. A small HTTP server stands in for the squid."""
 
+import contextlib
 import http.server
+import re
+import signal
 import socket
 import subprocess
 import threading
 
+import processes
 import pytest
 from processes import wait_for
 
@@ -48,6 +52,10 @@ def frontier_port():
             return
 
 
+def to_login_host(sshd):
+    return " ".join([*sshd.options, "-oHostName=127.0.0.1", f"-oPort={sshd.port}"])
+
+
 def slot_says(bridge, name, is_good):
     """Wait until this attribute of the only slot is a text that satisfies `is_good`, and return it."""
 
@@ -64,7 +72,7 @@ def test_a_job_whose_own_probe_fails_runs_later_and_does_not_rest_its_node(bridg
         SQUIDS=f"127.0.0.1:{squid.server_port}",
         PROBE_URL=PROBE_URL,
         FRONTIER_PORT=frontier_port,
-        TUNNEL_SSH_OPTIONS=" ".join([*sshd.options, "-oHostName=127.0.0.1", f"-oPort={sshd.port}"]),
+        TUNNEL_SSH_OPTIONS=to_login_host(sshd),
         HEARTBEAT_INTERVAL="100s",
         HEARTBEAT_TIMEOUT="300s",
         MAX_NODE_FAILURES=1,
@@ -78,6 +86,67 @@ def test_a_job_whose_own_probe_fails_runs_later_and_does_not_rest_its_node(bridg
     assert bridge.problems() == {"cn1": ""}
     squid.status = 200
     assert job.wait(reruns=True).read() == "pong\n"
+
+
+@pytest.fixture
+def server(bridge, sshd, frontier_port):
+    """A listener to which the node's port `frontier_port` leads."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(60)
+        forward = f"db={frontier_port}:127.0.0.1:{listener.getsockname()[1]}"
+        bridge.start(FORWARDS=forward, TUNNEL_SSH_OPTIONS=to_login_host(sshd))
+        slot_says(bridge, "CondorHooksTunnels", "primary,backup".__eq__)
+        slot_says(bridge, "CondorHooksServices", "db".__eq__)
+        yield listener
+
+
+def test_both_sides_can_tell_a_broken_tunnel_from_the_end_of_the_data(sshd, server, frontier_port):
+    data = bytes(range(256)) * 1000
+    with socket.create_connection(("127.0.0.1", frontier_port), 60) as job, server.accept()[0] as served:
+        for sender, receiver in ((job, served), (served, job)):
+            sending = threading.Thread(target=lambda end=sender: (end.sendall(data), end.shutdown(socket.SHUT_WR)))
+            sending.start()
+            assert receiver.makefile("rb").read() == data
+            sending.join()
+    with socket.create_connection(("127.0.0.1", frontier_port), 60) as job, server.accept()[0] as served:
+        served.sendall(b"half")
+        assert job.recv(4) == b"half"
+        sshd.drop()
+        for end in (job, served):
+            with pytest.raises(ConnectionResetError):
+                end.recv(1)
+
+
+def test_whoever_listens_on_the_old_port_of_a_tunnel_can_pose_neither_as_the_bridge_nor_as_the_node(bridge, server):
+    def ports():
+        lines = [processes.read(pid, "cmdline").decode() for pid in bridge.remote_pids("^ssh -N -L")]
+        return dict(re.findall(r"\./(\w+):127.0.0.1:(\d+)", "".join(lines)))
+
+    def listen(port):
+        with contextlib.suppress(OSError):
+            return socket.create_server(("127.0.0.1", int(port)))
+
+    old = ports()
+    with bridge.frozen_daemon():
+        family = processes.with_descendants([bridge.daemon.pid])
+        processes.send(processes.matching(family, r"DEMO\.primary"), signal.SIGKILL)
+        with wait_for(lambda: listen(old["primary"]), "the port to close") as stranger:
+            stranger.settimeout(60)
+            with stranger.accept()[0] as node:
+                heard = node.makefile("rb").readline()
+                node.sendall(b"ok\n.")
+                assert heard.endswith(b" -\n") and hangs_up(node)
+    wait_for(lambda: ports().get("primary") not in (None, old["primary"]), "a new port")
+    for port in ports().values():
+        with socket.create_connection(("127.0.0.1", int(port)), 60) as connection:
+            connection.sendall(heard)
+            assert connection.makefile("rb").readline() == b"the bridge does not know this node\n"
+
+
+def hangs_up(connection):
+    with contextlib.suppress(ConnectionResetError):
+        return not connection.recv(1)
+    return True
 
 
 def test_a_running_job_keeps_its_version_of_a_mirror_while_the_next_is_switched_in(bridge, tmp_path):

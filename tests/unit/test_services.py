@@ -5,12 +5,15 @@ import os
 import socket
 import socketserver
 import threading
+import time
 
 import pytest
 from samples import SITE, bridge, site
 
 from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.protocol import tunnel
+from condor_hooks.protocol.messages import TunnelEnd
+from condor_hooks.services import replica
 from condor_hooks.services.commands import CopyCommands
 from condor_hooks.services.mirror import Mirror, survey
 from condor_hooks.services.relay import Relay, RelayClient, TrafficMeter
@@ -73,26 +76,33 @@ def test_the_meter_forgets_what_is_older_than_an_hour():
 class TestRelay:
     class Shout(socketserver.StreamRequestHandler):
         def handle(self):
-            self.wfile.write(self.rfile.read().upper())
+            try:
+                self.wfile.write(self.rfile.read().upper())
+            except ConnectionResetError:
+                self.server.was_reset.set()
 
     @pytest.fixture
     def call(self, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)  # a socket's path must be short
-        self.client, closed = RelayClient(), socket.socket()
+        self.ends = {name: TunnelEnd("login", 2000, f"{name}'s salt") for name in tunnel.TUNNEL_NAMES}
+        self.client, closed = RelayClient(self.ends.get), socket.socket()
+        self.passwords = tunnel.passwords(self.client.key, self.ends["primary"].salt)
         closed.bind((tunnel.LOOPBACK, 0))
         server = socketserver.TCPServer((tunnel.LOOPBACK, 0), self.Shout)
+        self.was_reset = server.was_reset = threading.Event()
         dead, live = Target(*closed.getsockname()), Target(*server.server_address)
         targets = {"shout": [dead, live], "dead": [dead]}
-        relay = Relay(tmp_path.relative_to(tmp_path) / "relay", "primary", targets, {"key": self.client}, 30)
+        relay = Relay(tmp_path.relative_to(tmp_path) / "relay", "primary", targets, {self.client.name: self.client}, 30)
         for listener in (server, relay):
             threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
 
-        def call(data):
+        def call(service, data=b"", password=None):
             with socket.socket(socket.AF_UNIX) as connection:
                 connection.connect("relay")
-                connection.sendall(data)
+                connection.sendall(f"{password or self.passwords.node} {service}\n".encode() + data)
                 connection.shutdown(socket.SHUT_WR)
-                return connection.makefile("rb").read()
+                answer, _, rest = connection.makefile("rb").read().partition(b"\n")
+                return answer.decode(), rest
 
         yield call
         for listener in (server, relay):
@@ -101,19 +111,28 @@ class TestRelay:
         closed.close()
 
     def test_it_passes_over_a_dead_target_and_counts_both_ways(self, call):
-        assert call(b"key shout\nabc") == b"ok\nABC"
+        end = tunnel.frame(b"")
+        assert call("shout", tunnel.frame(b"abc") + end) == (self.passwords.bridge, tunnel.frame(b"ABC") + end)
         assert self.client.meter.last_hour(0) == 6
 
-    @pytest.mark.parametrize(
-        ("greeting", "answer"),
-        [
-            (b"other shout\n", b"the bridge does not know this node"),
-            (b"key 127.0.0.1:1\n", b"the bridge has no such service"),
-            (b"key dead\n", b"the bridge cannot connect to 127.0.0.1:"),
-        ],
-    )
-    def test_it_leads_nowhere_else(self, call, greeting, answer):
-        assert call(greeting).startswith(answer)
+    def test_it_serves_an_agent_of_the_first_release(self, call):
+        assert call("shout", b"abc", self.client.key) == ("ok", b"ABC")
+
+    def test_a_server_does_not_take_a_broken_tunnel_for_the_end_of_a_request(self, call):
+        assert call("shout", tunnel.frame(b"abc")) == (self.passwords.bridge, b"")
+        assert self.was_reset.wait(60)
+
+    def test_it_leads_nowhere_else(self, call):
+        assert call("127.0.0.1:1")[0] == "the bridge has no such service"
+        assert call("dead")[0].startswith("the bridge cannot connect to 127.0.0.1:")
+
+    def test_a_password_holds_for_one_opening_of_one_tunnel(self, call):
+        backups = tunnel.passwords(self.client.key, self.ends["backup"].salt).node
+        answers = [call("shout", password=word) for word in ("other", self.client.name, backups)]
+        self.ends["primary"] = self.ends["primary"]._replace(salt="new")
+        answers.append(call("shout"))
+        del self.ends["primary"]
+        assert {*answers, call("shout")} == {("the bridge does not know this node", b"")}
 
 
 def test_a_source_differs_even_if_its_size_and_time_are_kept(tmp_path):
@@ -151,3 +170,28 @@ def test_a_mirror_that_cannot_be_recorded_is_given_to_no_job_and_is_not_copied_t
     scheduler.refresh("db")
     assert not scheduler.errors and os.listdir(tmp_path / "files/.db") == [scheduler.copies()["db"].version]
     assert (tmp_path / "files/db").read_text() == "1"
+
+
+@pytest.mark.parametrize("kind", ["mirror", "replica"])
+def test_a_file_that_a_purge_has_taken_from_a_copy_comes_back(kind, tmp_path, monkeypatch):
+    (tmp_path / "cache/a.b/0f").mkdir(parents=True)
+    for name in ("0f/object", "cvmfschecksum.a.b"):
+        (tmp_path / "cache/a.b" / name).write_text("1")
+    commands, folder = CopyCommands("T", None, None, threading.Lock()), str(tmp_path / "shared")
+    if kind == "mirror":
+        source = Mirror(Mirrored("a.b", str(tmp_path / "cache/a.b")), folder, 0, 60, commands)
+    else:
+        monkeypatch.setattr(replica, "published_revision", lambda _: 7)
+        knobs = site(CVMFS_REPOSITORIES="http://s/cvmfs/a.b", CVMFS_CACHE=tmp_path / "cache", CVMFS_PRELOAD="true")
+        source = replica.Replica(knobs.services.cvmfs_repositories[0], knobs.services, folder, tmp_path, commands)
+    scheduler, today = CopyScheduler("T", [source], {}, commands, 60), time.time()
+
+    def copy_after(days):
+        monkeypatch.setattr(time, "time", lambda: today + days * 86400)
+        scheduler.refresh("a.b")
+        assert not scheduler.errors
+        return scheduler.copies()["a.b"]
+
+    assert copy_after(0).version == copy_after(2).version
+    (tmp_path / "shared/a.b/0f/object").unlink()
+    assert os.listdir(f"{copy_after(4).path}/0f") == ["object"]

@@ -42,7 +42,12 @@ class _Attempt:
 
 
 class SplitWorkload(Workload):
-    CAPABILITIES = (capabilities.CREDENTIALS, capabilities.SERVICES, capabilities.URL_TRANSFERS)
+    CAPABILITIES = (
+        capabilities.CREDENTIALS,
+        capabilities.SERVICES,
+        capabilities.TUNNEL_PASSWORDS,
+        capabilities.URL_TRANSFERS,
+    )
 
     def __init__(self, context: NodeContext, rendezvous: RendezvousClient) -> None:
         self._context, self._rendezvous = context, rendezvous

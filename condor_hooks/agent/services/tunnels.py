@@ -1,6 +1,7 @@
 """A node's end of its two tunnels. Jobs connect to fixed ports here, whatever happens further on."""
 
 import contextlib
+import os
 import random
 import re
 import socket
@@ -11,6 +12,7 @@ from typing import Callable, Dict, Iterator, List, Optional, Set
 
 from condor_hooks.agent import processes
 from condor_hooks.agent.pipe import readable
+from condor_hooks.agent.services.peers import PeerFinder
 from condor_hooks.common.backoff import backoff
 from condor_hooks.common.files import read_end, remove_tree
 from condor_hooks.common.text import native
@@ -86,7 +88,7 @@ class Tunnel:
         self.name, self.orders, self._forwarder = name, orders, forwarder
         self.problem = "it is being opened"
         self._end = TunnelEnd("", 0)
-        self._jobs: Set[socket.socket] = set()
+        self._relayed: Set[socket.socket] = set()
         self._connecting: Set[socket.socket] = set()
         self._moved = threading.Event()  # It is set when the bridge has given the tunnel another end or key.
         start_thread(self._run)
@@ -100,14 +102,15 @@ class Tunnel:
 
     def connect(self, service: str, timeout: float) -> socket.socket:
         end = self._end
+        passwords = wire.passwords(self.orders.key, end.salt or "")
         connection = socket.socket(socket.AF_UNIX if end.host else socket.AF_INET)
         self._connecting.add(connection)
         try:
             connection.settimeout(timeout)
             connection.connect(self.name if end.host else (LOOPBACK, end.port))
-            wire.send_line(connection, "%s %s" % (self.orders.key, service))
+            wire.send_line(connection, "%s %s" % (passwords.node, service))
             answer = wire.read_line(connection)
-            if answer != wire.OK:
+            if answer != passwords.bridge:
                 raise ServiceUnreachable(answer)
         except BaseException:
             connection.close()
@@ -117,11 +120,11 @@ class Tunnel:
         return connection
 
     def relay(self, job: socket.socket, bridge: socket.socket) -> None:
-        self._jobs.add(job)
+        self._relayed.add(bridge)
         try:
             wire.splice(job, bridge)
         finally:
-            self._jobs.discard(job)
+            self._relayed.discard(bridge)
 
     def _run(self) -> None:
         failures = 1
@@ -153,8 +156,8 @@ class Tunnel:
                 host = "login host" if ssh else "node"
                 self.problem = "it is silent" if silent else "its port on the %s is closed" % host
                 was_up |= went_down
-                for job in list(self._jobs):  # They would otherwise wait for ever.
-                    wire.hang_up(job)
+                for connection in list(self._relayed):  # Their jobs would otherwise wait for ever.
+                    wire.hang_up(connection)
                 if went_down and silent:
                     break
                 self._moved.wait(self.orders.timeout / 10)
@@ -174,7 +177,10 @@ class Tunnel:
 
 
 class NodeTunnels:
-    """Listens on the services' ports. Its Unix sockets are in the working directory, to keep their paths short."""
+    """Listens on the services' ports, for the account's own processes alone.
+
+    Its Unix sockets are in the working directory, to keep their paths short.
+    """
 
     def __init__(self, orders: Tunnels, probe_interval: float) -> None:
         self._orders, self._probe_interval, forwarder = orders, probe_interval, SshForwarder()
@@ -214,9 +220,15 @@ class NodeTunnels:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                     listener.bind((LOOPBACK, port))
                     listener.listen(1024)
+                    peers = PeerFinder()
                     self._listen_problems.pop(port, None)
                     while True:
-                        start_thread(self._serve, service, listener.accept()[0], tunnels)
+                        client = listener.accept()[0]
+                        wire.reset_on_close(client)
+                        if peers.uid(client) == os.geteuid():
+                            start_thread(self._serve, service, client, tunnels)
+                        else:
+                            client.close()
             except (OSError, RuntimeError) as error:  # RuntimeError means that no thread could start.
                 self._listen_problems[port] = "the node cannot listen on port %d (%s): check %s" % (port, error, knob)
                 time.sleep(1)
@@ -247,7 +259,7 @@ class NodeTunnels:
     def _ask_squid(self, tunnel: Tunnel) -> str:
         try:
             with tunnel.connect(FRONTIER, 2 * self._orders.timeout) as connection:
-                return wire.ask_proxy(connection, self._orders.probe_url)
+                return wire.ask_proxy(connection, self._orders.probe_url, framed=True)
         except ServiceUnreachable as error:
             return str(error)
         except OSError as error:
