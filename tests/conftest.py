@@ -22,6 +22,8 @@ def pytest_addoption(parser):
         help="the testbed's HTCondor series; `both` runs all tests on 23, and those marked `both_series` on 25 too",
     )
     parser.addoption("--release", action="store_true", help="also run the long repeats that are marked `release`")
+    parser.addoption("--fuzz-from", type=int, default=0, metavar="N", help="the number of each fuzzer's first case")
+    parser.addoption("--fuzz-seconds", type=float, default=0, metavar="S", help="how long each fuzzer runs")
 
 
 def pytest_generate_tests(metafunc):

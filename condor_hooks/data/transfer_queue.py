@@ -278,4 +278,4 @@ class TransferQueue:
 
 def _log_failure(transfer: Transfer) -> None:
     if transfer.result and transfer.result.error:
-        log.warning("transfer %s failed: %s", transfer.name, printable(transfer.result.error))
+        log.warning("transfer %s failed: %s", printable(transfer.name), printable(transfer.result.error))

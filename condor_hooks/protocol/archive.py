@@ -49,7 +49,11 @@ def check_name(name: str) -> None:
     parts = name.split("/")
     if any(part in ("", ".", "..") for part in parts) or "\0" in name:
         raise Refused("the name %a leaves the sandbox" % name[:100])
-    if len(parts) > MAX_DEPTH or len(name) > MAX_NAME or max(len(os.fsencode(part)) for part in parts) > 255:
+    try:
+        encoded = os.fsencode(name)
+    except UnicodeError:
+        raise Refused("the name %a stands for no bytes" % name[:100]) from None
+    if len(parts) > MAX_DEPTH or len(encoded) > MAX_NAME or max(map(len, encoded.split(b"/"))) > 255:
         raise Refused("the name %a is too long or too deep" % name[:100])
 
 
