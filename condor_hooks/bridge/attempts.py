@@ -15,6 +15,7 @@ from condor_hooks.bridge.records import ATTEMPT_CHANGES, AttemptRecord, AttemptS
 from condor_hooks.bridge.usage import HEARD, QUEUED, SENT, STOPPING, in_words
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import printable
+from condor_hooks.data.owners import Owner
 from condor_hooks.hook import calls, hook_fifo
 from condor_hooks.protocol.messages import (
     RETRY,
@@ -45,6 +46,7 @@ class Attempt:
     def __init__(self, state: SiteState, name: str, record: AttemptRecord) -> None:
         self.name, self.record, self.node = name, record, state.nodes.by_name[record.node]
         self.hook_folder = hook_fifo.hook_folder(state.bridge.slots_dir, self.node.id, record.uid)
+        self.owner = record.owner or Owner.of(state.usage.identity(name))._replace(began_unrecorded=True)
         self.began = state.clock()
         self.progress = record.final or Progress()
         self.finished = threading.Event()
@@ -120,7 +122,9 @@ class AttemptRegistry:
                 self._drop(earlier, None)
             node.update(node.record._replace(worked=True))
             job = printable(request.text)
-            self._records[name] = AttemptRecord(node_name, uid, job, request.share)
+            self._records[name] = AttemptRecord(
+                node_name, uid, job, request.share, owner=Owner.of(request.identity or {})
+            )
             self._add(name)
             entry = self._state.usage.new_entry(name, node, job, request.identity or {}, request.share.cpus)
             self._state.usage.record(entry._replace(starter=request.starter), at_once=True)
@@ -155,8 +159,9 @@ class AttemptRegistry:
 
     def stage_out(self, uid: int, name: str, requests: Mapping[str, TransferRequest]) -> dict[str, TransferResult]:
         """Put a finished job's output into the transfer queue, and return the results so far."""
-        self._state.usage.note(self.find(uid, name).name, QUEUED)
-        return self._state.transfers.want(name, requests)
+        attempt = self.find(uid, name)
+        self._state.usage.note(name, QUEUED)
+        return self._state.transfers.want(name, requests, attempt.owner)
 
     def end(self, uid: int, name: str, rerun_reason: str = "") -> None:
         """The hook is done with the attempt, or gone."""
@@ -199,12 +204,12 @@ class AttemptRegistry:
         attempt.wake_hook()
         return True
 
-    def transfer_ended(self, owner: str) -> None:
-        """The owner is an attempt, or a plugin, which asks for its results by itself."""
-        attempt = self._attempts.get(owner)
+    def transfer_ended(self, requester: str) -> None:
+        """The requester is an attempt, or a plugin, which asks for its results by itself."""
+        attempt = self._attempts.get(requester)
         if attempt is not None and attempt.record.state is not AttemptState.FINISHED:
             self._follow_transfers(attempt)
-        elif attempt is not None and not self._state.transfers.waits(owner):
+        elif attempt is not None and not self._state.transfers.waits(requester):
             attempt.wake_hook()
 
     def check_hooks(self) -> None:
@@ -224,7 +229,7 @@ class AttemptRegistry:
         if order is not None:
             results = {number: result for number, result in (order.verdicts or {}).items() if number in wanted}
             pending = {number: request for number, request in wanted.items() if number not in results}
-            results |= self._state.transfers.want(attempt.name, pending)
+            results |= self._state.transfers.want(attempt.name, pending, attempt.owner)
             if results != (order.verdicts or {}):
                 self._change_order(attempt, order._replace(verdicts=results or None))
 

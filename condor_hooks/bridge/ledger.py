@@ -95,6 +95,9 @@ class Ledger(Database):
     def running(self, site: str) -> Iterator[Entry]:
         return self._select("outcome = '' AND site = ?", site)
 
+    def of_attempt(self, attempt: str) -> Iterator[Entry]:
+        return self._select("attempt = ?", attempt)
+
     def of_node(self, allocation: str, host: str) -> Iterator[Entry]:
         return self._select("allocation = ? AND host = ?", allocation, host)
 

@@ -7,6 +7,7 @@ A field that is added later needs a default.
 import enum
 from typing import NamedTuple, Optional
 
+from condor_hooks.data.owners import Owner
 from condor_hooks.protocol.capabilities import AgentInfo
 from condor_hooks.protocol.gpus import Survey
 from condor_hooks.protocol.layout import NodeId
@@ -66,6 +67,7 @@ class AttemptRecord(NamedTuple):
     share: Resources  # its slot's
     order: Optional[Order] = None  # once the input is there
     final: Optional[Progress] = None
+    owner: Optional[Owner] = None  # from its job ad on the bridge
 
     @property
     def state(self) -> AttemptState:

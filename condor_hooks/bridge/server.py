@@ -17,6 +17,7 @@ from condor_hooks.bridge.site import SiteRuntime
 from condor_hooks.bridge.uids import UidPool
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Refused, StoreError
+from condor_hooks.data.owners import Owner
 from condor_hooks.hook.calls import Reply, Request
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.archive import CHUNK, MAX_MANIFEST
@@ -82,18 +83,21 @@ class _Call(socketserver.StreamRequestHandler):
         site, uid, name = self.server.sites[owner[0]], self._uid, request.attempt
         call, attempts, transfers = site.state.call, site.state.attempts, site.state.transfers
         if request.verb == "begin":
-            return Reply(terms=site.terms(call(attempts.begin, owner[1], uid, request)))
+            node_type = call(attempts.begin, owner[1], uid, request)
+            return Reply(terms=site.terms(node_type, Owner.of(request.identity or {})))
         if request.verb == "poll":
             attempt = self._find(site, name)
             attempt.finished.wait(min(request.seconds, _LONGEST_POLL))
             return Reply(progress=attempt.progress)
         if request.verb == "deliver":
-            return Reply(verdicts=call(attempts.stage_out, uid, name, request.stages or {}))
+            results = call(attempts.stage_out, uid, name, request.stages or {})
+            return Reply(verdicts=site.transfers.keep_refused(name, results))
         if request.verb == "fetch":  # a plugin's, before its job has an attempt
             ticket, inputs = f"{uid}-{name}", {n: wanted for n, wanted in (request.stages or {}).items() if wanted.url}
-            transfers.want(ticket, inputs, _PLUGIN_LEASE)
+            job_owner = Owner.of(request.identity or {})
+            transfers.want(ticket, inputs, job_owner, _PLUGIN_LEASE)
             transfers.wait(ticket, min(request.seconds, _LONGEST_POLL))
-            return Reply(verdicts=transfers.want(ticket, inputs, _PLUGIN_LEASE))
+            return Reply(verdicts=transfers.want(ticket, inputs, job_owner, _PLUGIN_LEASE))
         if request.verb == "put":
             self._put(site, request)
         elif request.verb == "get":

@@ -11,9 +11,12 @@ from condor_hooks.bridge.housekeeping import Housekeeping
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import StoreError
+from condor_hooks.condor.pool import Pool
 from condor_hooks.config import access
+from condor_hooks.data import prefixes
+from condor_hooks.data.owners import Owner
 from condor_hooks.data.rendezvous import Rendezvous
-from condor_hooks.data.site import SiteTransfers
+from condor_hooks.data.site import Jobs, SiteTransfers
 from condor_hooks.hook.calls import Terms
 from condor_hooks.protocol import capabilities, layout
 from condor_hooks.protocol.layout import NodeId
@@ -63,8 +66,17 @@ class SiteRuntime:
             state.table("charge", Charge),
         )
         logins = access.transfer_login(site, login), access.storage_logins(bridge, site)
-        self._transfers = SiteTransfers(
-            site.staging, site.heartbeat_interval, root, shell, *logins, state.table, state.transfers, self._is_live
+        jobs = Jobs(self._is_live, self._job_of, Pool(site.collector, site.query_token_directory).held_jobs)
+        self.transfers = SiteTransfers(
+            site.staging,
+            site.heartbeat_interval,
+            root,
+            shell,
+            *logins,
+            state.table,
+            state.transfers,
+            state.file_owners,
+            jobs,
         )
 
     # For the daemon's main thread, which waits for no link and no database.
@@ -76,13 +88,13 @@ class SiteRuntime:
         start_thread(f"the provisioner of {self.site.id}", self._provisioner.run)
         start_thread(f"the housekeeping of {self.site.id}", lambda: self._housekeeping.run(max_log))
         if self.site.staging.storage:
-            self._transfers.start(self._transfer_ended)
+            self.transfers.start(self._transfer_ended)
 
     def close(self) -> None:
         self._services.close()
         for link in self._links:
             link.close()
-        self._transfers.close()
+        self.transfers.close()
 
     def slots(self, bridge_problem: str) -> list[Slot]:
         """Give up the nodes that are gone, keep the services of the others in step, and return the slots."""
@@ -115,21 +127,23 @@ class SiteRuntime:
 
     # For the hooks' and the transfer queue's threads.
 
-    def terms(self, node_type: str) -> Terms:
+    def terms(self, node_type: str, owner: Owner) -> Terms:
         site = self.site
         policy = site.policy(site.node_type(node_type))
         variables, patience = list(self.state.bridge.thread_variables), 3 * site.heartbeat_interval
         services = self._services.supplies(bool(policy.default_image)) if site.services.names else None
-        return Terms(
-            policy, variables, patience, site.lease, [*site.staging.storage], site.staging.storage_checksum, services
-        )
+        storage = [*map(str, prefixes.for_owner(site.staging.storage, owner))] if site.staging.storage else None
+        return Terms(policy, variables, patience, site.lease, storage, site.staging.storage_checksum, services)
+
+    def _job_of(self, attempt: str) -> str:
+        return self.state.call(self.state.usage.job_of, attempt)
 
     def _is_live(self, attempt: str) -> bool:
         return self.state.call(lambda: attempt in self.state.attempts)
 
-    def _transfer_ended(self, owner: str) -> None:
+    def _transfer_ended(self, requester: str) -> None:
         with contextlib.suppress(StoreError):  # the node's next report asks for the result again
-            self.state.call(self.state.attempts.transfer_ended, owner)
+            self.state.call(self.state.attempts.transfer_ended, requester)
 
     # For the provisioner's thread: see provision.loop.SiteNodes.
 

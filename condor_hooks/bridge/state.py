@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
 
-from condor_hooks.bridge import ledger
+from condor_hooks.bridge import file_owners, ledger
 from condor_hooks.bridge.attempts import AttemptRegistry
 from condor_hooks.bridge.health import NodeHealth
 from condor_hooks.bridge.nodes import NodeRegistry
@@ -51,9 +51,10 @@ class SiteState:
         self._answers: dict[object, Any] = {}
         self.outage = ""  # why no job can come through the bridge now
         self.slot_problem = ""  # that, or why the transfer queue wants no more jobs
-        # Two parts serve other threads too: the provisioner alone writes the allocations, and the queue has a lock.
+        # Three parts serve other threads too: the provisioner alone writes the allocations, and the others have locks.
         self.allocations = self.table("allocation", Allocation, ALLOCATION_CHANGES)
         self.transfers = TransferQueue(site.staging, self.table("tally", TransferTotals), clock)
+        self.file_owners = file_owners.FileOwners(store.path.with_name(file_owners.FILE))
         self.outbox = Outbox(run)
         self.health = NodeHealth(site.max_node_failures, site.node_rest)
         entries = ledger.Ledger(store.path.with_name(ledger.FILE), timeout=_LEDGER_PATIENCE)

@@ -51,6 +51,15 @@ class UsageRecorder:
         unsaved = [entry for entry in self._unsaved.values() if (entry.allocation, entry.host) == node]
         return {entry.attempt: entry for entry in (*self._ledger.of_node(*node), *unsaved)}
 
+    def identity(self, attempt: str) -> dict[str, str]:
+        """The attributes that say whose a running attempt is."""
+        return dict(json.loads(self.running[attempt].identity)) if attempt in self.running else {}
+
+    def job_of(self, attempt: str) -> str:
+        """An attempt's GlobalJobId, which is empty if the ledger has lost it."""
+        entries = [self._unsaved[attempt]] if attempt in self._unsaved else self._ledger.of_attempt(attempt)
+        return "".join(entry.job for entry in entries)
+
     def new_entry(self, name: str, node: Node, job: str, identity: Mapping[str, str], cpus: int) -> Entry:
         whose = json.dumps({key: printable(identity[key], 255) for key in IDENTITY if key in identity})
         cpus, now = min(max(cpus, 1), node.record.description.cpus), self._clock()

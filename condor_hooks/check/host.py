@@ -13,7 +13,7 @@ from pathlib import Path
 
 import condor_hooks
 from condor_hooks import __version__
-from condor_hooks.bridge import ledger, store
+from condor_hooks.bridge import file_owners, ledger, store
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, verdicts
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.tools import tool
@@ -72,7 +72,8 @@ def bridge_needs(bridge: Bridge) -> Iterator[Finding]:
 def databases(bridge: Bridge) -> Iterator[Finding]:
     """This process must be HTCondor's user. A database that is missing is left for the daemon to make."""
     problems, whole = [], []
-    for name, database in ((store.FILE, store.Store), (ledger.FILE, ledger.Ledger)):
+    kinds = {store.FILE: store.Store, ledger.FILE: ledger.Ledger, file_owners.FILE: file_owners.FileOwners}
+    for name, database in kinds.items():
         try:
             if os.path.exists(bridge.daemon_dir / name):
                 database(bridge.daemon_dir / name, create=False).verify()

@@ -170,7 +170,8 @@ class SiteCheck:
             yield from self._ssh("storage", access.transfer_login(self._site, self._login), "TRANSFER_HOSTS")
         for host, login in access.storage_logins(self._bridge, self._site).items():
             link = self._link(login, host)
-            for prefix in (prefix for prefix in staging.storage if urls.parse(prefix).host == host):
+            folders = dict.fromkeys(prefix.fixed_url for prefix in staging.storage)
+            for prefix in (prefix for prefix in folders if urls.parse(prefix).host == host):
                 try:
                     with contextlib.closing(SftpStorage(link, urls.parse(prefix).path)) as folder:
                         folder.list("", 1)

@@ -11,16 +11,19 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import stat
 import sys
+import time
 import zlib
-from typing import Any, BinaryIO, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, BinaryIO, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 CHUNK = 252 << 10  # stays in the processor's cache, and fits one of OpenSSH's SFTP blocks
 PIECE = 16 << 20  # has a checksum of its own, and is sent again after a loss
 GREETING = b"condor-hooks disk 1\n"
 FOLDER = -1  # in place of a size
-_MAX_DEPTH = 100
+MAX_DEPTH = 100
+SECOND = 10 ** 9  # fmt: skip
 _SET_PIPE_SIZE = 1031  # F_SETPIPE_SZ on Linux
 
 Piece = Tuple[str, int, int]  # a path, an offset and a length
@@ -30,7 +33,7 @@ Entry = Tuple[str, int, int, int]  # a path relative to the one asked for, a siz
 class Status(NamedTuple):
     mode: int  # as in st_mode, with the type of file
     size: int
-    changed: int  # in any unit, since it is only compared
+    changed: int  # in nanoseconds, though some servers know only whole seconds
 
 
 class Problem(NamedTuple):
@@ -38,6 +41,11 @@ class Problem(NamedTuple):
 
     errno: int
     text: str
+
+
+def is_temporary(name: str) -> bool:
+    """Whether this is the name of a file that a copy is still writing, or has left behind."""
+    return re.fullmatch(r"\.condor-hooks-[0-9a-f]{16,24}\.partial", name) is not None
 
 
 def digest(algorithm: str, chunks: Iterable[bytes]) -> str:
@@ -91,10 +99,10 @@ def walk(storage: Any, path: str, name: str = "", depth: int = 0) -> Iterator[En
     """A file, or a folder and all that is in it, on a Disk or any other storage. Each file must be readable."""
     try:
         mode, size, changed = storage.stat(path)
-        if depth > _MAX_DEPTH or not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
-            raise OSError(errno.EINVAL, "neither a plain file nor a folder of at most %d levels" % _MAX_DEPTH)
+        if depth > MAX_DEPTH or not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+            raise OSError(errno.EINVAL, "neither a plain file nor a folder of at most %d levels" % MAX_DEPTH)
         if stat.S_ISDIR(mode):
-            size, children = FOLDER, sorted(storage.list(path, sys.maxsize))
+            size, children = FOLDER, sorted(itertools.filterfalse(is_temporary, storage.list(path, sys.maxsize)))
         else:
             children = []
             next(storage.read_range(path, 0, 0), None)
@@ -143,6 +151,13 @@ class Disk:
         status = os.stat(_native(path))
         return Status(status.st_mode, status.st_size, status.st_mtime_ns)
 
+    def lstat(self, path: str) -> Status:
+        status = os.lstat(_native(path))
+        return Status(status.st_mode, status.st_size, status.st_mtime_ns)
+
+    def read_link(self, path: str) -> str:
+        return os.readlink(_native(path)).decode("utf-8", "surrogateescape")
+
     def list(self, folder: str, limit: int) -> Dict[str, int]:
         with os.scandir(_native(folder)) as entries:
             return listing(entries, limit)
@@ -170,7 +185,7 @@ class Disk:
     def checksum(self, path: str, offset: int, length: int, algorithm: str) -> str:
         return digest(algorithm, self.read_range(path, offset, length))
 
-    def commit(self, temporary: str, final: str, size: int, mode: int) -> None:
+    def commit(self, temporary: str, final: str, size: int, mode: int, replace: bool = True) -> None:
         with self._open(temporary, os.O_WRONLY) as file:
             if os.fstat(file.fileno()).st_size != size:
                 raise OSError(errno.EIO, "the copy has the wrong size")
@@ -178,7 +193,7 @@ class Disk:
                 os.fsync(file.fileno())
             with contextlib.suppress(OSError):  # some storage has no modes
                 os.fchmod(file.fileno(), mode)
-        self._rename(temporary, final)
+        (self._rename if replace else self._rename_to_new_name)(temporary, final)
 
     def make_folder(self, path: str) -> None:
         os.makedirs(_native(path), exist_ok=True)
@@ -192,8 +207,19 @@ class Disk:
     def _rename(self, old: str, new: str) -> None:
         os.rename(_native(old), _native(new))
 
+    def _rename_to_new_name(self, old: str, new: str) -> None:
+        try:
+            os.link(_native(old), _native(new))
+        except OSError:  # The name is taken, or the filesystem has no hard links.
+            if os.path.lexists(_native(new)):
+                raise OSError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+            self._rename(old, new)
+        else:
+            self.delete(old)
+
     @contextlib.contextmanager
     def _open(self, path: str, flags: int) -> Iterator[BinaryIO]:
+        flags |= os.O_NOFOLLOW if flags & os.O_WRONLY else 0  # Only temporary files are written.
         with open(os.open(_native(path), flags, 0o600), "wb" if flags & os.O_WRONLY else "rb") as file:
             yield file
 
@@ -206,22 +232,50 @@ def serve(requests: BinaryIO, replies: BinaryIO) -> None:
     """Answer batches. A request is a line of JSON with a method of Disk and the arguments for each item.
 
     The answer is a line of JSON too. The pieces' bytes follow a request to write, and answer a request to read.
+    The request to expire has no answer. It gives the seconds after which abandoned temporary files are removed.
     """
     disk = Disk()
     disk.durable = True
     requests.readline()
     replies.write(GREETING)
     replies.flush()
-    for line in requests:
-        verb, items = json.loads(line.decode("ascii"))
-        if verb == "read":
-            replies.writelines(chunk for piece in items for chunk in padded(disk.read_range(*piece), piece[2]))
-        else:
-            data = (chunk for _, _, length in items for chunk in exactly(requests.read, length))
-            results = write_pieces(disk, items, data) if verb == "write" else each(getattr(disk, verb), items)
-            answer = [{"problem" if isinstance(result, Problem) else "value": result} for result in results]
-            replies.write(json.dumps(answer).encode("ascii") + b"\n")
-        replies.flush()
+    written: Set[str] = set()
+    expiry = 0.0
+    try:
+        for line in requests:
+            verb, items = json.loads(line.decode("ascii"))
+            if verb == "expire":
+                (expiry,) = items
+            elif verb == "read":
+                replies.writelines(chunk for piece in items for chunk in padded(disk.read_range(*piece), piece[2]))
+            else:
+                written.update(piece[0] for piece in items if expiry and verb == "write")
+                data = (chunk for _, _, length in items for chunk in exactly(requests.read, length))
+                results = write_pieces(disk, items, data) if verb == "write" else each(getattr(disk, verb), items)
+                answer = [{"problem" if isinstance(result, Problem) else "value": result} for result in results]
+                replies.write(json.dumps(answer).encode("ascii") + b"\n")
+            replies.flush()
+    finally:
+        _remove_abandoned(disk, sorted(written), expiry)
+
+
+def _remove_abandoned(disk: Disk, paths: Sequence[str], seconds: float) -> None:
+    """A sender that has lost its link comes back for its temporary files, and one that was killed does not."""
+
+    def look() -> Dict[str, Status]:
+        return {path: found for path, found in zip(paths, each(disk.lstat, zip(paths))) if isinstance(found, Status)}
+
+    left, since = look(), time.monotonic()
+    if not left or os.fork():
+        return
+    os.setsid()
+    os.closerange(0, 3)  # so that the session ends
+    while left and time.monotonic() < since + seconds:
+        time.sleep(min(seconds / 4, 1 + len(left) / 10))
+        before, left = left, look()
+        since = since if left == before else time.monotonic()
+    each(disk.delete, zip(left))
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,10 @@ class KnobType(Generic[T]):
     verbatim: bool = False  # quotes around the value are part of it
 
 
+class Mistake(ValueError):
+    """A parser raises this if it can say which part of a value is wrong."""
+
+
 def knob(kind: KnobType[T], default: str | None, sentence: str) -> T:
     """Declare a knob. A default of None makes it required."""
     field: T = dataclasses.field(metadata={"kind": kind, "default": default, "sentence": sentence})
@@ -67,8 +71,9 @@ def load(
         else:
             try:
                 values[ending.lower()] = kind.parse(text)
-            except ValueError:
-                problems.append(f"{name} = {given!r}: expected {kind.expected}")
+            except ValueError as error:
+                cause = f"; {error}" if isinstance(error, Mistake) else ""
+                problems.append(f"{name} = {given!r}: expected {kind.expected}{cause}")
     return values
 
 

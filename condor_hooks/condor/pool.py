@@ -39,6 +39,11 @@ class Pool:
     def slots(self, constraint: str) -> list[classad2.ClassAd]:
         return parse_ads(self._read("condor_status", "-long", "-constraint", constraint))
 
+    def held_jobs(self, schedd: str) -> set[str]:
+        """Their GlobalJobIds."""
+        query = ["-allusers", "-name", schedd, "-constraint", "JobStatus == 5", "-af", "GlobalJobId"]
+        return {*self._read("condor_q", *query).split()}
+
     def autoclusters(self, schedd: str, constraint: str, attributes: Collection[str]) -> list[classad2.ClassAd]:
         """One ad, with a JobCount, for all jobs that agree in these attributes and in those that they refer to.
 

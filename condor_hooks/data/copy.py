@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import collections
 import errno
+import functools
 import hashlib
 import posixpath
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Optional, TypeVar
 
 from condor_hooks.common.disk import FOLDER, PIECE, Entry, Piece, Problem, fingerprint
 from condor_hooks.data.storage.base import Storage
@@ -37,6 +38,7 @@ class CopyItem:
     source: str
     target: str
     expected: tuple[int, str] | None = None  # the size and checksum of a single file, if they are known
+    listed: Sequence[Entry] | None = None  # what the source holds, if the caller has looked already
     files: list[CopyFile] | None = None  # once it has been surveyed
     problem: str = ""
 
@@ -88,16 +90,27 @@ class CopyFile:
 
 
 FilePiece = tuple[CopyFile, int]
+Commit = Callable[[Storage, Sequence[CopyFile]], Sequence[Optional[Problem]]]
 
 
-def temporary(target: str, token: str) -> str:
+def temporary(target: str, token: str, tag: str = "") -> str:
     mark = hashlib.sha256(f"{token} {target!a}".encode()).hexdigest()[:16]
-    return posixpath.join(posixpath.dirname(target), f".condor-hooks-{mark}.partial")
+    return posixpath.join(posixpath.dirname(target), f".condor-hooks-{tag}{mark}.partial")
+
+
+def commit_files(target: Storage, files: Sequence[CopyFile]) -> Sequence[Problem | None]:
+    return target.each(target.commit, [(file.temporary, file.target, file.size, file.mode) for file in files])
 
 
 class Copy:
-    def __init__(self, items: Sequence[CopyItem], algorithm: str, token: str = "", resume: bool = False) -> None:
-        """The token decides the temporary names, so a copy can resume where another with the same token stopped."""
+    def __init__(
+        self, items: Sequence[CopyItem], algorithm: str, token: str = "", resume: bool = False, tag: str = ""
+    ) -> None:
+        """The token decides the temporary names, so a copy can resume where another with the same token stopped.
+
+        Those names begin with the tag.
+        """
+        self.tag = tag
         self.items, self._algorithm = items, algorithm
         self._token, self._resume = token or secrets.token_hex(8), resume
         self._files: dict[str, CopyFile] = {}  # by target, since a folder's files may be listed beside it
@@ -105,12 +118,12 @@ class Copy:
         self.progress = 0  # grows whenever something is achieved
         self.sent = 0  # bytes
 
-    def advance(self, sessions: Callable[[int], SessionPair], streams: int) -> None:
+    def advance(self, sessions: Callable[[int], SessionPair], streams: int, commit: Commit = commit_files) -> None:
         """Go on until each item is done or has failed. After a LinkDown, call this again with new sessions.
 
-        `sessions` is called before each step, and may end the copy by raising.
+        `sessions` is called before each step, and may end the copy by raising. `commit` names whole files.
         """
-        self._survey(sessions(0).source)
+        self.survey(sessions(0).source)
         if self._resume:
             self._find_partial_files(sessions(0).target)
         while files := [file for file in self._files.values() if not (file.is_done or file.problem)]:
@@ -126,14 +139,17 @@ class Copy:
             for are_folders in (True, False):
                 alike = [file for file in whole if (file.size == FOLDER) == are_folders]
                 batches = [alike[at : at + _BATCH] for at in range(0, len(alike), _BATCH)]
-                _run_batches(self._commit, batches, sessions, streams)
+                _run_batches(functools.partial(self._commit, commit), batches, sessions, streams)
 
     def leftovers(self) -> list[str]:
         return [file.temporary for file in self._files.values() if not file.is_done and file.size != FOLDER]
 
-    def _survey(self, source: Storage) -> None:
+    def survey(self, source: Storage) -> None:
+        """Find the items' files, unless that has been done."""
         items = [item for item in self.items if item.files is None and not item.problem]
-        for item, found in zip(items, source.each(source.walk, [(item.source,) for item in items])):
+        walked = iter(source.each(source.walk, [(item.source,) for item in items if item.listed is None]))
+        for item in items:
+            found = next(walked) if item.listed is None else item.listed
             if isinstance(found, Problem):
                 item.problem = f"cannot read {item.source}: {found.text}"
             elif any(name.startswith("/") or ".." in name.split("/") for name, *_ in found):
@@ -159,7 +175,7 @@ class Copy:
         if size != FOLDER and target.endswith("/"):
             target += posixpath.basename(source)
         expected = item.expected[1] if item.expected else ""
-        file = CopyFile(source, target, size, mode & 0o777 | 0o400, temporary(target, self._token), expected)
+        file = CopyFile(source, target, size, mode & 0o777 | 0o400, temporary(target, self._token, self.tag), expected)
         known = self._files.setdefault(posixpath.normpath(target), file)
         if known is file:
             file.start_afresh()
@@ -173,7 +189,8 @@ class Copy:
         sources, targets = _pieces(parts)
         for (file, offset), problem in zip(parts, pair.target.write_pieces(targets, pair.source.read_pieces(sources))):
             if problem is None:
-                file.unchecked.add(offset)
+                # The file may have been removed, or its source replaced, since its other pieces were checked.
+                file.unchecked.update([offset, *file.digests])
                 file.unsent.discard(offset)
                 self.progress += 1
                 self.sent += file.length(offset)
@@ -200,7 +217,7 @@ class Copy:
                     wrong = f"its {self._algorithm} checksum was wrong {_MAX_MISMATCHES} times"
                     file.fail(VERIFY, copied.text if isinstance(copied, Problem) else wrong)
 
-    def _commit(self, pair: SessionPair, files: list[CopyFile]) -> None:
+    def _commit(self, commit: Commit, pair: SessionPair, files: list[CopyFile]) -> None:
         """Give whole files their names, or make folders."""
         target = pair.target
         unanswered = self._renaming & {*files}
@@ -208,9 +225,7 @@ class Copy:
         if files[0].size == FOLDER:
             problems = target.each(target.make_folder, [(file.target,) for file in files])
         else:
-            problems = target.each(
-                target.commit, [(file.temporary, file.target, file.size, file.mode) for file in files]
-            )
+            problems = commit(target, files)
         self._renaming.difference_update(files)
         for file, problem in zip(files, problems):
             if problem is None:

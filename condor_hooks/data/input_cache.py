@@ -13,6 +13,8 @@ from condor_hooks.data.records import KeptFolder
 from condor_hooks.data.settings import TransferSettings
 from condor_hooks.protocol.messages import TransferResult
 
+_RENEWAL = 3600  # how often a schedd is asked whether a job is still held
+
 
 class InputCache:
     """An input's folder gets a new name each time, so no folder is used again once the sweeper has given it up.
@@ -45,15 +47,33 @@ class InputCache:
     def keep_output(self, folder: str) -> None:
         self._records[folder] = KeptFolder(folder, self._clock() + self._settings.keep_failed_output)
 
+    def outputs(self) -> list[str]:
+        """The folders of kept output. Of two with the same job, the later attempt's comes later."""
+        return sorted(
+            (key for key in [*self._records] if self._is_output(key)), key=lambda key: self._records[key].until
+        )
+
+    def expired_outputs(self) -> list[str]:
+        return [folder for folder in self.outputs() if self._records[folder].until < self._clock()]
+
+    def renew_output(self, folder: str) -> None:
+        self._records[folder] = KeptFolder(folder, self._clock() + min(_RENEWAL, self._settings.keep_failed_output))
+
+    def forget_output(self, folder: str) -> None:
+        del self._records[folder]
+
     def folders(self, keys_in_use: Collection[str]) -> set[str]:
-        """The folders that must stay. The others are forgotten, and one that cannot be forgotten yet stays too."""
+        """The folders that must stay. Other inputs are forgotten, but one that cannot be forgotten yet stays too."""
         for key in [*self._records]:
             with contextlib.suppress(StoreError):
                 if key in keys_in_use:
                     self.find(key)
-                elif (kept := self._records[key]).until < self._clock():
+                elif (kept := self._records[key]).until < self._clock() and not self._is_output(key):
                     self._replace(key, kept, None)
         return {self._records[key].folder for key in [*self._records]}
+
+    def _is_output(self, key: str) -> bool:
+        return self._records[key].folder == key
 
     def _until(self) -> float:
         return self._clock() + 1.1 * self._settings.keep_input  # the extra tenth spares most uses a write

@@ -4,28 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from condor_hooks.common.errors import Error
 from condor_hooks.condor.knobs import PATH, WORDS, KnobType, count, duration, knob, list_of, matching, one_of, size
+from condor_hooks.data import prefixes
 from condor_hooks.data.storage import urls
 from condor_hooks.protocol.messages import CHECKSUMS
 from condor_hooks.ssh import HOST_PATTERN
 
 
-def _prefix(text: str) -> str:
-    try:
-        if urls.admit(text, [text]).path.split("/")[1] == "~":
-            raise ValueError(text)
-    except Error:
-        raise ValueError(text) from None
-    return text
-
-
 @dataclass(frozen=True)
 class TransferSettings:
-    storage: tuple[str, ...] = knob(
-        list_of(KnobType("", _prefix), "a list of scp://[user@]host[:port]/folder, without .. or ~"),
+    storage: tuple[prefixes.Prefix, ...] = knob(
+        KnobType(
+            "a list of scp://[user@]host[:port]/folder, each perhaps followed by read-only, shared or shared(MEMBERS)",
+            prefixes.parse,
+        ),
         "",
-        "The folders that jobs may read and write. If empty, no job with an scp:// or sftp:// URL matches.",
+        "The folders that jobs may use. A name in a path may have one of {owner}, {user}, {vo}, {subject} and {issuer}."
+        " If empty, no job with an scp:// or sftp:// URL matches.",
     )
     storage_key: str = knob(PATH, "", "The private key for those hosts, which only HTCondor's user may read.")
     storage_known_hosts: str = knob(PATH, "", "Their keys. A host with an unknown key is refused.")
@@ -43,8 +38,12 @@ class TransferSettings:
     min_free_space: int = knob(size("MB"), "20GB", "Nor does one while the shared filesystem has less room than this.")
     max_input_size: int = knob(size("MB", 1), "200GB", "The largest file or folder that an input URL may name.")
     keep_input: float = knob(duration(1), "1h", "How long after its last use an input stays for other jobs.")
-    keep_failed_output: float = knob(duration(0), "2d", "How long output that could not be stored stays for rescue.")
+    keep_failed_output: float = knob(
+        duration(0),
+        "2d",
+        "How long output that could not be stored stays for rescue. Unless this is 0, it stays while its job is held.",
+    )
 
     @property
     def endpoints(self) -> list[str]:
-        return [*dict.fromkeys(urls.parse(prefix).host for prefix in self.storage)]
+        return [*dict.fromkeys(urls.parse(prefix.url).host for prefix in self.storage)]

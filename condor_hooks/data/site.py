@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 from condor_hooks.common.daemon import start_thread
 from condor_hooks.data.input_cache import InputCache
+from condor_hooks.data.kept_output import KeptOutput
+from condor_hooks.data.owners import OwnerRecords
 from condor_hooks.data.records import KeptFolder, PartialFiles, Tables
 from condor_hooks.data.sessions import EndpointPool
 from condor_hooks.data.settings import TransferSettings
 from condor_hooks.data.storage.base import endpoint_for
 from condor_hooks.data.sweeper import Sweeper
-from condor_hooks.data.transfer_queue import TransferQueue
+from condor_hooks.data.transfer_queue import NUMBER, TransferQueue
 from condor_hooks.data.worker import TransferContext, TransferWorker
+from condor_hooks.protocol.messages import TransferResult
 from condor_hooks.ssh.link import Shell
 from condor_hooks.ssh.login import Login
 
 _SESSIONS_PER_LINK = 5  # one ssh process encrypts for all of them, and sshd allows ten
+
+
+class Jobs(NamedTuple):
+    """What the sweeper needs to know of attempts and their jobs."""
+
+    is_live: Callable[[str], bool]  # whether the attempt of that name still exists
+    job_of: Callable[[str], str]  # the GlobalJobId of an attempt, which may have ended
+    held: Callable[[str], Collection[str]]  # the GlobalJobIds of a schedd's held jobs
 
 
 class SiteTransfers:
@@ -30,9 +42,9 @@ class SiteTransfers:
         storage_logins: Mapping[str, Login],
         tables: Tables,
         queue: TransferQueue,
-        is_live: Callable[[str], bool],
+        owners: OwnerRecords,
+        jobs: Jobs,
     ) -> None:
-        """`is_live` says whether the attempt of that name still exists."""
         self._site, self._interval = hpc_login.access.site, heartbeat_interval
         per_host = settings.max_stage_in + settings.max_stage_out + 1  # the sweeper needs a session too
 
@@ -47,15 +59,27 @@ class SiteTransfers:
             tables("partials", PartialFiles),
             pool("transfer", hpc_login, per_host * len(storage_logins)),
             {host: pool(login.access.role, login, per_host) for host, login in storage_logins.items()},
+            owners,
         )
         # On a link that a person has opened, the rendezvous directory leaves one of sshd's ten sessions.
         self._worker = TransferWorker(self._context, settings, 3 * heartbeat_interval, lambda: hpc_login.is_shared)
-        self._sweeper = Sweeper(self._context, shell, is_live)
+        self._sweeper = Sweeper(
+            self._context, shell, jobs.is_live, KeptOutput(self._context.cache, jobs.job_of, jobs.held)
+        )
 
     def start(self, on_result: Callable[[str], None]) -> None:
-        """`on_result` is given the owner of each transfer that has ended."""
+        """`on_result` is given the requester of each transfer that has ended."""
         start_thread(f"the transfers of {self._site}", lambda: self._worker.run(on_result))
         start_thread(f"the sweeper of {self._site}", lambda: self._sweeper.run(self._interval))
+
+    def keep_refused(self, attempt: str, results: Mapping[str, TransferResult]) -> dict[str, TransferResult]:
+        """Keep also the output that the queue has not admitted, as when STORAGE has changed while the job ran."""
+        return {
+            number: self._worker.keep_output(f"{attempt}.{number}", result.error)
+            if result.error and not (result.source or result.rerun) and NUMBER.fullmatch(number)
+            else result
+            for number, result in results.items()
+        }
 
     def close(self) -> None:
         for pool in self._context.pools:

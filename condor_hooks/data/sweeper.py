@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from condor_hooks.common.errors import StoreError
 from condor_hooks.data import quota
+from condor_hooks.data.kept_output import KeptOutput
 from condor_hooks.data.worker import TransferContext
 from condor_hooks.protocol import layout
 from condor_hooks.ssh import LinkDown
@@ -19,8 +20,10 @@ _MAX_REMOVALS = 200  # in one command
 
 
 class Sweeper:
-    def __init__(self, context: TransferContext, shell: Shell, is_live: Callable[[str], bool]) -> None:
-        self._context, self._shell, self._is_live = context, shell, is_live
+    def __init__(
+        self, context: TransferContext, shell: Shell, is_live: Callable[[str], bool], kept_output: KeptOutput
+    ) -> None:
+        self._context, self._shell, self._is_live, self._kept_output = context, shell, is_live, kept_output
 
     def run(self, interval: float) -> None:
         while True:
@@ -36,7 +39,11 @@ class Sweeper:
     def _sweep_staging_area(self) -> None:
         """A folder has its attempt or its record before it exists, so the listing must come first."""
         area = f"{self._context.root}/{layout.STAGE}"
-        listed = self._unowned(_FOLDER.findall(self._shell.run(["ls", "-1", area]).stdout))
+        listing = self._shell.run(["ls", "-1", area])
+        present = _FOLDER.findall(listing.stdout)
+        listed = self._unowned(present)
+        if listing.returncode == 0:
+            self._kept_output.review({*present})
         kept = self._context.cache.folders({transfer.cache_key for transfer in self._context.queue.in_use()})
         stale = [f"{area}/{name}" for name in listed if name not in kept]
         for start in range(0, len(stale), _MAX_REMOVALS):

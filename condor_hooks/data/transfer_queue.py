@@ -1,7 +1,7 @@
 """Which transfers are wanted, and whose turn it is. Any thread may call it, and only `save_totals` does I/O.
 
-An owner is an attempt or a plugin. It states all that it wants again and again, which also fills the queue after
-a restart. Each storage host has a queue for each direction, which serves its owners in turn.
+A requester is an attempt or a plugin. It states all that it wants again and again, which also fills the queue after
+a restart. Each storage host has a queue for each direction, which serves its requesters in turn.
 """
 
 from __future__ import annotations
@@ -21,23 +21,26 @@ from dataclasses import dataclass, field
 from condor_hooks.common.backoff import backoff
 from condor_hooks.common.errors import Error, Refused, StoreError
 from condor_hooks.common.text import bytes_of, printable
+from condor_hooks.data import prefixes
 from condor_hooks.data.copy import Copy
+from condor_hooks.data.owners import NOBODY, Owner
 from condor_hooks.data.records import TransferTotals
 from condor_hooks.data.settings import TransferSettings
-from condor_hooks.data.storage import urls
 from condor_hooks.protocol.archive import check_name
 from condor_hooks.protocol.messages import CHECKSUMS, TransferRequest, TransferResult
 from condor_hooks.status.statistics import DirectionStatistics, TransferStatistics
 
 log = logging.getLogger(__name__)
 OUT, IN = "out", "in"
+NUMBER = re.compile(r"[0-9]{1,9}")  # of a transfer, among those of its requester
 _LONGEST_PAUSE = 60
 _RATE_WINDOW = 60
 
 
 @dataclass(eq=False)
 class Transfer:
-    owner: str
+    requester: str
+    owner: Owner
     number: str
     request: TransferRequest
     asked: float
@@ -52,11 +55,12 @@ class Transfer:
     # What the worker keeps from one turn to the next:
     copy: Copy | None = None
     cache_key: str = ""
+    restarts: int = 0  # how often its input has changed in mid-copy
     unreadable_since: float = math.inf  # since when the shared filesystem has shown a wrong source
 
     @property
     def name(self) -> str:
-        return f"{self.owner}.{self.number}"
+        return f"{self.requester}.{self.number}"
 
     @property
     def direction(self) -> str:
@@ -68,7 +72,7 @@ class _HostQueue:
     """The transfers of one storage host in one direction."""
 
     limit: int
-    waiting: dict[str, collections.deque[Transfer]] = field(default_factory=dict)  # by owner, the next first
+    waiting: dict[str, collections.deque[Transfer]] = field(default_factory=dict)  # by requester, the next first
     active: dict[Transfer, float] = field(default_factory=dict)  # each with its start
 
     def take(self, now: float) -> Transfer | None:
@@ -76,23 +80,23 @@ class _HostQueue:
             return None
         # A transfer of an input that is being fetched waits for that, and then finds it in the cache.
         fetching = {transfer.paths[0] for transfer in self.active if transfer.direction == IN}
-        for owner, transfers in self.waiting.items():
+        for requester, transfers in self.waiting.items():
             for transfer in transfers:
                 if transfer.not_before <= now and transfer.paths[0] not in fetching:
                     self.remove(transfer)
                     if transfers:
-                        self.waiting[owner] = self.waiting.pop(owner)
+                        self.waiting[requester] = self.waiting.pop(requester)
                     self.active[transfer] = now
                     return transfer
         return None
 
     def add(self, transfer: Transfer) -> None:
-        self.waiting.setdefault(transfer.owner, collections.deque()).append(transfer)
+        self.waiting.setdefault(transfer.requester, collections.deque()).append(transfer)
 
     def remove(self, transfer: Transfer) -> None:
-        self.waiting[transfer.owner].remove(transfer)
-        if not self.waiting[transfer.owner]:
-            del self.waiting[transfer.owner]
+        self.waiting[transfer.requester].remove(transfer)
+        if not self.waiting[transfer.requester]:
+            del self.waiting[transfer.requester]
 
 
 class TransferQueue:
@@ -104,7 +108,7 @@ class TransferQueue:
     ) -> None:
         self._settings, self._stored_totals, self._clock = settings, stored_totals, clock
         self._changed = threading.Condition()
-        self._owners: dict[str, dict[str, Transfer]] = {}
+        self._requesters: dict[str, dict[str, Transfer]] = {}
         self._leases: dict[str, float] = {}
         limits = {OUT: settings.max_stage_out, IN: settings.max_stage_in}
         self._queues = {(host, way): _HostQueue(limits[way]) for host in settings.endpoints for way in limits}
@@ -113,39 +117,43 @@ class TransferQueue:
         self.free_space: int | None = None  # on the shared filesystem
 
     def want(
-        self, owner: str, requests: Mapping[str, TransferRequest], lease: float = 0.0
+        self, requester: str, requests: Mapping[str, TransferRequest], owner: Owner = NOBODY, lease: float = 0.0
     ) -> dict[str, TransferResult]:
-        """Replace what this owner wants, for good or for `lease` seconds. Returns the results so far."""
+        """Replace what this requester wants, for good or for `lease` seconds. Returns the results so far."""
         with self._changed:
-            before = self._owners.pop(owner, {})
+            before = self._requesters.pop(requester, {})
             kept = {number: before[number] for number in before if before[number].request == requests.get(number)}
             for number in before.keys() - kept.keys():
                 self._cancel(before[number])
-            new = {number: self._enter(owner, number, requests[number]) for number in requests if number not in kept}
+            new = {
+                number: self._enter(requester, owner, number, requests[number])
+                for number in requests
+                if number not in kept
+            }
             refused = [transfer for transfer in new.values() if transfer.result]
-            self._leases.pop(owner, None)
+            self._leases.pop(requester, None)
             if requests:
-                self._owners[owner] = kept | new
+                self._requesters[requester] = kept | new
                 if lease:
-                    self._leases[owner] = self._clock() + lease
+                    self._leases[requester] = self._clock() + lease
             results = {number: transfer.result for number, transfer in (kept | new).items() if transfer.result}
         for transfer in refused:
             _log_failure(transfer)
         return results
 
-    def waits(self, owner: str) -> bool:
+    def waits(self, requester: str) -> bool:
         with self._changed:
-            return any(transfer.result is None for transfer in self._owners.get(owner, {}).values())
+            return any(transfer.result is None for transfer in self._requesters.get(requester, {}).values())
 
-    def wait(self, owner: str, seconds: float) -> None:
+    def wait(self, requester: str, seconds: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self.waits(owner), seconds)
+            self._changed.wait_for(lambda: not self.waits(requester), seconds)
 
     def take(self, seconds: float = 0.0, alone: bool = False) -> Transfer | None:
         """The next transfer to run, if there is one in that time. If `alone`, no two run at once."""
         with self._changed:
-            for owner in [owner for owner, end in self._leases.items() if end < self._clock()]:
-                self.want(owner, {})
+            for requester in [requester for requester, end in self._leases.items() if end < self._clock()]:
+                self.want(requester, {})
             return self._changed.wait_for(lambda: self._next(alone), seconds)
 
     def moved(self, transfer: Transfer, size: int) -> None:
@@ -181,7 +189,7 @@ class TransferQueue:
     def in_use(self) -> list[Transfer]:
         """The transfers that are wanted, and those that have yet to stop."""
         with self._changed:
-            wanted = [transfer for transfers in self._owners.values() for transfer in transfers.values()]
+            wanted = [transfer for transfers in self._requesters.values() for transfer in transfers.values()]
             active = [transfer for queue in self._queues.values() for transfer in queue.active]
             return wanted + [transfer for transfer in active if not transfer.wanted]
 
@@ -189,8 +197,8 @@ class TransferQueue:
     def problem(self) -> str:
         """Why no new job should match."""
         with self._changed:
-            owners = {owner for queue in self._queues.values() for owner in queue.waiting}
-        if len(owners) >= self._settings.max_backlog:
+            requesters = {requester for queue in self._queues.values() for requester in queue.waiting}
+        if len(requesters) >= self._settings.max_backlog:
             return f"at least {self._settings.max_backlog} jobs wait in the transfer queue"
         if self.free_space is not None and self.free_space < self._settings.min_free_space:
             return f"the shared filesystem has less than {self._settings.min_free_space >> 20} MiB free"
@@ -220,10 +228,10 @@ class TransferQueue:
             trouble=next((printable(transfer.problem) for transfer in pending if transfer.problem), ""),
         )
 
-    def _enter(self, owner: str, number: str, request: TransferRequest) -> Transfer:
-        transfer = Transfer(owner, number, request, self._clock())
+    def _enter(self, requester: str, owner: Owner, number: str, request: TransferRequest) -> Transfer:
+        transfer = Transfer(requester, owner, number, request, self._clock())
         try:
-            transfer.endpoint, transfer.paths = self._admit(number, request)
+            transfer.endpoint, transfer.paths = self._admit(owner, number, request)
         except (Error, Refused, UnicodeError) as error:
             self._record(transfer, TransferResult(str(error)))
         else:
@@ -231,16 +239,17 @@ class TransferQueue:
             self._changed.notify_all()
         return transfer
 
-    def _admit(self, number: str, request: TransferRequest) -> tuple[str, list[str]]:
+    def _admit(self, owner: Owner, number: str, request: TransferRequest) -> tuple[str, list[str]]:
         """Check a request, any part of which a job may have written. Returns its host, and its paths there."""
         wanted = [request.url] if request.url else [file.url for file in request.parcels]
-        found = [urls.admit(url, self._settings.storage) for url in wanted]
+        allowed = prefixes.for_owner(self._settings.storage, owner)
+        found = [prefixes.admit(url, allowed, is_output=not request.url) for url in wanted]
         bytes_of("".join(wanted))  # which fails for text that stands for no bytes
         for file, url in zip(request.parcels, found):
             check_name(file.name)
             if file.checksum:  # its temporary name lies beside it
-                urls.admit(f"{url.scheme}://{url.host}{posixpath.dirname(url.path)}", self._settings.storage)
-        well_formed = re.fullmatch(r"[0-9]{1,9}", number) and (request.url or request.algorithm in CHECKSUMS)
+                prefixes.admit(f"{url.scheme}://{url.host}{posixpath.dirname(url.path)}", allowed)
+        well_formed = NUMBER.fullmatch(number) and (request.url or request.algorithm in CHECKSUMS)
         if not well_formed or len({url.host for url in found}) != 1:
             raise Error("the request for a transfer is malformed")
         return found[0].host, [url.path for url in found]

@@ -14,10 +14,14 @@ import weakref
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
 
-from condor_hooks.common.disk import FOLDER, Entry, Problem, fingerprint
+from condor_hooks.common.disk import FOLDER, SECOND, Entry, Problem, fingerprint
 from condor_hooks.common.errors import Error, StoreError
-from condor_hooks.data.copy import READ, WRITE, Copy, CopyItem, SessionPair, temporary
+from condor_hooks.data import inputs
+from condor_hooks.data.copy import READ, WRITE, Commit, Copy, CopyItem, SessionPair, commit_files, temporary
 from condor_hooks.data.input_cache import InputCache
+from condor_hooks.data.outputs import OutputGuard
+from condor_hooks.data.owners import OwnerRecords
+from condor_hooks.data.permissions import Permissions
 from condor_hooks.data.records import PartialFiles
 from condor_hooks.data.sessions import EndpointPool
 from condor_hooks.data.settings import TransferSettings
@@ -29,6 +33,8 @@ from condor_hooks.ssh import LinkDown
 
 log = logging.getLogger(__name__)
 _IDLE_TIME = 60.0  # after which the links to a server are dropped
+_MAX_RESTARTS = 3
+_CLOCK_SKEW = 60  # the most by which a storage host's clock is expected to be behind
 
 
 class TransferContext(NamedTuple):
@@ -40,6 +46,7 @@ class TransferContext(NamedTuple):
     partials: MutableMapping[str, PartialFiles]  # by transfer
     hpc: EndpointPool
     endpoints: Mapping[str, EndpointPool]  # by storage host
+    owners: OwnerRecords
 
     @property
     def pools(self) -> list[EndpointPool]:
@@ -70,16 +77,16 @@ class TransferWorker:
                 pool.disconnect_if_idle(_IDLE_TIME)
 
     def attempt(self, transfer: Transfer, on_result: Callable[[str], None]) -> None:
-        """Run a transfer until it ends, and then give its owner to `on_result`, or until it has to wait."""
+        """Run a transfer until it ends, and then give its requester to `on_result`, or until it has to wait."""
         try:
             result = self._move(transfer)
         except Exception as error:
-            if not isinstance(error, (LinkDown, StoreError, _Postponed)):  # such as nonsense from a server
+            if not isinstance(error, (LinkDown, Error)):  # such as nonsense from a server
                 log.exception("ERROR: transfer %s", transfer.name)
             self._queue.postpone(transfer, str(error) or repr(error))
         else:
             self._queue.finish(transfer, result)
-            on_result(transfer.owner)
+            on_result(transfer.requester)
 
     def _move(self, transfer: Transfer) -> TransferResult:
         pool = self._context.endpoints[transfer.endpoint]
@@ -90,28 +97,35 @@ class TransferWorker:
                 cause = pool.endpoint.permanent_cause(error)
                 if not cause:
                     raise
-                return TransferResult(cause) if transfer.direction == IN else self._keep_output(transfer, cause)
+                return TransferResult(cause) if transfer.direction == IN else self.keep_output(transfer.name, cause)
             hpc = taken.enter_context(self._context.hpc.take())
             return (self._fetch if transfer.direction == IN else self._send)(transfer, storage, hpc)
 
     def _send(self, transfer: Transfer, storage: Storage, hpc: Storage) -> TransferResult:
         name, request, partials = transfer.name, transfer.request, self._context.partials
-        if transfer.copy is None:
+        guard, targets = OutputGuard(self._permissions(transfer, storage), request.algorithm), []
+        for path, target in zip(transfer.paths, guard.targets(transfer.paths, request.parcels)):
+            if isinstance(target, Problem):
+                return self.keep_output(transfer.name, f"cannot write {path}: {target.text}")
+            targets.append(target)
+        if transfer.copy is None or not {item.target for item in transfer.copy.items} <= {*targets}:
             folder = self._path(layout.staged(name))
             items = [
                 CopyItem(f"{folder}/{file.name}", path, (file.size if file.checksum else FOLDER, file.checksum))
-                for file, path in zip(request.parcels, transfer.paths)
+                for file, path in zip(request.parcels, targets)
             ]
             transfer.copy = Copy(items, request.algorithm, name, resume=name in partials)
-        record = PartialFiles(transfer.endpoint, [temporary(path, name) for path in transfer.paths])
-        if partials.get(name) != record:
+        record = PartialFiles(transfer.endpoint, [temporary(path, name) for path in targets])
+        if (earlier := partials.get(name)) != record:
+            if earlier is not None:  # a link on the way has changed since
+                storage.remove(sorted({*earlier.paths} - {*record.paths}))
             partials[name] = record
-        failed = self._advance(transfer, transfer.copy, SessionPair(hpc, storage))
+        failed = self._advance(transfer, transfer.copy, SessionPair(hpc, storage), guard.commit)
         with contextlib.suppress(StoreError):  # the sweeper removes the record later
             del partials[name]
         for item in failed:
             if item.failed_step != READ:
-                return self._keep_output(transfer, item.error)
+                return self.keep_output(transfer.name, item.error)
         if not failed:
             return TransferResult(size=sum(file.size for file in request.parcels))
         # A shared filesystem may show a file late, or in part.
@@ -122,19 +136,20 @@ class TransferWorker:
         transfer.copy = Copy(again, request.algorithm, name)
         raise _Postponed(failed[0].error)
 
-    def _keep_output(self, transfer: Transfer, error: str) -> TransferResult:
+    def keep_output(self, name: str, error: str) -> TransferResult:
         """The result of an output that could not be stored. It stays on the shared filesystem, for rescue."""
         if not self._settings.keep_failed_output:
             return TransferResult(error)
-        self._cache.keep_output(transfer.name)
-        return TransferResult(error, source=self._path(layout.staged(transfer.name)))
+        self._cache.keep_output(name)
+        return TransferResult(error, source=self._path(layout.staged(name)))
 
     def _fetch(self, transfer: Transfer, storage: Storage, hpc: Storage) -> TransferResult:
         (path,), algorithm, limit = transfer.paths, self._settings.storage_checksum, self._settings.max_input_size
-        found = _walk(storage, path)
-        if isinstance(found, Problem):
-            return TransferResult(f"cannot read {path}: {found.text}")
-        size = _size(found)
+        try:  # This comes before the cache, so a kept copy goes only to an owner who may read the files now.
+            found = inputs.survey(self._permissions(transfer, storage), path)
+        except OSError as error:
+            return TransferResult(f"cannot read {path}: {error.strerror}")
+        size = sum(max(file.size, 0) for file in found)
         if size > limit:
             return TransferResult(f"{path} has {size >> 20} MiB, and this site takes {limit >> 20}")
         # The key includes the times of change, so a file that has changed is fetched again.
@@ -151,19 +166,34 @@ class TransferWorker:
         copy = self._fetches.get(folder)
         if copy is None:
             self._check_room(size, self._path(layout.staged(folder)), hpc)
-            copy = Copy([CopyItem(path, self._path(source))], algorithm, folder, resume=kept is not None)
+            _let_the_second_pass(found)
+            items = [
+                CopyItem(file.path, self._path(f"{source}/{file.name}".rstrip("/")), listed=[_entry(file)])
+                for file in found
+            ]
+            copy = Copy(items, algorithm, folder, resume=kept is not None)
         transfer.copy = self._fetches[folder] = copy
-        (item,) = copy.items
-        if self._advance(transfer, copy, SessionPair(storage, hpc)):
+        failed = self._advance(transfer, copy, SessionPair(storage, hpc))
+        if not inputs.is_unchanged(storage, found):  # What was copied may be a file that this owner may not read.
             del self._fetches[folder]
-            if item.failed_step == WRITE:
-                raise _Postponed(item.error)
-            return TransferResult(item.error)
-        files = item.files or []
+            self._cache.put(key)
+            transfer.restarts += 1
+            if transfer.restarts >= _MAX_RESTARTS:
+                return TransferResult(f"cannot read {path}: it has changed during each of {_MAX_RESTARTS} copies")
+            raise _Postponed(f"{path} has changed while it was copied")
+        if failed:
+            del self._fetches[folder]
+            if failed[0].failed_step == WRITE:
+                raise _Postponed(failed[0].error)
+            return TransferResult(failed[0].error)
+        files = [file for item in copy.items for file in item.files or ()]
         checksum = fingerprint(sorted(file.checksum for file in files if file.size != FOLDER))
         result = TransferResult("", False, source, size, files[0].mode, files[0].size == FOLDER, algorithm, checksum)
         self._cache.put(key, folder, result)
         return result
+
+    def _permissions(self, transfer: Transfer, storage: Storage) -> Permissions:
+        return Permissions(storage, transfer.endpoint, self._settings.storage, transfer.owner, self._context.owners)
 
     def _check_room(self, size: int, folder: str, hpc: Storage) -> None:
         """An input must not take the room that the nodes need for their reports and their output."""
@@ -174,7 +204,9 @@ class TransferWorker:
             if isinstance(fetched, Problem) or size - _size(fetched) > room:
                 raise _Postponed(f"No space left on the shared filesystem for an input of {size >> 20} MiB")
 
-    def _advance(self, transfer: Transfer, copy: Copy, pair: SessionPair) -> list[CopyItem]:
+    def _advance(
+        self, transfer: Transfer, copy: Copy, pair: SessionPair, commit: Commit = commit_files
+    ) -> list[CopyItem]:
         """Returns the items that have failed."""
         counted = copy.sent
 
@@ -187,13 +219,24 @@ class TransferWorker:
                 raise _Postponed("it is no longer wanted")
             return pair
 
-        copy.advance(before_each_step, 1)
+        copy.advance(before_each_step, 1, commit)
         if copy.leftovers():
             pair.target.remove(copy.leftovers())
         return [item for item in copy.items if item.error]
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._context.root, name)
+
+
+def _let_the_second_pass(files: Sequence[inputs.InputFile]) -> None:
+    """Where times are whole seconds, a change in the second of the last one would not show in the cache's key."""
+    times = [file.status.changed for file in files if file.size != FOLDER]
+    if any(changed % SECOND == 0 and changed / SECOND > time.time() - _CLOCK_SKEW for changed in times):
+        time.sleep(1)
+
+
+def _entry(file: inputs.InputFile) -> Entry:
+    return "", file.size, file.status.mode & 0o777, file.status.changed
 
 
 def _walk(storage: Storage, path: str) -> Sequence[Entry] | Problem:

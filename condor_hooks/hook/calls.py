@@ -44,7 +44,7 @@ class Terms(NamedTuple):
     thread_variables: list[str]
     patience: float  # The seconds to wait for a file that is late or damaged.
     lease: float
-    storage: Optional[list[str]] = None  # The prefixes of the URLs that the queue serves.
+    storage: Optional[list[str]] = None  # The entries of STORAGE for this job's owner.
     checksum: str = ""
     supplies: Optional[JobServices] = None
 

@@ -8,9 +8,17 @@ import re
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import jobad
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.data.storage import urls
+from condor_hooks.data import owners, prefixes
 from condor_hooks.hook.calls import Terms
-from condor_hooks.protocol.messages import SCRATCH, Job, JobServices, TransferResult, UrlTransfers, is_queued_url
+from condor_hooks.protocol.messages import (
+    IDENTITY,
+    SCRATCH,
+    Job,
+    JobServices,
+    TransferResult,
+    UrlTransfers,
+    is_queued_url,
+)
 from condor_hooks.protocol.tunnel import CVMFS, FRONTIER
 
 CREDENTIAL_FOLDER = ".condor_creds"
@@ -41,10 +49,15 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
         disk_kb=machine.number("Disk") or 0,
         image=_image(job, sandbox),
         policy=terms.policy,
-        routes=_url_transfers(job, terms, inputs) if terms.storage or inputs else None,
+        routes=_url_transfers(job, terms, inputs) if terms.storage is not None or inputs else None,
         supplies=services,
         gpus=_gpus(machine) or None,
     )
+
+
+def identity(job: Ad) -> dict[str, str]:
+    """The attributes that say whose the job is. Take them from the hook's copy of the ad, which no input replaces."""
+    return {name: text for name in (*IDENTITY, *owners.ATTRIBUTES) if (text := job.text(name))}
 
 
 def _needed_services(job: Ad, offered: JobServices) -> JobServices:
@@ -68,11 +81,12 @@ def _url_transfers(job: Ad, terms: Terms, inputs: dict[str, TransferResult]) -> 
         remaps = {name: job.text(f"Original{names[name]}") or job.text(names[name]) or "" for name in names}
 
     def admitted(url: str) -> str:
-        """Refuse a URL outside the site's storage before the job runs, and spell each host in one way."""
+        """Refuse a URL outside the writable storage before the job runs, and spell each host in one way."""
         if not is_queued_url(url):
             return url
         scheme, _, host, path = [*url.split("/", 3), ""][:4]
-        return f"scp://{urls.admit(f'{scheme}//{host}/{path}', terms.storage or ()).host}/{path}"
+        allowed = prefixes.parse(" ".join(terms.storage or ()))
+        return f"scp://{prefixes.admit(f'{scheme}//{host}/{path}', allowed, is_output=True).host}/{path}"
 
     return UrlTransfers(
         terms.checksum, inputs, admitted(destination), {name: admitted(remaps[name]) for name in remaps}

@@ -16,7 +16,8 @@ from functools import partial
 
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import bytes_of
-from condor_hooks.hook import transfer_results
+from condor_hooks.condor.jobad import Ad
+from condor_hooks.hook import manifest, transfer_results
 from condor_hooks.hook.calls import SENDING
 from condor_hooks.hook.client import Client, Requeue
 from condor_hooks.hook.phase import Phase
@@ -40,10 +41,11 @@ def _fetch(folder: str, socket: str, requests: Sequence[Request]) -> Results:
         if name in RESERVED or "/" in name or name in (".", ".."):
             raise Error(f"an input cannot be named {name} on a split slot")
     wanted = {str(number): TransferRequest(request.url, "", []) for number, request in enumerate(requests)}
+    identity = manifest.identity(Ad.read(os.path.join(folder, ".job.ad")))
     client, results = Client(socket, os.urandom(12).hex(), check), dict[str, TransferResult]()
     try:
         while len(results) < len(wanted) and not any(result.error for result in results.values()):
-            results = client.call("fetch", stages=wanted, seconds=5).verdicts or {}
+            results = client.call("fetch", stages=wanted, identity=identity, seconds=5).verdicts or {}
     except Requeue as reason:  # Only the hook can requeue the job, and it does so when it finds these results.
         results = dict.fromkeys(wanted, TransferResult(str(reason), rerun=True, mode=0o600))
     # The first failure that the starter is told of becomes the hold reason.

@@ -94,7 +94,7 @@ class HookStep:
             if result.error:
                 raise Requeue(result.error)
         original_ad = Ad.read(self._path(".job.ad"))
-        identity = {name: text for name in messages.IDENTITY if (text := original_ad.text(name))}
+        identity = manifest.identity(original_ad)
         job_id, starter = original_ad.text("GlobalJobId") or "", int(self._starter)
         terms = self._client.call("begin", text=job_id, share=share, identity=identity, starter=starter).terms
         assert terms is not None

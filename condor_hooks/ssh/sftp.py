@@ -13,14 +13,14 @@ import re
 import struct
 from typing import Any
 
-from condor_hooks.common.disk import Status
+from condor_hooks.common.disk import SECOND, Status
 from condor_hooks.common.text import text_of
 from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.channel import Channel
 from condor_hooks.ssh.link import Link
 
 INIT, OPEN, CLOSE, READ, WRITE, LSTAT, SETSTAT = 1, 3, 4, 5, 6, 7, 9
-OPENDIR, READDIR, REMOVE, MKDIR, STAT, RENAME, EXTENDED = 11, 12, 13, 14, 17, 18, 200
+OPENDIR, READDIR, REMOVE, MKDIR, STAT, RENAME, READLINK, EXTENDED = 11, 12, 13, 14, 17, 18, 19, 200
 FOR_READING, FOR_WRITING, TRUNCATE = 0x01, 0x02 | 0x08, 0x10  # flags of OPEN; writing creates the file
 PERMISSIONS = 0x04  # the flag of attributes that consist of a mode
 STANDARD_BLOCK, _OPENSSH_BLOCK = 32 << 10, 255 << 10
@@ -52,7 +52,8 @@ class SftpClient:
         with self.channel.exchange():
             with contextlib.suppress(ConnectionError):  # what the server said before it hung up explains more
                 self.channel.socket.sendall(struct.pack(">IBI", 5, INIT, 3))
-            self.block = _OPENSSH_BLOCK if b"@openssh.com" in self._read_extensions() else STANDARD_BLOCK
+            self.extensions = self._read_extensions()
+        self.block = _OPENSSH_BLOCK if b"@openssh.com" in self.extensions else STANDARD_BLOCK
 
     def ask(self, kind: int, *fields: bytes | int) -> Reply:
         """Send a request. Its answer may be ignored."""
@@ -128,7 +129,7 @@ def _status(body: io.BytesIO) -> Status:
     )
     for _ in range(2 * _number(body) if flags & 0x80000000 else 0):  # extensions
         _string(body)
-    return Status(mode, size, times & 0xFFFFFFFF)  # the time of access comes first
+    return Status(mode, size, (times & 0xFFFFFFFF) * SECOND)  # the time of access comes first
 
 
 def _number(body: io.BytesIO, form: str = ">I") -> int:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import os
 import re
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
@@ -16,7 +15,7 @@ from condor_hooks.condor.jobad import Ad
 from condor_hooks.data.copy import CopyFile, CopyItem
 from condor_hooks.data.storage import urls
 from condor_hooks.ssh.login import Access
-from condor_hooks.transfer import ads, retry, settings
+from condor_hooks.transfer import ads, cleanup, retry, settings
 from condor_hooks.transfer.ads import Request
 
 _KEY, _KNOWN_HOSTS = "SshKeyFile", "SshKnownHostsFile"
@@ -40,10 +39,14 @@ def _transfer(requests: Sequence[Request], upload: bool) -> ads.Results:
         paths = (request.local, path) if upload else (path, request.local)
         servers[scheme, host][request] = CopyItem(*paths)
 
-    with _credentials() as options:
+    job = Ad.read(os.environ["_CONDOR_JOB_AD"]) if os.path.exists(os.environ.get("_CONDOR_JOB_AD", "")) else Ad(b"")
+    with cleanup.watched_folder() as folder:
+        options = _credentials(job, folder)
         for (scheme, host), items in servers.items():
             access, began = Access("storage", [host], [*options, *knobs.ssh_options], knobs.stall_timeout), time.time()
-            tries = retry.transfer([*items.values()], upload, scheme, access, knobs)
+            tries = retry.transfer(
+                [*items.values()], upload, scheme, access, knobs, folder, job.text("GlobalJobId") or ""
+            )
             statistics = {"TransferStartTime": began, "TransferEndTime": time.time()}
             counted: set[CopyFile] = set()  # a file is listed beside its folder on HTCondor 23
             for request, item in items.items():
@@ -54,26 +57,21 @@ def _transfer(requests: Sequence[Request], upload: bool) -> ads.Results:
                 yield request, ads.result(request, item.error, **statistics, **sizes)
 
 
-@contextlib.contextmanager
-def _credentials() -> Iterator[list[str]]:
+def _credentials(job: Ad, folder: Path) -> list[str]:
     """Options for the files that the job brings. Without them, ssh uses the user's own."""
-    job = Ad.read(os.environ["_CONDOR_JOB_AD"]) if os.path.exists(os.environ.get("_CONDOR_JOB_AD", "")) else Ad(b"")
     options = []
-    with tempfile.TemporaryDirectory(prefix="condor-hooks.", dir="/tmp") as folder:
-        for attribute, option in ((_KEY, "IdentityFile"), (_KNOWN_HOSTS, "UserKnownHostsFile")):
-            name = job.text(attribute)
-            if not name:
-                continue
-            # A copy has the mode that ssh insists on, and a name in which it expands nothing.
-            copy = os.path.join(folder, attribute)
-            try:
-                with open(name if os.path.exists(name) else os.path.basename(name), "rb") as source:
-                    content = source.read(16 << 20)
-            except OSError as error:
-                raise Error(
-                    f"cannot read {attribute} {name}: {error.strerror}. Is it in transfer_input_files?"
-                ) from None
-            with open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as target:
-                target.write(content)
-            options += [f"-o{option}={copy}", *(["-oIdentitiesOnly=yes"] if attribute == _KEY else [])]
-        yield options
+    for attribute, option in ((_KEY, "IdentityFile"), (_KNOWN_HOSTS, "UserKnownHostsFile")):
+        name = job.text(attribute)
+        if not name:
+            continue
+        # A copy has the mode that ssh insists on, and a name in which it expands nothing.
+        copy = folder / attribute
+        try:
+            with open(name if os.path.exists(name) else os.path.basename(name), "rb") as source:
+                content = source.read(16 << 20)
+        except OSError as error:
+            raise Error(f"cannot read {attribute} {name}: {error.strerror}. Is it in transfer_input_files?") from None
+        with open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as target:
+            target.write(content)
+        options += [f"-o{option}={copy}", *(["-oIdentitiesOnly=yes"] if attribute == _KEY else [])]
+    return options

@@ -17,6 +17,7 @@ from condor_hooks.data.storage.base import Storage, endpoint_for
 from condor_hooks.data.storage.local import LocalStorage
 from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.login import Access, Login
+from condor_hooks.transfer import cleanup
 from condor_hooks.transfer.settings import Settings
 
 _LONGEST_PAUSE = 60
@@ -26,14 +27,22 @@ class _Permanent(Error):
     """Connecting again would not help."""
 
 
-def transfer(items: Sequence[CopyItem], upload: bool, scheme: str, access: Access, settings: Settings) -> int:
-    """Afterwards each item is done, or has an error. Returns how many connections that took."""
-    copy = Copy(items, settings.checksum)
-    progress, since, failures, problem = 0, time.monotonic(), 0, ""
+def transfer(
+    items: Sequence[CopyItem], upload: bool, scheme: str, access: Access, settings: Settings, folder: Path, job: str
+) -> int:
+    """Afterwards each item is done, or has an error. Returns how many connections that took.
+
+    `folder` is one that cleanup.py watches, and `job` is the GlobalJobId, if there is one.
+    """
+    copy = Copy(items, settings.checksum, tag=cleanup.job_tag(job))
+    if upload:
+        copy.survey(LocalStorage())
+        cleanup.note_upload(folder, scheme, access, copy.leftovers())
+    progress, since, failures, problem = copy.progress, time.monotonic(), 0, ""
     try:
         for connections in itertools.count(1):
             try:
-                _connect_and_copy(copy, upload, scheme, access, settings.streams)
+                _connect_and_copy(copy, upload, scheme, access, settings, folder)
                 break
             except _Permanent as error:
                 problem = str(error)
@@ -57,20 +66,23 @@ def transfer(items: Sequence[CopyItem], upload: bool, scheme: str, access: Acces
     return connections
 
 
-def _connect_and_copy(copy: Copy, upload: bool, scheme: str, access: Access, streams: int) -> None:
-    # A socket's path must be short, which a sandbox's is not.
-    with tempfile.TemporaryDirectory(prefix="condor-hooks.", dir="/tmp") as folder:
-        endpoint = endpoint_for(scheme, "link", Login(access, Path(folder)), streams)
+def _connect_and_copy(copy: Copy, upload: bool, scheme: str, access: Access, settings: Settings, parent: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        endpoint = endpoint_for(scheme, "link", Login(access, Path(folder)), settings.streams)
         remote: dict[int, Storage] = {}
 
         def sessions(number: int) -> SessionPair:
             if number not in remote:
                 remote[number] = endpoint.open(number)
+                if upload:  # By then this plugin has given up, if it still lives.
+                    remote[number].remove_abandoned_after(settings.retry_time + 2 * settings.stall_timeout)
             pair = LocalStorage(), remote[number]
             return SessionPair(*(pair if upload else reversed(pair)))
 
         try:
-            copy.advance(sessions, streams)
+            if upload:
+                cleanup.remove_abandoned(sessions(0).target, copy.leftovers(), copy.tag)
+            copy.advance(sessions, settings.streams)
             if upload and copy.leftovers():
                 with contextlib.suppress(LinkDown):
                     sessions(0).target.remove(copy.leftovers())

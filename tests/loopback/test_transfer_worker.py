@@ -1,95 +1,13 @@
 """The transfer queue's worker and sweeper against a real sshd, with tables that can fail as on a full disk."""
 
-import collections
 import contextlib
 import os
-import random
 
 import pytest
+from transfer_site import ATTEMPT, DATA, Site
 
-from condor_hooks.common import disk
 from condor_hooks.common.errors import StoreError
-from condor_hooks.condor import knobs
-from condor_hooks.data.input_cache import InputCache
-from condor_hooks.data.sessions import EndpointPool
-from condor_hooks.data.settings import TransferSettings
-from condor_hooks.data.storage.base import endpoint_for
-from condor_hooks.data.sweeper import Sweeper
-from condor_hooks.data.transfer_queue import TransferQueue
-from condor_hooks.data.worker import TransferContext, TransferWorker
-from condor_hooks.protocol import layout
-from condor_hooks.protocol.messages import OutputFile, TransferRequest
-from condor_hooks.ssh.link import LocalShell
-from condor_hooks.ssh.login import Access, Login
-
-DATA = random.Random(1).randbytes(1_000_000)
-ATTEMPT = "a" * 24
-
-
-class Table(collections.UserDict):
-    """Takes `room` more changes, and then fails."""
-
-    room = float("inf")
-
-    def __setitem__(self, key, record):
-        self._spend()
-        super().__setitem__(key, record)
-
-    def __delitem__(self, key):
-        self._spend()
-        super().__delitem__(key)
-
-    def _spend(self):
-        if self.room <= 0:
-            raise StoreError("the disk is full")
-        self.room -= 1
-
-
-class Site:
-    """The test takes the place of the worker's and the sweeper's loops, and moves the clock."""
-
-    def __init__(self, sshd, folder, sockets):
-        self.now, self.told = 0.0, []
-        self.root, self.storage = folder / "shared", folder / "storage"
-        self.area, self.url = self.root / layout.STAGE, f"scp://{sshd.host}{self.storage}"
-        self.area.mkdir(parents=True)
-        self.storage.mkdir()
-        given = {"T_STORAGE": self.url, "T_MIN_FREE_SPACE": "1MB", "T_MAX_INPUT_SIZE": "2MB"}
-        settings = knobs.load_alone(TransferSettings, "T_", given)
-        self.totals, self.kept, self.partials = Table(), Table(), Table()
-        self.queue = TransferQueue(settings, self.totals, lambda: self.now)
-        login = Login(Access("T", [sshd.host], sshd.options, 30), sockets)
-        hpc, storage = (EndpointPool(endpoint_for("scp", name, login, 5), 2) for name in ("hpc", "storage"))
-        cache = InputCache(settings, self.kept, lambda: self.now)
-        self.context = TransferContext(str(self.root), self.queue, cache, self.partials, hpc, {sshd.host: storage})
-        self.worker = TransferWorker(self.context, settings, 0, lambda: False)
-        self.sweep = Sweeper(self.context, LocalShell(), lambda attempt: False).sweep
-
-    def input(self, content=DATA):
-        (self.storage / "input").write_bytes(content)
-        return TransferRequest(f"{self.url}/input", "", [])
-
-    def output(self, target="new/output"):
-        """Stage a file as a node does."""
-        folder = self.root / layout.staged(f"{ATTEMPT}.0")
-        folder.mkdir()
-        (folder / "output").write_bytes(DATA)
-        checksum = disk.fingerprint([disk.digest("adler32", [DATA])])
-        return TransferRequest("", "adler32", [OutputFile("output", f"{self.url}/{target}", len(DATA), checksum)])
-
-    def turn(self, request, owner=ATTEMPT):
-        """Give the transfer one turn. Returns its result, or None if it was postponed."""
-        self.queue.want(owner, {"0": request})
-        self.now += 60
-        self.worker.attempt(self.queue.take(), self.told.append)
-        return self.queue.want(owner, {"0": request}).get("0")
-
-    def figures(self, direction):
-        return self.queue.statistics().directions[direction]
-
-    def close(self):
-        for pool in self.context.pools:
-            pool.disconnect_if_idle(0)
+from condor_hooks.protocol.messages import TransferRequest
 
 
 @pytest.fixture

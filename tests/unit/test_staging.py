@@ -5,8 +5,8 @@ from samples import SITE, Clock, bridge, site
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import jobad
+from condor_hooks.data import prefixes
 from condor_hooks.data.input_cache import InputCache
-from condor_hooks.data.storage import urls
 from condor_hooks.data.transfer_queue import TransferQueue
 from condor_hooks.protocol.messages import OutputFile, TransferRequest, TransferResult
 
@@ -67,9 +67,9 @@ def test_one_url_is_fetched_by_one_transfer_at_a_time(queue):
     for job, name in (("x", "same"), ("y", "./same"), ("z", "other")):
         queue.want(job, numbered(inward(name)))
     first, other = taken(queue)
-    assert (first.owner, other.owner) == ("x", "z")
+    assert (first.requester, other.requester) == ("x", "z")
     queue.finish(first, TransferResult())
-    assert [transfer.owner for transfer in taken(queue)] == ["y"]
+    assert [transfer.requester for transfer in taken(queue)] == ["y"]
 
 
 def test_waiting_and_problems_never_end_a_transfer_and_are_counted(queue, clock):
@@ -144,7 +144,7 @@ def test_a_forged_request_fails_without_a_transfer(queue, requests):
     ],
 )
 def test_a_url_within_a_prefix_is_admitted(url, host, path):
-    assert urls.admit(url, site(STORAGE=STORAGE).staging.storage)[1:] == (host, path)
+    assert prefixes.admit(url, site(STORAGE=STORAGE).staging.storage)[1:] == (host, path)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_a_url_within_a_prefix_is_admitted(url, host, path):
 )
 def test_any_other_is_refused(rest):
     with pytest.raises(Error, match="is not in this site's storage, which is scp://cms@a/data/cms, "):
-        urls.admit(f"scp://{rest}", site(STORAGE=STORAGE).staging.storage)
+        prefixes.admit(f"scp://{rest}", site(STORAGE=STORAGE).staging.storage)
 
 
 @pytest.mark.parametrize("text", ["a:/data", "scp://a", "scp://a/~/data", "scp://a/data/../x", "https://a/data"])
@@ -170,7 +170,7 @@ def test_an_input_stays_while_it_is_used_and_failed_output_for_its_time(clock):
     clock.now += 99
     assert cache.folders([]) == {used, "job.0"} and cache.find("unused") is None
     clock.now += 900
-    assert cache.folders([]) == set()
+    assert cache.folders([]) == {*cache.expired_outputs()} == {"job.0"}
 
 
 def test_remaps_are_read_as_htcondor_reads_them():

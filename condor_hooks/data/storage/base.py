@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -45,8 +46,11 @@ class Storage(ABC):
         """Write a part of a file in place. `confirmed` is told how far the file is known to have arrived."""
 
     @abstractmethod
-    def commit(self, temporary: str, final: str, size: int, mode: int) -> None:
-        """Give a file that was written aside its mode and its final name, provided that it has this size."""
+    def commit(self, temporary: str, final: str, size: int, mode: int, replace: bool = True) -> None:
+        """Give a file that was written aside its mode and its final name, provided that it has this size.
+
+        Without `replace`, it is an error if that name is taken. The file's time of change stays as it is.
+        """
 
     @abstractmethod
     def make_folder(self, path: str) -> None:
@@ -55,12 +59,22 @@ class Storage(ABC):
     @abstractmethod
     def delete(self, path: str) -> None: ...
 
+    def lstat(self, path: str) -> Status:
+        """Like `stat`, but of a symbolic link itself. A protocol that shows links implements this and `read_link`."""
+        return self.stat(path)
+
+    def read_link(self, path: str) -> str:
+        raise OSError(errno.EINVAL, "not a symbolic link")
+
     def checksum(self, path: str, offset: int, length: int, algorithm: str) -> str:
         """Unless the server can compute it, the bytes are read back."""
         return disk.digest(algorithm, self.read_range(path, offset, length))
 
     def walk(self, path: str) -> Sequence[Entry]:
         return [*disk.walk(self, path)]
+
+    def remove_abandoned_after(self, seconds: float) -> None:  # noqa: B027 - most servers cannot
+        """Have the server remove what this session wrote aside, once the session is gone and nothing has changed."""
 
     @property
     def is_lost(self) -> bool:

@@ -103,6 +103,10 @@ class ScpStorage(SftpStorage):
                     self._channel.socket.sendall(chunk)
             return self._receive(len(pieces))
 
+    def remove_abandoned_after(self, seconds: float) -> None:
+        with self._channel.exchange():
+            self._send("expire", [seconds])
+
     remove = Storage.remove  # one batch for the program, and not SFTP's requests
 
     def _send(self, verb: str, items: Sequence[object]) -> None:

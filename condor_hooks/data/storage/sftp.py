@@ -25,6 +25,7 @@ from condor_hooks.ssh.sftp import STANDARD_BLOCK, Offset, Reply, SftpClient
 _BATCH = 200  # files open at once
 _CHANNEL_WINDOW = 2 << 20  # all that one of OpenSSH's channels has in flight
 _NEARLY_FULL = 16 << 20
+_FSYNC = b"fsync@openssh.com"
 # Errors that will not pass by themselves. A refused login is known by other means.
 _PERMANENT = re.compile(
     "Host key verification failed|Name or service not known|cannot run ssh|No user exists|Bad (owner|configuration)"
@@ -85,6 +86,14 @@ class SftpStorage(Storage):
         status: Status = self._call(sftp.STAT, self._path(path))
         return status
 
+    def lstat(self, path: str) -> Status:
+        status: Status = self._call(sftp.LSTAT, self._path(path))
+        return status
+
+    def read_link(self, path: str) -> str:
+        target: str = self._call(sftp.READLINK, self._path(path))[0][0]
+        return target
+
     def list(self, folder: str, limit: int) -> dict[str, int]:
         sizes: dict[str, int] = {}
         with self._opened(self._ask(sftp.OPENDIR, self._path(folder))) as handle:
@@ -135,15 +144,20 @@ class SftpStorage(Storage):
                     confirm(self._window // self.connect().block)
             confirm(0)
 
-    def commit(self, temporary: str, final: str, size: int, mode: int) -> None:
-        self._ask(sftp.SETSTAT, self._path(temporary), sftp.PERMISSIONS, mode)  # some storage has no modes
-        if self.stat(temporary).size != size:
-            raise OSError(errno.EIO, "the copy has the wrong size")
+    def commit(self, temporary: str, final: str, size: int, mode: int, replace: bool = True) -> None:
         names = self._path(temporary), self._path(final)
-        try:
-            self._call(sftp.EXTENDED, b"posix-rename@openssh.com", *names)
-        except OSError:  # without that extension, a file cannot be replaced in one step
-            self._call(sftp.RENAME, *names)
+        status = self._ask(sftp.STAT, names[0])
+        if _FSYNC in self.connect().extensions:
+            with self._opened(self._open(temporary, sftp.FOR_READING)) as handle, self._explaining(temporary):
+                self._call(sftp.EXTENDED, _FSYNC, handle)
+        if self._result(status).size != size:
+            raise OSError(errno.EIO, "the copy has the wrong size")
+        self._ask(sftp.SETSTAT, names[0], sftp.PERMISSIONS, mode)  # some storage has no modes
+        if replace:
+            with contextlib.suppress(OSError):  # without that extension, a file cannot be replaced in one step
+                self._call(sftp.EXTENDED, b"posix-rename@openssh.com", *names)
+                return
+        self._call(sftp.RENAME, *names)  # which fails if the name is taken
 
     def make_folder(self, path: str) -> None:
         try:
@@ -169,7 +183,7 @@ class SftpStorage(Storage):
                 self.connect().wait(reply)
 
     def download(self, path: str, offset: int, length: int, deliver: Callable[[bytes], None]) -> None:
-        if not stat.S_ISREG(self._call(sftp.LSTAT, self._path(path)).mode):  # opening a pipe would hang the server
+        if not stat.S_ISREG(self.lstat(path).mode):  # opening a pipe would hang the server
             raise OSError(errno.EINVAL, "not a plain file")
         super().download(path, offset, length, deliver)
 

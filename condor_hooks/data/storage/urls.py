@@ -29,17 +29,30 @@ def parse(text: str) -> Url:
 
 def admit(text: str, prefixes: Sequence[str]) -> Url:
     """Check that a URL lies below one of the prefixes. Returns its normal path, with that prefix's user and host."""
-    url = parse(text)
-    user, server, steps = _parts(url)
-    for prefix in map(parse, prefixes):
-        its_user, its_server, its_steps = _parts(prefix)
-        inside = steps[: len(its_steps)] == its_steps and ".." not in steps
-        if inside and server == its_server and user in ("", its_user):
-            return prefix._replace(path="/" + "/".join(steps))
+    path = "/" + "/".join(steps(parse(text).path))
+    for prefix in prefixes:
+        if is_below(text, prefix):
+            return parse(prefix)._replace(path=path)
     raise Error(f"{text} is not in this site's storage, which is {', '.join(prefixes) or 'none'}")
 
 
-def _parts(url: Url) -> tuple[str, tuple[str, int], list[str]]:
-    user, _, server = url.host.rpartition("@")
-    name, _, port = server.partition(":")
-    return user, (name.lower(), int(port or 22)), [step for step in url.path.split("/") if step not in ("", ".")]
+def is_below(text: str, prefix: str) -> bool:
+    """By its spelling. A URL that names no user fits a prefix with any."""
+    url, folder = parse(text), parse(prefix)
+    own, its = steps(url.path), steps(folder.path)
+    is_inside = own[: len(its)] == its and ".." not in own
+    return is_inside and server(url.host) == server(folder.host) and user(url.host) in ("", user(folder.host))
+
+
+def user(host: str) -> str:
+    return host.rpartition("@")[0]
+
+
+def server(host: str) -> str:
+    """A host's name and port in one spelling, without its user."""
+    name, _, port = host.rpartition("@")[2].partition(":")
+    return f"{name.lower()}:{int(port or 22)}"
+
+
+def steps(path: str) -> list[str]:
+    return [step for step in path.split("/") if step not in ("", ".")]
