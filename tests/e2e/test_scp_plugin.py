@@ -8,6 +8,7 @@ from levers import extra_file
 from stores import BIG, NAMES, SESSIONS, Storage, held
 
 from condor_hooks.testbed.faults import repeatedly
+from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import EXECUTE, ORDINARY, SPLIT
 
 ALL = ALICE_ORDINARY, ALICE_SPLIT, SFTP_ORDINARY, SFTP_SPLIT = [
@@ -57,7 +58,7 @@ def test_files_and_folders_with_any_names_go_out_and_come_back(storage):
 
 @stored_by(*ALL, on_25=REPEAT)
 def test_a_remap_replaces_a_file_through_a_login_banner_with_sha256(storage):
-    storage.put("echo old >final")
+    storage.send("echo old >x", "final").wait()
     banner = extra_file(storage.host, f"/home/{storage.user}/.bashrc", "echo Welcome; printf 'Quota: 4711'\n")
     with storage.knobs(CHECKSUM="SHA256"), banner:
         job = storage.submit("echo new >a; echo home >b", f'transfer_output_remaps = "a = {storage.url}/final"')
@@ -184,7 +185,7 @@ def test_a_killed_plugin_gives_a_clean_hold(storage, number):
         storage.partial(1)
         storage.pool.ap.kill(number.name, storage.pool.ap.pids("condor_hooks scp-plugin"))
         held(job, 12)
-    assert "big" not in storage.files()
+    wait_for("the partial file to go", lambda: not storage.files())
 
 
 @stored_by(ALICE_ORDINARY)

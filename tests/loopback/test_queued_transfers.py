@@ -4,9 +4,10 @@ import contextlib
 import json
 import secrets
 import socket
+from pathlib import Path
 
 import pytest
-from jobs import EVICTED
+from jobs import EVICTED, HELD, GatedJob
 from processes import wait_for
 from storage_host import BIG, Relay, write_random
 
@@ -143,3 +144,27 @@ def test_tails_that_the_hook_reads_late_stay_out_of_the_final_output(storage):
         wait_until_put_back(bridge, "out")
         (job.starter.node.folder / "hooks" / str(job.starter.uid) / "bell").write_text("out late\n")
     assert job.wait().read() == "hello\n"
+
+
+def test_a_job_keeps_its_owner_across_a_restart_of_the_daemon(storage):
+    bridge, url = storage.start_bridge(), f"{storage.url}/x"
+    storage.send("echo first >x; chmod 600 x", "x").wait()
+    stage = f"condor-hooks-stage in {url} x && echo $(cat x) again >x && condor-hooks-stage out x {url}; echo $? >code"
+    alice, bob = (GatedJob(bridge, then=stage, Owner=name) for name in ("alice", "bob"))
+    assert alice.running() and bob.running()
+    bridge.kill_daemon()
+    bridge.start(nodes=0)
+    for job in (bob, alice):
+        job.finish()
+    assert (alice.read("code"), bob.read("code"), storage.texts()) == ("0\n", "1\n", {"x": "first again\n"})
+    assert "was not stored for bob" in bob.read("err")
+
+
+def test_output_is_kept_if_its_folder_has_left_the_sites_storage_meanwhile(storage):
+    bridge = storage.start_bridge()
+    job = GatedJob(bridge, then="echo precious >x", TransferOutput="x", TransferOutputRemaps=f"x = {storage.url}/x")
+    job.running()
+    bridge.configure(STORAGE=f"{storage.url} read-only")
+    job.open()
+    error, _, folder = job.wait(HELD).hold_reason.partition(". The output is kept in ")
+    assert "read-only" in error and Path(folder, "x").read_text() == "precious\n"

@@ -129,3 +129,15 @@ def test_a_source_that_is_not_the_expected_one_gets_no_name(item, expected):
     item.expected = expected
     Copy([item], "adler32").advance(lambda _: SessionPair(LocalStorage(), LocalStorage()), 1)
     assert item.error and item.failed_step == "read" and not os.path.exists(item.target)
+
+
+def test_a_temporary_file_that_is_removed_between_two_checks_leaves_no_hole(item):
+    class Purging(LocalStorage):
+        def checksum(self, path, offset, length, algorithm):
+            if offset == 2000 and not purged:
+                purged.append(os.unlink(path))
+            return super().checksum(path, offset, length, algorithm)
+
+    purged = []
+    Copy([item], "adler32").advance(lambda _: SessionPair(LocalStorage(), Purging()), 1)
+    assert purged and item.is_done and Path(item.target).read_bytes() == DATA
