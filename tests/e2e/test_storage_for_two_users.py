@@ -28,7 +28,7 @@ def test_by_default_bob_neither_replaces_nor_reads_alices_file_nor_leaves_the_pr
     storage.send("echo secret >x; chmod 600 x", "x").wait()
     again = storage.send("echo $(cat x) again >x", "x", f"transfer_input_files = {url}/x")
     again.wait()
-    script = f"""cat public; echo bob >f; printf 'User = "%s"\\nOwner = "alice"\\n' {again.history()[0]["User"]} >>.job.ad
+    script = f"""cat public; echo bob >f; sed -i s/bob/alice/g .job.ad
     for name in x out/hostname; do condor-hooks-stage in {url}/$name g; echo $?; done
     for name in x bobs bobs; do condor-hooks-stage out f {url}/$name; echo $?; done"""
     stages = storage.submit(script, f"transfer_input_files = {url}/public", user="bob")
