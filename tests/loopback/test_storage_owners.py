@@ -259,6 +259,13 @@ class TestLinks:
         assert site.store(ALICE, "d/latest/y") == ""
         assert site.fetch(BOB, "d") == {"latest/x": "by hand", "latest/y": "text"}
 
+    def test_one_that_is_listed_as_a_prefix_may_lead_anywhere(self, start, tmp_path):
+        site = start("URL, URL/d/tape")
+        put(tmp_path / "outside/x")
+        (site.storage / "d").mkdir()
+        (site.storage / "d/tape").symlink_to(tmp_path / "outside")
+        assert site.store(ALICE, "d/tape/y") == "" and site.fetch(BOB, "d/tape") == {"x": "by hand", "y": "text"}
+
     def test_a_loop_is_an_error(self, site):
         (site.storage / "d").mkdir()
         for name, target in {"self": "self", "d/up": "."}.items():
