@@ -2,8 +2,9 @@
 
 import os
 import pkgutil
-from typing import NamedTuple, Optional
+from typing import List, NamedTuple, Optional, Type
 
+from condor_hooks.agent.isolation.confinement import Confinement
 from condor_hooks.common.files import write_atomically
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import AgentSettings
@@ -15,6 +16,8 @@ class NodeContext(NamedTuple):
     scratch: str  # The agent's own folder on the node.
     settings: AgentSettings
     container_runtime: Optional[str]
+    mechanism: Type[Confinement]
+    private: List[str]  # The account's paths, which no job may see.
 
     @property
     def bin(self) -> str:

@@ -5,6 +5,7 @@ import shutil
 import time
 from typing import Dict, Iterator, Optional, Tuple
 
+from condor_hooks.agent.processes import memory_cgroups
 from condor_hooks.common.files import read_end
 from condor_hooks.protocol.messages import Description
 
@@ -64,11 +65,9 @@ def free_bytes(path: str) -> int:
 
 
 def _cgroup_limits_mb() -> Iterator[int]:
-    """The memory limits of this process's control group and of those above it, in either version."""
-    for _, controllers, path in (line.split(":", 2) for line in read_end("/proc/self/cgroup").splitlines()):
-        parts, name = path.split("/"), "memory.limit_in_bytes" if controllers else "memory.max"
-        for depth in range(len(parts)) if controllers in ("", "memory") else ():
-            limit = read_end(os.path.join("/sys/fs/cgroup", controllers, *parts[: depth + 1], name)).strip()
+    for folder in memory_cgroups():
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            limit = read_end(os.path.join(folder, name)).strip()
             if limit.isdigit():
                 yield int(limit) >> 20
 

@@ -18,6 +18,8 @@ from condor_hooks.agent import processes
 from condor_hooks.agent.connected.workload import ConnectedWorkload
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.description import describe, find_container_runtime
+from condor_hooks.agent.isolation.choice import choose
+from condor_hooks.agent.isolation.visibility import account_paths
 from condor_hooks.agent.jobs.workload import SplitWorkload
 from condor_hooks.agent.rendezvous import RendezvousClient
 from condor_hooks.agent.workload import Workload
@@ -47,15 +49,18 @@ def main() -> None:
     parent = os.path.expandvars(native(settings.scratch)) or os.environ.get("TMPDIR") or "/tmp"
     scratch = _make_scratch(os.path.realpath(parent), node.host)
     try:
-        context = NodeContext(directory, node, scratch, settings, find_container_runtime(settings.container_runtime))
+        processes.adopt_orphans()
+        runtime, private = find_container_runtime(settings.container_runtime), account_paths(directory, scratch)
+        mechanism, problem = choose(scratch, private, runtime or "")
+        context = NodeContext(directory, node, scratch, settings, runtime, mechanism, private)
         os.mkdir(context.bin)
-        description = describe(scratch, context.container_runtime is not None)
+        description = describe(scratch, runtime is not None)
+        description = description._replace(confinement=mechanism.NAME, confinement_problem=problem[:500] or None)
         logging.info("started: %s", description)
         workload = SplitWorkload if settings.startd is None else ConnectedWorkload
         rendezvous = RendezvousClient(context, description, AgentInfo(__version__, [*workload.CAPABILITIES]), unknown)
         for number in processes.ENDING_SIGNALS:
             signal.signal(number, lambda *_: setattr(rendezvous, "leaving", "the allocation is ending"))
-        processes.adopt_orphans()
         _run(workload(context, rendezvous), rendezvous)
     finally:
         remove_tree(scratch)

@@ -1,13 +1,15 @@
 """Starting, measuring and killing process trees. They are read from /proc, as the account may have no cgroups."""
 
 import contextlib
+import functools
 import logging
 import os
 import signal
 import subprocess
 import time
-from typing import Callable, Dict, Iterable, Iterator, List, NamedTuple
+from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional
 
+from condor_hooks.common.files import read_end
 from condor_hooks.protocol.messages import Usage
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -24,6 +26,7 @@ class Process(NamedTuple):
     reaped_user_cpu: float
     reaped_system_cpu: float
     rss_kb: int
+    program: bytes  # Where its code and its stack begin, which only an exec changes.
 
 
 class ProcessTable:
@@ -32,12 +35,9 @@ class ProcessTable:
     def __init__(self) -> None:
         self.by_pid: Dict[int, Process] = {}
         self._children: Dict[int, List[Process]] = {}
-        for name in os.listdir("/proc"):
-            if name.isdigit():
-                with contextlib.suppress(OSError, IndexError):  # It has just ended.
-                    process = _read(int(name))
-                    self.by_pid[process.pid] = process
-                    self._children.setdefault(process.parent, []).append(process)
+        for process in read_all(int(name) for name in os.listdir("/proc") if name.isdigit()):
+            self.by_pid[process.pid] = process
+            self._children.setdefault(process.parent, []).append(process)
 
     def descendants(self, pid: int) -> Iterator[Process]:
         seen, waiting = {pid}, [pid]
@@ -48,21 +48,43 @@ class ProcessTable:
                     waiting.append(child.pid)
                     yield child
 
+    def job(self, pid: int) -> List[Process]:
+        """The descendants, but not the mere copies of this process that help it to confine them."""
+        own = self.by_pid[pid].program if pid in self.by_pid else None
+        return [process for process in self.descendants(pid) if process.program != own]
+
     def usage(self, pid: int) -> Usage:
         """The usage of all that this process has started, living or reaped."""
         top, tree = self.by_pid[pid], list(self.descendants(pid))
         return Usage(
             user_cpu=top.reaped_user_cpu + sum(p.user_cpu + p.reaped_user_cpu for p in tree),
             system_cpu=top.reaped_system_cpu + sum(p.system_cpu + p.reaped_system_cpu for p in tree),
-            memory_kb=sum(p.rss_kb for p in tree),
+            memory_kb=sum(p.rss_kb for p in tree if p.program != top.program),
         )
+
+
+def read_all(pids: Iterable[int]) -> List[Process]:
+    found = []
+    for pid in pids:
+        with contextlib.suppress(OSError, IndexError):  # It has just ended.
+            found.append(_read(pid))
+    return found
 
 
 def _read(pid: int) -> Process:
     with open("/proc/%d/stat" % pid, "rb", buffering=0) as source:
         fields = source.read(4096).rpartition(b")")[2].split()
     user, system, reaped_user, reaped_system = (int(fields[index]) / _TICKS for index in range(11, 15))
-    return Process(pid, int(fields[1]), user, system, reaped_user, reaped_system, int(fields[21]) * _PAGE_KB)
+    rss_kb, program = int(fields[21]) * _PAGE_KB, b" ".join(fields[23:26])
+    return Process(pid, int(fields[1]), user, system, reaped_user, reaped_system, rss_kb, program)
+
+
+def memory_cgroups() -> Iterator[str]:
+    """The folders of this process's control group and of those above it, in either version."""
+    for _, controllers, path in (line.split(":", 2) for line in read_end("/proc/self/cgroup").splitlines()):
+        parts = path.split("/")
+        for depth in range(len(parts), 0, -1) if controllers in ("", "memory") else ():
+            yield os.path.join("/sys/fs/cgroup", controllers, *parts[:depth])
 
 
 def proportional_kb(process: Process) -> int:
@@ -94,6 +116,17 @@ def fork(work: Callable[[], object], keep: int = -1) -> int:
         os._exit(0)
 
 
+def wait(pid: int, timeout: float) -> Optional[int]:
+    """A child's wait status, or None if it has not ended in time."""
+    began = time.monotonic()
+    while time.monotonic() < began + timeout:
+        found, status = os.waitpid(pid, os.WNOHANG)
+        if found:
+            return status
+        time.sleep(min(0.0005 + (time.monotonic() - began) / 10, 0.05))
+    return None
+
+
 def wait_for_file(path: str, maker: "subprocess.Popen[bytes]", timeout: float) -> bool:
     """Whether the file has appeared before the timeout, and before the process that should make it has ended."""
     deadline = time.monotonic() + timeout
@@ -118,11 +151,21 @@ def _prctl(option: int, value: int) -> None:
         call_libc("prctl", option, value, 0, 0, 0)
 
 
-def call_libc(name: str, *arguments: object) -> None:
+def call_libc(name: str, *arguments: object) -> int:
     import ctypes  # Some sites build Python without it.
 
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
+    # A plain int would fill only half of a register.
+    result: int = getattr(_libc(), name)(*(ctypes.c_long(word) if type(word) is int else word for word in arguments))
+    if result < 0:
         raise OSError(ctypes.get_errno(), "%s: %s" % (name, os.strerror(ctypes.get_errno())))
+    return result
+
+
+@functools.lru_cache(maxsize=1)
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def kill(processes: Iterable[Process]) -> None:

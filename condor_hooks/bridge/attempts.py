@@ -112,8 +112,7 @@ class AttemptRegistry:
 
     # What hooks ask for. Each call may come twice.
 
-    def begin(self, node_name: str, uid: int, request: calls.Request) -> str:
-        """Returns the node's type."""
+    def begin(self, node_name: str, uid: int, request: calls.Request) -> Node:
         node, name = self._state.nodes.by_name.get(node_name), request.attempt
         if node is None or node.record.lost:
             raise AttemptLost("The node is gone")
@@ -129,7 +128,7 @@ class AttemptRegistry:
             entry = self._state.usage.new_entry(name, node, job, request.identity or {}, request.share.cpus)
             self._state.usage.record(entry._replace(starter=request.starter), at_once=True)
             log.info("%s: job %s begins on %s as attempt %s", self._site.id, job, node_name, name)
-        return self.find(uid, name).node.allocation.node_type
+        return self.find(uid, name).node
 
     def find(self, uid: int, name: str) -> Attempt:
         """The attempt, provided that it is this uid's and can still yield a result."""

@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from condor_hooks.bridge import reports
-from condor_hooks.bridge.records import NODE_CHANGES, NodeRecord
+from condor_hooks.bridge.records import NODE_CHANGES, NodeConfinement, NodeRecord
 from condor_hooks.bridge.store import Table
 from condor_hooks.common.errors import Refused, StoreError
-from condor_hooks.common.text import printable, quoted
+from condor_hooks.common.text import plain, printable, quoted
 from condor_hooks.protocol.capabilities import RELEASE_AGENT, AgentInfo, understood
 from condor_hooks.protocol.layout import NodeId
-from condor_hooks.protocol.messages import Orders, Report, Resources, ServiceOrders
+from condor_hooks.protocol.messages import UNCONFINED, Orders, Report, Resources, ServiceOrders
 from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary
 from condor_hooks.slots.records import Slot
 
@@ -66,6 +66,7 @@ class Node:
             self.record.lost
             or (state.slot_problem if self.has_slot else "")
             or self.own_problem
+            or self._confinement_problem()
             or ("the node's report is late" if self.silence > 3 * state.site.heartbeat_interval else "")
             or (DRAINING if self.allocation.draining else "")
             or state.health.problem(self.name, state.clock())
@@ -89,6 +90,14 @@ class Node:
             attributes={"CondorHooksAgentVersion": quoted(self.agent.version)},
         )
 
+    def _confinement_problem(self) -> str:
+        found, site = self.record.description, self._state.site
+        if found.confinement is None:
+            return "its agent is too old to confine jobs, so it drains"
+        if found.confinement == UNCONFINED and not site.node_type(self.allocation.node_type).unconfined_owners:
+            return f"it cannot confine jobs, and UNCONFINED_OWNERS names nobody: {found.confinement_problem}"
+        return ""
+
     def update(self, record: NodeRecord) -> None:
         if record != self.record:
             self._records[self.name] = record
@@ -106,6 +115,7 @@ class NodeRegistry:
     def __init__(self, state: SiteState) -> None:
         self._state, self._site = state, state.site
         self._records = state.table("node", NodeRecord, NODE_CHANGES)
+        self.confinements = state.table("confinement", NodeConfinement)  # by node type
         self.by_name = {name: Node(state, self._records, name) for name in self._records}
         for name, node in self.by_name.items():
             state.outbox.renew(name)
@@ -222,6 +232,7 @@ class NodeRegistry:
             idle_for=max(0.0, now - last_busy),
             began=min(node.record.began for node in nodes),
             dies=min(node.record.dies for node in nodes),
+            outdated=any(node.record.description.confinement is None for node in nodes) or None,
         )
 
     def _enrol(self, node_id: NodeId, report: Report) -> Node:
@@ -231,6 +242,11 @@ class NodeRegistry:
             raise Refused("its allocation has ended, or has no more nodes")
         node_type, found = site.node_type(allocation.node_type), report.description
         cpus, memory_mb = node_type.cpus or found.cpus, node_type.memory >> 20 or found.memory_mb
+        if found.confinement is not None:
+            found = found._replace(confinement_problem=printable(found.confinement_problem or ""))
+            confinement = NodeConfinement(plain(found.confinement or ""), found.confinement_problem or "")
+            if confinement != self.confinements.get(allocation.node_type):
+                self.confinements[allocation.node_type] = confinement
         written = state.time_of_day() - min(site.heartbeat_interval, report.age)  # it may have waited for so long
         has_slot = allocation.workload.slots_on_bridge
         first_uid = state.uids.take(cpus, (site.id, name)) if has_slot else 0

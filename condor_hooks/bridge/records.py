@@ -78,6 +78,13 @@ class AttemptRecord(NamedTuple):
         return AttemptState.STOPPING if self.order.stop else AttemptState.RUNNING
 
 
+class NodeConfinement(NamedTuple):
+    """What the newest node of a type has found. It is kept when the node has gone."""
+
+    mechanism: str
+    problem: str
+
+
 class Run(NamedTuple):
     """A number that grows with each start of the daemon."""
 

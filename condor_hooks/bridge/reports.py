@@ -22,6 +22,8 @@ def check(report: Report) -> None:
         len(text) > 200 for text in (node.arch, node.kernel, node.os_id, node.os_version, node.os_name, *node.cpu_flags)
     ):
         raise Refused("its description is too long")
+    if len(node.confinement or "") > 40 or len(node.confinement_problem or "") > 1000:
+        raise Refused("its word on confinement is too long")
     if report.gpus and len(repr(report.gpus)) > _MAX_SURVEY:
         raise Refused("its GPUs' description is too long")
     if report.agent and not (_VERSION.fullmatch(report.agent.version) and len(repr(report.agent)) < _MAX_AGENT):

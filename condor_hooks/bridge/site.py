@@ -8,6 +8,7 @@ import contextlib
 from condor_hooks.backends.registry import BACKENDS
 from condor_hooks.bridge.exchange import Exchange
 from condor_hooks.bridge.housekeeping import Housekeeping
+from condor_hooks.bridge.nodes import Node
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import StoreError
@@ -30,7 +31,7 @@ from condor_hooks.services.records import CopyRecord
 from condor_hooks.services.site import ServedNode, SiteAccess, SiteServices
 from condor_hooks.slots.records import Slot
 from condor_hooks.ssh.link import FAST_CIPHER, Link, LocalShell
-from condor_hooks.status.statistics import SiteStatistics
+from condor_hooks.status.statistics import Confinement, SiteStatistics
 
 _MAX_PROBLEMS = 5
 _NO_SERVICES = of_services({}, [])
@@ -127,13 +128,15 @@ class SiteRuntime:
 
     # For the hooks' and the transfer queue's threads.
 
-    def terms(self, node_type: str, owner: Owner) -> Terms:
+    def terms(self, node: Node, owner: Owner) -> Terms:
         site = self.site
-        policy = site.policy(site.node_type(node_type))
+        policy = site.policy(site.node_type(self.state.call(lambda: node.allocation.node_type)))
         variables, patience = list(self.state.bridge.thread_variables), 3 * site.heartbeat_interval
         services = self._services.supplies(bool(policy.default_image)) if site.services.names else None
         storage = [*map(str, prefixes.for_owner(site.staging.storage, owner))] if site.staging.storage else None
-        return Terms(policy, variables, patience, site.lease, storage, site.staging.storage_checksum, services)
+        checksum = site.staging.storage_checksum
+        limits_disk = site.enforce_disk and capabilities.CONFINEMENT in node.agent.capabilities
+        return Terms(policy, variables, patience, site.lease, storage, checksum, services, limits_disk or None)
 
     def _job_of(self, attempt: str) -> str:
         return self.state.call(self.state.usage.job_of, attempt)
@@ -198,5 +201,10 @@ class SiteRuntime:
             node_problems=dict(problems.most_common(_MAX_PROBLEMS)),
             usage=state.job_usage(),
             agents=dict(collections.Counter(node.agent.version for node in state.nodes.alive())),
+            confinement={
+                name: Confinement(*found, [*self.site.types[name].unconfined_owners])
+                for name, found in state.nodes.confinements.items()
+                if name in self.site.types
+            },
             store_problem=state.store.problem or state.usage.problem,
         )

@@ -27,7 +27,7 @@ from condor_hooks.services import checks
 from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.link import Link, LocalShell, Shell
 from condor_hooks.ssh.login import Login
-from condor_hooks.status.diagnosis import order_advice
+from condor_hooks.status.diagnosis import confinement_advice, order_advice
 
 _OLDEST_PYTHON = (3, 6)
 _NOT_A_PROGRAM = (126, 127)
@@ -62,7 +62,19 @@ class SiteCheck:
         yield from pool.signing(self._site)
         yield from pool.demand(self._site)
         yield from self._services()
+        yield from self._confinement()
         yield self._daemon()
+
+    def _confinement(self) -> Iterator[Finding]:
+        """Only a node can try it, so this repeats what the newest of each type has found."""
+        for name, found in self._status.statistics.confinement.items():
+            if name in self._site.types and not found.problem:
+                yield Finding(GOOD, "confinement", f"nodes of the type {name} confine jobs by {found.mechanism}")
+            elif name in self._site.types:
+                owners, knob = self._site.types[name].unconfined_owners, self._knob(self._site.types[name], "")
+                advice = f"Ask the centre for user namespaces, or set {knob}CONTAINER_RUNTIME to a set-uid Apptainer"
+                text = _sentences(confinement_advice(name, found._replace(unconfined_owners=[*owners])), advice)
+                yield Finding(DOUBTFUL if owners else FAILED, "confinement", text)
 
     def _daemon(self) -> Finding:
         if not self._status.daemon_runs:

@@ -119,6 +119,9 @@ class Site:
     )
 
     enforce_memory: bool = knob(BOOLEAN, "true", "Whether a job that uses more than its slot's memory is held.")
+    enforce_disk: bool = knob(
+        BOOLEAN, "true", "Whether a job that uses more than its request_disk is held while the node still has room."
+    )
     chirp_attrs: tuple[str, ...] = knob(
         list_of(matching(r"[\w*]+", ""), "a list of names, with * for any text"),
         "Chirp*",

@@ -47,6 +47,7 @@ class Terms(NamedTuple):
     storage: Optional[list[str]] = None  # The entries of STORAGE for this job's owner.
     checksum: str = ""
     supplies: Optional[JobServices] = None
+    limits_disk: Optional[bool] = None
 
 
 class Reply(NamedTuple):

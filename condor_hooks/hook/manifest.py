@@ -52,6 +52,8 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
         routes=_url_transfers(job, terms, inputs) if terms.storage is not None or inputs else None,
         supplies=services,
         gpus=_gpus(machine) or None,
+        # HTCondor's default request is a formula over the input's size, and says nothing of what the job writes.
+        disk_limit_kb=machine.number("Disk") if terms.limits_disk and job.is_constant("RequestDisk") else None,
     )
 
 

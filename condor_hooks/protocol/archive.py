@@ -29,9 +29,12 @@ class Member(NamedTuple):
     source: Union[bytes, str, None]  # The content, a file's path, or None for a folder.
 
 
-def walk(root: str, name: str) -> Iterator[Member]:
-    """A file, or a folder and all in it. As in HTCondor, a link to a file stands for that file."""
-    path = os.path.join(root, name)
+def walk(root: str, name: str, locate: Callable[[str], str] = str) -> Iterator[Member]:
+    """A file, or a folder and all in it. As in HTCondor, a link to a file stands for that file.
+
+    `locate` says where a path below the root leads, for a caller to whom links mean something else than to the kernel.
+    """
+    path = locate(os.path.join(root, name))
     status = os.stat(path)
     if stat.S_ISREG(status.st_mode):
         yield Member(name, status.st_mode & 0o777, status.st_size, path)
@@ -40,9 +43,9 @@ def walk(root: str, name: str) -> Iterator[Member]:
         for child in sorted(os.listdir(path)):
             inner = os.path.join(name, child)
             check_name(inner)
-            if os.path.islink(os.path.join(root, inner)) and os.path.isdir(os.path.join(root, inner)):
+            if os.path.islink(os.path.join(path, child)) and os.path.isdir(locate(os.path.join(root, inner))):
                 raise Refused("%a is a link to a folder, which HTCondor does not transfer" % inner)
-            yield from walk(root, inner)
+            yield from walk(root, inner, locate)
 
 
 def check_name(name: str) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple
 if TYPE_CHECKING:
     from condor_hooks.protocol.messages import Orders
 
+CONFINEMENT = "confinement"  # It confines jobs where the node allows, and keeps each to its cores and its disk.
 CREDENTIALS = "credentials"  # It replaces the proxy or the tokens of a running job.
 DRAIN = "drain"  # It closes a startd of its own to new jobs, and leaves once that is empty.
 SERVICES = "services"  # It keeps tunnels and tries /cvmfs.
@@ -20,7 +21,12 @@ HINT_PREFIX = "hint_"
 
 # The capability that a field needs, for the fields of Orders and for those of each Order in them.
 _NODE_FIELDS = {"problem": DRAIN, "drain": DRAIN, "services": SERVICES}
-_ATTEMPT_FIELDS = {"credentials": CREDENTIALS, "credentials_serial": CREDENTIALS, "verdicts": URL_TRANSFERS}
+_ATTEMPT_FIELDS = {
+    "cpus": CONFINEMENT,
+    "credentials": CREDENTIALS,
+    "credentials_serial": CREDENTIALS,
+    "verdicts": URL_TRANSFERS,
+}
 
 
 class AgentInfo(NamedTuple):

@@ -52,6 +52,8 @@ IDENTITY = (
     "orig_AuthTokenGroups",
 )
 
+UNCONFINED = "none"  # In place of the name of a node's way to confine its jobs.
+
 CHECKSUMS = ("adler32", "sha256")
 MAX_JOB_TRANSFERS = 16  # The most transfers that one running job has in the queue.
 MAX_CONNECTED_JOBS = 1000  # The most that one report may have.
@@ -138,6 +140,7 @@ class Order(NamedTuple):
     credentials: Optional[Blob] = None
     credentials_serial: int = 0
     verdicts: Optional[Dict[str, TransferResult]] = None  # The results of the `stages` in the last report.
+    cpus: Optional[int] = None  # The job is kept to this many cores.
 
 
 class TunnelEnd(NamedTuple):
@@ -211,6 +214,8 @@ class Description(NamedTuple):
     os_name: str
     cpu_flags: List[str]
     containers: bool
+    confinement: Optional[str] = None  # None stands for an agent that has not tried.
+    confinement_problem: Optional[str] = None  # Why it is UNCONFINED.
 
 
 class Usage(NamedTuple):
@@ -330,6 +335,7 @@ class Job(NamedTuple):
     routes: Optional[UrlTransfers] = None
     supplies: Optional[JobServices] = None
     gpus: Optional[List[str]] = None  # As CUDA_VISIBLE_DEVICES names them.
+    disk_limit_kb: Optional[int] = None  # It is set if the job has said how much it needs, and is held to that.
 
     @property
     def max_output(self) -> int:

@@ -113,6 +113,8 @@ def _keep(
             plan.add(DRAIN, live, "the site is draining")
         elif node_type is None:
             plan.add(DRAIN, live, "its node type is not in NODE_TYPES")
+        elif live.nodes.outdated:
+            plan.add(DRAIN, live, "its agent is too old to confine jobs")
         elif spent:
             plan.add(DRAIN, live, "the BUDGET is spent")
         elif live.nodes.seen and situation.now >= live.nodes.dies - allocation.drain:

@@ -25,7 +25,7 @@ _UNKNOWN_IN_ADVANCE = re.compile(
     r"(?i)(TARGET\.)?(OpSys.+|Microarch|has_(avx|sse|ssse).*|Utsname.+|Condor(Version|Platform)|AvailableGPUs"
     r"|Has(Container|Singularity|SIF|SandboxImage|DockerURL|UserNamespaces|Job(Deferral|TransferPlugins)"
     r"|FileTransferPluginMethods|SelfCheckpointTransfers)"
-    r"|GPUs_.+|CUDA.+|.+_(CUDA_SUPPORTED_RUNTIMES|NVIDIA_DRIVER_VERSION)|CondorHooksGPUScore)"
+    r"|GPUs_.+|CUDA.+|.+_(CUDA_SUPPORTED_RUNTIMES|NVIDIA_DRIVER_VERSION)|CondorHooks(GPUScore|Confinement))"
 )
 _COUNT_MATCHES = re.compile(r"(?i)countMatches\((MY\.)?RequireGPUs, ?(TARGET\.)?AvailableGPUs\)")
 # HTCondor 25 gives every job a requirement on disk that is an error on a slot without a version.
@@ -74,9 +74,10 @@ class ModelSlot:
         ad.update(Disk=_whole(ad.get("TotalSlotDisk")) or 1 << 50, CondorHooksReady=True, GLIDEIN_ToDie=dies)
         ad["GLIDEIN_ToRetire"] = dies - int(node_type.drain_period)
         # START's other clauses are left out: the query selects jobs that can be split, and `pack` checks run times.
-        published = {**slot.attributes(site, node_type, site_name), "Requirements": node_type.start}
+        start = f"{slot.confined_or_named(node_type)} && ({node_type.start})"
+        published = {**slot.attributes(site, node_type, site_name), "Requirements": start}
         if services and node_type.workload.slots_on_bridge:
-            published.update(services, Requirements=f"{slot.SERVED} && ({node_type.start})")
+            published.update(services, Requirements=f"{slot.SERVED} && {start}")
         for name, text in published.items():
             ad[name] = classad2.ExprTree(text.encode("utf-8", "surrogateescape").decode("latin-1"))
         self._unversioned = classad2.ClassAd()

@@ -104,6 +104,7 @@ class NodeSummary(NamedTuple):
     idle_for: float = 0.0
     began: float = 0.0
     dies: float = 0.0
+    outdated: Optional[bool] = None  # true if its agent is from before jobs were confined
 
 
 class LiveAllocation(NamedTuple):

@@ -123,7 +123,14 @@ class NodeType:
         PATH, "", "Apptainer or Singularity on the nodes. If empty, it is sought on the PATH."
     )
     binds: tuple[str, ...] = knob(
-        list_of(matching(r"/\S*", ""), "a list of /source[:/target[:ro]]"), "", "Bind mounts for containers."
+        list_of(matching(r"/\S*", ""), "a list of /source[:/target[:ro]]"),
+        "",
+        "Further folders that jobs see, in containers too. They can write there, unless it says ro.",
+    )
+    unconfined_owners: tuple[str, ...] = knob(
+        list_of(matching(r"\w[\w.+-]*(@[\w.-]+)?", ""), "a list of name or name@domain"),
+        "",
+        "Whose jobs may run on a node that cannot confine them. They can do all that the HPC account can.",
     )
     default_image: str = knob(PATH, "", "Split: the container image, on the nodes, for jobs that name none.")
     node_starter: str = knob(PATH, "", "Split: a condor_starter on the nodes under which jobs run, if any.")

@@ -8,9 +8,11 @@ from importlib import resources
 from condor_hooks.common.text import quoted
 from condor_hooks.condor.config import assignment
 from condor_hooks.gpu.slot import keeps_cores
+from condor_hooks.protocol.messages import UNCONFINED
 from condor_hooks.provision.records import WorkloadKind
 from condor_hooks.provision.settings import NodeType
 
+CONFINEMENT = "CondorHooksConfinement"  # The attribute that names the node's mechanism.
 # Whether all the services that the job needs work on a split node. The slot must have both of its attributes, as
 # the negotiator of HTCondor 23 makes an error of ?: after a slot's own string.
 SERVED = "stringListISubsetMatch(TARGET.WantServices ?: CondorHooksDefaultServices, CondorHooksServices)"
@@ -30,6 +32,15 @@ def attributes(site: str, node_type: NodeType, site_name: str) -> dict[str, str]
     }
 
 
+def confined_or_named(node_type: NodeType) -> str:
+    """Whether the node confines its jobs, or the job's owner may do without."""
+    clauses = [f"{CONFINEMENT} =!= {quoted(UNCONFINED)}"]
+    for attribute, has_domain in (("Owner", False), ("User", True)):
+        if names := [name for name in node_type.unconfined_owners if ("@" in name) == has_domain]:
+            clauses.append(f"stringListMember(TARGET.{attribute}, {quoted(','.join(names))}) =?= true")
+    return f"({' || '.join(clauses)})"
+
+
 def configuration(node_type: NodeType, workload: WorkloadKind, published: Mapping[str, object]) -> str:
     """A startd's slot and policy. An attribute whose value is None is given one elsewhere."""
     in_time = "time() < GLIDEIN_ToRetire && (CondorHooksRunTime ?: 0) <= GLIDEIN_ToDie - time()"
@@ -37,6 +48,7 @@ def configuration(node_type: NodeType, workload: WorkloadKind, published: Mappin
         "CondorHooksReady",
         *([SPLITTABLE, SERVED] if workload.slots_on_bridge else []),
         in_time,
+        confined_or_named(node_type),
         f"({node_type.start})",
     ]
     knobs = {**published, "STARTD_ATTRS": " ".join(published), "START": " && ".join(clauses)}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from condor_hooks.common.text import plain, quoted
-from condor_hooks.protocol.messages import Description
+from condor_hooks.protocol.messages import UNCONFINED, Description
+from condor_hooks.provision.slot import CONFINEMENT
 
 _ARCHES = {"x86_64": "X86_64"}
 _SYSTEMS = {
@@ -48,6 +49,7 @@ def attributes(host: str, node: Description) -> dict[str, object]:
         **dict.fromkeys(_UNKNOWN, "undefined"),
         **{f"has_{flag}": "true" if flag in node.cpu_flags else "undefined" for flag in _FLAGS},
         "Microarch": quoted(level) if node.arch == "x86_64" else "undefined",
+        CONFINEMENT: quoted(_word(node.confinement or UNCONFINED)),
         "Machine": quoted(host),
         "UtsnameNodename": quoted(host),
         "UtsnameMachine": quoted(node.arch),

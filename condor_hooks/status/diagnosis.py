@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from condor_hooks.common.durations import format_duration
 from condor_hooks.status.records import SiteStatus
-from condor_hooks.status.statistics import SiteStatistics
+from condor_hooks.status.statistics import Confinement, SiteStatistics
 
 
 def diagnose(status: SiteStatus, alarm_percent: int) -> SiteStatus:
@@ -22,7 +22,15 @@ def _reason(status: SiteStatus) -> str:
         return problem
     if status.order == "draining":
         return order_advice(status)
-    return "; ".join([*_service_reasons(status.statistics), *_node_reasons(status), *_allocation_reasons(status)])
+    unconfined = [confinement_advice(*pair) for pair in status.statistics.confinement.items() if pair[1].problem]
+    others = [*_service_reasons(status.statistics), *_node_reasons(status), *_allocation_reasons(status)]
+    return "; ".join([*unconfined, *others])
+
+
+def confinement_advice(node_type: str, found: Confinement) -> str:
+    owners = ", ".join(found.unconfined_owners)
+    takes = f"only those of {owners}" if owners else "none until UNCONFINED_OWNERS names who may share the account"
+    return f"nodes of the type {node_type} cannot confine jobs, and take {takes}: {found.problem}"
 
 
 def order_advice(status: SiteStatus) -> str:
@@ -88,6 +96,9 @@ def _alarms(status: SiteStatus, share: float) -> Iterator[tuple[str, str]]:
         for node_type in status.node_types:
             if node_type.hindrance != statistics.slot_problem:
                 yield f"allocations:{node_type.name}", node_type.hindrance
+        for name, found in statistics.confinement.items():
+            if found.problem and not found.unconfined_owners:
+                yield f"confinement:{name}", confinement_advice(name, found)
         yield from _transfer_and_service_alarms(statistics)
     if status.budget and status.core_hours >= share * status.budget:
         used_hours = f"{status.core_hours:.0f} of {status.budget} core-hours"

@@ -71,6 +71,14 @@ class SiteServicesStatistics(NamedTuple):
     planned_attributes: dict[str, str]  # what the slot of a future node would advertise
 
 
+class Confinement(NamedTuple):
+    """How the newest node of a type keeps jobs apart."""
+
+    mechanism: str
+    problem: str  # why it has none
+    unconfined_owners: list[str]
+
+
 class SiteStatistics(NamedTuple):
     """The defaults describe a site about which nothing is known."""
 
@@ -86,6 +94,7 @@ class SiteStatistics(NamedTuple):
     services: Optional[SiteServicesStatistics] = None
     agents: dict[str, int] = {}  # noqa: RUF012 - live nodes, by the version of their agent
     store_problem: str = ""  # why the state database or the ledger cannot be written now
+    confinement: dict[str, Confinement] = {}  # noqa: RUF012 - by node type
 
     @property
     def directions(self) -> dict[str, DirectionStatistics]:

@@ -34,6 +34,8 @@ def _summary(status: SiteStatus) -> Iterator[str]:
         yield "  Jobs: " + ", ".join(f"{jobs} {phase}" for phase, jobs in usage.jobs.items() if jobs)
     if agents:
         yield "  Agents: " + ", ".join(f"{nodes} of version {version}" for version, nodes in sorted(agents.items()))
+    if found := status.statistics.confinement:
+        yield "  Confinement: " + ", ".join(f"{name} {found[name].mechanism}" for name in sorted(found))
     if disk and disk.used_bytes is not None:
         limit = f" of {disk.limit_bytes / 2**30:.1f}" if disk.limit_bytes else ""
         files = f", {disk.used_files} of {disk.limit_files} files" if disk.limit_files else ""

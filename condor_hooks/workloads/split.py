@@ -50,7 +50,10 @@ class SplitWorkload(Workload):
 
     def orders(self) -> Orders:
         attempts = self._state.attempts.on(self._node)
-        return Orders({name: attempt.record.order for name, attempt in attempts.items() if attempt.record.order})
+        records = {name: attempt.record for name, attempt in attempts.items()}
+        return Orders(
+            {name: record.order._replace(cpus=record.share.cpus) for name, record in records.items() if record.order}
+        )
 
     def apply_report(self, report: Report, written: float) -> bool:
         node, attempts = self._node, self._state.attempts.on(self._node)

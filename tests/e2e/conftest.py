@@ -18,6 +18,8 @@ from condor_hooks.testbed.rig import Rig
 PLUGINS = "FILETRANSFER_PLUGINS = $(LIBEXEC)/curl_plugin, $(LIBEXEC)/data_plugin\n"
 # A collector otherwise forks for every query, and tests ask several times a second.
 COLLECTOR = "COLLECTOR_QUERY_WORKERS = 0\n"
+# Tests steer their jobs through files in this folder.
+GATES = "CONDOR_HOOKS_SITE_DEMO_BINDS = /gpfs/projects/demo\n"
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +37,7 @@ def pool(series):
             rig[name].write("/etc/condor/config.d/01-plugins.conf", PLUGINS)
         with rig["bridge"].path("/opt/testbed/startd.conf").open("a") as connected_startd:
             connected_startd.write(PLUGINS)
+        rig["bridge"].write("/etc/condor/config.d/91-gates.conf", GATES)
         rig["ap"].write("/etc/condor/config.d/02-collector.conf", COLLECTOR)
         rig["ap"].run("condor_reconfig")
         pool = Pool(rig)

@@ -69,6 +69,7 @@ class Bridge:
             "SSH_OPTIONS": " ".join(sshd.options),
             "DIRECTORY": folder / "shared",
             "SCRATCH": folder / "scratch" / "$NODE",
+            "BINDS": folder / "jobs",  # Tests steer their jobs through files there.
             "PYTHON": self.node_python(),
             "CONDOR_HOOKS_SITES": "DEMO",
             "CONDOR_HOOKS_STATE_DIR": folder / "state",

@@ -7,49 +7,60 @@ import re
 import resource
 import signal
 import subprocess
-from typing import IO, Any, Callable, Dict, List, NamedTuple, Optional, Tuple, TypeVar
+import tempfile
+from typing import IO, Any, Dict, List, Optional, Set, Tuple
 
+from condor_hooks.agent import processes
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.errors import JobError, NodeError, blame
+from condor_hooks.agent.isolation.confinement import Command, Confinement
+from condor_hooks.agent.isolation.view import is_within
+from condor_hooks.agent.isolation.visibility import CVMFS, harmless_environment
 from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.agent.jobs.starter import Starter
+from condor_hooks.agent.limits import cores
 from condor_hooks.agent.services.cvmfs import CvmfsMount
+from condor_hooks.common.files import read_end
 from condor_hooks.common.text import native
-from condor_hooks.protocol.messages import EXITED, SIGNALLED, Job
+from condor_hooks.protocol.messages import EXITED, SIGNALLED, UNCONFINED, Job
 
-T = TypeVar("T")
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _SETUP_TIMEOUT = 300
-
-
-class Command(NamedTuple):
-    argv: List[str]
-    environment: Dict[str, str]
+_MAX_ENVIRONMENT = 16 << 20
+_HIDDEN = ". Jobs see neither the account's home nor its private folders, unless BINDS names them"
 
 
 class JobProcess:
-    """The job's main process. Making one starts it."""
+    """The job's main process. Making one starts it. All that the job has a say in runs in its confinement."""
 
-    def __init__(self, job: Job, sandbox: Sandbox, context: NodeContext, cvmfs: Optional[CvmfsMount]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        sandbox: Sandbox,
+        context: NodeContext,
+        confinement: Confinement,
+        cvmfs: Optional[CvmfsMount],
+        cpus: Set[int],
+    ) -> None:
         self._job, self._sandbox, self._context, self._cvmfs = job, sandbox, context, cvmfs
+        self._confinement, self._cpus = confinement, cpus
+        self._starter = Starter(native(job.policy.starter), sandbox) if job.policy.starter else None
         image = job.image or job.policy.default_image
-        self._enter = cvmfs.enter if cvmfs is not None and cvmfs.must_enter(bool(image)) else None
-        self._starter = (
-            Starter(native(job.policy.starter), sandbox.home, sandbox.scratch) if job.policy.starter else None
-        )
-        command = Command([sandbox.expand(job.executable), *map(native, job.arguments)], self._environment())
-        if image:
-            command = self._in_container(command, sandbox.expand(image))
-        self._program = command.argv[0]
+        if cvmfs is not None:
+            cvmfs.check_use(context.mechanism, contained=bool(image))
         with contextlib.ExitStack() as files:
+            # First of all, since under a job's variables the prologue may put links in their place.
             mode = "ab" if job.append else "wb"
             outputs = {name: files.enter_context(self._open_stream(name, mode)) for name in {job.stdout, job.stderr}}
             stdin = files.enter_context(self._open_stream(job.stdin, "rb"))
+            command = self._command([sandbox.expand(job.executable), *map(native, job.arguments)], self._environment())
+            if image:
+                command = self._in_container(command, sandbox.expand(image))
+            self._program = command.argv[0]
             if self._starter is None:
-                self._process = self._spawn(command, [stdin, outputs[job.stdout], outputs[job.stderr]])
+                self.pid = self._spawn(command, [stdin, outputs[job.stdout], outputs[job.stderr]])
             else:
-                self._process = self._spawn(self._under_starter(self._starter, command), [subprocess.DEVNULL] * 3)
-        self.pid = self._process.pid
+                self.pid = self._spawn(self._under_starter(self._starter, command), [subprocess.DEVNULL] * 3)
 
     def stop(self) -> None:
         """Deliver the job's kill signal. A starter passes its own SIGTERM on as that signal."""
@@ -70,6 +81,9 @@ class JobProcess:
         name = self._job.kill_signal.upper()
         return next((known for known in signal.Signals if name in (known.name, str(known.value))), signal.SIGTERM)
 
+    def _command(self, argv: List[str], environment: Dict[str, str]) -> Command:
+        return Command(argv, environment, self._sandbox.scratch)
+
     def _environment(self) -> Dict[str, str]:
         environment = {native(name): self._sandbox.expand(value) for name, value in self._job.environment.items()}
         environment["_CONDOR_BIN"] = self._context.bin
@@ -78,12 +92,12 @@ class JobProcess:
             environment["CONDOR_STARTER_PID"] = str(os.getpid())
         if not self._job.policy.prologue:
             return environment
-        # The prologue sees the account and its module system. The job gets only what the prologue changed.
-        before = {**os.environ, **environment}
+        # The prologue sees the account's module system. The job gets only what the prologue changed.
+        before = {**harmless_environment(), **environment}
         script = "set -e\n{\n%s\n} >&2\nexec /usr/bin/env -0" % native(self._job.policy.prologue)
-        status, printed, problem = self._run_setup(Command(["/bin/bash", "-c", script], before))
+        status, printed, problem = self._run_setup(self._command(["/bin/bash", "-c", script], before))
         if status:
-            raise NodeError("The site's prologue failed: %s" % problem)
+            raise NodeError("The site's prologue failed: %s%s" % (problem, self._hint(problem)))
         for name, _, value in (os.fsdecode(entry).partition("=") for entry in printed.split(b"\0") if entry):
             if before.get(name) != value and name not in ("_", "PWD", "OLDPWD", "SHLVL"):
                 environment[name] = value
@@ -93,18 +107,16 @@ class JobProcess:
         runtime, scratch = self._context.container_runtime, self._sandbox.scratch
         if runtime is None:
             raise NodeError("The node has no Apptainer or Singularity")
-        work = os.path.join(self._sandbox.home, "container")
-        os.mkdir(work)
-        prefix = [runtime, "--silent", "exec", "--containall", "--no-eval", "--workdir", work]
+        prefix = [runtime, "--silent", "exec", "--containall", "--no-eval", "--workdir", self._sandbox.work]
         prefix += ["--home", scratch, "--pwd", scratch, *(["--nv"] if self._job.gpus else [])]
         binds = [self._context.bin, *map(native, self._job.policy.binds)]
         if self._job.supplies is not None:
             binds += ["%s:%s:ro" % (native(path), native(path)) for path in self._job.supplies.mirrors.values()]
         if self._cvmfs is not None:
-            binds.append(self._cvmfs.container_bind)
+            binds.append("%s:%s:ro" % (self._seen(CVMFS), CVMFS))
         for bind in binds:
             prefix += ["--bind", bind]
-        prefix.append(self._cvmfs.host_path(image) if self._cvmfs else image)
+        prefix.append(self._seen(image))
         outside = {name: os.environ[name] for name in ("PATH", "HOME", "LD_LIBRARY_PATH") if name in os.environ}
         inside = dict(command.environment)
         if inside["PATH"] == _DEFAULT_PATH + ":" + self._context.bin:  # The image's own PATH then applies.
@@ -115,19 +127,29 @@ class JobProcess:
         outside.update((family + name, value) for name, value in inside.items())
         # The runtime's own failures would look like exit codes of the job.
         probe = ["/bin/sh", "-c", 'test -x "$0" || command -v "$0" || exit 93', command.argv[0]]
-        status, _, problem = self._run_setup(Command(prefix + probe, outside))
+        status, _, problem = self._run_setup(self._command(prefix + probe, outside))
         if status == 93:
             raise JobError("Failed to execute '%s': it is not an executable in the container" % command.argv[0])
         if status:
             kind = JobError if self._job.image else NodeError
-            raise kind("Cannot start a container from %s: %s" % (image, problem))
-        return Command(prefix + command.argv, outside)
+            raise kind("Cannot start a container from %s: %s%s" % (image, problem, self._hint(problem)))
+        return self._command(prefix + command.argv, outside)
+
+    def _seen(self, path: str) -> str:
+        """Where a container runtime finds a path. Without a confinement, an unpacked /cvmfs is in no such place."""
+        if self._cvmfs is not None and self._confinement.NAME == UNCONFINED and is_within(path, CVMFS):
+            return self._cvmfs.mount.source + path[len(CVMFS) :]
+        return path
+
+    def _hint(self, problem: str) -> str:
+        return _HIDDEN if self._confinement.NAME != UNCONFINED and "no such file" in problem.lower() else ""
 
     def _under_starter(self, starter: Starter, command: Command) -> Command:
         streams = {"In": self._job.stdin, "Out": self._job.stdout, "Err": self._job.stderr}
         attributes = {attribute: self._stream_path(name) for attribute, name in streams.items()}
         attributes["KillSig"] = self._kill_signal().name
-        return Command(*starter.prepare(command.argv, command.environment, attributes, self._job.append))
+        argv, settings = starter.prepare(command.argv, command.environment, attributes, self._job.append)
+        return self._command(argv, {**harmless_environment(), **settings})
 
     def _stream_path(self, name: str) -> str:
         return self._sandbox.path(name) if name else os.devnull
@@ -138,14 +160,15 @@ class JobProcess:
         except OSError as error:
             raise blame(error)("Failed to open a standard stream: %s" % error) from None
 
-    def _spawn(self, command: Command, streams: List[Any]) -> "subprocess.Popen[bytes]":
+    def _spawn(self, command: Command, streams: List[Any]) -> int:
         _, ceiling = resource.getrlimit(resource.RLIMIT_CORE)
         wanted = self._job.core_size
         if wanted is None or 0 <= ceiling < wanted:
             wanted = ceiling
         resource.setrlimit(resource.RLIMIT_CORE, (wanted, ceiling))
         try:
-            return self._in_sandbox(subprocess.Popen, command, streams, start_new_session=True)
+            with cores.running_on(self._cpus):
+                return self._confinement.start(command, streams)
         except ValueError as error:
             raise JobError("Failed to execute '%s': %s" % (self._program, error)) from None
         except OSError as error:
@@ -153,36 +176,33 @@ class JobProcess:
                 raise NodeError("Cannot start %s: %s" % (command.argv[0], error.strerror)) from None
             raise self._cannot_execute(error.errno or 0) from None
 
-    def _in_sandbox(self, start: Callable[..., T], command: Command, streams: List[Any], **options: Any) -> T:
-        """Call subprocess.Popen or subprocess.run in the job's folder, and with the job's /cvmfs."""
-        options.update(zip(("stdin", "stdout", "stderr"), streams), env=command.environment, cwd=self._sandbox.scratch)
-        try:
-            return start(command.argv, preexec_fn=self._enter, **options)
-        except subprocess.TimeoutExpired as error:
-            raise NodeError("%s did not finish in %d s" % (command.argv[0], error.timeout)) from None
-        except subprocess.SubprocessError:
-            assert self._cvmfs is not None
-            raise self._cvmfs.entry_error() from None
-
     def _cannot_execute(self, number: int) -> JobError:
         reason = "Failed to execute '%s': (errno=%d: '%s')" % (self._program, number, os.strerror(number))
         interpreter = self._missing_interpreter()
         return JobError(reason + ("; the node has no interpreter %a" % interpreter if interpreter else ""))
 
     def _missing_interpreter(self) -> str:
-        with contextlib.suppress(OSError), open(self._program, "rb") as program:
-            found = re.match(rb"#![ \t]*([^ \t\n]+)", program.read(256))
-            if found and not os.path.exists(os.path.join(os.fsencode(self._sandbox.scratch), found.group(1))):
+        view, scratch = self._sandbox.view, self._sandbox.scratch
+        with contextlib.suppress(OSError), view.pinned(os.path.join(scratch, self._program)) as path:
+            with open(os.open(path, os.O_NONBLOCK), "rb", buffering=0) as program:
+                found = re.match(rb"#![ \t]*([^ \t\n]+)", program.read(256) or b"")
+            if found and not view.shows(os.path.join(scratch, os.fsdecode(found.group(1)))):
                 return os.fsdecode(found.group(1))
         return ""
 
     def _run_setup(self, command: Command) -> Tuple[int, bytes, str]:
-        """Run a preparatory command. Returns its status, its output and the end of its stderr."""
-        streams = [subprocess.DEVNULL, subprocess.PIPE, subprocess.PIPE]
-        try:
-            done: Any = self._in_sandbox(subprocess.run, command, streams, timeout=_SETUP_TIMEOUT)
-        except (OSError, ValueError) as error:
-            kind = JobError if getattr(error, "errno", errno.E2BIG) == errno.E2BIG else NodeError
-            raise kind("Cannot start %s: %s" % (command.argv[0], error)) from None
-        problem = done.stderr.decode("utf-8", "replace").strip()[-300:]
-        return done.returncode, done.stdout, problem or "exit status %d" % done.returncode
+        """Run a preparatory command. Returns its exit code, its output and the end of its stderr."""
+        folder = self._sandbox.home
+        with tempfile.TemporaryFile(dir=folder) as output, tempfile.TemporaryFile(dir=folder) as errors:
+            try:
+                with cores.running_on(self._cpus):
+                    pid = self._confinement.start(command, [subprocess.DEVNULL, output, errors])
+            except (OSError, ValueError) as error:
+                kind = JobError if getattr(error, "errno", errno.E2BIG) == errno.E2BIG else NodeError
+                raise kind("Cannot start %s: %s" % (command.argv[0], error)) from None
+            status = processes.wait(pid, _SETUP_TIMEOUT)
+            if status is None:
+                raise NodeError("%s did not finish in %d s" % (command.argv[0], _SETUP_TIMEOUT))
+            code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+            problem = read_end("/proc/self/fd/%d" % errors.fileno(), 2000).strip()[-300:]
+            return code, os.pread(output.fileno(), _MAX_ENVIRONMENT, 0), problem or "exit status %d" % code

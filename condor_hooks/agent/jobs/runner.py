@@ -7,19 +7,24 @@ import resource
 import signal
 import socket
 import time
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple, TypeVar
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple, TypeVar
 
 from condor_hooks.agent import processes
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.description import free_bytes
 from condor_hooks.agent.errors import AttemptError, JobError, NodeError, ServiceError
 from condor_hooks.agent.gpus.meter import Reading, UsageMeter
+from condor_hooks.agent.isolation.confinement import Confinement
 from condor_hooks.agent.jobs import output_urls
 from condor_hooks.agent.jobs.chirp import ChirpServer
 from condor_hooks.agent.jobs.launch import JobProcess
+from condor_hooks.agent.jobs.room import room_for
 from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.agent.jobs.stage_server import StageServer
 from condor_hooks.agent.jobs.staging_area import StagingArea
+from condor_hooks.agent.limits.disk import DiskLimit
+from condor_hooks.agent.limits.memory import MemoryLimit
+from condor_hooks.agent.limits.scratch import FULL, ScratchWatcher
 from condor_hooks.agent.pipe import Pipe, readable
 from condor_hooks.agent.rendezvous import LATE_HEARTBEATS
 from condor_hooks.agent.services import tunnels
@@ -35,7 +40,6 @@ from condor_hooks.protocol.tunnel import FRONTIER
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-_FULL = 1 << 20  # A filesystem with less room than this counts as full.
 _TAIL_REPEATS = 3  # An unchanged tail is sent this often, in case a report is lost.
 _PROBE_TIME = 30
 
@@ -44,18 +48,33 @@ class Instruction(NamedTuple):
     """What the agent sends to a runner."""
 
     order: Order
-    memory_kb: int  # What the agent has last measured.
+    sample: Optional[List[int]] = None  # The job's processes, if the agent has just listed them.
+
+
+class Share(NamedTuple):
+    """A job's part of the node, and what measures it."""
+
+    cpus: Set[int]
+    fraction: float  # Of the slot's cores.
+    scratch: ScratchWatcher
+    gpu_meter: Optional[UsageMeter]
 
 
 class _Abandoned(Exception):
     """The attempt is no longer wanted, or the allocation is ending."""
 
 
+def _job_processes() -> List[processes.Process]:
+    return processes.ProcessTable().job(os.getpid())
+
+
 class JobRunner:
-    def __init__(
-        self, context: NodeContext, attempt: str, order: Order, agent: socket.socket, gpu_meter: Optional[UsageMeter]
-    ) -> None:
-        self._context, self._attempt, self._order, self._gpu_meter = context, attempt, order, gpu_meter
+    _disk: DiskLimit  # Both are made once the job is known.
+    _memory: MemoryLimit
+
+    def __init__(self, context: NodeContext, attempt: str, order: Order, agent: socket.socket, share: Share) -> None:
+        self._context, self._attempt, self._order, self._share = context, attempt, order, share
+        self._gpu_meter = share.gpu_meter
         self._agent = Pipe(agent, Instruction)
         self._sandbox = Sandbox(os.path.join(context.scratch, attempt))
         self._output_path = context.shared(context.node.output(attempt))
@@ -63,8 +82,9 @@ class JobRunner:
         self._staging = StagingArea(context, attempt)
         self._progress = Progress()
         self._steps = {messages.RECEIVED: time.monotonic()}
-        self._memory_kb = self._disk_kb = self._credentials_serial = 0
-        self._scratch_was_full = False
+        self._credentials_serial = 0
+        self._sample: Optional[List[int]] = None
+        self._confinement: Optional[Confinement] = None
         self._cvmfs: Optional[CvmfsMount] = None
         self._gpus_at_start: Reading = {}
         self._signal_times: Dict[int, float] = {}
@@ -81,8 +101,7 @@ class JobRunner:
             try:
                 outcome = self._run()
             except AttemptError as error:
-                kind = RETRY if self._lacked_space() else error.kind
-                outcome = Outcome(kind, reason=str(error)[:1000], service=error.service)
+                outcome = Outcome(error.kind, reason=str(error)[:1000], service=error.service)
             except OSError as error:
                 outcome = Outcome(RETRY, reason=str(error)[:1000])
             self._wait_for_ending_signal()
@@ -95,39 +114,47 @@ class JobRunner:
 
     def _run(self) -> Outcome:
         job = self._receive_input()
-        self._disk_kb = job.disk_kb
         self._stage_in(job)
         self._sandbox.catalog()
         if self._order.stop:
             return Outcome(STOPPED)
-        stages = StageServer(
-            self._staging, self._sandbox.scratch, job.routes, lambda: os.write(self._wakeup_writer, b"\0")
-        )
+        share_kb = max(job.disk_kb, int(self._share.scratch.room * self._share.fraction) >> 10)
+        self._disk = DiskLimit(self._sandbox.writable, self._share.scratch, share_kb, job.disk_limit_kb, _job_processes)
+        self._memory = MemoryLimit(job.memory_mb, job.policy.enforce_memory)
+        try:
+            process, status = self._execute(job)
+        finally:
+            self._disk.check_room(has_ended=True)  # Whatever else went wrong, a lack of room may be the cause.
+        self._memory.check_end(self._progress.usage.memory_kb)
+        if self._order.stop:
+            # HTCondor sends nothing to a URL when it evicts a job.
+            return Outcome(STOPPED, output=self._send_output(job._replace(routes=None)) if job.output_on_stop else None)
+        kind, code = process.ending(status)
+        seconds = self._steps[messages.ENDED] - self._steps[messages.STARTED]
+        return Outcome(kind, code, seconds=seconds, output=self._send_output(job))
+
+    def _execute(self, job: Job) -> Tuple[JobProcess, int]:
+        """Returns once no process of the job is left, with the wait status of the main one."""
+        stages = StageServer(self._staging, self._sandbox, job.routes, lambda: os.write(self._wakeup_writer, b"\0"))
         chirp = ChirpServer(job.policy.chirp_attributes, stages.serve)
         write_atomically(self._sandbox.path(".chirp.config"), [chirp.config])
         self._stream_starts = {name: self._sandbox.size(name) if job.append else 0 for name in (job.stdout, job.stderr)}
         self._prepare_services(job)
-        process = JobProcess(job, self._sandbox, self._context, self._cvmfs)
-        started = self._steps[messages.STARTED] = time.monotonic()
+        room = room_for(job, self._sandbox, self._context, self._cvmfs)
+        self._sandbox.view, self._confinement = room.view, self._context.mechanism(room)
+        process = JobProcess(job, self._sandbox, self._context, self._confinement, self._cvmfs, self._share.cpus)
+        self._steps[messages.STARTED] = time.monotonic()
         self._gpus_at_start = self._gpu_meter.read(job.gpus or ()) if self._gpu_meter else {}
         try:
-            status = self._watch(job, process, chirp, stages)
+            return process, self._watch(job, process, chirp, stages)
         finally:
-            ended = self._steps[messages.ENDED] = time.monotonic()
+            self._steps[messages.ENDED] = time.monotonic()
             self._end_processes()
             stages.close()
             self._measure(job, chirp)
             used = resource.getrusage(resource.RUSAGE_CHILDREN)
             usage = Usage(used.ru_utime, used.ru_stime, used.ru_maxrss, *self._progress.usage[3:])
             self._progress = Progress(usage, chirps=self._progress.chirps)
-        if self._lacked_space():
-            # Whatever its exit code says, the job may have lost writes that it had a right to.
-            raise NodeError("The node's scratch space filled up while the job ran")
-        if self._order.stop:
-            # HTCondor sends nothing to a URL when it evicts a job.
-            return Outcome(STOPPED, output=self._send_output(job._replace(routes=None)) if job.output_on_stop else None)
-        kind, code = process.ending(status)
-        return Outcome(kind, code, seconds=ended - started, output=self._send_output(job))
 
     def _receive_input(self) -> Job:
         path = self._context.shared(self._context.node.input(self._attempt))
@@ -149,7 +176,7 @@ class JobRunner:
         """Replace the stand-in of each input from a URL with what the transfer queue has fetched."""
         inputs = job.routes.inputs if job.routes else {}
         size = sum(fetched.size for fetched in inputs.values())
-        if size > max(job.disk_kb * 1024, free_bytes(self._context.scratch) - _FULL):
+        if size > max(job.disk_kb * 1024, free_bytes(self._context.scratch) - FULL):
             raise JobError("The inputs from URLs, %d MiB, do not fit on the node. Raise request_disk." % (size >> 20))
         for name, fetched in inputs.items():
             path = self._sandbox.path(name)
@@ -171,15 +198,11 @@ class JobRunner:
             self._cvmfs = CvmfsMount(services.cvmfs, os.path.join(self._sandbox.home, "cvmfs"))
 
     def _end_processes(self) -> None:
-        if self._cvmfs is not None:
-            self._cvmfs.close()
-            self._cvmfs = None
+        for part in (self._confinement, self._cvmfs):
+            if part is not None:
+                part.close()
+        self._confinement = self._cvmfs = None
         processes.kill_descendants()
-
-    def _lacked_space(self) -> bool:
-        """Whether the scratch space has been full, and not because this job took more than its share."""
-        self._scratch_was_full |= free_bytes(self._context.scratch) < _FULL
-        return self._scratch_was_full and self._progress.usage.disk_kb <= self._disk_kb
 
     def _watch(self, job: Job, process: JobProcess, chirp: ChirpServer, stages: StageServer) -> int:
         """Serve the running job until its main process ends, and return the wait status."""
@@ -192,13 +215,16 @@ class JobRunner:
             if self._order.stop and not stopped:
                 process.stop()
                 stopped = True
-            if job.policy.enforce_memory:
-                self._check_memory(job)
+            self._disk.check_room()
+            sample, self._sample = self._sample, None
+            if sample is not None:
+                self._memory.check(processes.read_all(sample))
             reported, stages.results = self._progress, self._order.verdicts or {}
             is_due = time.monotonic() >= next_measurement
             if is_due:
                 next_measurement = time.monotonic() + self._heartbeat
                 self._measure(job, chirp)
+                self._disk.check_limit()
             self._progress = self._progress._replace(stages=stages.requests.copy() or None)
             if is_due or self._progress.stages != reported.stages:
                 self._agent.send(self._progress._replace(steps=self._steps))
@@ -206,22 +232,11 @@ class JobRunner:
             for ready in self._wait(next_measurement - time.monotonic(), chirp.sockets):
                 chirp.serve(ready)
 
-    def _check_memory(self, job: Job) -> None:
-        measured, self._memory_kb = self._memory_kb, 0
-        if measured > job.memory_mb * 1024:
-            # The agent's sum counts a shared page once for each process.
-            used = sum(map(processes.proportional_kb, processes.ProcessTable().descendants(os.getpid()))) // 1024
-            if used > job.memory_mb:
-                raise JobError(
-                    "Job has gone over its memory limit of %d megabytes. Peak usage: %d megabytes. "
-                    "Raise request_memory." % (job.memory_mb, used)
-                )
-
     def _measure(self, job: Job, chirp: ChirpServer) -> None:
-        self._lacked_space()  # The space may be free again by the time that the job ends.
+        self._disk.measure()
         stdout, stderr = self._tail(job.stdout, job), self._tail(job.stderr, job) if job.stderr != job.stdout else None
         gpus = self._gpu_meter.average_since(self._gpus_at_start) if self._gpu_meter else None
-        usage = Usage(disk_kb=max(self._sandbox.disk_kb(), self._progress.usage.disk_kb), gpus=gpus)
+        usage = Usage(disk_kb=self._disk.peak_kb, gpus=gpus)
         self._progress = Progress(usage, stdout, stderr, dict(chirp.attributes) or None)
 
     def _tail(self, stream: str, job: Job) -> Optional[Tail]:
@@ -251,7 +266,7 @@ class JobRunner:
         stages = {}
         for diverted in files_by_host:
             number, algorithm = self._staging.next_number(), job.routes.algorithm if job.routes else ""
-            files = [(name, os.fsencode(self._sandbox.path(name)), url) for name, url in diverted]
+            files = [(name, os.fsencode(self._sandbox.locate(self._sandbox.path(name))), url) for name, url in diverted]
             stages[number] = self._write_shared(
                 functools.partial(self._staging.put, number, files, algorithm, self._wait)
             )
@@ -296,7 +311,7 @@ class JobRunner:
         if self._agent in ready:
             try:
                 for instruction in self._agent.receive():
-                    self._order, self._memory_kb = instruction
+                    self._order, self._sample = instruction.order, instruction.sample or self._sample
             except EOFError:
                 raise _Abandoned from None
         return [item for item in ready if item in others]

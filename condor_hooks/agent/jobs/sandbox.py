@@ -10,9 +10,11 @@ import time
 from typing import Callable, Dict, Iterator, List, Optional, Set, Tuple
 
 from condor_hooks.agent.errors import JobError, NodeError, blame
+from condor_hooks.agent.isolation.view import WHOLE_NODE
+from condor_hooks.agent.isolation.visibility import TEMPORARY
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Refused
-from condor_hooks.common.files import remove_tree, write_atomically
+from condor_hooks.common.files import read_end, remove_tree, write_atomically
 from condor_hooks.common.text import native, text_of
 from condor_hooks.protocol import archive
 from condor_hooks.protocol.archive import Member
@@ -23,12 +25,20 @@ _HUGE = 1 << 60  # A sparse file can be larger than a message can say.
 
 
 class Sandbox:
-    """`home` is the attempt's own folder, and the job sees only `scratch` in it."""
+    """`home` is the attempt's own folder. The job sees only `scratch`, `work` and the `temporary` folders in it.
+
+    This process can reach all that the account can. So once the job has begun, it follows a path of the job's only
+    as the job's `view` allows.
+    """
 
     def __init__(self, home: str) -> None:
         self.home = home
-        self.scratch = os.path.join(home, "scratch")
+        self.scratch, self.work, self.confinement = (os.path.join(home, name) for name in ("scratch", "work", "root"))
+        self.temporary = {target: os.path.join(home, target.strip("/").replace("/", "-")) for target in TEMPORARY}
+        self.writable = [self.scratch, self.work, *self.temporary.values()]
+        self.view = WHOLE_NODE
         self._catalog: Dict[str, Tuple[int, int]] = {}
+        self._resolved_folders: Dict[str, str] = {}
 
     def path(self, name: str) -> str:
         return os.path.join(self.scratch, native(name))
@@ -38,8 +48,10 @@ class Sandbox:
 
     def unpack(self, read: Callable[[int], bytes], blob: Blob) -> Job:
         remove_tree(self.home)
-        os.mkdir(self.home, 0o700)
-        os.mkdir(self.scratch, 0o700)
+        for folder in (self.home, self.confinement, *self.writable):
+            os.mkdir(folder, 0o700)
+        for folder in self.temporary.values():
+            os.chmod(folder, 0o1777)
         unknown: List[str] = []
         job = codec.unseal(Job, archive.extract(read, blob, self.scratch, max_files=blob.size), unknown)
         required = sorted({field for field in unknown if not field.rpartition(".")[2].startswith(HINT_PREFIX)})
@@ -66,23 +78,32 @@ class Sandbox:
         os.mkdir(staging, 0o700)
         archive.extract(read, blob, staging, max_files=blob.size)
         for parent, _, names in os.walk(staging):
-            for name in (os.path.relpath(os.path.join(parent, name), staging) for name in names):
-                os.replace(os.path.join(staging, name), os.path.join(self.scratch, name))
+            for name in names:
+                self.move_in(os.path.join(parent, name), self.scratch + os.path.join(parent, name)[len(staging) :])
 
-    def disk_kb(self) -> int:
-        total = 0
-        with contextlib.suppress(RecursionError):
-            for parent, _, names in os.walk(self.scratch):
-                for name in names:
-                    with contextlib.suppress(OSError):
-                        total += os.lstat(os.path.join(parent, name)).st_size
-        return min(total + 1023, _HUGE) // 1024
+    def move_in(self, source: str, target: str) -> None:
+        """Move a file or a tree from `home` to where the running job has this path, and make the folders above it."""
+        parent, name = os.path.split(target)
+        self._make_folder(parent)
+        with self.view.pinned(parent, to_write=True) as folder:
+            os.rename(source, os.path.join(folder, name))
+
+    def _make_folder(self, path: str) -> None:
+        if path != self.scratch and not self.view.shows(path):
+            parent, name = os.path.split(path)
+            self._make_folder(parent)
+            with self.view.pinned(parent, to_write=True) as folder, contextlib.suppress(FileExistsError):
+                os.mkdir(os.path.join(folder, name))
+
+    def read_end(self, path: str) -> str:
+        with contextlib.suppress(OSError), self.view.pinned(path) as file:
+            return read_end(file)
+        return ""
 
     def size(self, name: str) -> int:
-        try:
-            return min(os.stat(self.path(name)).st_size, _HUGE) if name else 0
-        except OSError:
-            return 0
+        with contextlib.suppress(OSError), self.view.pinned(self.path(name)) as file:
+            return min(os.stat(file).st_size, _HUGE) if name else 0
+        return 0
 
     def tail(self, name: str, start: int, limit: int) -> Optional[Tail]:
         """The end of what has been written to a stream's file beyond `start`."""
@@ -92,14 +113,14 @@ class Sandbox:
             return None
         try:
             # The job may have put a pipe in its place.
-            with open(os.open(self.path(name), os.O_RDONLY | os.O_NONBLOCK), "rb") as source:
+            with self.view.pinned(self.path(name)) as file, open(os.open(file, os.O_NONBLOCK), "rb") as source:
                 data = os.pread(source.fileno(), size - offset, offset)
         except OSError:
             return None
         return Tail(offset + len(data) - start, base64.b64encode(data).decode())
 
     def output(self, job: Job) -> Tuple[List[Member], List[str]]:
-        """What HTCondor will want to transfer, and the names that it must find missing."""
+        """What HTCondor will want to transfer, and the names that it must find missing. The job must have ended."""
         try:
             wanted = self._wanted(job)
             removed = [text_of(os.fsencode(name)) for name in wanted if not self._exists(name)]
@@ -110,8 +131,21 @@ class Sandbox:
             raise JobError("The output has more than the site's limit of %d files" % job.policy.max_files)
         return members, removed
 
+    def locate(self, path: str) -> str:
+        """Where the node has what the job had under this path. The job must have ended."""
+        parent, name = os.path.split(path)
+        if parent not in self._resolved_folders:
+            self._resolved_folders[parent] = self.view.resolve(parent)
+        return self.view.source(self.view.resolve(name, self._resolved_folders[parent]))
+
+    def _status(self, name: str) -> Optional[os.stat_result]:
+        try:
+            return os.stat(self.locate(os.path.join(self.scratch, name)))
+        except OSError:
+            return None
+
     def _exists(self, name: str) -> bool:
-        return os.path.exists(os.path.join(self.scratch, name))
+        return self._status(name) is not None
 
     def _wanted(self, job: Job) -> List[str]:
         streams = {native(name) for name in (job.stdout, job.stderr) if name}
@@ -125,9 +159,8 @@ class Sandbox:
 
     def _changed(self, name: str) -> bool:
         """HTCondor's rule where no outputs are named: new and changed files, but no folders."""
-        try:
-            status = os.stat(os.path.join(self.scratch, name))
-        except OSError:
+        status = self._status(name)
+        if status is None:
             return name in self._catalog
         return stat.S_ISREG(status.st_mode) and self._catalog.get(name) != _fingerprint(status)
 
@@ -137,7 +170,7 @@ class Sandbox:
             archive.check_name(name)
             parts = name.split("/")
             parents = [Member("/".join(parts[:depth]), 0o755, 0, None) for depth in range(1, len(parts))]
-            for member in itertools.chain(parents, archive.walk(self.scratch, name)):
+            for member in itertools.chain(parents, archive.walk(self.scratch, name, self.locate)):
                 if member.name not in seen:
                     seen.add(member.name)
                     if isinstance(member.source, str) and not os.access(member.source, os.R_OK):

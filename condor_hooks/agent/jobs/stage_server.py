@@ -8,6 +8,7 @@ import threading
 from typing import Callable, Dict, List, Optional
 
 from condor_hooks.agent.errors import JobError
+from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.agent.jobs.staging_area import StagingArea, Wait
 from condor_hooks.agent.pipe import readable
 from condor_hooks.common.errors import Damaged, Refused
@@ -21,10 +22,10 @@ _STEP = 0.1
 
 class StageServer:
     def __init__(
-        self, staging: StagingArea, scratch: str, urls: Optional[UrlTransfers], wake: Callable[[], object]
+        self, staging: StagingArea, sandbox: Sandbox, urls: Optional[UrlTransfers], wake: Callable[[], object]
     ) -> None:
         """`wake` is called when `requests` has changed."""
-        self._staging, self._scratch, self._urls, self._wake = staging, os.fsencode(scratch), urls, wake
+        self._staging, self._sandbox, self._urls, self._wake = staging, sandbox, urls, wake
         self.requests: Dict[str, TransferRequest] = {}  # The runner reports these to the bridge.
         self.results: Dict[str, TransferResult] = {}  # The runner sets these from its orders.
         self._turns = threading.Semaphore(MAX_JOB_TRANSFERS)
@@ -46,6 +47,7 @@ class StageServer:
             if self._closed or readable([client], seconds):
                 raise JobError("the command has ended")
 
+        path = b"the request"
         with client, contextlib.suppress(OSError):
             try:
                 direction, path, url = self._read_request(client)
@@ -55,7 +57,7 @@ class StageServer:
             except (JobError, Refused) as error:
                 answer = str(error)
             except OSError as error:
-                answer = "%s: %s" % (text_of(os.fsencode(error.filename or "the copy")), error.strerror or error)
+                answer = "%s: %s" % (text_of(path), error.strerror or error)
             client.sendall(bytes_of(" ".join(answer.splitlines())) + b"\n")
 
     def _read_request(self, client: socket.socket) -> List[bytes]:
@@ -74,16 +76,17 @@ class StageServer:
             raise JobError("this site has no storage")
         # Outside the scratch directory, a job in a container sees other files than this process does.
         path = os.path.normpath(path)
-        if not path.startswith(self._scratch + b"/"):
+        if not path.startswith(os.fsencode(self._sandbox.scratch) + b"/"):
             raise JobError("%s is not in the job's scratch directory" % text_of(path))
         number = self._staging.next_number()
         if direction == b"in":
             self._stage_in(number, text_of(url), path, wait)
             return
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise JobError("%s is not a plain file" % text_of(path))
-        files = [(text_of(os.path.basename(path)), path, text_of(url))]
-        stage = self._staging.put(number, files, self._urls.algorithm, wait)
+        with self._sandbox.view.pinned(os.fsdecode(path)) as file:
+            if not stat.S_ISREG(os.stat(file).st_mode):
+                raise JobError("%s is not a plain file" % text_of(path))
+            files = [(text_of(os.path.basename(path)), os.fsencode(file), text_of(url))]
+            stage = self._staging.put(number, files, self._urls.algorithm, wait)
         try:
             self._ask_queue(number, stage, wait)
         finally:
@@ -106,12 +109,11 @@ class StageServer:
 
     def _stage_in(self, number: str, url: str, path: bytes, wait: Wait) -> None:
         fetched = self._ask_queue(number, TransferRequest(url or "no URL", "", []), wait)
-        partial = os.path.join(os.path.dirname(path), bytes_of(".condor-hooks-%s.partial" % number))
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        partial = os.path.join(self._sandbox.home, "incoming." + number)
         try:
-            self._staging.get(fetched, partial, wait)
-            os.rename(partial, path)
+            self._staging.get(fetched, os.fsencode(partial), wait)
+            self._sandbox.move_in(partial, os.fsdecode(path))
         except Damaged as error:
             raise JobError("the file did not reach the node whole, so try again: %s" % error) from None
         finally:
-            remove_tree(os.fsdecode(partial))
+            remove_tree(partial)

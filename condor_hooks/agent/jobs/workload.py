@@ -4,21 +4,25 @@ import contextlib
 import os
 import selectors
 import time
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Set, Tuple
 
 from condor_hooks.agent import processes
 from condor_hooks.agent.context import NodeContext, install_program
 from condor_hooks.agent.description import scratch_problem
 from condor_hooks.agent.gpus.meter import UsageMeter
 from condor_hooks.agent.gpus.probe import GpuMonitor
-from condor_hooks.agent.jobs.runner import Instruction, JobRunner
+from condor_hooks.agent.isolation.visibility import ssh_keys
+from condor_hooks.agent.jobs.runner import Instruction, JobRunner, Share
+from condor_hooks.agent.limits import cores
+from condor_hooks.agent.limits.scratch import ScratchWatcher
 from condor_hooks.agent.pipe import Pipe, start_child
 from condor_hooks.agent.rendezvous import SLOWEST_POLL, RendezvousClient
 from condor_hooks.agent.services.node_services import NodeServices
 from condor_hooks.agent.workload import Workload
 from condor_hooks.common.files import remove_tree
+from condor_hooks.common.text import native
 from condor_hooks.protocol import capabilities, layout
-from condor_hooks.protocol.messages import RETRY, Order, Orders, Outcome, Progress
+from condor_hooks.protocol.messages import RETRY, Order, Orders, Outcome, Progress, Tunnels
 
 _SAMPLE_INTERVAL = 2.0
 _HEARTBEATS_PER_SURVEY = 3
@@ -35,14 +39,15 @@ class _Attempt:
         """The agent and the runner each measure a part of the usage."""
         self.progress = progress._replace(usage=processes.peak_usage(self.progress.usage, progress.usage))
 
-    def instruct(self, memory_kb: int = 0) -> None:
+    def instruct(self, sample: Optional[List[int]] = None) -> None:
         if self.pipe is not None:
             with contextlib.suppress(OSError):  # The runner is busy or gone. The next sample tells it again.
-                self.pipe.send(Instruction(self.order, memory_kb))
+                self.pipe.send(Instruction(self.order, sample))
 
 
 class SplitWorkload(Workload):
     CAPABILITIES = (
+        capabilities.CONFINEMENT,
         capabilities.CREDENTIALS,
         capabilities.SERVICES,
         capabilities.TUNNEL_PASSWORDS,
@@ -62,7 +67,10 @@ class SplitWorkload(Workload):
             interval = _HEARTBEATS_PER_SURVEY * context.settings.heartbeat_interval
             self._gpus = GpuMonitor(context.settings.gpus, interval, os.path.join(context.scratch, "driver.lock"))
             self._gpu_meter = UsageMeter([device.id for device in self._gpus.survey.devices])
+        self._cores, self._scratch = cores.CoreAssignment(os.sched_getaffinity(0)), ScratchWatcher(context.scratch)
+        self._logins: Set[Tuple[str, ...]] = set()  # Those of the tunnels whose keys are hidden.
         self._selector = selectors.PollSelector()
+        self._selector.register(self._scratch.pipe.fileno(), selectors.EVENT_READ)
         self._active = time.monotonic()
         self._next_sample = self._next_poll = 0.0
 
@@ -84,11 +92,15 @@ class SplitWorkload(Workload):
             if rendezvous.silence > lease:
                 rendezvous.leaving = rendezvous.unreadable or "nothing was heard from the bridge for %g s" % lease
         for key, _ in self._selector.select(min(self._next_poll, rendezvous.next_report) - time.monotonic()):
-            self._read_progress(key.data)
+            if key.data is None:
+                self._pass_on_shortage()
+            else:
+                self._read_progress(key.data)
         self._reap()
 
     def stop(self) -> None:
         self._services.stop()
+        self._scratch.pipe.close()
         for attempt in self._attempts.values():
             self._close_runner(attempt)
         self._report()
@@ -100,8 +112,11 @@ class SplitWorkload(Workload):
 
     def _apply_orders(self, orders: Orders) -> None:
         self._services.apply_orders(orders.services)
+        if orders.services is not None and orders.services.tunnels is not None:
+            self._hide_keys(orders.services.tunnels)
         for name in set(self._attempts) - set(orders.attempts):
             self._close_runner(self._attempts.pop(name))
+            self._cores.give_back(name)
         for name, order in orders.attempts.items():
             known = self._attempts.get(name)
             if known is None and layout.ATTEMPT.match(name):
@@ -110,11 +125,29 @@ class SplitWorkload(Workload):
                 known.order = order
                 known.instruct()
 
+    def _hide_keys(self, tunnels: Tunnels) -> None:
+        for host in {end.host or "localhost" for end in tunnels.hops.values()} or {"localhost"}:
+            login = (host, *map(native, tunnels.ssh_options))
+            if login not in self._logins:
+                self._logins.add(login)
+                self._context.private.extend(ssh_keys(login[1:], host))
+
+    def _pass_on_shortage(self) -> None:
+        try:
+            self._scratch.pipe.receive()
+        except EOFError:
+            self._selector.unregister(self._scratch.pipe.fileno())
+            self._rendezvous.leaving = self._rendezvous.leaving or "the watcher of the scratch space was killed"
+        for attempt in self._attempts.values():
+            attempt.instruct()
+
     def _start_runner(self, name: str, order: Order) -> None:
-        attempt = self._attempts[name] = _Attempt(order)
+        attempt, all_cpus = _Attempt(order), self._rendezvous.description.cpus
+        self._attempts[name], cpus = attempt, order.cpus or all_cpus
+        share = Share(self._cores.take(name, cpus), min(cpus / all_cpus, 1), self._scratch, self._gpu_meter)
         try:
             attempt.pid, attempt.pipe = start_child(
-                lambda agent: JobRunner(self._context, name, order, agent, self._gpu_meter).run(), Progress
+                lambda agent: JobRunner(self._context, name, order, agent, share).run(), Progress
             )
         except OSError as error:
             self._conclude(attempt, Outcome(RETRY, reason="Cannot start a process: %s" % error))
@@ -133,6 +166,7 @@ class SplitWorkload(Workload):
                 attempt.record(progress._replace(steps=steps or None))
                 if progress.outcome is not None:
                     self._conclude(attempt, progress.outcome)
+                    self._cores.give_back(name)
         except EOFError:
             self._close_runner(attempt)
             if attempt.progress.outcome is None:
@@ -159,7 +193,8 @@ class SplitWorkload(Workload):
 
     def _kill_orphans(self, dead_runner: int) -> None:
         table = processes.ProcessTable()
-        children = [*self._runner_pids, self._services.pid, self._gpu_meter.pid if self._gpu_meter else 0]
+        helpers = self._services.pid, self._scratch.pid, self._gpu_meter.pid if self._gpu_meter else 0
+        children = [*self._runner_pids, *helpers]
         living = [pid for pid in children if pid not in (dead_runner, 0)]
         watched = {*living, *(process.pid for pid in living for process in table.descendants(pid))}
         processes.kill(process for process in table.descendants(os.getpid()) if process.pid not in watched)
@@ -172,14 +207,16 @@ class SplitWorkload(Workload):
 
     def _sample_usage(self) -> None:
         """One pass over /proc serves all jobs."""
-        running = [attempt for attempt in self._attempts.values() if attempt.progress.outcome is None]
+        running = {name: attempt for name, attempt in self._attempts.items() if attempt.progress.outcome is None}
         if not running:
             return
         table = processes.ProcessTable()
-        for attempt in (attempt for attempt in running if attempt.pid in table.by_pid):
+        for name, attempt in (pair for pair in running.items() if pair[1].pid in table.by_pid):
             usage = table.usage(attempt.pid)._replace(gpus=attempt.progress.usage.gpus)
             attempt.record(attempt.progress._replace(usage=usage))
-            attempt.instruct(usage.memory_kb)
+            job = table.job(attempt.pid)
+            cores.keep_on(self._cores.by_job[name], job)
+            attempt.instruct([process.pid for process in job])
 
     def _report(self) -> None:
         report = self._rendezvous.new_report(scratch_problem(self._context.scratch, self._chirp_program))

@@ -6,13 +6,15 @@ import shlex
 import shutil
 import signal
 import subprocess
-from typing import Dict, Optional
+from typing import Dict, Optional, Type
 
 from condor_hooks.agent import processes
 from condor_hooks.agent.context import bundled
 from condor_hooks.agent.errors import ServiceError
-from condor_hooks.agent.services import namespaces
-from condor_hooks.agent.services.namespaces import MOUNT_POINT
+from condor_hooks.agent.isolation.confinement import Confinement, Unconfined
+from condor_hooks.agent.isolation.namespaces import Namespaces
+from condor_hooks.agent.isolation.view import Mount
+from condor_hooks.agent.isolation.visibility import CVMFS as MOUNT_POINT
 from condor_hooks.common.files import read_end, remove_tree
 from condor_hooks.common.text import native
 from condor_hooks.protocol.messages import Cvmfs
@@ -24,54 +26,30 @@ _HOLDER = 'echo >"$0"; read -r line'
 
 class CvmfsMount:
     """The job does not run under cvmfsexec, which would print into its output, hide its signals and change its
-    exit status. cvmfsexec runs an idle shell, and the job joins that shell's mounts.
+    exit status. cvmfsexec runs an idle shell, the `holder`, and the job's confinement starts from that shell's mounts.
     """
 
     def __init__(self, orders: Cvmfs, folder: str) -> None:
         self._orders, self._folder = orders, folder
         self._process: Optional["subprocess.Popen[bytes]"] = None
-        self._holder = 0
-        self._tree = orders.tree and os.path.realpath(native(orders.tree))  # A mirror's link may change.
-        os.makedirs(self._path("root"))
-        if self._tree and not (os.path.isdir(self._tree) and os.listdir(self._tree)):
+        self.holder = 0
+        tree = orders.tree and os.path.realpath(native(orders.tree))  # A mirror's link may change.
+        self.mount = Mount(tree or MOUNT_POINT)
+        os.makedirs(folder)
+        if tree and not (os.path.isdir(tree) and os.listdir(tree)):
             raise ServiceError(CVMFS, "The node has nothing in %s: check CVMFS_TREE" % orders.tree)
-        if not self._tree:
+        if not tree:
             try:
                 self._mount()
             except OSError as error:
                 raise ServiceError(CVMFS, "Cannot run %s: %s; check CVMFSEXEC" % (orders.cvmfsexec, error)) from None
 
-    @property
-    def container_bind(self) -> str:
-        return "%s:%s:ro" % (self._tree, MOUNT_POINT) if self._tree else MOUNT_POINT
-
-    def must_enter(self, contained: bool) -> bool:
-        """Whether the job must call `enter`. A container runtime binds a tree, even without user namespaces."""
-        return not (contained and self._tree)
-
-    def host_path(self, path: str) -> str:
-        """Where a container runtime finds an image."""
-        return self._tree + path[len(MOUNT_POINT) :] if self._tree and path.startswith(MOUNT_POINT + "/") else path
-
-    def enter(self) -> None:
-        """This runs between fork and exec, where the text of an exception is lost, so it logs the text."""
-        try:
-            folder = os.getcwd()
-            if self._tree:
-                namespaces.bind(self._tree, self._path("root"))
-            else:
-                namespaces.join(self._holder)
-            os.chdir(folder)
-        except Exception as error:
-            with open(self._path("log"), "w") as note:
-                note.write(str(error))
-            raise
-
-    def entry_error(self) -> ServiceError:
-        knob = "CVMFS_TREE" if self._tree else "CVMFSEXEC"
-        return ServiceError(
-            CVMFS, "Cannot give the job /cvmfs, as %s needs user namespaces: %s" % (knob, self._log_excerpt())
-        )
+    def check_use(self, mechanism: Type[Confinement], contained: bool) -> None:
+        """Raises ServiceError unless a job can have it. A container runtime binds a tree, even with no confinement."""
+        is_usable = contained or mechanism is not Unconfined if self._orders.tree else mechanism is Namespaces
+        if not is_usable:
+            knob = "CVMFS_TREE" if self._orders.tree else "CVMFSEXEC"
+            raise ServiceError(CVMFS, "Cannot give the job /cvmfs, as %s needs user namespaces" % knob)
 
     def close(self) -> None:
         """cvmfsexec is given time to unmount, which on old kernels does not follow from its death."""
@@ -102,7 +80,7 @@ class CvmfsMount:
         table = processes.ProcessTable()
         for pid in (self._process.pid, *(process.pid for process in table.descendants(self._process.pid))):
             if read_end("/proc/%d/cmdline" % pid).split("\0")[:3] == ["/bin/sh", "-c", _HOLDER]:
-                self._holder = pid
+                self.holder = pid
 
     def _install(self) -> str:
         """cvmfsexec writes beside itself, so each job has its own, with links to the client's programs."""
@@ -131,23 +109,19 @@ class CvmfsMount:
         return os.path.join(self._folder, name)
 
 
-def problems(orders: Cvmfs, folder: str) -> Dict[str, str]:
+def problems(orders: Cvmfs, folder: str, mechanism: Type[Confinement]) -> Dict[str, str]:
     """What is wrong with /cvmfs, by service name. If the repositories cannot all be mounted, each is tried alone."""
-    found = {CVMFS: _problem(orders, folder)}
+    found = {CVMFS: _problem(orders, folder, mechanism)}
     if found[CVMFS] and len(orders.repositories) > 1:
-        found.update((name, _problem(orders.only([name.lower()]), folder)) for name in orders.repositories)
+        found.update((name, _problem(orders.only([name.lower()]), folder, mechanism)) for name in orders.repositories)
     return found
 
 
-def _problem(orders: Cvmfs, folder: str) -> str:
+def _problem(orders: Cvmfs, folder: str, mechanism: Type[Confinement]) -> str:
     """Mount as for a job, and return what went wrong."""
     try:
         with contextlib.closing(CvmfsMount(orders, folder)) as mount:
-            try:
-                if mount.must_enter(orders.contained):
-                    subprocess.call(["/bin/true"], preexec_fn=mount.enter)
-            except subprocess.SubprocessError:
-                raise mount.entry_error() from None
+            mount.check_use(mechanism, orders.contained)
     except (ServiceError, OSError) as error:
         return str(error)
     finally:

@@ -100,7 +100,8 @@ def _serve(context: NodeContext, instruction: _Instruction, connection: socket.s
         while True:
             wanted, rechecks = instruction.orders.cvmfs, instruction.rechecks
             if (wanted, rechecks) != checked or time.monotonic() >= due:
-                cvmfs_problems = cvmfs.problems(wanted, os.path.join(folder, "cvmfs")) if wanted else {}
+                trial = os.path.join(folder, "cvmfs")
+                cvmfs_problems = cvmfs.problems(wanted, trial, context.mechanism) if wanted else {}
                 checked = wanted, rechecks
                 due = time.monotonic() + interval * (1 if cvmfs_problems.get(CVMFS) else _HEARTBEATS_PER_CHECK)
             time.sleep(_STEP)

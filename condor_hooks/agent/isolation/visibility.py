@@ -1,0 +1,165 @@
+"""Decides what a job sees: read-only, whatever is open to every user of the node, less what is the account's own.
+
+The view starts as the whole node. To hide a path, each folder above it is replaced by those of its entries that
+everybody may read. So the closed neighbours of a home or a rendezvous directory vanish with it.
+"""
+
+import contextlib
+import glob
+import os
+import pwd
+import re
+import stat
+import subprocess
+from typing import Dict, Iterable, Iterator, List, Sequence, Set
+
+from condor_hooks.agent.isolation.view import Mount, View, is_within
+from condor_hooks.common.files import read_end
+from condor_hooks.protocol import layout
+
+CVMFS = "/cvmfs"
+TEMPORARY = ("/tmp", "/var/tmp")
+_OF_THE_CONFINEMENT = ("/dev", "/proc")
+_SHARED_WITH_DAEMONS = (*TEMPORARY, "/run", "/var/run", "/var/spool")
+_NAME_SERVICES = (
+    "/etc/resolv.conf",
+    "/run/nscd",
+    "/run/nslcd",
+    "/run/systemd/userdb",
+    "/var/lib/sss/mc",
+    "/var/lib/sss/pipes/nss",
+)
+_DRIVERS = ("/run/nvidia", "/run/nvidia-persistenced", "/run/nvidia-fabricmanager")
+_CREDENTIAL_VARIABLES = ("BEARER_TOKEN_FILE", "KRB5CCNAME", "SSH_AUTH_SOCK", "X509_USER_PROXY", "XDG_RUNTIME_DIR")
+_SECRET_VARIABLE = re.compile(r"(?i)(^|_)(JWT|TOKEN|SECRET|PASSWORD|PASSWD|COOKIE|KEY|CREDENTIALS?)(_|$)")
+_SSH_FILES = re.compile(r"(?m)^(?:identityfile|certificatefile|identityagent|controlpath) (.+)$")
+_MAX_ENTRIES = 150  # A folder with more is one of homes or projects, and each entry would cost every job a mount.
+
+
+def account_paths(rendezvous: str, scratch: str) -> List[str]:
+    """What no job may reach. `scratch` is the agent's own folder."""
+    homes = [os.environ.get("HOME", "")]
+    with contextlib.suppress(KeyError):
+        homes.append(pwd.getpwuid(os.getuid()).pw_dir)
+    paths = [*homes, *(os.path.join(home, ".ssh") for home in homes), rendezvous, scratch, os.path.dirname(scratch)]
+    paths += [re.sub("^[A-Z]+:+", "", os.environ.get(name, "")) for name in _CREDENTIAL_VARIABLES]
+    # Other bridges and other allocations of the account have their folders beside ours.
+    paths += map(os.path.dirname, _beside(rendezvous, "*/" + layout.REPORTS))
+    return [*paths, *_beside(scratch, "condor-hooks.*"), *ssh_keys([])]
+
+
+def harmless_environment() -> Dict[str, str]:
+    """The agent's own variables, for a prologue. A job can read them there, so those that hold secrets are left out."""
+    return {name: value for name, value in os.environ.items() if not _SECRET_VARIABLE.search(name)}
+
+
+def ssh_keys(options: Sequence[str], host: str = "localhost") -> List[str]:
+    """The files with which ssh would log in, wherever its options and its configuration have put them."""
+    try:
+        printed = subprocess.check_output(["ssh", "-G", *options, "--", host], stderr=subprocess.DEVNULL, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [os.path.expanduser(path) for path in _SSH_FILES.findall(os.fsdecode(printed))]
+
+
+class ViewBuilder:
+    def __init__(self, private: Iterable[str]) -> None:
+        self._public: Set[str] = {"/"}
+        self._opened: Dict[str, Mount] = {}
+        self._links: Dict[str, str] = {}
+        kept = [path for path in map(os.path.realpath, (*_NAME_SERVICES, *_DRIVERS)) if os.path.exists(path)]
+        named = {os.path.realpath(path) for path in (*_SHARED_WITH_DAEMONS, *private) if os.path.isabs(path)}
+        named.update(path for path in _sockets() if not any(is_within(path, service) for service in kept))
+        self._private = sorted(
+            path
+            for path in named - {"/"}
+            if os.path.exists(path) and not any(is_within(path, folder) for folder in _OF_THE_CONFINEMENT)
+        )
+        for path in (*_OF_THE_CONFINEMENT, *self._private):
+            self._split_above(path)
+            self._public.discard(path)
+        for path in kept:
+            self.add_software(path)
+
+    def view(self) -> View:
+        public = {path: Mount(path, propagates=path == CVMFS) for path in self._public}
+        mounts = {**public, **self._opened}
+        return View(mounts, {path: link for path, link in self._links.items() if not _covered(path, mounts)})
+
+    def add(self, source: str, target: str = "", writable: bool = False) -> None:
+        """Show a file or a folder, but not the private ones inside it. What does not exist is left out."""
+        source, target = os.path.realpath(source), self.view().resolve(target or source)
+        if not os.path.exists(source):
+            return
+        self.add_mount(target, Mount(source, writable, propagates=True))
+        inside = [path for path in self._private if path != source and is_within(path, source)]
+        for path in inside:
+            if not any(other != path and is_within(path, other) for other in inside):
+                self._opened.setdefault(os.path.join(target, os.path.relpath(path, source)), Mount(""))
+
+    def add_mount(self, target: str, mount: Mount) -> None:
+        if not os.path.exists(target):  # A mount point cannot be made in a read-only folder.
+            self._split_above(target)
+        self._public = {path for path in self._public if not is_within(path, target)}
+        self._opened[target] = mount
+
+    def add_binds(self, binds: Iterable[str], at_targets: bool) -> None:
+        """Each is SOURCE[:TARGET[:ro]]. A container runtime needs only the sources."""
+        for source, target, options in ([*bind.split(":"), "", ""][:3] for bind in binds):
+            for place in {source, target if at_targets and target else source}:
+                self.add(source, place, writable=options != "ro")
+
+    def add_software(self, path: str) -> None:
+        """Show read-only what the site has named, wherever it lies."""
+        if path and not self.view().shows(path):
+            self.add(path)
+
+    def add_program(self, path: str) -> None:
+        """The same for a program, with the rest of its installation."""
+        for folder in {os.path.dirname(path), os.path.dirname(os.path.realpath(path))} if os.path.isabs(path) else ():
+            prefix = os.path.dirname(folder) if os.path.basename(folder) in ("bin", "sbin") else folder
+            if any(is_within(private, os.path.realpath(prefix)) for private in self._private):
+                parts = [path, *(os.path.join(prefix, name) for name in ("bin", "sbin", "lib", "libexec"))]
+            else:
+                parts = [prefix]
+            for part in parts:
+                self.add_software(part)
+
+    def _split_above(self, path: str) -> None:
+        parts = path.split("/")
+        for folder in ("/".join(parts[:depth]) or "/" for depth in range(1, len(parts))):
+            if folder in self._public:
+                self._public.remove(folder)
+                self._add_entries(folder)
+
+    def _add_entries(self, folder: str) -> None:
+        names: List[str] = []
+        with contextlib.suppress(OSError):
+            names = os.listdir(folder)
+        if len(names) > _MAX_ENTRIES and folder != "/" and not folder.startswith(("/etc", "/opt", "/usr", "/var")):
+            return
+        for path in (os.path.join(folder, name) for name in names):
+            with contextlib.suppress(OSError):
+                mode = os.lstat(path).st_mode
+                if stat.S_ISLNK(mode):
+                    self._links[path] = os.readlink(path)
+                elif mode & (stat.S_IROTH | stat.S_IXOTH) and (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+                    self._public.add(path)
+
+
+def _covered(path: str, mounts: Dict[str, Mount]) -> bool:
+    return View(mounts, {}).mount_point(path) is not None
+
+
+def _beside(path: str, pattern: str) -> List[str]:
+    return glob.glob(os.path.join(glob.escape(os.path.dirname(path)), pattern))
+
+
+def _sockets() -> Iterator[str]:
+    """A read-only mount does not close a socket. A daemon's whole folder goes, since Slurm adds one for each step."""
+    for path in set(re.findall(r"(?m)^(?:\S+ +){7}(/.*)$", read_end("/proc/net/unix", 16 << 20))):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.lstat(path).st_mode):
+                folder = os.path.realpath(os.path.dirname(path))
+                whole = folder.count("/") > 2 and os.stat(folder).st_uid != os.getuid()
+                yield folder if whole else os.path.join(folder, os.path.basename(path))

@@ -1,0 +1,34 @@
+"""What one split job is confined to."""
+
+import sys
+from typing import Optional
+
+from condor_hooks.agent.context import NodeContext
+from condor_hooks.agent.isolation.confinement import Room, Unconfined
+from condor_hooks.agent.isolation.view import WHOLE_NODE
+from condor_hooks.agent.isolation.visibility import CVMFS, ViewBuilder
+from condor_hooks.agent.jobs.sandbox import Sandbox
+from condor_hooks.agent.services.cvmfs import CvmfsMount
+from condor_hooks.common.text import native
+from condor_hooks.protocol.messages import Job
+
+
+def room_for(job: Job, sandbox: Sandbox, context: NodeContext, cvmfs: Optional[CvmfsMount]) -> Room:
+    runtime, policy = context.container_runtime or "", job.policy
+    room = Room(WHOLE_NODE, sandbox.confinement, job.memory_mb, runtime, cvmfs.holder if cvmfs else 0)
+    if context.mechanism is Unconfined:
+        return room
+    builder = ViewBuilder(context.private)
+    for target, folder in sandbox.temporary.items():
+        builder.add(folder, target, writable=True)
+    builder.add_binds(map(native, policy.binds), at_targets=not (job.image or policy.default_image))
+    for folder in (sandbox.scratch, sandbox.work):
+        builder.add(folder, writable=True)
+    for path in (context.bin, *map(native, job.supplies.mirrors.values() if job.supplies else ())):
+        builder.add(path)
+    if cvmfs is not None:
+        builder.add_mount(CVMFS, cvmfs.mount)
+    builder.add_software(native(policy.default_image))
+    for program in (runtime, native(policy.starter), sys.executable if policy.starter else ""):
+        builder.add_program(program)
+    return room._replace(view=builder.view())

@@ -1,0 +1,59 @@
+"""Holds a job that takes more memory than its slot has, and reruns one that the kernel has hit in its place."""
+
+import os
+import re
+from typing import List, Sequence
+
+from condor_hooks.agent import processes
+from condor_hooks.agent.errors import JobError, NodeError
+from condor_hooks.agent.processes import Process
+from condor_hooks.common.files import read_end
+
+
+class MemoryLimit:
+    def __init__(self, limit_mb: int, enforced: bool) -> None:
+        self._limit_mb, self._enforced = limit_mb, enforced
+        self._kills = oom_kills()
+        self._pids: List[int] = []
+
+    def check(self, job: Sequence[Process]) -> None:
+        """Raises an AttemptError, given a new sample of the running job's processes."""
+        kills, known = oom_kills(), self._pids
+        self._pids = [process.pid for process in job]
+        if kills != self._kills and not {*known} <= {*self._pids}:  # The kernel does not say whom it has killed.
+            raise _shortage()
+        self._kills = kills
+        # The sum of resident sets counts a shared page once for each process.
+        if self._enforced and sum(process.rss_kb for process in job) > self._limit_mb * 1024:
+            self._check_use(sum(map(processes.proportional_kb, job)))
+
+    def check_end(self, largest_process_kb: int) -> None:
+        """Raises an AttemptError if the job may have ended only because the node ran out of memory."""
+        if oom_kills() != self._kills:
+            self._check_use(largest_process_kb)
+            raise _shortage()
+
+    def _check_use(self, used_kb: int) -> None:
+        if used_kb // 1024 > self._limit_mb:
+            raise JobError(
+                "Job has gone over its memory limit of %d megabytes. Peak usage: %d megabytes. "
+                "Raise request_memory." % (self._limit_mb, used_kb // 1024)
+            )
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for want of memory: in our control group, or else on the node."""
+    files = [
+        os.path.join(folder, name)
+        for folder in processes.memory_cgroups()
+        for name in ("memory.events", "memory.oom_control")
+    ]
+    for path in (*files, "/proc/vmstat"):
+        found = re.search(r"(?m)^oom_kill ([0-9]+)$", read_end(path))
+        if found:
+            return int(found.group(1))
+    return 0
+
+
+def _shortage() -> NodeError:
+    return NodeError("The node ran out of memory, and the kernel may have killed a process of the job")
