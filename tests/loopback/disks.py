@@ -25,6 +25,9 @@ class SmallDisks:
     def mount(self, path):
         self._run(f"mount -t tmpfs -o size={_ROOM},mode=755 small {path}")
 
+    def resize(self, path, size):
+        self._run(f"mount -o remount,size={size} --options-source disable small {path}")
+
     def view(self, path):
         return Path(f"/proc/{self._shell.pid}/root{path}")
 
@@ -34,7 +37,7 @@ class SmallDisks:
         ballast = self.view(path) / "ballast"
         status = os.statvfs(self.view(path))
         used = (status.f_blocks - status.f_bfree) * status.f_frsize
-        self._run(f"mount -o remount,size={used + (4 << 20)} --options-source disable small {path}")
+        self.resize(path, used + (4 << 20))
 
         def fill():
             with contextlib.suppress(OSError), ballast.open("ab", buffering=0) as file:
@@ -47,7 +50,7 @@ class SmallDisks:
                 yield
         finally:
             ballast.unlink()
-            self._run(f"mount -o remount,size={_ROOM} --options-source disable small {path}")
+            self.resize(path, _ROOM)
 
     def close(self):
         self._shell.communicate()

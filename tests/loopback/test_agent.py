@@ -40,7 +40,8 @@ def sealed(value, version=1):
 class Node:
     def __init__(self, folder):
         self.folder, self.allocation, self.scratch = folder, folder / NODE.allocation, folder / "scratch"
-        for path in (self.allocation, self.scratch, folder / layout.REPORTS):
+        self.gates = folder / "gates"  # Tests steer their jobs through files there.
+        for path in (self.allocation, self.scratch, self.gates, folder / layout.REPORTS):
             path.mkdir()
         (self.allocation / layout.AGENT).write_bytes(bundle.AGENT)
         self.attempts, self.serial, self.report = {}, 0, None
@@ -68,7 +69,8 @@ class Node:
         """Write a job's input, and add it to the next orders. Returns the attempt's id."""
         files = {".job.ad": b"", ".machine.ad": b"", "job.sh": f"#!/bin/bash\n{script}\n".encode()}
         members = [Member(name, 0o755, len(data), data) for name, data in files.items()]
-        sandbox, attempt = Archive(sealed({**fields(JOB), **manifest}), members), secrets.token_hex(12)
+        job = JOB._replace(policy=POLICY._replace(binds=[str(self.gates)]))
+        sandbox, attempt = Archive(sealed({**fields(job), **manifest}), members), secrets.token_hex(12)
         write_atomically(str(self.folder / NODE.input(attempt)), sandbox.chunks())
         self.attempts[attempt] = fields(Order(sandbox.blob))
         return attempt
@@ -99,6 +101,13 @@ class Node:
         """The first output of a running job."""
         path = f"*/{attempt}/scratch/out"
         return wait_for(lambda: "".join(file.read_text() for file in self.scratch.glob(path)), "the job's output")
+
+    def sleeper(self, script="exec sleep {}"):
+        """Start a job. Returns its attempt and the pid of its sleep, which the job itself knows under another."""
+        seconds = 10**9 + secrets.randbelow(10**9)
+        attempt = self.submit(script.format(seconds))
+        (pid,) = wait_for(lambda: processes.matching(processes.parents(), f"^sleep {seconds}"), "the job")
+        return attempt, pid
 
     def output(self, attempt):
         """The files that the job has returned, and the names that it has removed."""
@@ -154,10 +163,10 @@ def test_an_unknown_setting_is_reported_and_jobs_run(node):
     ("manifest", "field"),
     [({"isolation": "strict"}, "Job.isolation"), ({"policy": {**fields(POLICY), "cgroup": True}}, "Job.policy.cgroup")],
 )
-def test_a_job_whose_manifest_has_an_unknown_field_is_given_back_without_running(node, tmp_path, manifest, field):
-    outcome = node.progress(node.start().submit(f"touch {tmp_path}/ran", **manifest), "outcome")
+def test_a_job_whose_manifest_has_an_unknown_field_is_given_back_without_running(node, manifest, field):
+    outcome = node.progress(node.start().submit(f"touch {node.gates}/ran", **manifest), "outcome")
     assert (outcome.kind, outcome.reason.endswith(f"it does not know {field}")) == ("retry", True)
-    assert not (tmp_path / "ran").exists()
+    assert not (node.gates / "ran").exists()
 
 
 def test_a_job_runs_without_a_hint_that_the_agent_does_not_know(node):
@@ -175,8 +184,8 @@ def test_a_job_runs_without_a_hint_that_the_agent_does_not_know(node):
     ],
     ids=["type", "missing", "version", "damaged"],
 )
-def test_unreadable_orders_close_the_node_until_the_next_and_cost_no_running_job(node, tmp_path, orders, reason):
-    attempt = node.start().submit(f"echo up; until [ -e {tmp_path}/gate ]; do sleep 0.05; done")
+def test_unreadable_orders_close_the_node_until_the_next_and_cost_no_running_job(node, orders, reason):
+    attempt = node.start().submit(f"echo up; until [ -e {node.gates}/gate ]; do sleep 0.05; done")
     node.printed(attempt)
     node.write_orders(orders)
     report = node.wait_for(lambda report: report.problem)
@@ -185,7 +194,7 @@ def test_unreadable_orders_close_the_node_until_the_next_and_cost_no_running_job
     node.order()
     report = node.wait_for(lambda report: report.orders_seen == node.serial)
     assert (report.problem, report.orders_problem) == ("", None)
-    (tmp_path / "gate").touch()
+    (node.gates / "gate").touch()
     assert node.progress(attempt, "outcome")[:2] == ("exited", 0)
 
 
@@ -259,17 +268,14 @@ def test_only_the_attributes_that_the_site_allows_can_be_chirped(node):
 
 
 def test_an_attempt_that_leaves_the_orders_is_killed_with_all_that_it_has_detached(node):
-    attempt = node.start().submit("(setsid sleep 600 & echo $!); sleep 600")
-    detached = int(node.printed(attempt))
+    attempt, detached = node.start().sleeper("(setsid sleep {} &); sleep 600")
     node.order(attempts={})
     wait_for(lambda: not processes.is_alive(detached) and not list(node.scratch.glob(f"*/{attempt}")), "the cleaning")
 
 
 def test_a_killed_runner_costs_only_its_own_job(node):
-    other_job = int(node.printed(node.start().submit("echo $$; sleep 600")))
-    victim = node.submit("echo $PPID $$; sleep 600")
-    runner, job = map(int, node.printed(victim).split())
-    os.kill(runner, signal.SIGKILL)
+    (_, other_job), (victim, job) = node.start().sleeper(), node.sleeper()
+    os.kill(processes.parents()[job], signal.SIGKILL)
     assert node.progress(victim, "outcome").kind == "retry"
     wait_for(lambda: not processes.is_alive(job), "the job's end")
     assert processes.is_alive(other_job)
@@ -277,7 +283,7 @@ def test_a_killed_runner_costs_only_its_own_job(node):
 
 @pytest.mark.parametrize("reason", ["the bridge said so", "the allocation is ending"])
 def test_an_agent_that_leaves_says_why_and_leaves_nothing_behind(node, reason):
-    job = int(node.printed(node.start().submit("echo $$; sleep 600")))
+    _, job = node.start().sleeper()
     if "bridge" in reason:
         node.order(leave=True)
     else:
