@@ -44,7 +44,7 @@ class Ad:
         if name not in self._ad:
             return False
         expression = self._ad.lookup(name)
-        return not isinstance(expression, classad2.ExprTree) or not classad2.ClassAd().externalRefs(expression)
+        return not isinstance(expression, classad2.ExprTree) or not any(classad2.ClassAd().externalRefs(expression))
 
     def replaced(self, name: str, text: str) -> bytes:
         """The ad's file, with one string attribute changed."""

@@ -18,7 +18,7 @@ from processes import wait_for
 import condor_hooks
 from condor_hooks.common import codec
 from condor_hooks.common.files import write_atomically
-from condor_hooks.protocol import archive, layout
+from condor_hooks.protocol import archive, capabilities, layout
 from condor_hooks.protocol.archive import Archive, Member
 from condor_hooks.protocol.messages import SCRATCH, AgentSettings, Changes, Job, Order, Orders, Policy, Report
 from condor_hooks.workloads import bundle
