@@ -69,7 +69,8 @@ class Bridge:
             "SSH_OPTIONS": " ".join(sshd.options),
             "DIRECTORY": folder / "shared",
             "SCRATCH": folder / "scratch" / "$NODE",
-            "BINDS": folder / "jobs",  # Tests steer their jobs through files there.
+            # Tests steer their jobs through files in the first. The tests' Python may lie in a home.
+            "BINDS": ", ".join([f"{folder}/jobs", *(f"{path}:{path}:ro" for path in (sys.prefix, sys.base_prefix))]),
             "PYTHON": self.node_python(),
             "CONDOR_HOOKS_SITES": "DEMO",
             "CONDOR_HOOKS_STATE_DIR": folder / "state",

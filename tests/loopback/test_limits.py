@@ -1,12 +1,13 @@
 """A job is kept to its share of a node, and no neighbour's excess spoils its result."""
 
 import os
+import sys
 
 import pytest
 from jobs import EVICTED, HELD, TERMINATED
 from processes import wait_for
 
-CPUS = "python3 -c 'import os; print(*sorted(os.sched_getaffinity(0)))'"
+CPUS = f"{sys.executable} -c 'import os; print(*sorted(os.sched_getaffinity(0)))'"
 
 
 def test_jobs_get_different_cpus_and_one_that_leaves_its_own_is_brought_back(bridge):

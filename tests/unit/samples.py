@@ -6,7 +6,7 @@ from condor_hooks.protocol.messages import Description
 from condor_hooks.provision.records import Allocation
 from condor_hooks.workloads.registry import WORKLOADS
 
-NODE = Description(4, 8000, 1 << 20, "x86_64", "5.14", "sles", "15.4", "SLES 15", ["avx2"], False)
+NODE = Description(4, 8000, 1 << 20, "x86_64", "5.14", "sles", "15.4", "SLES 15", ["avx2"], False, "namespaces")
 SITE = "CONDOR_HOOKS_SITE_MN_"
 KNOBS = {
     "FULL_HOSTNAME": "bridge.example.org",

@@ -21,7 +21,9 @@ from condor_hooks.protocol.messages import Description, Orders, Progress, Report
 from condor_hooks.slots.records import Slot, SlotList
 from condor_hooks.testbed.pool import RENDEZVOUS
 
-_NODE = Description(56, 96000, 1 << 27, "x86_64", "5.14", "sles", "15.4", "SLES 15", ["sse4_2", "avx", "avx2"], False)
+_NODE = Description(
+    56, 96000, 1 << 27, "x86_64", "5.14", "sles", "15.4", "SLES 15", ["sse4_2", "avx", "avx2"], False, "namespaces"
+)
 _STATE = Path("/var/lib/condor-hooks")
 _HEARTBEAT = 20
 _HOOKS_PER_PROCESS = 900
