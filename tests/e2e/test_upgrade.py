@@ -96,6 +96,7 @@ class Scenario:
         self.ledger = self.query("ledger", "SELECT * FROM entries WHERE outcome != ''")
         self.charges = wait_for("a charge", self.stored_charges)
         self.core_hours, self.allocations = self.pool.status()["core_hours"], self.pool.allocations()
+        (self.first_startd,) = self.bridge.pids("^condor_startd")
 
     def install_the_package(self):
         """The release's daemons go on, while the hooks already run the new code."""
@@ -106,7 +107,6 @@ class Scenario:
         self.run_job("gets a new slot of the old supervisor", 'requirements = CondorHooksNode == "cn2"')
         small = f"transfer_input_files = {self.storage.url}/small"
         self.jobs["fetches after pip"] = self.storage.submit("cat small", small)
-        self.startds = self.bridge.pids("^condor_startd")
 
     def reconfigure(self):
         self.on_both(lambda host: host.run("condor-hooks", "install"))
@@ -118,9 +118,10 @@ class Scenario:
         self.warned_after_upgrade = self.outdated_daemons()
         self.bridge.shell("tc qdisc del dev site root")
         self.finish("after the upgrade")
-        self.run_job("starts after the upgrade")
         for job in ("fetches", "stores", "fetches after pip"):
             self.jobs[job].wait()
+        self.run_job("starts after the upgrade")
+        self.startds = self.bridge.pids("^condor_startd")
 
     def upgrade_again(self):
         """This time a whole job runs while the package is away, as it is for a moment while pip works."""
@@ -141,15 +142,15 @@ class Scenario:
         )
         self.bridge.shell("touch /opt/condor-hooks/bin/condor-hooks; condor_reconfig")
         wait_for("a new monitor", lambda: {*self.bridge.pids("condor.hooks monitor daemon")} - {*monitor})
+        self.later_startds = self.bridge.pids("^condor_startd")
         self.finish("at the very end")
-        self.later_startds, self.later_allocations = self.bridge.pids("^condor_startd"), self.pool.allocations()
 
     def on_both(self, action):
         with ThreadPoolExecutor() as threads:
             return list(threads.map(action, self.hosts))
 
     def run_job(self, name, commands=""):
-        self.jobs[name] = self.pool.submit("echo done", commands)
+        self.jobs[name] = self.pool.submit(f"[ -e {ROOT} ] && echo unconfined || echo confined", commands)
         self.jobs[name].wait()
 
     def finish(self, name):
@@ -234,12 +235,19 @@ def test_no_partial_file_stays_on_the_storage_server(upgrade):
     assert {*upgrade.storage.files()} == {"in", "small", "big"}
 
 
-def test_the_new_jobs_ran_in_the_allocations_that_the_release_submitted(upgrade):
-    assert sorted(upgrade.later_allocations) == sorted(upgrade.allocations)
+def test_jobs_that_start_after_the_upgrade_are_confined(upgrade):
+    names = ("ends before the upgrade", "starts after the upgrade", "starts after the second upgrade")
+    assert [upgrade.jobs[name].read() for name in names] == ["unconfined\n", "confined\n", "confined\n"]
+
+
+def test_the_allocations_of_the_release_drain_and_are_replaced(upgrade):
+    drained = [decision for decision in upgrade.pool.decisions() if decision["action"] == "drain"]
+    assert [decision["reason"] for decision in drained] == ["its agent is too old to confine jobs"] * 2
+    assert {slot["CondorHooksBatchId"] for slot in upgrade.pool.settle(2)}.isdisjoint(upgrade.allocations)
 
 
 def test_no_startd_has_been_restarted(upgrade):
-    assert upgrade.later_startds == upgrade.startds != []
+    assert upgrade.later_startds == upgrade.startds and upgrade.first_startd in upgrade.startds
 
 
 def test_check_warns_of_every_daemon_that_runs_the_old_code(upgrade):
@@ -274,7 +282,7 @@ def test_the_ledger_has_each_job_once(upgrade):
 
 
 def test_the_budget_keeps_the_allocation_that_had_ended(upgrade):
-    assert upgrade.stored_charges() == upgrade.charges
+    assert [charge for charge in upgrade.charges if charge not in upgrade.stored_charges()] == []
 
 
 def test_the_budget_counts_on(upgrade):

@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import zlib
@@ -24,6 +25,7 @@ from condor_hooks.protocol.messages import SCRATCH, AgentSettings, Changes, Job,
 from condor_hooks.workloads import bundle
 
 NODE = layout.NodeId("0123abcd", "cn1")
+CHIRP = "condor_chirp set_job_attr ChirpA 1"
 POLICY = Policy("", "", [], "", True, 1 << 20, 100, 1000, ["Chirp*"])
 JOB = Job(f"{SCRATCH}/job.sh", [], {}, "", "out", "err", False, None, False, [], "SIGTERM", 0, 500, 1024, "", POLICY)
 
@@ -265,6 +267,16 @@ def test_only_the_attributes_that_the_site_allows_can_be_chirped(node):
     attempt = node.start().submit("condor_chirp set_job_attr ChirpA '1 + 1' && ! condor_chirp set_job_attr Owner 1")
     assert node.progress(attempt, "outcome")[:2] == ("exited", 0)
     assert node.progress(attempt, "chirps") == {"ChirpA": ("1 + 1", False)}
+
+
+def test_silent_connections_of_others_do_not_keep_a_job_from_its_chirp_server(node):
+    attempt = node.start().submit(f"cat .chirp.config; until [ -e {node.gates}/gate ]; do sleep 0.05; done; {CHIRP}")
+    host, port, _ = node.printed(attempt).split()
+    with contextlib.ExitStack() as strangers:
+        for _ in range(300):
+            strangers.enter_context(socket.create_connection((host, int(port))))
+        (node.gates / "gate").touch()
+        assert node.progress(attempt, "outcome")[:2] == ("exited", 0)
 
 
 def test_an_attempt_that_leaves_the_orders_is_killed_with_all_that_it_has_detached(node):

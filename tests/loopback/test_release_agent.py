@@ -44,15 +44,19 @@ def test_all_that_an_agent_of_the_release_can_write_is_read(in_release, kind):
     assert codec.seal(codec.unseal(kind, written)) == written
 
 
-def test_an_agent_of_the_release_runs_a_job_with_urls_and_chirps_for_this_daemon_and_hook(in_release, bridge, tmp_path):
+def test_an_agent_of_the_release_finishes_a_job_with_urls_and_chirps_and_then_drains(in_release, bridge, tmp_path):
     agent = tmp_path / "release.pyz"
     agent.write_bytes(in_release("from condor_hooks.bridge import bundle; write(bundle.agent())"))
-    replace = f'for word; do case $word in */agent.pyz) cp {agent} "$word";; esac; done'
-    bridge.start(PYTHON=bridge.node_python(replace), **bridge.storage_knobs)
+    replace = f'for word; do case $word in */agent.pyz) [ ! -e {agent} ] || mv {agent} "$word";; esac; done'
     (bridge.storage / "in").write_text("text")
     urls = {"TransferInput": f"{bridge.storage_url}/in", "TransferOutputRemaps": f"made = {bridge.storage_url}/made"}
-    script = f"tr a-z A-Z <in >made; condor-hooks-stage out in {bridge.storage_url}/copy"
-    job = bridge.submit(f"{script}; condor_chirp set_job_attr ChirpA 1; exit 3", **urls).wait()
+    script = f"tr a-z A-Z <in >made; condor-hooks-stage out in {bridge.storage_url}/copy; ls {bridge.rendezvous}"
+    job = bridge.submit(f"{script}; condor_chirp set_job_attr ChirpA 1; exit 3", hold=True, **urls)
+    job.release(despite_problem=True)
+    later = bridge.submit(f"ls {bridge.rendezvous}")
+    bridge.start(nodes=0, PYTHON=bridge.node_python(replace), **bridge.storage_knobs)
+    job.wait(), later.wait()
     assert [(bridge.storage / name).read_text() for name in ("made", "copy")] == ["TEXT", "text"]
     assert (job.result["ExitCode"], job.chirps["ChirpA"]) == (3, "1")
-    assert [path.read_bytes() for path in bridge.rendezvous.glob("*/agent.pyz")] == [agent.read_bytes()]
+    assert "reports" in job.read() and later.read() == ""
+    assert "drain allocation" in bridge.log() and "its agent is too old to confine jobs" in bridge.log()

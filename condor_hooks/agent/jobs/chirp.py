@@ -9,7 +9,7 @@ from typing import Callable, Dict, List, Optional, Set
 from condor_hooks.protocol.chirp import MAX_ATTRIBUTES, MAX_EXPRESSION, is_allowed
 from condor_hooks.protocol.messages import Chirp
 
-_MAX_CLIENTS = 16
+_MAX_CLIENTS, _MAX_STRANGERS = 16, 256
 _NOT_AUTHENTICATED, _NOT_AUTHORIZED, _DOES_NOT_EXIST, _TOO_BIG = b"-1\n", b"-2\n", b"-3\n", b"-5\n"
 
 
@@ -34,14 +34,20 @@ class ChirpServer:
 
     @property
     def sockets(self) -> List[socket.socket]:
-        return [*self._clients, self._listener] if len(self._clients) < _MAX_CLIENTS else [*self._clients]
+        return [*self._clients, self._listener] if len(self._trusted) < _MAX_CLIENTS else [*self._clients]
 
     def serve(self, ready: socket.socket) -> None:
+        if ready is not self._listener and ready not in self._clients:
+            return
         try:
             if ready is self._listener:
                 client = ready.accept()[0]
                 client.settimeout(1)
                 self._clients[client] = b""
+                # Anybody on the node can connect, and must not keep the job's own clients out by staying silent.
+                for stranger in [known for known in self._clients if known not in self._trusted][:-_MAX_STRANGERS]:
+                    del self._clients[stranger]
+                    stranger.close()
                 return
             data = ready.recv(4096)
             *lines, self._clients[ready] = (self._clients[ready] + data).split(b"\n")

@@ -1,5 +1,6 @@
 """What one split job is confined to."""
 
+import os
 import sys
 from typing import Optional
 
@@ -24,7 +25,9 @@ def room_for(job: Job, sandbox: Sandbox, context: NodeContext, cvmfs: Optional[C
     builder.add_binds(map(native, policy.binds), at_targets=not (job.image or policy.default_image))
     for folder in (sandbox.scratch, sandbox.work):
         builder.add(folder, writable=True)
-    for path in (context.bin, *map(native, job.supplies.mirrors.values() if job.supplies else ())):
+    # Each mirror has a variable, also one that the job has not asked to wait for.
+    variables = job.supplies.environment if job.supplies else {}
+    for path in (context.bin, *filter(os.path.isabs, map(native, variables.values()))):
         builder.add(path)
     if cvmfs is not None:
         builder.add_mount(CVMFS, cvmfs.mount)
