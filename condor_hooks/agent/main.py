@@ -18,8 +18,8 @@ from condor_hooks.agent import processes
 from condor_hooks.agent.connected.workload import ConnectedWorkload
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.description import describe, find_container_runtime
+from condor_hooks.agent.isolation.account import account_paths
 from condor_hooks.agent.isolation.choice import choose
-from condor_hooks.agent.isolation.visibility import account_paths
 from condor_hooks.agent.jobs.workload import SplitWorkload
 from condor_hooks.agent.rendezvous import RendezvousClient
 from condor_hooks.agent.workload import Workload

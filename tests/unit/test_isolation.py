@@ -1,5 +1,6 @@
 """What a job sees, and which CPUs and verdicts it gets."""
 
+import getpass
 import os
 import socket
 
@@ -8,7 +9,7 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from condor_hooks.agent.errors import JobError, NodeError
-from condor_hooks.agent.isolation import visibility
+from condor_hooks.agent.isolation import account, visibility
 from condor_hooks.agent.isolation.view import Mount, View
 from condor_hooks.agent.limits import memory
 from condor_hooks.agent.limits.cores import CoreAssignment
@@ -30,7 +31,6 @@ def centre(tmp_path_factory, monkeypatch):
         folder.chmod(folder.stat().st_mode | 0o1)
     (top / "link").symlink_to("project")
     monkeypatch.setattr(visibility, "_SHARED_WITH_DAEMONS", ())
-    monkeypatch.setattr(visibility, "_MAX_ENTRIES", 10**6)
     return top
 
 
@@ -70,6 +70,16 @@ def test_a_program_in_the_home_brings_its_libraries_and_not_the_home(centre):
     assert seen(builder, centre) - before == {"bin", "lib"}
 
 
+def test_what_the_account_has_closed_is_found_in_its_open_folders_and_by_its_name_among_many(centre):
+    (centre / "apps/key").touch(0o600)
+    for name in (*map(str, range(account.MAX_ENTRIES)), getpass.getuser()):
+        (centre / "spool" / name).mkdir(0o700)
+    found = {
+        os.path.relpath(path, centre) for path in account.search_closed([f"{centre}/{n}" for n in ("apps", "spool")])
+    }
+    assert found == {"apps/key", f"spool/{getpass.getuser()}"}
+
+
 def test_a_socket_in_an_open_folder_is_absent(centre):
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{centre}/spool/socket")
@@ -81,13 +91,13 @@ def test_the_keys_that_ssh_would_use_are_found_wherever_they_are_named(tmp_path)
     (tmp_path / "config").write_text('Host login\n IdentityFile "/keys/a b"\n')
     (tmp_path / "option").touch()
     options = ["-F", f"{tmp_path}/config", "-i", f"{tmp_path}/option", "-oCertificateFile=/keys/cert"]
-    assert {*visibility.ssh_keys(options, "login")} == {"/keys/a b", f"{tmp_path}/option", "/keys/cert"}
+    assert {*account.ssh_keys(options, "login")} == {"/keys/a b", f"{tmp_path}/option", "/keys/cert"}
 
 
 def test_a_prologue_gets_the_module_system_and_no_secret(monkeypatch):
     kept = {"MODULEPATH": "/apps", "BASH_FUNC_module%%": "() { :; }", "SLURM_JOB_ID": "1", "KEYBOARD": "us"}
     monkeypatch.setattr(os, "environ", {**kept, "SLURM_JWT": "x", "BEARER_TOKEN": "x", "AWS_SECRET_ACCESS_KEY": "x"})
-    assert visibility.harmless_environment() == kept
+    assert account.harmless_environment() == kept
 
 
 NAMES = st.lists(st.sampled_from(["a", "b", "c", "..", ".", "in", "out"]), min_size=1, max_size=4).map("/".join)

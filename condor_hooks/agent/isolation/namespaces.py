@@ -16,6 +16,7 @@ from condor_hooks.agent import processes
 from condor_hooks.agent.errors import NodeError
 from condor_hooks.agent.isolation import filters, root
 from condor_hooks.agent.isolation.confinement import Command, Confinement, Room, spawn
+from condor_hooks.agent.isolation.view import O_PATH
 from condor_hooks.agent.pipe import readable
 from condor_hooks.agent.processes import call_libc
 
@@ -89,7 +90,7 @@ def _last_words(child: socket.socket) -> str:
 def _make(room: Room, parent: socket.socket) -> None:
     try:
         signal.set_wakeup_fd(-1)
-        own, uid, gid = os.open("/proc/self", os.O_PATH), os.getuid(), os.getgid()
+        own, uid, gid = os.open("/proc/self", O_PATH), os.getuid(), os.getgid()
         if room.mounts_of:
             mounts = os.open("/proc/%d/ns/mnt" % room.mounts_of, os.O_RDONLY)
             call_libc("setns", fcntl.ioctl(mounts, _GET_OWNER), _KINDS["user"])

@@ -5,6 +5,7 @@ import errno
 import os
 from typing import Dict, Iterator, NamedTuple, Optional
 
+O_PATH = 0o10000000  # A Python that was built on an old system lacks the name.
 _MAX_LINKS = 40  # As in the kernel.
 
 
@@ -64,12 +65,12 @@ class View(NamedTuple):
         source = self.source(resolved)
         if to_write and not self.mounts[self.mount_point(resolved) or ""].writable:
             raise _error(errno.EROFS, path)
-        descriptor = os.open("/", os.O_PATH)
+        descriptor = os.open("/", O_PATH)
         try:
             for name in filter(None, source.split("/")):
                 # With O_PATH this opens a link itself, and any use of that fails.
                 try:
-                    inner = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=descriptor)
+                    inner = os.open(name, O_PATH | os.O_NOFOLLOW, dir_fd=descriptor)
                 except OSError as error:
                     raise _error(error.errno or errno.EIO, path) from None
                 os.close(descriptor)

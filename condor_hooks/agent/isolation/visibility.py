@@ -5,17 +5,12 @@ everybody may read. So the closed neighbours of a home or a rendezvous directory
 """
 
 import contextlib
-import glob
 import os
-import pwd
-import re
 import stat
-import subprocess
-from typing import Dict, Iterable, Iterator, List, Sequence, Set
+from typing import Dict, Iterable, List, Set
 
+from condor_hooks.agent.isolation import account
 from condor_hooks.agent.isolation.view import Mount, View, is_within
-from condor_hooks.common.files import read_end
-from condor_hooks.protocol import layout
 
 CVMFS = "/cvmfs"
 TEMPORARY = ("/tmp", "/var/tmp")
@@ -30,36 +25,6 @@ _NAME_SERVICES = (
     "/var/lib/sss/pipes/nss",
 )
 _DRIVERS = ("/run/nvidia", "/run/nvidia-persistenced", "/run/nvidia-fabricmanager")
-_CREDENTIAL_VARIABLES = ("BEARER_TOKEN_FILE", "KRB5CCNAME", "SSH_AUTH_SOCK", "X509_USER_PROXY", "XDG_RUNTIME_DIR")
-_SECRET_VARIABLE = re.compile(r"(?i)(^|_)(JWT|TOKEN|SECRET|PASSWORD|PASSWD|COOKIE|KEY|CREDENTIALS?)(_|$)")
-_SSH_FILES = re.compile(r"(?m)^(?:identityfile|certificatefile|identityagent|controlpath) (.+)$")
-_MAX_ENTRIES = 150  # A folder with more is one of homes or projects, and each entry would cost every job a mount.
-
-
-def account_paths(rendezvous: str, scratch: str) -> List[str]:
-    """What no job may reach. `scratch` is the agent's own folder."""
-    homes = [os.environ.get("HOME", "")]
-    with contextlib.suppress(KeyError):
-        homes.append(pwd.getpwuid(os.getuid()).pw_dir)
-    paths = [*homes, *(os.path.join(home, ".ssh") for home in homes), rendezvous, scratch, os.path.dirname(scratch)]
-    paths += [re.sub("^[A-Z]+:+", "", os.environ.get(name, "")) for name in _CREDENTIAL_VARIABLES]
-    # Other bridges and other allocations of the account have their folders beside ours.
-    paths += map(os.path.dirname, _beside(rendezvous, "*/" + layout.REPORTS))
-    return [*paths, *_beside(scratch, "condor-hooks.*"), *ssh_keys([])]
-
-
-def harmless_environment() -> Dict[str, str]:
-    """The agent's own variables, for a prologue. A job can read them there, so those that hold secrets are left out."""
-    return {name: value for name, value in os.environ.items() if not _SECRET_VARIABLE.search(name)}
-
-
-def ssh_keys(options: Sequence[str], host: str = "localhost") -> List[str]:
-    """The files with which ssh would log in, wherever its options and its configuration have put them."""
-    try:
-        printed = subprocess.check_output(["ssh", "-G", *options, "--", host], stderr=subprocess.DEVNULL, timeout=30)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [os.path.expanduser(path) for path in _SSH_FILES.findall(os.fsdecode(printed))]
 
 
 class ViewBuilder:
@@ -69,13 +34,13 @@ class ViewBuilder:
         self._links: Dict[str, str] = {}
         kept = [path for path in map(os.path.realpath, (*_NAME_SERVICES, *_DRIVERS)) if os.path.exists(path)]
         named = {os.path.realpath(path) for path in (*_SHARED_WITH_DAEMONS, *private) if os.path.isabs(path)}
-        named.update(path for path in _sockets() if not any(is_within(path, service) for service in kept))
+        named.update(path for path in account.sockets() if not any(is_within(path, service) for service in kept))
         self._private = sorted(
             path
             for path in named - {"/"}
             if os.path.exists(path) and not any(is_within(path, folder) for folder in _OF_THE_CONFINEMENT)
         )
-        for path in (*_OF_THE_CONFINEMENT, *self._private):
+        for path in (*_OF_THE_CONFINEMENT, *self._private, *account.closed_paths()):
             self._split_above(path)
             self._public.discard(path)
         for path in kept:
@@ -136,30 +101,17 @@ class ViewBuilder:
         names: List[str] = []
         with contextlib.suppress(OSError):
             names = os.listdir(folder)
-        if len(names) > _MAX_ENTRIES and folder != "/" and not folder.startswith(("/etc", "/opt", "/usr", "/var")):
+        is_needed = account.is_the_systems(folder) or account.owns(folder)
+        if len(names) > account.MAX_ENTRIES and not is_needed:  # Each entry would cost every job a mount.
             return
         for path in (os.path.join(folder, name) for name in names):
             with contextlib.suppress(OSError):
                 mode = os.lstat(path).st_mode
                 if stat.S_ISLNK(mode):
                     self._links[path] = os.readlink(path)
-                elif mode & (stat.S_IROTH | stat.S_IXOTH) and (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+                elif mode & account.OPEN_TO_ALL and (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
                     self._public.add(path)
 
 
 def _covered(path: str, mounts: Dict[str, Mount]) -> bool:
     return View(mounts, {}).mount_point(path) is not None
-
-
-def _beside(path: str, pattern: str) -> List[str]:
-    return glob.glob(os.path.join(glob.escape(os.path.dirname(path)), pattern))
-
-
-def _sockets() -> Iterator[str]:
-    """A read-only mount does not close a socket. A daemon's whole folder goes, since Slurm adds one for each step."""
-    for path in set(re.findall(r"(?m)^(?:\S+ +){7}(/.*)$", read_end("/proc/net/unix", 16 << 20))):
-        with contextlib.suppress(OSError):
-            if stat.S_ISSOCK(os.lstat(path).st_mode):
-                folder = os.path.realpath(os.path.dirname(path))
-                whole = folder.count("/") > 2 and os.stat(folder).st_uid != os.getuid()
-                yield folder if whole else os.path.join(folder, os.path.basename(path))

@@ -13,9 +13,10 @@ from typing import IO, Any, Dict, List, Optional, Set, Tuple
 from condor_hooks.agent import processes
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.errors import JobError, NodeError, blame
+from condor_hooks.agent.isolation.account import harmless_environment
 from condor_hooks.agent.isolation.confinement import Command, Confinement
 from condor_hooks.agent.isolation.view import is_within
-from condor_hooks.agent.isolation.visibility import CVMFS, harmless_environment
+from condor_hooks.agent.isolation.visibility import CVMFS
 from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.agent.jobs.starter import Starter
 from condor_hooks.agent.limits import cores

@@ -11,7 +11,7 @@ from condor_hooks.agent.context import NodeContext, install_program
 from condor_hooks.agent.description import scratch_problem
 from condor_hooks.agent.gpus.meter import UsageMeter
 from condor_hooks.agent.gpus.probe import GpuMonitor
-from condor_hooks.agent.isolation.visibility import ssh_keys
+from condor_hooks.agent.isolation.account import ssh_keys
 from condor_hooks.agent.jobs.runner import Instruction, JobRunner, Share
 from condor_hooks.agent.limits import cores
 from condor_hooks.agent.limits.scratch import ScratchWatcher
