@@ -12,6 +12,7 @@ class Command(NamedTuple):
     argv: List[str]
     environment: Dict[str, str]
     folder: str  # The working directory.
+    descriptors: Sequence[int] = ()  # Those besides its streams that it inherits, under the same numbers.
 
 
 class Room(NamedTuple):
@@ -59,7 +60,7 @@ class Unconfined(Confinement):
 
 def spawn(command: Command, streams: Sequence[Any], **options: Any) -> int:
     """The caller waits for the process."""
-    options.update(zip(("stdin", "stdout", "stderr"), streams))
+    options.update(zip(("stdin", "stdout", "stderr"), streams), pass_fds=command.descriptors)
     process = subprocess.Popen(
         command.argv, env=command.environment, cwd=command.folder, start_new_session=True, **options
     )

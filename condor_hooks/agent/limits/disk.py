@@ -7,7 +7,7 @@ import time
 from typing import Callable, Iterable, Iterator, Optional, Sequence
 
 from condor_hooks.agent.errors import JobError, NodeError
-from condor_hooks.agent.limits.scratch import ScratchWatcher
+from condor_hooks.agent.limits.scratch import ScratchGauge
 from condor_hooks.agent.processes import Process
 
 _LEAST_MARGIN_KB = 16 << 10
@@ -19,7 +19,7 @@ class DiskLimit:
     def __init__(
         self,
         folders: Sequence[str],
-        watcher: ScratchWatcher,
+        watcher: ScratchGauge,
         share_kb: int,
         limit_kb: Optional[int],
         job: Callable[[], Iterable[Process]],

@@ -6,6 +6,7 @@ moment, and the agent, which may be waiting for the shared filesystem, leaves th
 
 import contextlib
 import mmap
+import os
 import signal
 import socket
 import struct
@@ -15,8 +16,10 @@ from condor_hooks.agent.description import free_bytes
 from condor_hooks.agent.pipe import readable, start_child
 from condor_hooks.agent.processes import ENDING_SIGNALS
 from condor_hooks.common import codec
+from condor_hooks.common.files import write_atomically
 
 FULL = 1 << 20  # A filesystem with less room than this counts as full.
+_FILE = "shortages"
 _LOW_PART, _MOST_LOW = 20, 4 << 30
 _MOST_PER_POLL = 128 << 20  # What a node's jobs can write in the shortest interval.
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.05
@@ -29,20 +32,41 @@ class Shortages(NamedTuple):
     full: int  # A write may have failed.
 
 
-class ScratchWatcher:
-    """Processes that are forked from its maker can read it too. `pipe` has news whenever a count has risen."""
+class ScratchGauge:
+    """What a ScratchWatcher has seen. Processes that are forked from its maker can read it too."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder, self._counts = folder, mmap.mmap(-1, 16)
-        self.room = free_bytes(folder)
+    def __init__(self, folder: str, counts: mmap.mmap) -> None:
+        self._folder, self._counts = folder, counts
+        (self.room,) = struct.unpack_from("Q", counts, 16)  # At the agent's start.
         self.low = max(FULL, min(self.room // _LOW_PART, _MOST_LOW))  # With less, the room is short.
-        self.pid, self.pipe = start_child(self._watch, Shortages)
+
+    @staticmethod
+    def attach(folder: str) -> "ScratchGauge":
+        """For a process that is not forked from the maker of an `attachable` watcher."""
+        with open(os.path.join(folder, _FILE), "rb") as counts:
+            return ScratchGauge(folder, mmap.mmap(counts.fileno(), 0, access=mmap.ACCESS_READ))
 
     def read(self) -> Shortages:
-        return Shortages(*struct.unpack("QQ", self._counts))
+        return Shortages(*struct.unpack_from("QQ", self._counts))
 
     def is_full(self) -> bool:
         return free_bytes(self._folder) < FULL
+
+
+class ScratchWatcher(ScratchGauge):
+    """`pipe` has news whenever a count has risen."""
+
+    def __init__(self, folder: str, attachable: bool = False) -> None:
+        start = struct.pack("QQQ", 0, 0, free_bytes(folder))
+        if attachable:
+            write_atomically(os.path.join(folder, _FILE), [start])
+            with open(os.path.join(folder, _FILE), "r+b") as shared:
+                counts = mmap.mmap(shared.fileno(), 0)
+        else:
+            counts = mmap.mmap(-1, len(start))
+            counts.write(start)
+        super().__init__(folder, counts)
+        self.pid, self.pipe = start_child(self._watch, Shortages)
 
     def _watch(self, connection: socket.socket) -> None:
         counts, free, told = Shortages(0, 0), self.room, self.room
@@ -54,7 +78,7 @@ class ScratchWatcher:
             is_full = free < max(FULL, min(before - free, _MOST_PER_POLL))
             if is_full or free < min(self.low, told * 3 // 4):
                 counts = Shortages(counts.low + 1, counts.full + is_full)
-                self._counts[:] = struct.pack("QQ", *counts)
+                self._counts[:16] = struct.pack("QQ", *counts)
                 if free != told:
                     with contextlib.suppress(OSError):  # The agent is busy, and has older news to read.
                         connection.send(codec.dumps(counts) + b"\n", socket.MSG_DONTWAIT)
