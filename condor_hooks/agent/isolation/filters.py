@@ -7,6 +7,7 @@ import struct
 from condor_hooks.agent.processes import call_libc
 
 _PR_SET_SECUREBITS, _PR_SET_NO_NEW_PRIVS = 28, 38
+_CAPABILITY_VERSION = 0x20080522
 _NO_ROOT = 3  # SECBIT_NOROOT, and its lock.
 _SECCOMP = {"x86_64": 317, "aarch64": 277, "ppc64le": 358}
 # For each calling convention, by its AUDIT_ARCH, the first of add_key, request_key and keyctl.
@@ -19,8 +20,9 @@ _LANDLOCK_CREATE, _LANDLOCK_RESTRICT, _SCOPE_ABSTRACT_SOCKETS = 444, 446, 1
 
 
 def drop_privileges() -> None:
-    """From its next exec on, this process has no capability, even if the account is root."""
+    """This process then has no capability, and gets none from an exec, even if the account is root."""
     call_libc("prctl", _PR_SET_SECUREBITS, _NO_ROOT, 0, 0, 0)
+    call_libc("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24))
     call_libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     _close_keyrings()
     _close_abstract_sockets()
