@@ -16,7 +16,10 @@ from condor_hooks.common.errors import Error
 if TYPE_CHECKING:
     from condor_hooks.testbed.bench import Figure
 
-_PARTS = {"split": ("latency", "idle", "transfer", "memory", "scale"), "transfer": ("plugin", "queue", "rush")}
+_PARTS = {
+    "split": ("latency", "confinement", "idle", "transfer", "memory", "scale"),
+    "transfer": ("plugin", "queue", "rush"),
+}
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

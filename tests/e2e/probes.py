@@ -5,6 +5,7 @@ import contextlib
 from gated import ROOT
 from levers import extra_file
 
+from condor_hooks.testbed.boot import FILES
 from condor_hooks.testbed.host import wait_for
 
 HOME = "/gpfs/home/hpcuser"
@@ -37,10 +38,6 @@ PROBES = {
     "sbatch": "timeout 5 sbatch --test-only --wrap true",
     "Slurm's sockets": "find /var/lib/slurm /run -type s | grep .",
 }
-NO_USER_NAMESPACES = """#!/bin/sh
-exec unshare -U --map-current-user --keep-caps sh -ec 'echo 0 >/proc/sys/user/max_user_namespaces
-    exec setpriv --inh-caps=-all --ambient-caps=-all python3 "$@"' - "$@"
-"""
 
 
 def open_doors(pool, node, commands=""):
@@ -63,5 +60,5 @@ def open_doors(pool, node, commands=""):
 @contextlib.contextmanager
 def without_user_namespaces(pool):
     """Yields a value for the knob PYTHON. The machine's own setting stays as it is."""
-    with extra_file(pool.login, "/gpfs/plain-python", NO_USER_NAMESPACES):
+    with extra_file(pool.login, "/gpfs/plain-python", (FILES / "no-user-namespaces.sh").read_text()):
         yield "/gpfs/plain-python"

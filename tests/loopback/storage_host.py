@@ -104,7 +104,7 @@ class StorageHost:
 
     def upload_by_queue(self, source, name, **knobs):
         """Returns why the job was held, if it was. Each call starts the bridge's daemon."""
-        self.start_bridge(**knobs)
+        self.start_bridge(BINDS=f"{source}:{source}:ro", **knobs)
         job = self.send(f"cp {source} x", name, RequestDisk=BIG >> 10)
         wait_for(lambda: job.events[1:], "the job to end", timeout=120)
         assert job.events in ([EXECUTE, HELD], [EXECUTE, TERMINATED])

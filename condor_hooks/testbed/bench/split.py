@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import datetime
 
+from condor_hooks.common.errors import Error
 from condor_hooks.testbed.bench import ROUND_TRIP_MS, Figure, delayed, scale, warm_memory
+from condor_hooks.testbed.boot import FILES
 from condor_hooks.testbed.faults import AGENT, repeatedly
 from condor_hooks.testbed.host import Host, wait_for
 from condor_hooks.testbed.pool import EXECUTE, FILE_TRANSFER, ORDINARY, RENDEZVOUS, SPLIT, TERMINATED, Cluster, Pool
@@ -31,6 +33,25 @@ def latency(pool: Pool) -> Iterator[Figure]:
             added = statistics.median(_durations(pool, SPLIT)) - alone
             yield Figure(f"{label}: median added time", added, "s", at_most=0.5 if near else None)
             yield Figure(f"{label}: job rate", _rate(pool, SPLIT) / rate, "x ordinary", at_least=0.6 if near else None)
+
+
+def confinement(pool: Pool, rounds: int = 6) -> Iterator[Figure]:
+    """cn2 loses its user namespaces, and the same jobs run on both nodes by turns."""
+    python = "/usr/local/bin/node-python"
+    pool.rig["cn1"].write(python, '#!/bin/sh\nexec python3 "$@"\n', 0o755)
+    pool.rig["cn2"].write(python, (FILES / "no-user-namespaces.sh").read_text(), 0o755)
+    pool.configure(PYTHON=python, UNCONFINED_OWNERS="alice")
+    mechanisms = {slot["CondorHooksConfinement"] for slot in pool.renew_allocations()}
+    times: dict[str, list[float]] = {"namespaces": [], "none": []}
+    if mechanisms != times.keys():
+        raise Error(f"the nodes confine their jobs by {sorted(mechanisms)}, and not by {sorted(times)}")
+    for mechanism in [*times] * rounds:
+        times[mechanism] += _durations(pool, SPLIT, place=f'requirements = CondorHooksConfinement == "{mechanism}"\n')
+    pool.configure()
+    pool.renew_allocations()
+    # The node and the bridge look for news every 20 ms, so a median would move in steps of that size.
+    confined, unconfined = (1000 * statistics.fmean(sorted(each)[: len(each) * 9 // 10]) for each in times.values())
+    yield Figure("time that confinement adds to a job", confined - unconfined, "ms", at_most=30)
 
 
 def idle(pool: Pool) -> Iterator[Figure]:
@@ -133,6 +154,7 @@ def memory(pool: Pool, jobs: int = 500) -> Iterator[Figure]:
 
 PARTS: dict[str, Callable[[Pool], Iterator[Figure]]] = {
     "latency": latency,
+    "confinement": confinement,
     "idle": idle,
     "transfer": transfer,
     "memory": memory,
@@ -150,9 +172,9 @@ def distant(pool: Pool) -> Iterator[None]:
             pool.configure()
 
 
-def _durations(pool: Pool, site: str, jobs: int = 25) -> list[float]:
+def _durations(pool: Pool, site: str, jobs: int = 25, place: str = ON_CN1) -> list[float]:
     """From the end of the input transfer to the job's end in the user's log, for jobs that run one at a time."""
-    job = pool.submit("true", f"{ON_CN1}request_cpus = 5", site=site, jobs=jobs)
+    job = pool.submit("true", f"{place}request_cpus = 5", site=site, jobs=jobs)
     job.wait(times=jobs, timeout=600)
     begins, ends = _times(job, FILE_TRANSFER, _INPUT_FINISHED), _times(job, TERMINATED)
     return [ends[process] - begins[process] for process in ends]
