@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import select
 import signal
 import subprocess
 import time
@@ -123,7 +124,7 @@ def wait(pid: int, timeout: float) -> Optional[int]:
         found, status = os.waitpid(pid, os.WNOHANG)
         if found:
             return status
-        time.sleep(min(0.0005 + (time.monotonic() - began) / 10, 0.05))
+        select.select([], [], [], min(0.0005 + (time.monotonic() - began) / 10, 0.05))
     return None
 
 

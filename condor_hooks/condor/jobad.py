@@ -39,13 +39,6 @@ class Ad:
         value = self._value(name)
         return bool(value) if type(value) in (bool, int) else default
 
-    def is_constant(self, name: str) -> bool:
-        """Whether the attribute is there, and does not depend on any other."""
-        if name not in self._ad:
-            return False
-        expression = self._ad.lookup(name)
-        return not isinstance(expression, classad2.ExprTree) or not any(classad2.ClassAd().externalRefs(expression))
-
     def replaced(self, name: str, text: str) -> bytes:
         """The ad's file, with one string attribute changed."""
         line = bytes_of(f'{name} = "{text}"')

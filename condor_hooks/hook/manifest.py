@@ -10,6 +10,7 @@ from condor_hooks.condor import jobad
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.data import owners, prefixes
 from condor_hooks.hook.calls import Terms
+from condor_hooks.protocol import disk_request
 from condor_hooks.protocol.messages import (
     IDENTITY,
     SCRATCH,
@@ -52,8 +53,7 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
         routes=_url_transfers(job, terms, inputs) if terms.storage is not None or inputs else None,
         supplies=services,
         gpus=_gpus(machine) or None,
-        # HTCondor's default request is a formula over the input's size, and says nothing of what the job writes.
-        disk_limit_kb=machine.number("Disk") if terms.limits_disk and job.is_constant("RequestDisk") else None,
+        disk_limit_kb=machine.number("Disk") if terms.limits_disk and disk_request.is_stated(job.number) else None,
     )
 
 

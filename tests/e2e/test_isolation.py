@@ -1,5 +1,7 @@
 """Jobs share the HPC account, and yet reach neither each other nor what is the account's."""
 
+import re
+
 import apps
 import pytest
 from apps import MAKE_IMAGE
@@ -57,7 +59,7 @@ def test_a_jobs_variables_act_only_inside_its_confinement(site, runtime):
     site.configure(BINDS="", PROLOGUE="export READY=yes", CONTAINER_RUNTIME=runtime)
     site.renew_allocations()
     early = f"cat {KEYS} {CLOSED} >>seen; ls {ROOT} >>seen; echo ran >>seen; ln -sf {HOME}/planted _condor_stderr\n"
-    variables = f'environment = "BASH_ENV=early APPTAINER_BIND={HOME}:/tmp"\ntransfer_input_files = early'
+    variables = f'environment = "BASH_ENV=early SHLVL=5 APPTAINER_BIND={HOME}:/tmp"\ntransfer_input_files = early'
     files = {"early": early, "job.sh": "#!/bin/sh\necho $READY /tmp/.ssh/*; echo x >&2\n"}
     image = f"container_image = {IMAGE}\ntransfer_container = false"
     jobs = [
@@ -87,7 +89,7 @@ def test_a_job_is_held_to_the_disk_that_it_asks_for_and_not_to_htcondors_guess(i
         idle.submit(script, request) for request in ("request_disk = 50MB", "request_disk = 90MB", "")
     )
     asked.wait(HELD)
-    assert "gone over its disk limit of 50 megabytes" in asked.held()["HoldReason"]
+    assert re.search("over its disk limit of 5[01] megabytes. Peak usage: 8. megabytes", asked.held()["HoldReason"])
     enough.wait(), silent.wait()
 
 

@@ -98,7 +98,7 @@ def test_an_output_that_is_damaged_on_the_shared_filesystem_is_not_stored(storag
 
 @pytest.mark.parametrize("direction", ["out", "in"])
 def test_a_transfer_resumes_after_the_daemon_is_killed(storage, big_file, transfer_host, direction):
-    bridge = storage.start_bridge(TRANSFER_HOSTS=transfer_host.host)
+    bridge = storage.start_bridge(TRANSFER_HOSTS=transfer_host.host, BINDS=big_file.path)
     receiver = storage.relay if direction == "out" else transfer_host
     with receiver.paused_after(0.6 * BIG) as reached:
         if direction == "out":

@@ -14,6 +14,7 @@ from condor_hooks.agent.isolation.view import Mount, View
 from condor_hooks.agent.limits import memory
 from condor_hooks.agent.limits.cores import CoreAssignment
 from condor_hooks.agent.processes import Process
+from condor_hooks.protocol import disk_request
 
 
 @pytest.fixture
@@ -190,3 +191,20 @@ class TestWhenTheKernelKillsForWantOfMemory:
         kill()
         with pytest.raises(verdict):
             limit.check_end(used_mb << 10)
+
+
+@pytest.mark.parametrize(
+    ("usage_kb", "inputs_mb", "request_kb", "is_stated"),
+    [
+        (25, 0, 25, False),
+        (25, 0, 1 << 20, False),
+        (3 << 20, 2999, 3840000, False),
+        (25, 0, 1024, True),
+        (25, 0, 2 << 20, True),
+    ],
+)
+def test_a_request_for_disk_is_the_users_unless_it_is_a_default_of_htcondors(
+    usage_kb, inputs_mb, request_kb, is_stated
+):
+    job = {"DiskUsage": usage_kb, "TransferInputSizeMB": inputs_mb, "RequestDisk": request_kb}
+    assert disk_request.is_stated(job.get) == is_stated

@@ -26,12 +26,3 @@ def test_bytes_that_are_not_utf8_pass_through_an_ad():
 def test_an_environment_entry_without_a_value_is_refused():
     with pytest.raises(Error, match="'LONELY'"):
         jobad.environment(Ad(b'Environment = "A=1 LONELY"\n'))
-
-
-@pytest.mark.parametrize(
-    ("expression", "is_constant"),
-    [("1024", True), ("2 * 1024", True), ("DiskUsage", False), ("MAX({1024, (DiskUsage + 1) * 1.25})", False)],
-)
-def test_a_request_is_the_users_own_unless_it_follows_another_attribute(expression, is_constant):
-    job = jobad.Ad(f"DiskUsage = 5\nRequestDisk = {expression}".encode())
-    assert (job.is_constant("RequestDisk"), job.is_constant("Absent")) == (is_constant, False)

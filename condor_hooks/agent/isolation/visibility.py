@@ -40,7 +40,9 @@ class ViewBuilder:
             for path in named - {"/"}
             if os.path.exists(path) and not any(is_within(path, folder) for folder in _OF_THE_CONFINEMENT)
         )
-        for path in (*_OF_THE_CONFINEMENT, *self._private, *account.closed_paths()):
+        # A closed project folder keeps its open entries, such as software, if the rendezvous directory is in it.
+        closed = [path for path in account.closed_paths() if not any(is_within(inner, path) for inner in self._private)]
+        for path in (*_OF_THE_CONFINEMENT, *self._private, *closed):
             self._split_above(path)
             self._public.discard(path)
         for path in kept:
