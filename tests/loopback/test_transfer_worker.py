@@ -8,6 +8,7 @@ from transfer_site import ATTEMPT, DATA, Site
 
 from condor_hooks.common.errors import StoreError
 from condor_hooks.protocol.messages import TransferRequest
+from condor_hooks.ssh.sftp import EXTENDED, SftpClient
 
 
 @pytest.fixture
@@ -27,6 +28,15 @@ def test_files_go_both_ways_and_an_input_is_fetched_once(site, sshd, server):
     assert first.source == second.source and (site.root / first.source).read_bytes() == DATA
     assert site.told == [ATTEMPT, "first", "second"] and not site.partials
     assert (site.figures("in").done, site.figures("in").shared) == (2, 1)
+
+
+@pytest.mark.parametrize(("options", "syncs"), [("", True), ("-P fsync", False)])
+def test_a_server_with_only_sftp_syncs_an_output_if_it_can(site, sshd, monkeypatch, options, syncs):
+    sshd.configure(f"ForceCommand internal-sftp {options}")
+    asked, ask = [], SftpClient.ask
+    monkeypatch.setattr(SftpClient, "ask", lambda client, *request: asked.append(request[:2]) or ask(client, *request))
+    assert site.turn(site.output()).size == len(DATA)
+    assert ((EXTENDED, b"fsync@openssh.com") in asked) == syncs
 
 
 def test_an_input_that_has_changed_or_was_removed_by_a_node_is_fetched_again(site):

@@ -42,6 +42,7 @@ class SftpEndpoint:
 
     def open(self, number: int) -> Storage:
         storage = SftpStorage(self._link(number), window=_CHANNEL_WINDOW)
+        storage.durable = True
         storage.connect()  # so that a server without SFTP shows now
         return storage
 
@@ -63,6 +64,8 @@ class SftpEndpoint:
 
 class SftpStorage(Storage):
     """It connects at its first request, and again at the first one after a LinkDown."""
+
+    durable = False  # whether what is written is flushed to the server's disk
 
     def __init__(self, link: Link, root: str = "", window: int = 8 << 20) -> None:
         """Paths are relative to `root`. At most `window` bytes of a file are in flight."""
@@ -142,15 +145,13 @@ class SftpStorage(Storage):
                     in_flight.extend(self._send_blocks(handle, offset, chunk))
                     offset += len(chunk)
                     confirm(self._window // self.connect().block)
+                if self.durable and _FSYNC in self.connect().extensions:  # here it costs no round trip
+                    in_flight.append((self._ask(sftp.EXTENDED, _FSYNC, handle), offset))
             confirm(0)
 
     def commit(self, temporary: str, final: str, size: int, mode: int, replace: bool = True) -> None:
         names = self._path(temporary), self._path(final)
-        status = self._ask(sftp.STAT, names[0])
-        if _FSYNC in self.connect().extensions:
-            with self._opened(self._open(temporary, sftp.FOR_READING)) as handle, self._explaining(temporary):
-                self._call(sftp.EXTENDED, _FSYNC, handle)
-        if self._result(status).size != size:
+        if self.stat(temporary).size != size:
             raise OSError(errno.EIO, "the copy has the wrong size")
         self._ask(sftp.SETSTAT, names[0], sftp.PERMISSIONS, mode)  # some storage has no modes
         if replace:
