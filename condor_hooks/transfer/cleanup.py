@@ -43,8 +43,8 @@ def watched_folder() -> Iterator[Path]:
     script = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as module; module.clean_up(sys.argv[1])"
     # It waits as a shell, so that it costs a job which ends well no second start of Python.
     argv = ["sh", "-c", 'read _ || exec "$@"', "sh", sys.executable, "-IS", "-c", script, str(folder)]
-    quiet = subprocess.DEVNULL  # The starter reads the plugin's output to its end.
-    watcher = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True)
+    # It keeps the plugin's output open. The starter reads that to its end, before it exits and all its processes die.
+    watcher = subprocess.Popen(argv, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd="/", start_new_session=True)
     word = b""
     try:
         yield folder
