@@ -17,20 +17,23 @@ from condor_hooks.bridge.site import SiteRuntime
 from condor_hooks.bridge.workload import Workloads
 from condor_hooks.common import codec
 from condor_hooks.common.daemon import Daemon, Signals, claim, expect_unchanged, run, start_thread
-from condor_hooks.condor import config
+from condor_hooks.condor import config, processes
 from condor_hooks.condor.daemon_log import start_log
-from condor_hooks.config import accounts, loading
+from condor_hooks.condor.master import Shutdown, Stop
+from condor_hooks.config import accounts, loading, pinned
 from condor_hooks.config.settings import PREFIX, Bridge
-from condor_hooks.slots.records import SlotList
+from condor_hooks.slots.records import SETTLE, SHUTTING_DOWN, WAITING_TO_SHUT_DOWN, SlotList
 from condor_hooks.status import statistics
 
 log = logging.getLogger(__name__)
 _MIN_FREE_BYTES = 256 << 20
 _HOOK_CHECK_INTERVAL = 5.0
+_LAST_ORDERS = 1.0  # after the last job, for the order that has its node kill it
+_LONGEST_FAST_STOP = 10.0
 
 
 def main(workloads: Workloads) -> None:
-    run(BridgeDaemon.read_configuration, lambda signals: BridgeDaemon(signals, workloads))
+    run(BridgeDaemon.check_new_configuration, lambda signals: BridgeDaemon(signals, workloads))
 
 
 class BridgeDaemon(Daemon):
@@ -57,7 +60,9 @@ class BridgeDaemon(Daemon):
             site.start(own_log.size)
         self._published: SlotList | None = None
         self._next_hook_check = self._next_publication = 0.0
-        self._earliest_end = math.inf
+        self._pinned: pinned.Pinned | None = None
+        self._shutdown, self._closing = Shutdown(), ""
+        self._needed_until, self._deadline = 0.0, math.inf  # once it is told to stop
         log.info("Configuration read: condor-hooks %s serves %s", __version__, ", ".join(self._sites) or "no site")
 
     @staticmethod
@@ -66,9 +71,13 @@ class BridgeDaemon(Daemon):
         expect_unchanged(f"{PREFIX}STATE_DIR", bridge.state_dir)
         return bridge, accounts.check(bridge)
 
+    @staticmethod
+    def check_new_configuration() -> None:
+        pinned.expect_kept(BridgeDaemon.read_configuration()[0])
+
     def reconfigure(self) -> bool:
         """A restart adopts everything, just as after a crash, so one path serves both."""
-        self.read_configuration()
+        self.check_new_configuration()
         return True
 
     def step(self) -> None:
@@ -85,11 +94,21 @@ class BridgeDaemon(Daemon):
                 self._next_publication = _after(now, 0)
 
     def step_towards_stop(self) -> bool:
-        """At condor_off the startds evict their jobs, which get their signals through this daemon."""
-        self._earliest_end = min(self._earliest_end, time.monotonic() + 2)
-        if self.signals.fast or (
-            time.monotonic() >= self._earliest_end and not any(site.any_stopping() for site in self._sites.values())
-        ):
+        """Jobs need this daemon to finish, and also to get their signals when the supervisor evicts them.
+
+        If it is stopped alone, and not peacefully, they go on and wait for the next daemon.
+        """
+        if self.signals.fast and not (self._closing or self._has_jobs()):
+            return True
+        is_peaceful = not self.signals.fast and self._shutdown.of(processes.BRIDGE).spares_jobs
+        ends_jobs = is_peaceful or self._shutdown.of(processes.SLOTS) is not Stop.NONE
+        self._close_sites(WAITING_TO_SHUT_DOWN if is_peaceful else SHUTTING_DOWN)
+        now = time.monotonic()
+        if self.signals.fast:
+            self._deadline = min(self._deadline, now + _LONGEST_FAST_STOP if ends_jobs else now)
+        if self._has_jobs() if ends_jobs else any(site.any_stopping() for site in self._sites.values()):
+            self._needed_until = max(self._needed_until, now + _LAST_ORDERS)
+        if now >= min(self._needed_until, self._deadline):
             return True
         self.step()
         return False
@@ -99,6 +118,19 @@ class BridgeDaemon(Daemon):
             site.close()
         if not restarting:
             log.info("Allocations stay for the next start, or until their lease ends")
+
+    def _has_jobs(self) -> bool:
+        return any(site.has_jobs() for site in self._sites.values())
+
+    def _close_sites(self, reason: str) -> None:
+        """No job starts on a split slot from now on, and no allocation is submitted."""
+        if reason != self._closing:
+            log.info("Taking no more jobs: %s", reason)
+            self._closing, self._needed_until = reason, time.monotonic() + SETTLE
+            for site in self._sites.values():
+                site.state.closing = reason
+            self._publish()
+            self._next_hook_check = 0.0  # so that the status says it at once
 
     def _publish(self) -> None:
         is_full = shutil.disk_usage(self._bridge.daemon_dir).free < _MIN_FREE_BYTES
@@ -110,6 +142,10 @@ class BridgeDaemon(Daemon):
             self._published = slots
         else:
             os.utime(self._bridge.slot_list)  # The supervisor closes the slots if their list is not kept current.
+        in_force = pinned.Pinned({name: knobs for name, site in self._sites.items() if (knobs := site.pinned_knobs())})
+        if in_force != self._pinned:
+            codec.write(self._bridge.pinned_knobs, in_force)
+            self._pinned = in_force
 
 
 def _reap() -> None:

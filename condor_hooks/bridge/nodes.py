@@ -54,6 +54,11 @@ class Node:
         return self.record.agent or RELEASE_AGENT
 
     @property
+    def late_after(self) -> float:
+        """Three of the node's own heartbeats, which are slower than the site's if the knob has been shortened."""
+        return 3 * max(self._state.site.heartbeat_interval, self.allocation.heartbeat_interval or 0)
+
+    @property
     def capacity(self) -> NodeCapacity:
         total = Resources(self.record.description.cpus, self.record.description.memory_mb, self.record.gpus)
         return NodeCapacity(total, Resources._make(map(min, total, self.workload.used())))
@@ -67,7 +72,7 @@ class Node:
             or (state.slot_problem if self.has_slot else "")
             or self.own_problem
             or self._confinement_problem()
-            or ("the node's report is late" if self.silence > 3 * state.site.heartbeat_interval else "")
+            or ("the node's report is late" if self.silence > self.late_after else "")
             or (DRAINING if self.allocation.draining else "")
             or state.health.problem(self.name, state.clock())
         )
@@ -182,8 +187,8 @@ class NodeRegistry:
             with contextlib.suppress(StoreError):  # the next call finds the same reason
                 if node.allocation.ended:
                     node.lose(_ended(node))
-                elif node.silence > self._site.heartbeat_timeout:
-                    node.lose(f"it has been silent for {self._site.heartbeat_timeout:g} s")
+                elif node.silence > (timeout := max(self._site.heartbeat_timeout, node.late_after)):
+                    node.lose(f"it has been silent for {timeout:g} s")
                 elif reason := node.workload.tend(self._state.clock()):
                     node.lose(reason)
 

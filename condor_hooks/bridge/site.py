@@ -13,7 +13,7 @@ from condor_hooks.bridge.state import SiteState
 from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import StoreError
 from condor_hooks.condor.pool import Pool
-from condor_hooks.config import access
+from condor_hooks.config import access, pinned
 from condor_hooks.data import prefixes
 from condor_hooks.data.owners import Owner
 from condor_hooks.data.rendezvous import Rendezvous
@@ -29,6 +29,7 @@ from condor_hooks.provision.tracker import ProvisionerSettings
 from condor_hooks.services.attributes import of_services
 from condor_hooks.services.records import CopyRecord
 from condor_hooks.services.site import ServedNode, SiteAccess, SiteServices
+from condor_hooks.slots.folder import has_starters
 from condor_hooks.slots.records import Slot
 from condor_hooks.ssh.link import FAST_CIPHER, Link, LocalShell
 from condor_hooks.status.statistics import Confinement, SiteStatistics
@@ -58,7 +59,14 @@ class SiteRuntime:
         )
         self._services = SiteServices(site.services, site_access, state.table("copy", CopyRecord))
         self._provisioner = Provisioner(
-            ProvisionerSettings(site.id, site.limits, site.types, site.batch_poll_interval, site.heartbeat_timeout),
+            ProvisionerSettings(
+                site.id,
+                site.limits,
+                site.types,
+                site.batch_poll_interval,
+                site.heartbeat_timeout,
+                site.heartbeat_interval,
+            ),
             self.backend,
             self,
             access.queues(site, self._services.planned_attributes),
@@ -115,6 +123,13 @@ class SiteRuntime:
     def any_stopping(self) -> bool:
         return self.state.peek(self.state.attempts.any_stopping)
 
+    def has_jobs(self) -> bool:
+        """Whether a job needs this daemon, also for its input or output. Those on connected nodes do not."""
+        return self.state.peek(self._has_jobs)
+
+    def pinned_knobs(self) -> dict[str, str]:
+        return self.state.peek(self._pinned_knobs)
+
     def statistics(self) -> SiteStatistics:
         return self.state.peek(self._state_statistics)._replace(
             ticks=self._exchange.ticks,
@@ -154,7 +169,7 @@ class SiteRuntime:
         return self._exchange.link_problem
 
     def slot_problem(self, workload: WorkloadKind) -> str:
-        return self.state.slot_problem if workload.slots_on_bridge else ""
+        return self.state.slot_problem if workload.slots_on_bridge else self.state.closing
 
     def summaries(self) -> dict[str, NodeSummary]:
         return self.state.call(self.state.nodes.summaries)
@@ -174,7 +189,7 @@ class SiteRuntime:
     def _refresh(self, bridge_problem: str) -> tuple[list[Slot], dict[NodeId, ServedNode]]:
         state = self.state
         state.outage = self._exchange.problem or bridge_problem or state.store.problem
-        state.slot_problem = state.outage or state.transfers.problem
+        state.slot_problem = state.outage or state.closing or state.transfers.problem
         with contextlib.suppress(StoreError):
             if state.store.problem:
                 state.store.probe()
@@ -192,6 +207,18 @@ class SiteRuntime:
     def _check_hooks(self) -> None:
         with contextlib.suppress(StoreError):
             self.state.attempts.check_hooks()
+
+    def _has_jobs(self) -> bool:
+        state, nodes = self.state, [node for node in self.state.nodes.by_name.values() if node.has_slot]
+        return any(state.attempts.on(node) or has_starters(state.bridge.slots_dir / node.name) for node in nodes)
+
+    def _pinned_knobs(self) -> dict[str, str]:
+        state = self.state
+        allocations = map(state.allocations.get, state.allocations)  # the provisioner may remove one meanwhile
+        if not any(allocation and allocation.batch_id and not allocation.ended for allocation in allocations):
+            return {}
+        has_jobs = any(state.attempts.on(node) for node in state.nodes.by_name.values())
+        return pinned.knobs(state.bridge, self.site, has_jobs)
 
     def _state_statistics(self) -> SiteStatistics:
         state = self.state

@@ -50,7 +50,8 @@ class SiteState:
         self._asked: dict[object, futures.Future[Any]] = {}
         self._answers: dict[object, Any] = {}
         self.outage = ""  # why no job can come through the bridge now
-        self.slot_problem = ""  # that, or why the transfer queue wants no more jobs
+        self.closing = ""  # how the bridge is shutting down, which the main thread sets
+        self.slot_problem = ""  # one of those, or why the transfer queue wants no more jobs
         # Three parts serve other threads too: the provisioner alone writes the allocations, and the others have locks.
         self.allocations = self.table("allocation", Allocation, ALLOCATION_CHANGES)
         self.transfers = TransferQueue(site.staging, self.table("tally", TransferTotals), clock)

@@ -1,4 +1,4 @@
-"""Whether the daemons on this host run the code that is installed."""
+"""Whether the daemons on this host run the code that is installed, and would take the knobs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from condor_hooks.check import DOUBTFUL, Finding
 from condor_hooks.common.daemon import process_name
 from condor_hooks.condor import processes
+from condor_hooks.config import pinned
+from condor_hooks.config.settings import Bridge
 
 
 def outdated() -> Iterator[Finding]:
@@ -16,3 +18,9 @@ def outdated() -> Iterator[Finding]:
         if process.name != current:
             advice = "run condor_reconfig. If this stays, read its log and CondorHooksUpgradeLog"
             yield Finding(DOUBTFUL, "code", f"{name} runs other code than is installed: {advice}")
+
+
+def refusals(bridge: Bridge) -> Iterator[Finding]:
+    """These are warnings, since the knobs themselves may be right."""
+    for problem in pinned.problems(bridge):
+        yield Finding(DOUBTFUL, "knobs", f"condor_reconfig will be refused: {problem}")

@@ -94,6 +94,7 @@ def _sites(bridge: Bridge, sites: Sequence[Site]) -> Iterator[Finding]:
     except OSError as error:
         raise Error(f"cannot write in {bridge.daemon_dir}: {error.strerror}; run this as root") from None
     yield from host.databases(bridge)
+    yield from daemons.refusals(bridge)
     yield from host.monitor_needs(bridge)
     for site in sites:
         yield from _within(site.id, SiteCheck(bridge, site).findings())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import time
 from collections.abc import Sequence
 
 from condor_hooks.cli.options import add_command
@@ -30,6 +31,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         parser.add_argument("--root", metavar="DIR", help="work below this folder, as for a package or an image")
         parser.add_argument("--prefix", metavar="DIR", help="where bin/condor-hooks is, if it is not this command")
         parser.add_argument("--config-dir", metavar="DIR", help="the config.d, if it is not HTCondor's or the CE's")
+        if run is _uninstall:
+            parser.add_argument("--force", action="store_true", help="remove the bridge though it has allocations")
         parser.set_defaults(run=run)
 
     check = add_command(commands, "check", _check, "try all that this host's roles need, and say what to change")
@@ -70,8 +73,33 @@ def _install(arguments: argparse.Namespace) -> None:
 def _uninstall(arguments: argparse.Namespace) -> None:
     asked = roles.named(arguments.roles)
     where = places.find(arguments.root, arguments.prefix, arguments.config_dir)
-    if _apply(plan.uninstall(asked, where, disk.survey(where)), where, arguments.dry_run) and not arguments.root:
+    present = disk.survey(where)
+    steps = plan.uninstall(asked, where, present)
+    is_bridge = roles.BRIDGE in asked and roles.BRIDGE in plan.installed(where, present)
+    if is_bridge and not (arguments.root or arguments.force):
+        _expect_no_allocations()
+    if _apply(steps, where, arguments.dry_run) and not arguments.root:
         print("Next: run condor_restart")
+
+
+def _expect_no_allocations() -> None:
+    """Without its bridge an allocation takes no jobs, but still starts and spends the grant."""
+    from condor_hooks.bridge import live_allocations
+
+    try:
+        sites = live_allocations.read(time.time())
+    except Error as error:
+        raise Error(f"cannot tell whether the bridge has allocations: {error}. --force uninstalls regardless") from None
+    if sites:
+        listed = "; ".join(
+            f"at {site}, " + ", ".join(f"{name} (batch job {held[name].batch_id or 'unknown'})" for name in held)
+            for site, held in sites.items()
+        )
+        drain = " and ".join(f"`condor-hooks drain {site}`" for site in sites)
+        raise Error(
+            f"the bridge still has allocations: {listed}. Run {drain}, and `condor_on` if the bridge daemon is off, "
+            "and wait until `condor-hooks status` shows none. Or cancel them on the supercomputer, and add --force"
+        )
 
 
 def _apply(steps: Sequence[Step], where: Places, dry_run: bool) -> list[Step]:

@@ -230,6 +230,10 @@ class Bridge:
         return self.daemon_dir / "slots"
 
     @property
+    def pinned_knobs(self) -> Path:
+        return self.daemon_dir / "pinned"
+
+    @property
     def statistics(self) -> Path:
         return self.daemon_dir / "statistics.json"
 

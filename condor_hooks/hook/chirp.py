@@ -24,8 +24,15 @@ def relay(config: str, chirps: Mapping[str, Chirp], patterns: list[str]) -> None
 
 
 def assignment(name: str, expression: str, delayed: bool = False) -> str:
-    escaped = re.sub(r"([\\ ])", r"\\\1", expression)
-    return f"set_job_attr{'_delayed' if delayed else ''} {name} {escaped}"
+    return f"set_job_attr{'_delayed' if delayed else ''} {name} {_escaped(expression)}"
+
+
+def log_event(text: str) -> str:
+    return f"ulog {_escaped(text)}"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\ ])", r"\\\1", text)
 
 
 def send(config: str, requests: list[str]) -> bool:

@@ -25,13 +25,21 @@ requeue() {
     exit 0
 }
 
+python_step() {
+    @python@ -IS @node@/step.py "$own" "$sandbox" @socket@ "$PPID" "$@" 2>"$own/errors" 3<&-
+}
+
 step() {
-    @python@ -IS @node@/step.py "$own" "$sandbox" @socket@ "$PPID" 2>"$own/errors" 3<&-
+    python_step
     status=$?
     case $status in
     0) exit 0 ;;
     75) return ;; # go on waiting
-    76 | 137) requeue ;; # 137 is the bridge running out of memory
+    76) requeue ;;
+    137)
+        python_step "The job's hook on the bridge was killed, as when the bridge is out of memory"
+        requeue
+        ;;
     esac
     # The starter takes the hold reason from this file.
     reason=$(tail -n 1 "$own/errors")

@@ -17,7 +17,7 @@ from condor_hooks.common.files import write_atomically
 from condor_hooks.common.retry import retry
 from condor_hooks.common.text import printable
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.hook import manifest, transfer_results
+from condor_hooks.hook import interruption, manifest, transfer_results
 from condor_hooks.hook.calls import RETURNING, RUNNING, SENDING, STAGING_OUT, Terms, usage_attributes
 from condor_hooks.hook.client import Client, Download, Requeue
 from condor_hooks.hook.phase import Phase
@@ -50,7 +50,7 @@ class HookStep:
     def __init__(self, folder: str, sandbox: str, socket: str, starter: str) -> None:
         self._starter = starter
         self._folder, self._sandbox, self._socket = folder, Sandbox(sandbox), socket
-        self._usage = ""
+        self._usage = self._interruption = ""  # Both are lines for the result.
         self._phase = Phase(folder, self._sandbox)
         self._state: Optional[HookState] = None
         with contextlib.suppress(FileNotFoundError):
@@ -60,8 +60,11 @@ class HookStep:
         # The starter's first request to stop is passed on to a job that has begun. Any further one ends the step.
         self._tolerated_stops = 1 if self._state else 0
 
-    def run(self) -> int:
+    def run(self, requeue_reason: str = "") -> int:
+        """With a reason, the step only gives the job back."""
         try:
+            if requeue_reason:
+                raise Requeue(requeue_reason)
             polls = _FIRST_POLLS if self._state is None else (0,)
             status = self._follow(self._state or self._begin(), polls)
             if status == WAIT:
@@ -70,14 +73,15 @@ class HookStep:
         except _Stopped:
             self._give_up()
             # A starter that evicts a job may return its sandbox, and must not return stand-ins.
-            return REQUEUE if self._state and self._state.stages else self._stopped()
+            if self._state and self._state.stages:
+                self._explain()
+                return REQUEUE
+            return self._stopped()
         except Requeue as reason:
-            self._give_up(str(reason))
-            return REQUEUE
+            return self._requeue(str(reason))
         except Exception as error:
             if isinstance(error, OSError) and error.errno in _BRIDGE_ERRORS:
-                self._give_up(f"On the bridge: {error}")
-                return REQUEUE
+                return self._requeue(f"On the bridge: {error}")
             self._give_up()
             raise
 
@@ -218,9 +222,23 @@ class HookStep:
     def _stopped(self) -> int:
         if self._state is not None and self._state.job.output_on_stop:
             self._sandbox.link_outputs(self._state.job)
+        self._explain()
         # The starter ignores how a job ended that it has stopped. Should it ever look, this is no success.
-        self._sandbox.write_result(f"{self._usage}ExitBySignal = true\nExitSignal = 9\n")
+        self._sandbox.write_result(f"{self._usage}{self._interruption}ExitBySignal = true\nExitSignal = 9\n")
         return DONE
+
+    def _requeue(self, reason: str) -> int:
+        self._give_up(reason)
+        self._explain(reason)
+        return REQUEUE
+
+    def _explain(self, reason: str = "") -> None:
+        """Tell the job's owner why this run ends. Without a reason, it is the one for which the slot is stopped."""
+        if reason := reason or interruption.stop_reason(self._folder):
+            self._interruption = interruption.attributes(reason)
+            with contextlib.suppress(OSError):
+                self._sandbox.write_result(self._usage + self._interruption)
+            interruption.log(self._sandbox.chirp_config, reason)
 
     def _give_up(self, problem: str = "") -> None:
         with contextlib.suppress(OSError):
@@ -247,7 +265,8 @@ class HookStep:
         self._phase.show_if_lasting()
 
     def _stop_requests(self) -> int:
-        return sum(os.path.exists(self._path(f"stop.{self._starter}.{call}")) for call in (1, 2))
+        requests = sum(os.path.exists(self._path(f"stop.{self._starter}.{call}")) for call in (1, 2))
+        return 2 if requests and interruption.is_fast(self._folder) else requests
 
     def _save(self, state: HookState) -> HookState:
         codec.write(self._path(_STATE_FILE), state)
@@ -259,9 +278,9 @@ class HookStep:
 
 
 def main() -> None:
-    """usage: FOLDER SANDBOX SOCKET STARTER_PID. The last line on stderr becomes the hold reason."""
+    """usage: FOLDER SANDBOX SOCKET STARTER_PID [REQUEUE_REASON]. The last line on stderr becomes the hold reason."""
     try:
-        status = HookStep(*sys.argv[1:]).run()
+        status = HookStep(*sys.argv[1:5]).run(*sys.argv[5:])
     except Exception as error:
         reason = str(error) if isinstance(error, Error) else f"The condor-hooks starter hook failed: {error!r}"
         print(printable(reason, 500), file=sys.stderr, flush=True)

@@ -15,8 +15,9 @@ from collections.abc import Sequence
 from condor_hooks.admin.site_status import read_status
 from condor_hooks.common.daemon import Daemon, Signals, run
 from condor_hooks.common.errors import Error
-from condor_hooks.condor import config
+from condor_hooks.condor import config, processes
 from condor_hooks.condor.daemon_log import start_log
+from condor_hooks.condor.master import Shutdown, Stop
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config import accounts, loading
 from condor_hooks.config.settings import PREFIX, Bridge
@@ -64,6 +65,7 @@ class Monitor(Daemon):
         self._pools: dict[Pool, Sender] = {}
         self._exporter: Sender | None = None
         self._problem, self._due = "", 0.0
+        self._shutdown = Shutdown()
         self._configure(bridge)
 
     @staticmethod
@@ -79,6 +81,13 @@ class Monitor(Daemon):
     def step(self) -> None:
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + self._publish()
+
+    def step_towards_stop(self) -> bool:
+        """A peaceful shutdown can take days, for which the bridge daemon still needs watching."""
+        if self.signals.fast or self._shutdown.of(processes.BRIDGE) is not Stop.PEACEFUL:
+            return True
+        self.step()
+        return processes.find(self._shutdown.pid(processes.BRIDGE)) is None
 
     def close(self, restarting: bool) -> None:
         """The metrics' file stays: its age is the only sign that they have stopped."""

@@ -263,6 +263,7 @@ class Provisioner:
             lifetime=decision.lifetime,
             drain=node_type.drain_period,
             submitted=now,
+            heartbeat_interval=self._settings.heartbeat_interval,
         )
         history = self._tracker.histories[name] = History(now, now)
         self._record(decision._replace(allocation=name))

@@ -60,6 +60,7 @@ class Allocation(NamedTuple):
     started: float = 0.0
     draining: str = ""  # why, once it is. There is no way back.
     ended: str = ""  # why, once it has
+    heartbeat_interval: Optional[float] = None  # which its nodes keep when the knob changes
 
     @property
     def workload(self) -> WorkloadKind:

@@ -21,6 +21,7 @@ class ProvisionerSettings:
     node_types: Mapping[str, NodeType]
     poll_interval: float
     start_timeout: float
+    heartbeat_interval: float | None = None
 
 
 @dataclass

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pwd
+import re
 import shlex
 import shutil
 import sys
@@ -65,6 +67,24 @@ def write_scripts(folder: Path, code: Path, socket: Path) -> None:
         for mark, path in (("@node@", folder), ("@python@", sys.executable), ("@socket@", socket)):
             script = script.replace(mark, shlex.quote(str(path)))
         write_atomically(str(folder / name), [script.encode()], 0o755)
+
+
+def has_starters(folder: Path) -> bool:
+    """A starter has a sandbox from before a job's input until after its output. One that was killed leaves it."""
+    with contextlib.suppress(FileNotFoundError):
+        names = (re.match(r"dir_(\d+)", name) for name in os.listdir(folder / "execute"))
+        return any(_lives(int(name[1])) for name in names if name)
+    return False
+
+
+def _lives(pid: int) -> bool:
+    """/proc may hide root's processes from HTCondor's user."""
+    try:
+        with contextlib.suppress(PermissionError):
+            os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 def _make(folder: Path, mode: int, uid: int, gid: int) -> None:

@@ -10,6 +10,12 @@ from condor_hooks.protocol.gpus import Survey
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import Description
 
+# A slot's problem after condor_off, and after condor_off -peaceful.
+SHUTTING_DOWN = "the bridge is shutting down"
+WAITING_TO_SHUT_DOWN = "the bridge is shutting down peacefully, and waits for its running jobs"
+# The seconds for which a claim may still start a job after its slot was closed.
+SETTLE = 3.0
+
 
 class Slot(NamedTuple):
     site: str

@@ -15,10 +15,12 @@ from condor_hooks.common.text import bytes_of
 from condor_hooks.condor import processes
 from condor_hooks.condor.processes import Process
 from condor_hooks.config.settings import Bridge
+from condor_hooks.hook.interruption import STOP_FAST, STOP_REASON
 from condor_hooks.protocol import readiness
 from condor_hooks.services.attributes import of_services
 from condor_hooks.slots.configuration import Host, render
-from condor_hooks.slots.records import Slot
+from condor_hooks.slots.folder import has_starters
+from condor_hooks.slots.records import SETTLE, WAITING_TO_SHUT_DOWN, Slot
 
 log = logging.getLogger(__name__)
 _RESTART_DELAY = 10
@@ -61,6 +63,7 @@ class Startd:
         self._stage = -1  # of the shutdown
         self._due = 0.0  # the next start, or the next stage
         self._orphaned_at: float | None = None
+        self._retiring_since: float | None = None
         self._readiness = os.open(folder / "readiness", os.O_RDWR | os.O_NONBLOCK)
 
     @property
@@ -77,9 +80,23 @@ class Startd:
         self.slot, self._configuration = slot, text
         self.tell_readiness(slot)
 
-    def stop(self, fast: bool = False) -> None:
+    def stop(self, reason: str, fast: bool = False) -> None:
+        """Evict the jobs, whose logs get the reason."""
+        if not self.stopping:
+            self._tell_hooks(STOP_REASON, f"The slot was stopped: {reason}")
         if self._stage < int(fast):
             self._enter_stage(int(fast))
+
+    def retire(self) -> None:
+        """Take no more jobs, and stop after the last. It must be called until then.
+
+        The startd's own peaceful shutdown is a command that only the administrators of its pool may give.
+        """
+        if self._retiring_since is None:
+            self._retiring_since = time.monotonic()
+            self.tell_readiness(self.slot)
+        if not self.stopping and time.monotonic() - self._retiring_since > SETTLE and not has_starters(self._folder):
+            self.stop(WAITING_TO_SHUT_DOWN)
 
     def step(self) -> bool:
         """Keep the process running, or go on with its shutdown. Returns False once all is cleaned up."""
@@ -88,6 +105,8 @@ class Startd:
             if not self.stopping:
                 folder = self._folder
                 log.error("ERROR: the startd of %s has ended: see %s and %s/stderr", folder.name, self._logs, folder)
+                self._tell_hooks(STOP_REASON, "The slot's startd on the bridge has died")
+                self._tell_hooks(STOP_FAST)
             self._pid, self._orphaned_at = None, time.monotonic() if status else None
         if self._orphaned_at is not None:
             if end_orphans([self._folder], patient=time.monotonic() - self._orphaned_at < _RESTART_DELAY):
@@ -104,6 +123,8 @@ class Startd:
 
     def _start(self, slot: Slot) -> None:
         self._due = time.monotonic() + _RESTART_DELAY
+        for name in (STOP_REASON, STOP_FAST):
+            (self._folder / name).unlink(missing_ok=True)
         self._pid = self._spawn(self._host.startd, "-f")
         self.tell_readiness(slot)
         try:
@@ -121,8 +142,13 @@ class Startd:
             return None if recorded_process(self._folder) else -1
         return status if ended else None
 
-    def tell_readiness(self, slot: Slot) -> None:
-        readiness.publish(self._readiness, slot.problem, slot.attributes or of_services({}, []))
+    def tell_readiness(self, slot: Slot | None) -> None:
+        problem = slot.problem if slot and self._retiring_since is None else WAITING_TO_SHUT_DOWN
+        readiness.publish(self._readiness, problem, (slot.attributes if slot else None) or of_services({}, []))
+
+    def _tell_hooks(self, name: str, text: str = "") -> None:
+        with contextlib.suppress(OSError):  # a slot must stop on a full disk too
+            write_atomically(str(self._folder / name), [bytes_of(text)], 0o644)
 
     def _clean_up(self) -> bool:
         """Returns whether that is still under way."""
@@ -158,6 +184,8 @@ class Startd:
     def _enter_stage(self, stage: int) -> None:
         number, seconds = _SHUTDOWN[stage]
         self._stage, self._due = stage, time.monotonic() + seconds
+        if number != signal.SIGTERM:
+            self._tell_hooks(STOP_FAST)
         _signal(self._pid, number)
 
     def _spawn(self, program: str, *arguments: str) -> int:

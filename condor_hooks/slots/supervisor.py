@@ -8,6 +8,7 @@ in place, and adopts the startds that are running.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import logging
 import os
 import pwd
@@ -20,23 +21,25 @@ from condor_hooks.common import codec
 from condor_hooks.common.daemon import Daemon, Signals, claim, code_checksum, expect_unchanged, run
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.common.files import remove_tree
-from condor_hooks.condor import config
+from condor_hooks.condor import config, processes
 from condor_hooks.condor.daemon_log import start_log
-from condor_hooks.config import accounts, loading
+from condor_hooks.condor.master import Shutdown
+from condor_hooks.config import accounts, loading, pinned
 from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.protocol import layout
 from condor_hooks.slots import folder
 from condor_hooks.slots.configuration import Host
-from condor_hooks.slots.records import Slot, SlotList
+from condor_hooks.slots.records import SHUTTING_DOWN, Slot, SlotList
 from condor_hooks.slots.startd import Startd, end_orphans, recorded_process
 
 log = logging.getLogger(__name__)
 _KEEP_LOGS = 3 * 86400
 _STARTS_PER_STEP = 4
+_UID_LOCKS = "/run/condor-hooks-uids.lock"  # a supervisor locks one byte for each of its jobs' uids
 
 
 def main() -> None:
-    run(Supervisor.read_configuration, Supervisor)
+    run(Supervisor.read_new_configuration, Supervisor)
 
 
 class Supervisor(Daemon):
@@ -49,6 +52,8 @@ class Supervisor(Daemon):
         self._bridge, self._host, self._account = self.read_configuration()
         self._bridge.slots_dir.mkdir(parents=True, exist_ok=True)
         claim(self._bridge.slots_dir.with_suffix(".lock"))
+        self._uid_locks = os.open(_UID_LOCKS, os.O_RDWR | os.O_CREAT, 0o600)
+        self._claim_uids(self._bridge.job_uids)
         self._host.logs.mkdir(exist_ok=True)
         self._startds = dict(self._adopt())
         self._code, self._code_is_copied = Path(self._bridge.state_dir, "code", code_checksum()), False
@@ -59,6 +64,7 @@ class Supervisor(Daemon):
         # Without startds, a list from before our start counts only once the bridge daemon has touched it again.
         self._list_version = None if self._startds else self._stat_list()
         self._next_log_sweep = 0.0
+        self._shutdown, self._is_retiring = Shutdown(), False
         log.info("Configuration read")
 
     @staticmethod
@@ -69,8 +75,16 @@ class Supervisor(Daemon):
         account = accounts.check(bridge)
         return bridge, Host.of(knobs, config.customised()), account
 
+    @staticmethod
+    def read_new_configuration() -> tuple[Bridge, Host, pwd.struct_passwd]:
+        bridge, host, account = Supervisor.read_configuration()
+        pinned.expect_kept(bridge)
+        return bridge, host, account
+
     def reconfigure(self) -> bool:
-        self._bridge, self._host, self._account = self.read_configuration()
+        bridge, host, account = self.read_new_configuration()
+        self._claim_uids(bridge.job_uids)
+        self._bridge, self._host, self._account = bridge, host, account
         log.info("Configuration read")
         for startd in self._startds.values():
             if startd.slot and (site := self._bridge.hpc_sites.get(startd.slot.site)):
@@ -81,10 +95,7 @@ class Supervisor(Daemon):
 
     def step(self) -> None:
         self._step_startds()
-        self._read_list()
-        wanted = self._wanted(self._listed or [])
-        if self._listed is not None:
-            self._close_slots(wanted)
+        wanted = self._follow_list()
         if not self._code_is_copied:  # here and not at the start, where a full disk would end this daemon
             folder.copy_code(self._code)
             self._code_is_copied = True
@@ -92,13 +103,32 @@ class Supervisor(Daemon):
         self._sweep_logs()
 
     def step_towards_stop(self) -> bool:
-        for startd in self._startds.values():
-            startd.stop(self.signals.fast)
+        if self._startds and not self.signals.fast and self._shutdown.of(processes.SLOTS).spares_jobs:
+            self._retire_slots()
+        else:
+            for startd in self._startds.values():
+                startd.stop(SHUTTING_DOWN, self.signals.fast)
         self._step_startds()
         return not self._startds
 
     def close(self, restarting: bool) -> None:
         """The startds have ended, or they stay to be adopted."""
+
+    def _claim_uids(self, uids: range) -> None:
+        """Jobs of two bridges that had one uid could read each other's sandboxes."""
+        try:
+            fcntl.lockf(self._uid_locks, fcntl.LOCK_EX | fcntl.LOCK_NB, len(uids), uids.start)
+        except (BlockingIOError, PermissionError):
+            knob = f"{PREFIX}JOB_UIDS = {uids[0]}-{uids[-1]}"
+            raise Error(f"{knob}: another bridge on this host uses some of these: give each its own") from None
+
+    def _retire_slots(self) -> None:
+        if not self._is_retiring:
+            log.info("Shutting down peacefully: each slot takes no more jobs, and stops after its last")
+            self._is_retiring = True
+        self._follow_list()
+        for startd in self._startds.values():
+            startd.retire()
 
     def _adopt(self) -> Iterator[tuple[str, Startd]]:
         stale = []
@@ -130,6 +160,14 @@ class Supervisor(Daemon):
         except (OSError, Refused) as error:
             log.error("ERROR: cannot read %s: %s", self._bridge.slot_list, error)
 
+    def _follow_list(self) -> dict[str, Slot]:
+        """Stop the slots that should not exist, and return those that should."""
+        self._read_list()
+        wanted = self._wanted(self._listed or [])
+        if self._listed is not None:
+            self._close_slots(wanted)
+        return wanted
+
     def _wanted(self, listed: list[Slot]) -> dict[str, Slot]:
         """While the bridge daemon is away its slots take no jobs, and once the nodes' lease is over they go."""
         silence, wanted = time.monotonic() - self._list_touched, {}
@@ -146,9 +184,15 @@ class Supervisor(Daemon):
         for name, startd in self._startds.items():
             if not startd.stopping and (name not in wanted or wanted[name].first_uid != min(startd.uids)):
                 log.info("Stopping the slot of %s", name)
-                startd.stop()
+                startd.stop(self._closing_reason(startd.slot))
             elif not startd.stopping and startd.slot is None and wanted[name].problem:
                 startd.tell_readiness(wanted[name])
+
+    def _closing_reason(self, slot: Slot | None) -> str:
+        """The last problem of a node that is lost says how."""
+        if slot and slot.site not in self._bridge.hpc_sites:
+            return f"its site is no longer in {PREFIX}SITES"
+        return (slot.problem if slot else "") or "the bridge daemon no longer knows its node"
 
     def _open_slots(self, wanted: dict[str, Slot]) -> None:
         for name, startd in self._startds.items():

@@ -71,6 +71,11 @@ def test_each_wrong_setting_fails_its_own_step_and_names_what_to_change(idle):
         assert len(failures(lines)) == 1 and re.match(PROBLEMS[setting], failures(lines)[0]), (setting, lines)
 
 
+def test_a_change_that_the_daemons_would_refuse_is_a_warning(idle):
+    refusal = "warn knobs condor_reconfig will be refused: CONDOR_HOOKS_JOB_UIDS must stay"
+    assert any(line.startswith(refusal) for line in check(idle, CONDOR_HOOKS_JOB_UIDS="1800000000-1800000999"))
+
+
 def test_a_site_in_another_pool_is_admitted_by_the_token_of_its_own(idle):
     with extra_file(idle.bridge, "/root/tokens/pool", idle.bridge.path("/etc/condor/tokens.d/pool").read_text(), 0o600):
         idle.bridge.path("/root/tokens").chmod(0o700)

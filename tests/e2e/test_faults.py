@@ -5,6 +5,7 @@ These tests need HTCondor, Slurm, a real network or sshfs. tests/loopback has th
 
 import contextlib
 import hashlib
+import re
 import time
 
 import pytest
@@ -76,6 +77,10 @@ def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(configure, idl
     wait_for("the slot to go and the jobs to rerun", moved_on, timeout=30)
     for job in jobs:
         job.finish(starts=2)
+        assert re.search("Job was interrupted: The node.*allocation", job.job.log)
+        if idle.rig.series != 23:  # whose shadow takes no reason from a starter
+            assert job.job.events(EVICTED)[0]["Reason"].startswith("The node")
+            assert "Unspecified" not in job.job.log
 
 
 def test_a_silent_node_is_given_up_and_its_late_result_is_discarded(configure, idle, faults):

@@ -74,6 +74,9 @@ def test_the_wheel_alone_makes_a_bridge_that_runs_a_job_and_can_be_removed(membe
     job.wait()
     assert job.read() == "login\n"
 
+    assert "`condor-hooks drain HPC`" in member.attempt("condor-hooks", "uninstall", "bridge", "execute").stderr
+    member.run("condor-hooks", "drain", "HPC")
+    wait_for("the drain", lambda: not member.attempt("condor-hooks", "uninstall", "--dry-run", "bridge").returncode)
     member.run("condor-hooks", "uninstall", "bridge", "execute")
     assert [path.name for path in member.path(CONFIG).glob("*hooks*")] == [site_file.name]
     assert not member.path("/opt/condor-hooks/libexec/condor-hooks").exists()

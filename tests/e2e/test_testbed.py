@@ -121,6 +121,7 @@ def test_condor_off_evicts_jobs_with_their_signal_and_condor_on_adopts_the_alloc
         idle.bridge.run("condor_on")
     job.wait(reruns=True)
     assert idle.allocations() == allocations
+    assert "Job was interrupted: The slot was stopped: the bridge is shutting down" in job.log
 
 
 def test_the_demo_runs_from_an_installed_wheel_and_leaves_nothing(tmp_path):

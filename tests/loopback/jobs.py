@@ -65,6 +65,7 @@ class Job:
         self.events, self.nodes = [], []  # and the node of each run
         self.result = {}  # what the hook told the starter at the end of the last run
         self.chirps = {}  # the expressions that the hook has set through the starter
+        self.notes, self.vacate_reason = [], ""  # the generic events in its log, and why it last was given back
         self.hold_reason, self.despite_problem = "", False
         self.starter = None  # of the latest run
         bridge.pool.jobs.append(self)

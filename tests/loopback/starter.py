@@ -28,6 +28,8 @@ class _Chirp(socketserver.StreamRequestHandler):
         for line in self.rfile:
             if found := re.match(r"set_job_attr(?:_delayed)? (\S+) (.*)", line.decode()):
                 self.server.chirps[found[1]] = re.sub(r"\\(.)", r"\1", found[2])
+            elif line.startswith(b"ulog "):
+                self.server.notes.append(re.sub(r"\\(.)", r"\1", line.decode()[5:-1]))
             self.wfile.write(b"0\n")
 
 
@@ -37,7 +39,7 @@ class Starter(threading.Thread):
     def __init__(self, node, job, uid):
         super().__init__(daemon=True)
         self.node, self.job, self.uid, self._bridge = node, job, uid, job.bridge
-        self._path = node.path / "execute" / f"dir_{job.id}.{len(job.nodes)}"
+        self._path = node.path / "execute" / f"dir_{os.getpid()}.{job.id}.{len(job.nodes)}"
         self.sandbox = self._bridge.view(self._path)
         self._ending, self._fast = "", False  # if it has been told to stop
         self._children = []
@@ -60,7 +62,7 @@ class Starter(threading.Thread):
     def run(self):
         job = self.job
         with socketserver.TCPServer(("127.0.0.1", 0), _Chirp) as self._chirp:
-            self._chirp.chirps, self._chirp.timeout = job.chirps, 0.02
+            self._chirp.chirps, self._chirp.notes, self._chirp.timeout = job.chirps, job.notes, 0.02
             try:
                 event = self._run_job()
             except _Hold as reason:
@@ -89,6 +91,7 @@ class Starter(threading.Thread):
         self.job.events.append(EXECUTE)
         status = self._run_hook()
         if self._fast:
+            self.job.vacate_reason = self.news().get("VacateReason", "")
             return self._ending
         if status:
             reason = self.sandbox / ".worker_stdout"

@@ -3,6 +3,7 @@
 import calendar
 import contextlib
 import glob
+import re
 import signal
 import time
 
@@ -40,6 +41,8 @@ def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(bridge, ending
     wait_for(moved_on, "the slot to go and the jobs to rerun", timeout=30)
     for job in jobs:
         job.finish(starts=2)
+        assert job.notes == [f"Job was interrupted: {job.vacate_reason}"]
+        assert re.match("The node.*allocation (has ended|is ending)", job.vacate_reason)
 
 
 def test_nothing_is_left_when_the_last_allocation_has_gone_whatever_became_of_the_others(bridge):
@@ -68,6 +71,7 @@ def test_a_silent_node_is_given_up_and_its_late_result_is_discarded(bridge):
     assert job.starter.is_alive() and job.count(EVICTED) == 1
     job.finish(starts=2)
     assert job.read() == "done on cn2\n"
+    assert job.vacate_reason == "The node cn1 is gone: it has been silent for 4 s"
 
 
 def test_a_job_that_lost_writes_to_a_full_scratch_reruns(bridge, small_disks):

@@ -20,10 +20,12 @@ import samples
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config, processes
+from condor_hooks.condor.master import Shutdown, Stop
+from condor_hooks.config import pinned
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.slots import startd, supervisor
 from condor_hooks.slots.configuration import Host, render
-from condor_hooks.slots.records import Slot, SlotList
+from condor_hooks.slots.records import SETTLE, Slot, SlotList
 from condor_hooks.testbed.host import wait_for
 
 UID = 1900000000
@@ -70,6 +72,7 @@ class Bench:
         monkeypatch.setattr(supervisor.accounts, "check", lambda _: pwd.getpwuid(os.getuid()))
         for owner, name in ((os, "chown"), (os, "fchown"), (supervisor, "claim"), (supervisor, "start_log")):
             monkeypatch.setattr(owner, name, lambda *_: None)
+        monkeypatch.setattr(supervisor, "_UID_LOCKS", folder / "uids")
         clock = SimpleNamespace(monotonic=lambda: time.monotonic() + self.skipped, time=time.time)
         for module in (supervisor, startd):
             monkeypatch.setattr(module, "time", clock)
@@ -290,3 +293,74 @@ def test_a_slot_whose_uids_have_changed_is_made_anew(bench):
     bench.publish(SLOT._replace(first_uid=UID + 2))
     bench.event("started", 2)
     assert sorted(map(int, os.listdir(bench.path("hooks")))) == [*range(UID + 2, UID + 6)]
+
+
+def stopping(bench, monkeypatch, stop):
+    """From now on each step is one after condor_off."""
+    monkeypatch.setattr(Shutdown, "of", lambda *_: stop)
+    bench.supervisor.step = lambda: bench.supervisor.step_towards_stop() and None
+
+
+@pytest.mark.parametrize("stop", [Stop.PEACEFUL, Stop.UNKNOWN])
+def test_a_peaceful_shutdown_closes_a_slot_and_stops_it_only_after_its_last_starter(bench, monkeypatch, stop):
+    _, starter = bench.start()
+    bench.path(f"execute/dir_{starter}").mkdir()
+    stopping(bench, monkeypatch, stop)
+    bench.supervisor.step()
+    assert "shutting down peacefully" in bench.readiness()["CONDORHOOKSPROBLEM"]
+    for _ in range(3):
+        bench.skipped += 1800
+        bench.publish(SLOT, OTHER._replace(first_uid=UID + 4))
+    assert not bench.path("stop_reason").exists() and os.listdir(bench.slots) == [str(SLOT.node)]
+    bench.path(f"execute/dir_{starter}").rmdir()
+    wait_for("the end", bench.supervisor.step_towards_stop, every=0.01)
+    assert bench.events("SIG") == ["TERM"]
+
+
+def test_the_sandbox_of_a_starter_that_was_killed_does_not_hold_up_a_peaceful_shutdown(bench, monkeypatch):
+    bench.start()
+    with subprocess.Popen(["true"]) as ended:
+        bench.path(f"execute/dir_{ended.pid}").mkdir()
+    stopping(bench, monkeypatch, Stop.PEACEFUL)
+    bench.supervisor.step()
+    bench.skipped += SETTLE
+    bench.event("SIGTERM")
+
+
+@pytest.mark.parametrize(("stop", "fast", "name"), [(Stop.GRACEFUL, False, "TERM"), (Stop.PEACEFUL, True, "QUIT")])
+def test_any_other_shutdown_evicts_the_jobs_and_leaves_the_reason_for_their_hooks(bench, monkeypatch, stop, fast, name):
+    _, starter = bench.start()
+    bench.path(f"execute/dir_{starter}").mkdir()
+    (bench.folder / "stuck").touch()
+    stopping(bench, monkeypatch, stop)
+    bench.supervisor.signals.fast = fast
+    assert bench.event("SIG") == name
+    assert bench.path("stop_reason").read_text() == "The slot was stopped: the bridge is shutting down"
+
+
+def test_the_hooks_of_a_slot_that_goes_with_its_node_are_told_how_it_was_lost(bench):
+    bench.start()
+    (bench.folder / "stuck").touch()
+    bench.publish(SLOT._replace(problem="it has been silent for 60 s"))
+    bench.publish()
+    assert bench.path("stop_reason").read_text() == "The slot was stopped: it has been silent for 60 s"
+
+
+def test_a_site_with_allocations_cannot_be_configured_away_from_under_its_slots(bench):
+    codec.write(bench.folder / "state/bridge/pinned", pinned.Pinned({"GONE": {}}))
+    with pytest.raises(Error, match="SITES must list GONE while GONE has allocations"):
+        bench.supervisor.reconfigure()
+
+
+def test_uids_that_another_bridge_on_the_host_has_are_refused(bench):
+    other = "import fcntl; file = open('uids', 'w'); fcntl.lockf(file, fcntl.LOCK_EX, 1000, 5000); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", other], cwd=bench.folder, **pipes) as bridge:
+        bridge.stdout.readline()
+        bench.knobs["CONDOR_HOOKS_JOB_UIDS"] = "6000-6999"
+        bench.restart()
+        bench.knobs["CONDOR_HOOKS_JOB_UIDS"] = "5999-6999"
+        for begin in (bench.supervisor.reconfigure, bench.restart):
+            with pytest.raises(Error, match="another bridge on this host uses some of these"):
+                begin()
+        bridge.communicate(b"\n")

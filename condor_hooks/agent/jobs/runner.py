@@ -1,5 +1,6 @@
 """The process that sees one attempt through, from its input archive to its output archive."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -108,6 +109,10 @@ class JobRunner:
             self._agent.send(self._progress._replace(outcome=outcome, steps=self._steps))
         except (_Abandoned, ConnectionError):
             remove_tree(self._output_path)
+            if self._signal_times.keys() & processes.ENDING_SIGNALS:  # The agent may get its own signal later.
+                with contextlib.suppress(ConnectionError):
+                    outcome = Outcome(RETRY, reason="The node's allocation is ending")
+                    self._agent.send(self._progress._replace(outcome=outcome, steps=self._steps))
         finally:
             self._end_processes()
             remove_tree(self._sandbox.home)
