@@ -1,7 +1,9 @@
 """What this node is, as far as the allocation may use it."""
 
+import errno
 import os
 import shutil
+import tempfile
 import time
 from typing import Dict, Iterator, Optional, Tuple
 
@@ -9,7 +11,7 @@ from condor_hooks.agent.processes import memory_cgroups
 from condor_hooks.common.files import read_end
 from condor_hooks.protocol.messages import Description
 
-_MIN_SCRATCH = 16 << 20
+_MIN_SCRATCH, _PROBE_SIZE = 16 << 20, 8 << 10
 _LONGEST_PROLOG = 900  # A node that seems to start later than this has a wrong clock.
 
 
@@ -44,7 +46,7 @@ def allocation_times(lifetime: float) -> Tuple[float, float]:
 
 
 def scratch_problem(scratch: str, program: str) -> str:
-    if free_bytes(scratch) < _MIN_SCRATCH:
+    if free_bytes(scratch) < _MIN_SCRATCH or is_over_quota(scratch):
         return "the node's scratch space is full"
     if not os.access(program, os.X_OK):
         return "programs cannot run from the node's scratch space: set SCRATCH to a folder without noexec"
@@ -62,6 +64,16 @@ def free_bytes(path: str) -> int:
     except OSError:
         return 0
     return 0 if status.f_files and not status.f_favail else status.f_bavail * status.f_frsize
+
+
+def is_over_quota(folder: str) -> bool:
+    """The free space of a filesystem says nothing of a user's or a group's quota on it."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            probe.write(bytes(_PROBE_SIZE))
+    except OSError as error:
+        return error.errno == errno.EDQUOT
+    return False
 
 
 def _cgroup_limits_mb() -> Iterator[int]:

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import zlib
 
 import processes
@@ -267,6 +268,16 @@ def test_only_the_attributes_that_the_site_allows_can_be_chirped(node):
     attempt = node.start().submit("condor_chirp set_job_attr ChirpA '1 + 1' && ! condor_chirp set_job_attr Owner 1")
     assert node.progress(attempt, "outcome")[:2] == ("exited", 0)
     assert node.progress(attempt, "chirps") == {"ChirpA": ("1 + 1", False)}
+
+
+def test_the_scratch_space_may_lie_in_the_nodes_shared_memory(node):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        open(f"{scratch}/others", "w").close()
+        attempt = node.start(scratch=scratch).submit(f"touch made /dev/shm/own; ls {scratch}")
+        files, _ = node.output(attempt)
+        assert "made" in files and "others" not in files["out"] and files["err"] == ""
+        node.order(leave=True)
+        node.agent.wait(60)
 
 
 def test_silent_connections_of_others_do_not_keep_a_job_from_its_chirp_server(node):

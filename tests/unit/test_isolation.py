@@ -1,5 +1,6 @@
 """What a job sees, and which CPUs and verdicts it gets."""
 
+import errno
 import getpass
 import os
 import socket
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
+from condor_hooks.agent import description
 from condor_hooks.agent.errors import JobError, NodeError
 from condor_hooks.agent.isolation import account, visibility
 from condor_hooks.agent.isolation.view import Mount, View
@@ -21,7 +23,7 @@ from condor_hooks.protocol import disk_request
 def centre(tmp_path_factory, monkeypatch):
     """A tree with open and closed parts. It lies in /tmp, which is therefore not hidden here."""
     top = tmp_path_factory.mktemp("centre")
-    modes = {"apps": 0o755, "home": 0o755, "home/.ssh": 0o700, "project": 0o755, "project/software": 0o755}
+    modes = {"apps": 0o755, "home": 0o755, "home/.ssh": 0o700, "project": 0o2770, "project/software": 0o755}
     modes |= {"project/closed": 0o770, "project/hooks": 0o755, "project/hooks/ours": 0o700, "spool": 0o755}
     for name, mode in modes.items():
         (top / name).mkdir()
@@ -30,6 +32,7 @@ def centre(tmp_path_factory, monkeypatch):
         (top / name / "file").chmod(0o644)
     for folder in (top, *top.parents[:-2]):
         folder.chmod(folder.stat().st_mode | 0o1)
+    (top / "project/hooks/ours/reports").mkdir()
     (top / "link").symlink_to("project")
     monkeypatch.setattr(visibility, "_SHARED_WITH_DAEMONS", ())
     return top
@@ -59,6 +62,13 @@ def test_a_bind_opens_all_but_the_private_folders_inside_it(centre, bind, opened
     before = seen(builder, centre)
     builder.add_binds([f"{centre}{bind}"], at_targets=True)
     assert seen(builder, centre) - before == opened
+
+
+def test_in_a_writable_bind_each_folder_that_leads_to_a_private_one_is_a_mount_point(centre):
+    builder = builder_for(centre)
+    builder.add_binds([str(centre)], at_targets=True)
+    mounts = builder.view().mounts
+    assert [mounts[f"{centre}/{name}"].writable for name in ("project", "project/hooks")] == [True, True]
 
 
 def test_a_program_in_the_home_brings_its_libraries_and_not_the_home(centre):
@@ -175,13 +185,21 @@ class TestWhenTheKernelKillsForWantOfMemory:
     def sample(self, *pids):
         return [Process(pid, 0, 0, 0, 0, 0, 1000, b"") for pid in pids]
 
-    def test_a_job_that_has_lost_a_process_reruns(self, limit, kill):
+    @pytest.mark.parametrize("sign", ["gone", "dying", "reaped unseen", "gone later"])
+    def test_a_job_that_has_lost_a_process_reruns(self, limit, kill, sign):
+        first, second = self.sample(1, 2)
         kill()
+        if sign == "gone later":
+            limit.check([first, second])
+        others = {"dying": [second._replace(rss_kb=0)], "reaped unseen": [second._replace(reaped_system_cpu=0.1)]}
         with pytest.raises(NodeError):
-            limit.check(self.sample(1))
+            limit.check([first, *others.get(sign, [])])
+        with pytest.raises(JobError):  # Once it is known to have been over its share itself.
+            limit.check_end(500 << 10)
 
     def test_a_job_that_has_all_its_processes_goes_on_and_completes(self, limit, kill):
         kill()
+        limit.check(self.sample(1, 2, 3))
         limit.check(self.sample(1, 2, 3))
         limit.check(self.sample(1))
         limit.check_end(1000)
@@ -208,3 +226,12 @@ def test_a_request_for_disk_is_the_users_unless_it_is_a_default_of_htcondors(
 ):
     job = {"DiskUsage": usage_kb, "TransferInputSizeMB": inputs_mb, "RequestDisk": request_kb}
     assert disk_request.is_stated(job.get) == is_stated
+
+
+def test_a_quota_counts_as_a_full_disk(tmp_path, monkeypatch):
+    def refuse(**options):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    assert description.scratch_problem(str(tmp_path), "/bin/sh") == ""
+    monkeypatch.setattr(description.tempfile, "TemporaryFile", refuse)
+    assert description.scratch_problem(str(tmp_path), "/bin/sh") == "the node's scratch space is full"

@@ -74,6 +74,10 @@ def search_closed(paths: Sequence[str]) -> List[str]:
     return found
 
 
+def is_rendezvous(path: str) -> bool:
+    return os.path.isdir(os.path.join(path, layout.REPORTS))
+
+
 def is_the_systems(path: str) -> bool:
     return _SYSTEM.match(path) is not None
 

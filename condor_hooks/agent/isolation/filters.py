@@ -6,7 +6,7 @@ import struct
 
 from condor_hooks.agent.processes import call_libc
 
-_PR_SET_SECUREBITS, _PR_SET_NO_NEW_PRIVS = 28, 38
+_PR_SET_DUMPABLE, _PR_SET_SECUREBITS, _PR_SET_NO_NEW_PRIVS = 4, 28, 38
 _CAPABILITY_VERSION = 0x20080522
 _NO_ROOT = 3  # SECBIT_NOROOT, and its lock.
 _SECCOMP = {"x86_64": 317, "aarch64": 277, "ppc64le": 358}
@@ -24,6 +24,7 @@ def drop_privileges() -> None:
     call_libc("prctl", _PR_SET_SECUREBITS, _NO_ROOT, 0, 0, 0)
     call_libc("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24))
     call_libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    call_libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # Until that exec it is a copy of the agent, and not to be read.
     _close_keyrings()
     _close_abstract_sockets()
 

@@ -15,16 +15,18 @@ _BIND, _RECURSIVE, _UNBINDABLE, _PRIVATE, _SLAVE = 1 << 12, 1 << 14, 1 << 17, 1 
 _DETACH = 2
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41, "ppc64le": 203}  # Not every libc has a function for it.
 _LOCKED = {"nodev": _NO_DEV, "noexec": _NO_EXEC}  # The kernel refuses a remount that would drop one of these.
+_THE_JOBS_OWN = ("/dev/mqueue", "/dev/pts", "/dev/shm", "/proc")
 _UNREACHABLE = (errno.EACCES, errno.EINVAL, errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 def enter(room: Room) -> None:
     """chroot would keep the job from making user namespaces of its own, as Apptainer does."""
     root = room.folder
-    view = room.view._replace(mounts={**room.view.mounts, "/dev": Mount("/dev")})
+    view = room.view
     _mount("", "/", _RECURSIVE | _SLAVE)
     _mount("root", root, _NO_SUID, "tmpfs", "mode=755")
     _mount("", root, _UNBINDABLE)  # It may lie in a folder that is bound into it.
+    _add_devices(root + "/dev", room.shared_memory_mb)  # First, since the scratch space may lie in /dev/shm.
     for target, mount in sorted(view.mounts.items()):
         if mount.source:
             _bind(mount, root + target)
@@ -41,10 +43,14 @@ def enter(room: Room) -> None:
     os.chdir("/")
     _mount("", "/", _PRIVATE)  # This makes the root bindable again.
     _make_read_only(view)
-    _mount("shm", "/dev/shm", _NO_SUID | _NO_DEV, "tmpfs", "mode=1777,size=%dm" % max(room.shared_memory_mb, 1))
-    _mount("devpts", "/dev/pts", _NO_SUID | _NO_EXEC, "devpts", "newinstance,ptmxmode=666,mode=620")
-    if os.path.isdir("/dev/mqueue"):
-        _mount("mqueue", "/dev/mqueue", _NO_SUID | _NO_DEV | _NO_EXEC, "mqueue")
+
+
+def _add_devices(folder: str, shared_memory_mb: int) -> None:
+    _bind(Mount("/dev"), folder)
+    _mount("shm", folder + "/shm", _NO_SUID | _NO_DEV, "tmpfs", "mode=1777,size=%dm" % max(shared_memory_mb, 1))
+    _mount("devpts", folder + "/pts", _NO_SUID | _NO_EXEC, "devpts", "newinstance,ptmxmode=666,mode=620")
+    if os.path.isdir(folder + "/mqueue"):
+        _mount("mqueue", folder + "/mqueue", _NO_SUID | _NO_DEV | _NO_EXEC, "mqueue")
 
 
 def _bind(mount: Mount, place: str) -> None:
@@ -75,7 +81,7 @@ def _make_read_only(view: View) -> None:
     """A recursive bind brings other mounts along, and a remount changes only one."""
     for path, options in _mounts():
         point = view.mount_point(path)
-        if path == "/proc" or "ro" in options or (point is not None and view.mounts[point].writable):
+        if path in _THE_JOBS_OWN or "ro" in options or (point is not None and view.mounts[point].writable):
             continue
         try:
             locked = sum(_LOCKED.get(option, 0) for option in options)

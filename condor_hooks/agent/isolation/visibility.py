@@ -30,6 +30,7 @@ _DRIVERS = ("/run/nvidia", "/run/nvidia-persistenced", "/run/nvidia-fabricmanage
 class ViewBuilder:
     def __init__(self, private: Iterable[str]) -> None:
         self._public: Set[str] = {"/"}
+        self._split: Set[str] = set()
         self._opened: Dict[str, Mount] = {}
         self._links: Dict[str, str] = {}
         kept = [path for path in map(os.path.realpath, (*_NAME_SERVICES, *_DRIVERS)) if os.path.exists(path)]
@@ -40,9 +41,11 @@ class ViewBuilder:
             for path in named - {"/"}
             if os.path.exists(path) and not any(is_within(path, folder) for folder in _OF_THE_CONFINEMENT)
         )
-        # A closed project folder keeps its open entries, such as software, if the rendezvous directory is in it.
-        closed = [path for path in account.closed_paths() if not any(is_within(inner, path) for inner in self._private)]
-        for path in (*_OF_THE_CONFINEMENT, *self._private, *closed):
+        # A project's folder is often closed, and yet has the site's software beside the rendezvous directory.
+        for folder in (folder for path in self._private if account.is_rendezvous(path) for folder in _above(path)):
+            if folder not in self._split and not any(is_within(folder, private) for private in self._private):
+                self._split_up(folder)
+        for path in (*_OF_THE_CONFINEMENT, *self._private, *account.closed_paths()):
             self._split_above(path)
             self._public.discard(path)
         for path in kept:
@@ -58,11 +61,15 @@ class ViewBuilder:
         source, target = os.path.realpath(source), self.view().resolve(target or source)
         if not os.path.exists(source):
             return
-        self.add_mount(target, Mount(source, writable, propagates=True))
+        self.add_mount(target, Mount(source, writable, propagates=writable))
         inside = [path for path in self._private if path != source and is_within(path, source)]
         for path in inside:
             if not any(other != path and is_within(path, other) for other in inside):
                 self._opened.setdefault(os.path.join(target, os.path.relpath(path, source)), Mount(""))
+                # A mount point cannot be renamed, so no job can put a folder of its own in the private one's place.
+                for folder in _above(path)[len(_above(source)) + 1 :] if writable else ():
+                    place = os.path.join(target, os.path.relpath(folder, source))
+                    self._opened.setdefault(place, Mount(folder, writable, propagates=True))
 
     def add_mount(self, target: str, mount: Mount) -> None:
         if not os.path.exists(target):  # A mount point cannot be made in a read-only folder.
@@ -93,13 +100,13 @@ class ViewBuilder:
                 self.add_software(part)
 
     def _split_above(self, path: str) -> None:
-        parts = path.split("/")
-        for folder in ("/".join(parts[:depth]) or "/" for depth in range(1, len(parts))):
+        for folder in _above(path):
             if folder in self._public:
-                self._public.remove(folder)
-                self._add_entries(folder)
+                self._split_up(folder)
 
-    def _add_entries(self, folder: str) -> None:
+    def _split_up(self, folder: str) -> None:
+        self._public.discard(folder)
+        self._split.add(folder)
         names: List[str] = []
         with contextlib.suppress(OSError):
             names = os.listdir(folder)
@@ -113,6 +120,12 @@ class ViewBuilder:
                     self._links[path] = os.readlink(path)
                 elif mode & account.OPEN_TO_ALL and (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
                     self._public.add(path)
+
+
+def _above(path: str) -> List[str]:
+    """The folders that lead to a path, from the root on."""
+    parts = path.split("/")
+    return ["/".join(parts[:depth]) or "/" for depth in range(1, len(parts))]
 
 
 def _covered(path: str, mounts: Dict[str, Mount]) -> bool:

@@ -124,13 +124,14 @@ class JobRunner:
         if self._order.stop:
             return Outcome(STOPPED)
         share_kb = max(job.disk_kb, int(self._share.scratch.room * self._share.fraction) >> 10)
-        self._disk = DiskLimit(self._sandbox.writable, self._share.scratch, share_kb, job.disk_limit_kb, _job_processes)
+        self._disk = DiskLimit(self._sandbox.filled, self._share.scratch, share_kb, job.disk_limit_kb, _job_processes)
         self._memory = MemoryLimit(job.memory_mb, job.policy.enforce_memory)
         try:
             process, status = self._execute(job)
         finally:
-            self._disk.check_room(has_ended=True)  # Whatever else went wrong, a lack of room may be the cause.
-        self._memory.check_end(self._progress.usage.memory_kb)
+            # Whatever else went wrong, a shortage may be the cause, and only now is all of the job's use known.
+            self._disk.check_room(has_ended=True)
+            self._memory.check_end(self._progress.usage.memory_kb)
         if self._order.stop:
             # HTCondor sends nothing to a URL when it evicts a job.
             return Outcome(STOPPED, output=self._send_output(job._replace(routes=None)) if job.output_on_stop else None)

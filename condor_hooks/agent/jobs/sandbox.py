@@ -10,7 +10,7 @@ import time
 from typing import Callable, Dict, Iterator, List, Optional, Set, Tuple
 
 from condor_hooks.agent.errors import JobError, NodeError, blame
-from condor_hooks.agent.isolation.view import WHOLE_NODE
+from condor_hooks.agent.isolation.view import WHOLE_NODE, is_within
 from condor_hooks.agent.isolation.visibility import TEMPORARY
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Refused
@@ -35,10 +35,13 @@ class Sandbox:
         self.home = home
         self.scratch, self.work, self.confinement = (os.path.join(home, name) for name in ("scratch", "work", "root"))
         self.temporary = {target: os.path.join(home, target.strip("/").replace("/", "-")) for target in TEMPORARY}
-        self.writable = [self.scratch, self.work, *self.temporary.values()]
+        self.incoming = os.path.join(home, "incoming")  # Files that the job has asked for, until they are whole.
+        self.filled = [self.scratch, self.work, self.incoming, *self.temporary.values()]  # What counts as its disk.
         self.view = WHOLE_NODE
         self._catalog: Dict[str, Tuple[int, int]] = {}
         self._resolved_folders: Dict[str, str] = {}
+        self._pinned: Dict[str, str] = {}
+        self._pins = contextlib.ExitStack()  # They last as long as this process.
 
     def path(self, name: str) -> str:
         return os.path.join(self.scratch, native(name))
@@ -48,7 +51,7 @@ class Sandbox:
 
     def unpack(self, read: Callable[[int], bytes], blob: Blob) -> Job:
         remove_tree(self.home)
-        for folder in (self.home, self.confinement, *self.writable):
+        for folder in (self.home, self.confinement, *self.filled):
             os.mkdir(folder, 0o700)
         for folder in self.temporary.values():
             os.chmod(folder, 0o1777)
@@ -136,7 +139,11 @@ class Sandbox:
         parent, name = os.path.split(path)
         if parent not in self._resolved_folders:
             self._resolved_folders[parent] = self.view.resolve(parent)
-        return self.view.source(self.view.resolve(name, self._resolved_folders[parent]))
+        resolved = self.view.resolve(name, self._resolved_folders[parent])
+        source = self.view.source(resolved)
+        if not is_within(source, self.home) and resolved not in self._pinned:  # Other jobs may be able to change it.
+            self._pinned[resolved] = self._pins.enter_context(self.view.pinned(resolved))
+        return self._pinned.get(resolved, source)
 
     def _status(self, name: str) -> Optional[os.stat_result]:
         try:

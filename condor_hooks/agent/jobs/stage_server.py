@@ -109,7 +109,7 @@ class StageServer:
 
     def _stage_in(self, number: str, url: str, path: bytes, wait: Wait) -> None:
         fetched = self._ask_queue(number, TransferRequest(url or "no URL", "", []), wait)
-        partial = os.path.join(self._sandbox.home, "incoming." + number)
+        partial = os.path.join(self._sandbox.incoming, number)
         try:
             self._staging.get(fetched, os.fsencode(partial), wait)
             self._sandbox.move_in(partial, os.fsdecode(path))

@@ -28,21 +28,24 @@ class DiskLimit:
         self._folders, self._watcher, self._share_kb, self._limit_kb = folders, watcher, share_kb, limit_kb
         self._job, self._next_look = job, 0.0
         self._at_start = self._seen = watcher.read()
-        self._taken_kb = self._most_kb = 0
+        self._taken_kb = self._written_kb = self._most_kb = 0
         self.peak_kb = 0  # The sum of the files' sizes, as HTCondor reports it.
 
     def measure(self) -> None:
-        began, sizes, taken = time.monotonic(), 0, 0
+        began, sizes, taken, written = time.monotonic(), 0, 0, 0
         for status in self._files():
             sizes += status.st_size if not stat.S_ISDIR(status.st_mode) else 0
-            taken += max(status.st_blocks * 512, _LEAST_FILE) // max(1, status.st_nlink * stat.S_ISREG(status.st_mode))
+            names = max(1, status.st_nlink * stat.S_ISREG(status.st_mode))
+            taken += max(status.st_blocks * 512, _LEAST_FILE) // names
+            written += min(status.st_blocks * 512, status.st_size) // names  # XFS reserves room ahead of a writer.
+        self._written_kb = written // 1024
         self.peak_kb, self._taken_kb = max(self.peak_kb, min(sizes + 1023, _HUGE) // 1024), taken // 1024
         self._next_look = time.monotonic() + 4 * (time.monotonic() - began)
 
     def check_limit(self) -> None:
         """Raises JobError, going by the last measurement."""
-        if self._limit_kb is not None and self._taken_kb > _with_margin(self._limit_kb):
-            raise self._excess(self._limit_kb, self._taken_kb, "")
+        if self._limit_kb is not None and self._written_kb > _with_margin(self._limit_kb):
+            raise self._excess(self._limit_kb, self._written_kb, "")
 
     def check_room(self, has_ended: bool = False) -> None:
         """Raises an AttemptError if the room has run short, and the job must stop or its result is void for that."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import List, Sequence
+from typing import Sequence, Set, Tuple
 
 from condor_hooks.agent import processes
 from condor_hooks.agent.errors import JobError, NodeError
@@ -14,21 +14,23 @@ class MemoryLimit:
     def __init__(self, limit_mb: int, enforced: bool) -> None:
         self._limit_mb, self._enforced = limit_mb, enforced
         self._kills = oom_kills()
-        self._pids: List[int] = []
+        self._traces: Set[Tuple[int, float]] = set()
+        self._pending = self._kills  # A count that one sample has found harmless.
 
     def check(self, job: Sequence[Process]) -> None:
         """Raises an AttemptError, given a new sample of the running job's processes."""
-        kills, known = oom_kills(), self._pids
-        self._pids = [process.pid for process in job]
-        if kills != self._kills and not {*known} <= {*self._pids}:  # The kernel does not say whom it has killed.
+        # The kernel does not say whom it has killed. So a job is unharmed only if none of its processes has ended.
+        kills, earlier = oom_kills(), self._traces
+        self._traces = {(process.pid, process.reaped_user_cpu + process.reaped_system_cpu) for process in job}
+        if kills != self._kills and not (earlier <= self._traces and all(process.rss_kb for process in job)):
             raise _shortage()
-        self._kills = kills
+        self._kills, self._pending = self._pending, kills  # A large process takes a while to die.
         # The sum of resident sets counts a shared page once for each process.
         if self._enforced and sum(process.rss_kb for process in job) > self._limit_mb * 1024:
             self._check_use(sum(map(processes.proportional_kb, job)))
 
     def check_end(self, largest_process_kb: int) -> None:
-        """Raises an AttemptError if the job may have ended only because the node ran out of memory."""
+        """Raises an AttemptError if the job may have ended, or was stopped, because the node ran out of memory."""
         if oom_kills() != self._kills:
             self._check_use(largest_process_kb)
             raise _shortage()

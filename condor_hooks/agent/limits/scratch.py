@@ -10,9 +10,10 @@ import os
 import signal
 import socket
 import struct
+import time
 from typing import NamedTuple
 
-from condor_hooks.agent.description import free_bytes
+from condor_hooks.agent.description import free_bytes, is_over_quota
 from condor_hooks.agent.pipe import readable, start_child
 from condor_hooks.agent.processes import ENDING_SIGNALS
 from condor_hooks.common import codec
@@ -23,6 +24,7 @@ _FILE = "shortages"
 _LOW_PART, _MOST_LOW = 20, 4 << 30
 _MOST_PER_POLL = 128 << 20  # What a node's jobs can write in the shortest interval.
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.05
+_PROBE_INTERVAL = 2.0  # A quota shows only in a write, which costs a shared filesystem more.
 
 
 class Shortages(NamedTuple):
@@ -50,7 +52,7 @@ class ScratchGauge:
         return Shortages(*struct.unpack_from("QQ", self._counts))
 
     def is_full(self) -> bool:
-        return free_bytes(self._folder) < FULL
+        return free_bytes(self._folder) < FULL or is_over_quota(self._folder)
 
 
 class ScratchWatcher(ScratchGauge):
@@ -70,10 +72,14 @@ class ScratchWatcher(ScratchGauge):
 
     def _watch(self, connection: socket.socket) -> None:
         counts, free, told = Shortages(0, 0), self.room, self.room
+        next_probe = 0.0
         for number in ENDING_SIGNALS:  # It ends when its pipe closes.
             signal.signal(number, signal.SIG_IGN)
         while not readable([connection], min(_SHORTEST_POLL * max(free / _MOST_PER_POLL, 1), _LONGEST_POLL)):
             before, free = free, free_bytes(self._folder)
+            if time.monotonic() >= next_probe:
+                next_probe = time.monotonic() + _PROBE_INTERVAL
+                free = 0 if is_over_quota(self._folder) else free
             # At the present rate it would be full, and perhaps free again, before the next look.
             is_full = free < max(FULL, min(before - free, _MOST_PER_POLL))
             if is_full or free < min(self.low, told * 3 // 4):
