@@ -35,7 +35,7 @@ def at_once(function, cases):
 @pytest.mark.both_series
 def test_a_good_bridge_passes_every_step_and_nothing_is_left_behind(idle):
     allocations, lines = idle.allocations(), check(idle, policy="demand")
-    steps = ["ssh", "directory", "batch", "batch", "python", "storage", "storage", "pool", "daemon"]
+    steps = ["ssh", "directory", "batch", "batch", "python", "storage", "storage", "pool", "confinement", "daemon"]
     subjects = ["HTCondor", "knobs", "files", "bridge", "DEMO collector", "state", *(f"DEMO {step}" for step in steps)]
     assert [re.match(r"ok ((DEMO )?\w+)|", line)[1] for line in lines] == subjects, lines
     assert idle.allocations() == allocations
