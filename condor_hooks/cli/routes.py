@@ -10,10 +10,11 @@ import time
 from condor_hooks.condor import config
 from condor_hooks.install.places import CE_CONFIG
 from condor_hooks.routing import dropins, jobs
+from condor_hooks.routing.checks import file_problems
 from condor_hooks.routing.explanation import explain
 from condor_hooks.routing.router import Router
 from condor_hooks.routing.settings import PREFIX, Settings, load
-from condor_hooks.routing.tokens import Token
+from condor_hooks.routing.tokens import Token, protect
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -42,12 +43,15 @@ def _settings() -> Settings:
 def _render(arguments: argparse.Namespace) -> None:
     settings = _settings()
     files, warnings = dropins.draft(settings)
-    for warning in warnings:
+    if not arguments.dry_run:
+        dropins.write(files)
+        for path in filter(protect, (route.token_file for route in settings.routes if route.token_file)):
+            print(f"Closed {path} to the accounts that could read it. If it has been in use, replace the token.")
+    for warning in (*warnings, *file_problems(settings, time.time())):
         print(f"condor-hooks: warning: {warning}", file=sys.stderr)
     if arguments.dry_run:
         print("\n".join(f"## {path}\n{text}" for path, text in files.items()), end="")
         return
-    dropins.write(files)
     routers, *pools = files
     print(f"Wrote {routers}. Reconfigure the router and its schedd.")
     if any(route.token_file for route in settings.routes):

@@ -59,7 +59,7 @@ CE = Role(
     "routes the jobs of an HTCondor-CE, or of another JobRouter",
     "50-condor-hooks-routes.conf",
     "condor-hooks routes render",
-    programs=("job_router_routes/peer_cron", "job_router_routes/token_plugin"),
+    programs=("job_router_routes/peer_cron", "job_router_routes/peer_gridmanager", "job_router_routes/token_plugin"),
     rendered=("zz-condor-hooks-routes.conf", "zz-condor-hooks-pool.conf"),
 )
 EXECUTE = Role(

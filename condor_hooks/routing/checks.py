@@ -14,7 +14,7 @@ from condor_hooks.condor.knobs import split_list
 from condor_hooks.routing import conditions, jobs
 from condor_hooks.routing.router import LoadedRoute, Router
 from condor_hooks.routing.settings import LIST, PREFIX, Route, Settings
-from condor_hooks.routing.tokens import Token
+from condor_hooks.routing.tokens import Token, is_exposed
 
 _DEFINITION = "JOB_ROUTER_ROUTE_"
 _PRE_ROUTE = "JOB_ROUTER_PRE_ROUTE_TRANSFORM_NAMES"
@@ -86,20 +86,24 @@ def file_problems(settings: Settings, now: float) -> Iterator[str]:
     for route in remote:
         if problem := _token_problem(route.token_file, now):
             yield f"{route.prefix()}TOKEN_FILE: {problem}"
-    for program, needed in (("token_plugin", settings.token_users), ("peer_cron", remote)):
+    for program, needed in (
+        ("token_plugin", settings.token_users),
+        ("peer_cron", remote),
+        ("peer_gridmanager", remote),
+    ):
         if needed and not os.access(f"{settings.libexec}/{program}", os.X_OK):
             yield f"{PREFIX}LIBEXEC: {settings.libexec} has no executable {program}: run `condor-hooks install ce`"
 
 
 def _token_problem(path: str, now: float) -> str:
     try:
-        token, status = Token.read(path), os.stat(path)
+        token = Token.read(path)
     except Error as error:
         return str(error)
     if token.expiry <= now:
         return f"{path} expired at {time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime(token.expiry))} UTC. Renew it"
-    if status.st_uid == 0 and not status.st_mode & (0o044 if status.st_gid else 0o004):
-        return f"only root can read {path}, but Condor-C reads it as the job's account"
+    if is_exposed(path):
+        return f"other accounts can read {path}: give it to the user condor, with mode 0600, and replace the token"
     return ""
 
 

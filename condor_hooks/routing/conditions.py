@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from condor_hooks.routing import architectures
 from condor_hooks.routing.settings import Route
 
 _VANILLA = "JobUniverse =?= 5"
@@ -30,9 +31,14 @@ def requirements(route: Route, routes: Sequence[Route]) -> str:
     return " && ".join(clauses)
 
 
+def requestable(routes: Sequence[Route]) -> str:
+    """The list of the names that WantRoute can have."""
+    return ",".join(route.name for route in routes if route.kind == "request")
+
+
 def exclusions(routes: Sequence[Route]) -> list[str]:
     """The clauses that keep a later route from taking the jobs which wait for one of these routes."""
-    names = ",".join(route.name for route in routes if route.kind == "request")
+    names = requestable(routes)
     selected = [" && ".join([*_selection(route), _VANILLA]) for route in routes if route.kind in ("claim", "site")]
     return [*([f'stringListIMember(WantRoute, "{names}") =!= true'] if names else []), *map("!({})".format, selected)]
 
@@ -63,6 +69,17 @@ def gate(routes: Sequence[Route]) -> str:
     return " && ".join(dict.fromkeys(clauses))
 
 
+def token_selection(routes: Sequence[Route]) -> str:
+    """The branches of a choice that tells peer_gridmanager which token a grid job is to have."""
+    branches = []
+    for route in (route for route in routes if route.token_file):
+        resource = quoted(quoted(f"condor {route.schedd} {route.collector}"))
+        tests = [f"unparse(GridResource) =?= {resource}", f'RouteName =?= "{route.name}"']
+        tests += [_is_one_of("Owner", route.accounts)] if route.accounts else []
+        branches.append(f'{" && ".join(tests)} ? "condor-hooks,{route.schedd},{route.collector},{route.token_file}"')
+    return " : ".join(branches)
+
+
 def model_pattern(route: Route) -> str:
     """The model is matched as whole words, so that A10 is neither A100 nor RTX A1000."""
     return quoted(f"(?<![[:alnum:]]){route.gpu_model.replace('.', '[.]')}(?![[:alnum:]])")
@@ -82,9 +99,11 @@ def _is_destination(route: Route) -> str:
 def _selection(route: Route) -> list[str]:
     if route.kind == "request":
         return [f'stringListIMember(WantRoute, "{route.name}") =?= true']
+    # A job that has not asked for the route would wait on it for ever, if it cannot run on its machines.
+    clauses = [*_claims(route), *([architectures.allows(route.arch)] if route.arch else [])]
     if route.kind == "site":
-        return [f"stringListIMember({quoted(route.site)}, DESIRED_Sites) =?= true", *_claims(route)]
-    return _claims(route)
+        return [f"stringListIMember({quoted(route.site)}, DESIRED_Sites) =?= true", *clauses]
+    return clauses
 
 
 def _claims(route: Route) -> list[str]:

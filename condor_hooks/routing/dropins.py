@@ -17,11 +17,11 @@ from condor_hooks.routing.settings import LIST, PREFIX, Settings
 
 
 def draft(settings: Settings) -> tuple[dict[str, str], list[str]]:
-    """The text of each drop-in, which HTCondor's router has been shown to accept, and warnings about other things."""
+    """The text of each drop-in, which HTCondor's router has been shown to accept, and warnings about other routes."""
     with Router().with_file(settings.drop_in, "") as without:
         knobs = without.knobs()
         others = {entry.name: entry.requirements for entry in without.table()}
-        warnings = [*checks.other_route_problems(without), *checks.file_problems(settings, time.time())]
+        warnings = [*checks.other_route_problems(without)]
     for name in (route.name for route in settings.routes if knobs.get(f"JOB_ROUTER_ROUTE_{route.name.upper()}")):
         raise Error(f"{LIST} names {name}, but the site has its own JOB_ROUTER_ROUTE_{name}: rename one of them")
     files = {settings.drop_in: templates.router_drop_in(settings, others)}
@@ -36,8 +36,8 @@ def draft(settings: Settings) -> tuple[dict[str, str], list[str]]:
 
 
 def writes_pool_drop_in(settings: Settings) -> bool:
-    """Without gates, the pool's drop-in is rewritten only to remove this CE's old gates. It may be another CE's."""
-    if any(route.gated for route in settings.routes):
+    """Where no route needs the pool's drop-in, it is rewritten only to empty it. It may be another CE's."""
+    if any(route.gated or (route.token_file and settings.has_batch_schedd) for route in settings.routes):
         return True
     old = _read(settings.pool_drop_in) or ""
     return any(quoted(host).lower() in old.lower() for host in settings.ce_hosts)
@@ -67,6 +67,7 @@ def write(files: Mapping[str, str]) -> None:
 
 def check(settings: Settings) -> None:
     files, problems = draft(settings)
+    problems += checks.file_problems(settings, time.time())
     if settings.routes or settings.token_users or os.path.exists(settings.drop_in):
         stale = [path for path, text in files.items() if _read(path) != text]
         problems += [f"{path} is missing or out of date: run `condor-hooks routes render`" for path in stale]

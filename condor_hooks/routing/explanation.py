@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import classad2
 
-from condor_hooks.routing import conditions, jobs
+from condor_hooks.routing import architectures, conditions, jobs
 from condor_hooks.routing.router import Router
 from condor_hooks.routing.settings import Settings
 
@@ -73,6 +73,8 @@ def clauses(expression: str) -> Iterator[str]:
 
 def _why_not(job: classad2.ClassAd, requirements: str) -> str:
     clause = next((part for part in clauses(requirements) if not jobs.satisfies(job, part)), requirements)
+    if arch := architectures.tested_by(clause):
+        return f"the job's requirements cannot be true on {arch}"
     values = _texts(job)
     has = [f"{name} = {values.get(name.lower(), ('', 'undefined'))[1]}" for name in jobs.references(clause)]
     return f"it needs {clause}" + (f", and the job has {', '.join(has)}" if has else "")

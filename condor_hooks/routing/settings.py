@@ -77,9 +77,7 @@ class Route:
         "",
         "The collector that knows SCHEDD, if not the port 9619 of its host.",
     )
-    token_file: str = knob(
-        _PATH, "", "The token that SCHEDD is shown. The jobs' accounts and condor must be able to read it."
-    )
+    token_file: str = knob(_PATH, "", "The token that SCHEDD is shown, which only condor and root may read.")
 
     issuer: str = knob(matching(f"({_CLAIM})?", "a URL without spaces, \\ or $"), "", "Claim: the token's issuer.")
     groups: tuple[str, ...] = knob(_CLAIMS, "", "Claim: the token must have one of these in wlcg.groups.")
@@ -126,15 +124,16 @@ class Names:
 @dataclass(frozen=True)
 class Settings:
     routes: tuple[Route, ...]
+    has_batch_schedd: bool  # whether the routed jobs go to another schedd than they come from
     drop_in: str = knob(
         _PATH, "", "The router's drop-in, if not zz-condor-hooks-routes.conf in the last folder of LOCAL_CONFIG_DIR."
     )
     pool_drop_in: str = knob(
         _PATH,
         "/etc/condor/config.d/zz-condor-hooks-pool.conf",
-        "The drop-in for all hosts of the batch pool. Only gates need one.",
+        "The drop-in for all hosts of the batch pool. Only gates and tokens need one.",
     )
-    libexec: str = knob(_PATH, "/usr/local/libexec/condor-hooks", "Where token_plugin and peer_cron are installed.")
+    libexec: str = knob(_PATH, "/usr/local/libexec/condor-hooks", "Where the routes' programs are installed.")
     ce_hosts: tuple[str, ...] = knob(
         list_of(matching(_HOST, ""), "a list of full host names"),
         "",
@@ -177,13 +176,16 @@ def load(config: Mapping[str, str]) -> Settings:
         raise Error(f"{PREFIX}POOL_DROP_IN = {values['drop_in']!r}: expected another file than the router's drop-in")
     values["ce_hosts"] = values["ce_hosts"] or (host,)
     batch = config.get("JOB_ROUTER_SCHEDD2_NAME", "").rpartition("@")[2].lower()
-    if any(route.gated for route in routes) and "." in batch and batch not in map(str.lower, values["ce_hosts"]):
-        raise Error(f"{PREFIX}CE_HOSTS lacks {batch}, whose schedd would then refuse the router's mark: add it")
+    if "." in batch and batch not in map(str.lower, values["ce_hosts"]):
+        if any(route.gated for route in routes):
+            raise Error(f"{PREFIX}CE_HOSTS lacks {batch}, whose schedd would then refuse the router's mark: add it")
+        if any(route.token_file for route in routes):
+            raise Error(f"{PREFIX}CE_HOSTS lacks {batch}, whose schedd would then present no token: add it")
     values["origin"] = values["origin"] or host
     routes = [
         replace(route, collector=route.collector or f"{route.schedd.rpartition('@')[2]}:9619") for route in routes
     ]
-    return Settings(tuple(sorted(routes, key=lambda route: KINDS.index(route.kind))), **values)
+    return Settings(tuple(sorted(routes, key=lambda route: KINDS.index(route.kind))), bool(batch), **values)
 
 
 def check(config: Mapping[str, str]) -> None:

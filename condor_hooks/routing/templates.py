@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from importlib import resources
 
-from condor_hooks.routing import conditions
+from condor_hooks.routing import architectures, conditions
 from condor_hooks.routing.conditions import quoted
 from condor_hooks.routing.settings import Route, Settings
 
@@ -29,10 +29,15 @@ def router_drop_in(settings: Settings, others: Mapping[str, str]) -> str:
         for name, own in others.items():
             parts.append(_fill("other-route", name=name, requirements=f"({own}) && {declined}" if own else declined))
         parts.append(_fill("ce-waiting", declined=declined))
+    if not settings.has_batch_schedd and (names := conditions.requestable(routes)):
+        asks = f'stringListIMember(MY.WantRoute, "{names}") =?= true'
+        parts.append(_fill("own-pool", asks=asks, as_macro=_fill("as-macro")))
     if any(route.schedd for route in routes):
         parts.append(_fill("ce-return"))
     if token_files := dict.fromkeys(route.token_file for route in routes if route.token_file):
         parts.append(_fill("peers", libexec=settings.libexec, token_files=" ".join(token_files)))
+        if not settings.has_batch_schedd:
+            parts.append(_token_keeper(settings, on_ce="1"))
     if settings.token_users:
         words = ("'" + word.replace("'", "''") + "'" for rule in settings.token_users for word in rule)
         parts.append(_fill("token-users", libexec=settings.libexec, rules=" ".join(words)))
@@ -41,9 +46,17 @@ def router_drop_in(settings: Settings, others: Mapping[str, str]) -> str:
 
 def pool_drop_in(settings: Settings) -> str:
     parts = [_HEADER.format("every host of the batch pool")]
+    on_ce = f'member("$(FULL_HOSTNAME)", {{{", ".join(map(quoted, settings.ce_hosts))}}}) ? 1 : 0'
     if gate := conditions.gate(settings.routes):
-        parts.append(_fill("gate", gate=gate, ce_hosts=", ".join(map(quoted, settings.ce_hosts))))
+        parts.append(_fill("gate", gate=gate, on_ce=on_ce))
+    if settings.has_batch_schedd and any(route.token_file for route in settings.routes):
+        parts.append(_token_keeper(settings, on_ce))
     return "\n".join(parts)
+
+
+def _token_keeper(settings: Settings, on_ce: str) -> str:
+    selection = conditions.token_selection(settings.routes)
+    return _fill("token-keeper", on_ce=on_ce, libexec=settings.libexec, selection=selection)
 
 
 def _route(route: Route, settings: Settings) -> str:
@@ -64,10 +77,10 @@ def _steps(route: Route) -> Iterator[str]:
         "to-schedd" if route.schedd else "to-pool", name=route.name, schedd=route.schedd, collector=route.collector
     )
     if route.token_file:
-        yield _fill("with-token", token_file=quoted(route.token_file))
+        yield _fill("with-token")
     values = {"as_macro": _fill("as-macro"), "model": conditions.model_pattern(route)}
     if route.arch:
-        yield _fill("to-arch", arch=route.arch, **values)
+        yield _fill("to-arch", arch=route.arch, without_demand=architectures.WITHOUT_DEMAND, **values)
     if route.gpu_model:
         yield _fill("to-gpu", devices=_fill("mixed-gpus" if route.mixed_gpus else "uniform-gpus", **values), **values)
     if route.site:

@@ -1,9 +1,12 @@
-"""The claims of a bearer token. Its signature is not verified here: the schedd that receives it does that."""
+"""Bearer tokens and their files. A signature is not verified here: the schedd that receives the token does that."""
 
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
+import os
+import pwd
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,3 +47,26 @@ class Token:
     def account(self, rules: Sequence[TokenRule]) -> str | None:
         fitting = (rule for rule in rules if rule.issuer == self.issuer and rule.group in ("*", *self.groups))
         return next((rule.account.partition("@")[0] for rule in fitting), None)
+
+
+def is_exposed(path: str) -> bool:
+    """Whether an account other than HTCondor's own can read this file."""
+    status = os.stat(path)
+    return bool(status.st_mode & 0o044) or status.st_uid not in (0, _condor_uid())
+
+
+def protect(path: str) -> bool:
+    """Close a token's file to the jobs' accounts, and return whether that was needed and possible."""
+    with contextlib.suppress(OSError):  # `checks` reports a file that is missing or still open.
+        if is_exposed(path):
+            os.chown(path, _condor_uid(), -1)  # The group says which accounts' jobs may use the token.
+            os.chmod(path, 0o600)
+            return True
+    return False
+
+
+def _condor_uid() -> int:
+    """Without root, HTCondor runs as the user who has started it."""
+    with contextlib.suppress(KeyError):
+        return os.getuid() or pwd.getpwnam("condor").pw_uid
+    return 0

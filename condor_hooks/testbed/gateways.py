@@ -96,7 +96,7 @@ def stop(rig: Rig) -> None:
 def _start(host: Host) -> None:
     if not host.path("/usr/local/bin/condor-hooks").exists():
         boot.install_product(host)
-    for program in ("token_plugin", "peer_cron"):
+    for program in ("token_plugin", "peer_cron", "peer_gridmanager"):
         text = (boot.PACKAGE / "share/job_router_routes" / program).read_text()
         host.write(f"/usr/local/libexec/condor-hooks/{program}", text, 0o755)
     _step(host, "install", *ISSUERS)

@@ -12,6 +12,7 @@ from condor_hooks.testbed.pool import SPLIT
 pytestmark = pytest.mark.both_series
 
 TOKEN = "/etc/grid-security/site.token"
+COPIES = "/run/condor-hooks-peers"
 PILOT = """\
 CONDOR_HOST = ap.testbed.test
 DAEMON_LIST = MASTER, STARTD
@@ -92,6 +93,31 @@ def test_a_rerouted_job_keeps_its_environment_and_its_exit_code(exchange):
 def test_other_jobs_run_at_home_unmarked(exchange, name):
     result = exchange[name].result()
     assert result["GATEWAY"] == "ce" and not {"CondorHooksReroutedFrom", "CONDOR_HOOKS_REROUTED_FROM"} & set(result)
+
+
+def test_the_jobs_account_cannot_get_the_sites_token(sites, exchange):
+    ce, peer = sites
+    exchange["out"].result(), exchange["hostile"].result()
+    secret = ce.host.path(TOKEN).read_text().strip()
+    own = "mkdir -p ~/.condor; echo CONDOR_GAHP_WORKER = /bin/false >~/.condor/user_config"
+    ce.host.shell(own, user="vo")  # Condor-C would fail if it obeyed.
+    script, release = routed.until_released(peer, "token")
+    job = submit(ce, token=ce.token(), script=script)
+    job.wait(RUNNING)
+    helpers = ce.host.pids("^/usr/sbin/condor_c-gahp")
+    paths = [TOKEN, COPIES, *(f"/proc/{pid}/{name}" for pid in helpers for name in ("environ", "maps"))]
+    for path in (*paths, *ce.host.find(COPIES, "-type", "f").split()):
+        said = ce.host.attempt("head", "-c1", path, user="vo")
+        assert "Permission denied" in said.stderr or "No such" in said.stderr, path
+    assert helpers and secret in ce.host.shell(f"cat {COPIES}/*/token")
+    assert COPIES + "/" not in ce.host.run("ps", "-eww", "-o", "args") + str(job.copy())
+
+    ce.host.write(TOKEN, renewed := peer.token(SITES), 0o600)
+    wait_for("the renewed token", lambda: secret not in ce.host.shell(f"cat {COPIES}/*/token"))
+    assert renewed.strip() in ce.host.shell(f"cat {COPIES}/*/token")
+    release()
+    assert job.result()["GATEWAY"] == "peer"
+    ce.host.shell("rm -r ~/.condor", user="vo")
 
 
 @pytest.mark.both_series(release=True)

@@ -88,7 +88,7 @@ def test_an_expired_token_is_reported_and_its_jobs_run_at_home(sites):
     ce, peer = sites
     federate(ce, peer, wait="5s", lease="60s")
     assert "The routes are good" in ce.host.run("condor-hooks", "routes", "check")
-    ce.host.write(TOKEN, peer.token(SITES, lifetime=-3600))
+    ce.host.write(TOKEN, peer.token(SITES, lifetime=-3600), 0o600)
     assert f"{TOKEN} expired at" in ce.host.attempt("condor-hooks", "routes", "check").stderr
     ce.host.run("condor_restart", "-daemon", "schedd")
     query = ("condor_status", "-schedd", "-af", "CondorHooksTokenProblem")

@@ -6,6 +6,9 @@ import json
 import pytest
 import routed
 
+from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import EXECUTE, ORDINARY
+
 pytestmark = pytest.mark.both_series
 
 VO = "https://vo.example"
@@ -18,6 +21,7 @@ ROUTES = routed.knobs(
     arm={"ARCH": "aarch64"},
     power={"ARCH": "ppc64le", "ISSUER": VO, "GROUPS": "/vo/power", "VOMS_VOS": "cms", "GATE": "false"},
 )
+TRANSFORMS = ("condor_config_val", "-schedd", "JOB_TRANSFORM_NAMES")
 DROP_IN = "d/zz-condor-hooks-routes.conf"
 CLAIM = {"KIND": "claim", "ARCH": "aarch64", "ISSUER": VO, "GATE": "false"}
 PEER = {"KIND": "federation", "ISSUER": VO, "SCHEDD": "peer", "TOKEN_FILE": "/no/token"}
@@ -157,3 +161,21 @@ def test_explain_says_what_is_wrong_with_its_input(router):
     assert "cannot read nothing" in router("explain", "nothing", fails=True)
     router.write("job.ad", "Owner = 1\n")
     assert "holds no token" in router("explain", "job.ad", "--token", "prose", fails=True)
+
+
+def test_a_job_that_asks_for_a_route_does_not_run_in_its_schedds_own_pool_first(pool, router):
+    router("render")
+    drop_in = pool.ap.path("/etc/condor/config.d/zz-routes.conf")
+    drop_in.write_text(router.read(DROP_IN))
+    pool.ap.run("condor_reconfig", "-schedd")
+    try:
+        wait_for("the transform", lambda: "CondorHooksRoutes" in pool.ap.attempt(*TRANSFORMS).stdout)
+        own = 'requirements = member(OpSys, {"LINUX"}) && Name != "$(DOLLAR)(LOG)"'
+        asks = pool.submit("true", f'+WantRoute = "arm"\n{own}', site=ORDINARY)
+        pool.submit("true", '+WantRoute = "moon"\npriority = -1', site=ORDINARY).wait()
+        assert not asks.count(EXECUTE) and '"$(LOG)"' in asks.queued()[0]["Requirements"]
+        asks.command("condor_qedit", "RouteName", '"arm"')  # as the router does to its copy
+        asks.wait()
+    finally:
+        drop_in.unlink()
+        pool.ap.run("condor_reconfig", "-schedd")

@@ -51,6 +51,8 @@ def jobs(ce):
         "arm": (f'+WantRoute = "ARM"\nrequirements = {OWN_REQUIREMENTS}', None),
         "x86": ('+WantRoute = "x86"\nrequirements = Arch == "aarch64"', None),
         "not power": ('+WantRoute = "x86"\nrequirements = !(TARGET.Arch == "ppc64le")', None),
+        "choice": ('+WantRoute = "arm"\nrequirements = Arch == "X86_64" ? false : member(OpSys, {"LINUX"})', None),
+        "list": ('requirements = Arch == "X86_64" || Arch == "aarch64"', ce.token(groups=["/vo/power"])),
         "too big": ('+WantRoute = "x86"\nrequest_cpus = 99', None),
         "power": ('+WantRoute = "power"', special),
         "a100": ('+WantRoute = "a100"', None),
@@ -95,6 +97,16 @@ def test_a_request_reaches_its_architecture(jobs, name, arch):
 
 def test_a_job_that_only_excludes_another_architecture_still_matches(jobs):
     assert jobs["not power"].result()["RouteName"] == "x86"
+
+
+def test_a_job_that_chooses_by_architecture_gets_the_branch_of_the_routes_machines(jobs):
+    assert jobs["choice"].result()["Arch"] == "aarch64"
+
+
+def test_a_claim_leaves_a_job_that_cannot_run_on_its_machines_to_the_next_route(ce, jobs):
+    assert jobs["list"].result()["RouteName"] == "Condor_Pool"
+    said = ce.host.run("condor-hooks", "routes", "explain", jobs["list"].id)
+    assert "Not by_group: the job's requirements cannot be true on ppc64le" in said
 
 
 def test_a_routed_job_keeps_its_other_requirements(ce, jobs):

@@ -15,7 +15,7 @@ from condor_hooks.routing import checks, conditions, dropins, jobs, templates
 from condor_hooks.routing.explanation import clauses
 from condor_hooks.routing.router import Router
 from condor_hooks.routing.settings import LIST, PREFIX, ROUTE_PREFIX, Route, Settings, TokenRule, check, load
-from condor_hooks.routing.tokens import Token
+from condor_hooks.routing.tokens import Token, protect
 from condor_hooks.testbed.boot import DROP_INS, PACKAGE
 
 PROGRAMS = PACKAGE / "share/job_router_routes"
@@ -37,6 +37,7 @@ def takers(given, **attributes):
 def token(path, **claims):
     payload = base64.urlsafe_b64encode(json.dumps({"iss": VO, **claims}).encode()).decode().rstrip("=")
     path.write_text(f"header.{payload}.signature\n")
+    path.chmod(0o600)
     return str(path)
 
 
@@ -211,13 +212,48 @@ def test_either_limit_can_close_a_route(monkeypatch, most, idle, has_quota):
     assert [entry.has_quota for entry in Router().table()] == [has_quota]
 
 
-@pytest.mark.parametrize(("mode", "group", "closed"), [(0o600, 7, True), (0o640, 0, True), (0o640, 7, False)])
-def test_a_site_token_that_only_root_can_read_is_reported(tmp_path, monkeypatch, mode, group, closed):
-    given = settings(peer={**PEER, "TOKEN_FILE": token(tmp_path / "token", exp=2**40)})
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "stat", lambda _: os.stat_result((mode, 0, 0, 1, 0, group, 0, 0, 0, 0)))
-        problems = "".join(checks.file_problems(given, 0))
-    assert ("only root can read" in problems) == closed
+@pytest.mark.parametrize(("mode", "exposed"), [(0o600, False), (0o640, True), (0o604, True)])
+def test_a_site_token_that_others_can_read_is_reported_and_can_be_closed(tmp_path, mode, exposed):
+    path = token(tmp_path / "token", exp=2**40)
+    os.chmod(path, mode)
+    given = settings(peer={**PEER, "TOKEN_FILE": path})
+    assert ("other accounts can read" in "".join(checks.file_problems(given, 0))) == exposed
+    assert protect(path) == exposed and os.stat(path).st_mode & 0o777 == 0o600
+    assert "other accounts can read" not in "".join(checks.file_problems(given, 0))
+
+
+@pytest.mark.parametrize(
+    ("change", "lent"),
+    [
+        ("", True),
+        ('Owner = "other"', False),
+        ('RouteName = "other"', False),
+        ('GridResource = "condor peer.example elsewhere.example"', False),
+        ('GridResource = time() > 0 ? "condor peer.example peer.example:9619" : "condor a b"', False),
+    ],
+)
+def test_a_token_is_lent_only_for_its_routes_accounts_and_schedd(change, lent):
+    job = classad2.ClassAd('[Owner = "vo"; RouteName = "peer"; GridResource = "condor peer.example peer.example:9619"]')
+    job.update(classad2.ClassAd(f"[{change}]"))
+    selection = conditions.token_selection(settings(peer={**PEER, "ACCOUNTS": "vo"}).routes)
+    assert classad2.ExprTree(f'{selection} : ""').eval(job) == (
+        "condor-hooks,peer.example,peer.example:9619,/etc/peer.token" if lent else ""
+    )
+
+
+@pytest.mark.parametrize("batch", ["batch", ""])
+def test_the_schedd_that_runs_condor_c_gets_the_tokens_keeper(batch):
+    given = settings({**HOST, "JOB_ROUTER_SCHEDD2_NAME": batch}, peer=PEER)
+    texts = templates.pool_drop_in(given), templates.router_drop_in(given, {})
+    assert ["SCHEDD.GRIDMANAGER" in text for text in texts] == [bool(batch), not batch]
+    assert dropins.writes_pool_drop_in(given) == bool(batch)
+
+
+def test_a_drop_in_of_the_first_release_is_replaced(tmp_path):
+    path = tmp_path / "routes.conf"
+    path.write_text("## Written by `condor-hooks routes render`, format 1. Do not edit it: change the knobs\n")
+    dropins.write({str(path): "new"})
+    assert path.read_text() == "new"
 
 
 def test_no_drop_in_is_replaced_unless_all_can_be(tmp_path):
