@@ -12,10 +12,11 @@ from condor_hooks.common import codec
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.condor import config
 from condor_hooks.condor.tools import tool
-from condor_hooks.gpu import ads, settings
+from condor_hooks.gpu import ads, runtimes, settings
 from condor_hooks.protocol.gpus import Survey
 
 _SURVEY_FILE = "condor_hooks_gpus"  # in $(LOCK): the devices that the startd has, and what the trials showed
+_PROMISED = ".promised"  # beside it: the survey from which the startd took its devices' ads
 _APPEARED_LATE = "it has appeared since the startd began, and needs condor_restart -startd"
 
 
@@ -64,10 +65,24 @@ def _survey(for_startd: bool, afresh: bool) -> tuple[Survey, str]:
         )
     if path and for_startd and survey != previous:
         try:
-            codec.write(path, survey, 0o644)
+            for suffix in ("", _PROMISED) if afresh else ("",):
+                codec.write(path + suffix, survey, 0o644)
         except OSError as error:
             problem = problem or f"cannot write {path}: {error.strerror}"
+    if path and not afresh and (promised := _stored_survey(path + _PROMISED)):
+        survey = _held_to(promised, survey)
     return survey._replace(problem="; ".join(filter(None, (problem, survey.problem)))), chosen.prefix
+
+
+def _held_to(promised: Survey, survey: Survey) -> Survey:
+    """A startd never renews a device's ad, so a device is unhealthy while that promises a runtime which it has lost."""
+    before = {device.id: {*runtimes.supported(promised, device)} for device in promised.devices}
+    devices = []
+    for device in survey.devices:
+        lost = before.get(device.id, set()) - {*runtimes.supported(survey, device)}
+        problem = f"it no longer runs CUDA {runtimes.text(max(lost))}, and needs condor_restart -startd" if lost else ""
+        devices.append(device._replace(problem=device.problem or problem))
+    return survey._replace(devices=devices)
 
 
 def _knobs() -> dict[str, str]:

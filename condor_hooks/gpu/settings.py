@@ -47,7 +47,9 @@ class Settings:
     period: int = knob(_bare_count(1, 86400), "60", "The seconds between two runs of the script.")
     timeout: float = knob(duration(1), "20s", "A driver that has not answered after this long counts as hung.")
     reserved_cpus: int = knob(
-        _bare_count(0, 4096), "1", "For each idle GPU, jobs that ask for none leave this many cores free."
+        _bare_count(0, 4096),
+        "1",
+        "For each idle GPU, jobs that ask for none leave this many cores free, with their share of memory and disk.",
     )
     runtime_probes: tuple[str, ...] = knob(
         PROBES, "", "Programs that override the table of runtimes. One exits with 0 if its runtime works on the device."

@@ -14,11 +14,20 @@ ONLY_HEALTHY = (
 )
 
 
-def keeps_cores(reserved: object) -> str:
-    """The clause of START that keeps this many cores for each idle GPU. A slot that cannot be divided is kept whole."""
+def keeps_room(reserved: object) -> str:
+    """The clause of START that keeps this many cores for each idle GPU, with their share of the memory and the disk.
+
+    A slot that cannot be divided is kept whole.
+    """
+    cores = f"{reserved} * MY.GPUs"
+    requests = {"Memory": "quantize(TARGET.RequestMemory, 128)", "Disk": "TARGET.RequestDisk"}  # as the startd rounds
+    shares = [
+        f"(MY.{name} - {request} < {cores} * MY.TotalSlot{name} / MY.TotalSlotCpus) =!= true"
+        for name, request in requests.items()
+    ]
     return (
-        f"((TARGET.RequestGPUs ?: 0) > 0 || ({reserved} * MY.GPUs > 0) =!= true || "
-        f"MY.PartitionableSlot =?= true && MY.Cpus - (TARGET.RequestCpus ?: 1) >= {reserved} * MY.GPUs)"
+        f"((TARGET.RequestGPUs ?: 0) > 0 || ({cores} > 0) =!= true || "
+        f"MY.PartitionableSlot =?= true && MY.Cpus - (TARGET.RequestCpus ?: 1) >= {cores} && {' && '.join(shares)})"
     )
 
 
@@ -38,5 +47,5 @@ def configuration(survey: Survey, prefix: str, reserved_cpus: int) -> str:
     return (
         "".join(assignment(name, value) for name, value in knobs.items())
         + f"STARTD_ATTRS = $(STARTD_ATTRS) {' '.join(attributes)}\n"
-        + f"START = ($(START)) && {ONLY_HEALTHY} && {keeps_cores(reserved_cpus)}\n"
+        + f"START = ($(START)) && {ONLY_HEALTHY} && {keeps_room(reserved_cpus)}\n"
     )

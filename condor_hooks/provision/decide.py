@@ -59,7 +59,8 @@ def decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situat
         for lifetime in lifetimes:
             new += packer.new_bins(node_type, situation.slots[node_type.id], lifetime)
         if node_type.policy == VACUUM:
-            _follow_use(plan, allowance, node_type, situation, held, own, len(lifetimes))
+            only_gpus = packer.is_for_gpu_jobs(node_type, node_types.values())
+            _follow_use(plan, allowance, node_type, situation, held, own, len(lifetimes), only_gpus)
         elif node_type.policy == FIXED:
             plan.notes[node_type.id] = allowance.refusals.get(node_type.id, reason)
     if demand is not None:
@@ -177,13 +178,14 @@ def _follow_use(
     held: Sequence[LiveAllocation],
     active: Sequence[LiveAllocation],
     submitted: int,
+    only_gpus: bool,
 ) -> None:
     names = {live.name for live in active}
     retiring = sum(
         live.allocation.node_type == node_type.id and live.name not in names and live.nodes.busy for live in held
     )
     expired = situation.now if node_type.id in plan.expired else situation.expired.get(node_type.id, float("-inf"))
-    count, reason = vacuum.awaited(node_type, active, retiring, situation.now - expired)
+    count, reason = vacuum.awaited(node_type, active, retiring, situation.now - expired, only_gpus)
     if node_type.id in plan.expired and not count:
         for live in (live for live in active[node_type.allocations :] if not live.nodes.seen):
             plan.add(DRAIN, live, "another allocation has found no work")
@@ -210,20 +212,30 @@ def _follow_demand(
         size = "Cpus {}, Memory {}".format(*shape.size) + (f", GPUs {shape.size.gpus}" if shape.size.gpus else "")
         plan.submit(node_type, lifetime, f"{_matching(idle[node_type.id])}, and no node has room for {size}")
 
-    plan.spare = set() if demand.unseen else {live.name for live in active} - packing.needed
+    plan.spare = set() if demand.unseen else {live.name for live in active if not _uses_gpus(live)} - packing.needed
     for node_type in followers:
         own = sorted((live for live in active if live.allocation.node_type == node_type.id), key=_worth)
+        for_gpu_jobs = packer.is_for_gpu_jobs(node_type, node_types.values())
         for live in own[node_type.allocations :]:
-            unused = not live.nodes.worked and not live.nodes.busy
-            if unused and live.name in plan.spare and live.spare_for >= node_type.idle_timeout:
+            if live.name not in plan.spare or live.spare_for < node_type.idle_timeout:
+                continue
+            if not live.nodes.worked and not live.nodes.busy:
                 plan.add(DRAIN, live, f"no idle job has needed it for {live.spare_for:.0f} s")
                 _note_futility(plan, live, demand)
+            elif for_gpu_jobs and live.nodes.busy and not idle[node_type.id]:
+                plan.add(DRAIN, live, f"no job has needed its GPUs for {live.spare_for:.0f} s")
         note = _matching(idle[node_type.id])
         if packing.unplaced[node_type.id]:
             note += f", and there is no room for {packing.unplaced[node_type.id]}: {allowance.refusals[node_type.id]}"
         elif idle[node_type.id]:
             note += ", and the nodes that run or are awaited have room"
         plan.notes[node_type.id] = "; ".join([note, *demand.unseen, *demand.left_out])
+
+
+def _uses_gpus(live: LiveAllocation) -> bool:
+    """A node that takes no jobs just now does not show what its jobs use."""
+    unknown = live.nodes.busy and len(live.nodes.rooms) < live.nodes.alive
+    return unknown or any(used.gpus for _, used in live.nodes.rooms)
 
 
 def _matching(jobs: int) -> str:

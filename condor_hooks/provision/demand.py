@@ -45,7 +45,7 @@ class Bin:
     kind: SlotKind
     free: list[int]
     left: float
-    reserved: int  # cores for each free GPU, which only jobs with GPUs can have
+    reserved: Resources  # for each free GPU. Only jobs with GPUs can have it
 
     def fill(self, shape: JobShape, jobs: int) -> int:
         """Place as many as fit, and return that number."""
@@ -70,9 +70,25 @@ def longest_job(lifetime: float) -> float:
     return usable(lifetime) - min(600, lifetime / 20)
 
 
-def room_for(job: Resources, free: Resources, reserved: int) -> Resources:
+def gpu_reserve(node_type: NodeType, slot: Resources) -> Resources:
+    """What a slot of this size keeps for each idle GPU."""
+    cores = node_type.gpu_reserved_cpus
+    return Resources(cores, cores * slot.memory_mb // max(slot.cpus, 1))
+
+
+def room_for(job: Resources, free: Resources, reserved: Resources) -> Resources:
     """What the slot's START leaves to such a job."""
-    return free if job.gpus else free._replace(cpus=free.cpus - reserved * max(free.gpus, 0))
+    idle = 0 if job.gpus else max(free.gpus, 0)
+    return Resources._make(have - idle * kept for have, kept in zip(free, reserved))
+
+
+def is_for_gpu_jobs(node_type: NodeType, node_types: Iterable[NodeType]) -> bool:
+    """Whether this type has GPUs, and the site has cheaper nodes for the jobs that need none."""
+    return bool(node_type.node_gpus and node_type.gpu_reserved_cpus) and any(
+        other.max_allocations and not other.node_gpus
+        for other in node_types
+        if (other.node_arch, other.site_name) == (node_type.node_arch, node_type.site_name)
+    )
 
 
 def kind_of(live: LiveAllocation) -> SlotKind:
@@ -86,7 +102,7 @@ def bins(
     running, coming = [], []
     for live in active:
         left = live.nodes.dies - now if live.nodes.seen else longest_job(live.allocation.lifetime)
-        reserved = node_types[live.allocation.node_type].gpu_reserved_cpus
+        reserved = gpu_reserve(node_types[live.allocation.node_type], slots[live.allocation.node_type])
         for room in live.nodes.rooms:
             running.append(Bin(live.name, kind_of(live), [total - used for total, used in zip(*room)], left, reserved))
         # A node that has never been fit for a job is waited for. Another of its type would be no fitter.
@@ -97,8 +113,8 @@ def bins(
 
 
 def new_bins(node_type: NodeType, slot: Resources, lifetime: float) -> list[Bin]:
-    kind = SlotKind(node_type.id, node_type.site_name)
-    return [Bin("", kind, [*slot], longest_job(lifetime), node_type.gpu_reserved_cpus) for _ in range(node_type.nodes)]
+    kind, reserved = SlotKind(node_type.id, node_type.site_name), gpu_reserve(node_type, slot)
+    return [Bin("", kind, [*slot], longest_job(lifetime), reserved) for _ in range(node_type.nodes)]
 
 
 def pack(

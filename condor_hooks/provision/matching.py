@@ -8,14 +8,14 @@ import functools
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import classad2
 
 from condor_hooks.condor.ads import parse_ad
 from condor_hooks.protocol.messages import Resources, usable
 from condor_hooks.provision import slot
-from condor_hooks.provision.demand import JobShape, SlotKind, longest_job, room_for
+from condor_hooks.provision.demand import JobShape, SlotKind, gpu_reserve, longest_job, room_for
 from condor_hooks.provision.settings import NodeType
 
 _REQUESTS = ("RequestCpus", "RequestMemory", "RequestGPUs")
@@ -61,7 +61,9 @@ class ModelSlot:
         self.kind, self.is_real = SlotKind(node_type.id, site_name), bool(sample)
         ad = self._ad = parse_ad(sample)
         self.size = slot_size(node_type, sample)
-        self._longest, self._reserved = longest_job(node_type.lifetime), node_type.gpu_reserved_cpus
+        self._longest, self._reserved = longest_job(node_type.lifetime), gpu_reserve(node_type, self.size)
+        self.keeps_gpus = bool(node_type.node_gpus and node_type.gpu_reserved_cpus)
+        self.spares_gpus = bool(node_type.max_allocations and not node_type.node_gpus)
         if not sample:
             ad.update(Arch=node_type.node_arch, OpSys="LINUX", HasFileTransfer=True, PartitionableSlot=True)
         ad.update(dict.fromkeys(("Name", "Machine", "CondorHooksNode", "FileSystemDomain"), _PLACEHOLDER_NAME))
@@ -127,22 +129,37 @@ class ModelSlot:
         return job.lookup(name).eval(job, self._ad) if name in job else None
 
 
+class _Match(NamedTuple):
+    model: ModelSlot
+    size: Resources
+    run_time: float
+    certain: bool  # or else only a real slot can tell
+
+
+def _matches(job: classad2.ClassAd, models: Iterable[ModelSlot]) -> list[_Match]:
+    matches = []
+    for model in models:
+        with contextlib.suppress(Exception):  # a user's expression can yield what the bindings cannot convert
+            request = model.request(job)
+            if request is not None and ((certain := model.satisfies(job)) or model.may_satisfy(job)):
+                matches.append(_Match(model, *request, certain))
+    return matches
+
+
 def count(autoclusters: Iterable[tuple[classad2.ClassAd, Iterable[ModelSlot]]]) -> Mapping[JobShape, int]:
     """The number of idle jobs of each shape. Each autocluster comes with the slots that could run it."""
     jobs: collections.Counter[JobShape] = collections.Counter()
     trials: dict[SlotKind, JobShape] = {}
     for job, models in autoclusters:
-        requests, kinds = [], []
-        for model in models:
-            with contextlib.suppress(Exception):  # a user's expression can yield what the bindings cannot convert
-                request = model.request(job)
-                if request is not None and model.satisfies(job):
-                    requests.append(request)
-                    kinds.append(model.kind)
-                elif request is not None and model.kind not in trials and model.may_satisfy(job):
-                    trials[model.kind] = JobShape(*request, frozenset([model.kind]))
-        if kinds:
-            jobs[JobShape(*requests[0], frozenset(kinds))] += _whole(job.get("JobCount"))
+        matches = _matches(job, models)
+        # GPU nodes are dear. A job without GPUs brings one only if no other node would do, whatever the caps.
+        if any(match.model.spares_gpus for match in matches):
+            matches = [match for match in matches if match.size.gpus or not match.model.keeps_gpus]
+        for match in (match for match in matches if not match.certain):
+            trials.setdefault(match.model.kind, JobShape(match.size, match.run_time, frozenset([match.model.kind])))
+        if certain := [match for match in matches if match.certain]:
+            kinds = frozenset(match.model.kind for match in certain)
+            jobs[JobShape(certain[0].size, certain[0].run_time, kinds)] += _whole(job.get("JobCount"))
     # Jobs that may match count as one job. That brings one allocation, whose real slot shows whether they do.
     jobs.update(shape for kind, shape in trials.items() if not any(kind in known.kinds for known in jobs))
     return jobs

@@ -136,7 +136,9 @@ class NodeType:
     node_starter: str = knob(PATH, "", "Split: a condor_starter on the nodes under which jobs run, if any.")
 
     gpu_reserved_cpus: int = knob(
-        count(0, MAX_CPUS), "1", "For each idle GPU, jobs that ask for none leave this many cores free."
+        count(0, MAX_CPUS),
+        "1",
+        "For each idle GPU, jobs that ask for none leave this many cores free, with their share of memory and disk.",
     )
     gpu_prefix: str = knob(gpu.ATTRIBUTE_PREFIX, "CMS", "Split: as CONDOR_HOOKS_GPU_PREFIX on an ordinary host.")
     gpu_runtime_probes: tuple[str, ...] = knob(gpu.PROBES, "", "Split: programs on the nodes that each try a runtime.")

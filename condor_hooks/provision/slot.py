@@ -7,7 +7,7 @@ from importlib import resources
 
 from condor_hooks.common.text import quoted
 from condor_hooks.condor.config import assignment
-from condor_hooks.gpu.slot import keeps_cores
+from condor_hooks.gpu.slot import keeps_room
 from condor_hooks.protocol.messages import UNCONFINED
 from condor_hooks.provision.records import WorkloadKind
 from condor_hooks.provision.settings import NodeType
@@ -53,7 +53,7 @@ def configuration(node_type: NodeType, workload: WorkloadKind, published: Mappin
     ]
     knobs = {**published, "STARTD_ATTRS": " ".join(published), "START": " && ".join(clauses)}
     if node_type.node_gpus and not workload.slots_on_bridge:  # a split node describes its own
-        knobs["START"] = " && ".join([*clauses, keeps_cores(node_type.gpu_reserved_cpus)])
+        knobs["START"] = " && ".join([*clauses, keeps_room(node_type.gpu_reserved_cpus)])
         knobs["MACHINE_RESOURCE_GPUs"] = ", ".join(f"CUDA{number}" for number in range(node_type.node_gpus))
         knobs["ENVIRONMENT_FOR_AssignedGPUs"] = "CUDA_VISIBLE_DEVICES"  # for which it keeps only the digits
     return _COMMON + "".join(assignment(name, value) for name, value in knobs.items() if value is not None)

@@ -174,6 +174,48 @@ def test_a_wish_that_makes_no_sense_is_refused_at_submission(pool, host, wish, r
         submit(pool, wish)
 
 
+NO_DEVICE = '+CUDACapability = "6.0"'
+EDITS = [
+    (NO_DEVICE, ("CUDACapability", '"7.5"'), {T4.id}),
+    ('+CUDACapability = "7.0"\nhold = true', ("CUDACapability", '"10.0"'), {B200.id}),
+    ("+GPUMemoryMB = 999999", ("GPUMemoryMB", "100000"), {B200.id}),
+    (NO_DEVICE, ("CUDACapability", "undefined", "DESIRED_GPUMaximumCapability", "7.2"), {V100.id}),
+    ('gpus_minimum_runtime = 13.0\n+CUDACapability = "7.0"', ("GPUsMinRuntime", "11020"), {V100.id}),
+    ("hold = true", ("CUDARuntime", '"11.2"'), ALL),
+    ("hold = true", ("RequireGPUs", "Capability == 7.5"), {T4.id}),
+    ('request_gpus = 0\n+CUDACapability = "7.5"\nhold = true', ("RequestGPUs", "1"), {T4.id}),
+    ("request_gpus = undefined\n+RequiresGPU = 0\nhold = true", ("RequiresGPU", "1"), ALL),
+    ("hold = true", ("GPUMemoryMB", "999999"), None),
+    ('+CUDARuntime = "11.2"\nhold = true', ("CUDARuntime", '"13.0"'), None),
+    ('+CUDARuntime = "11.2"\nhold = true', ("CUDARuntime", '"newest"'), None),
+    (NO_DEVICE, ("RequireGPUs", "Capability > 0"), None),
+]
+
+
+def test_an_edit_of_a_wish_takes_effect(free):
+    jobs = [submit(free, commands) for commands, _, _ in EDITS]
+    let_the_negotiator_pass(free)
+    for job, (commands, edit, _) in zip(jobs, EDITS):
+        job.command("condor_qedit", *edit)
+        if "hold" in commands:
+            job.command("condor_release")
+    for job, (_, edit, devices) in zip(jobs, EDITS):
+        if devices:
+            job.wait()
+            assert given(job) <= devices, edit
+    machine(free, "GPUs == 5")
+    let_the_negotiator_pass(free)
+    assert [bool(job.count(EXECUTE)) for job in jobs] == [bool(devices) for _, _, devices in EDITS]
+
+
+def test_jobs_without_gpus_leave_memory_for_the_idle_ones(free):
+    greedy = submit(free, "request_gpus = 0\nrequest_memory = 15000", WAIT)
+    plain = submit(free, "request_gpus = 0\nrequest_memory = 4000", WAIT, jobs=3)
+    plain.wait(EXECUTE)
+    submit(free, "priority = -1\nrequest_gpus = 5\nrequest_memory = 10000", WAIT).wait(EXECUTE)
+    assert (greedy.count(EXECUTE), plain.count(EXECUTE)) == (0, 1)
+
+
 def test_jobs_without_gpus_leave_a_core_for_each_idle_one_and_each_gpu_is_counted_once(free):
     plain = submit(free, "request_gpus = 0", WAIT, jobs=6)
     plain.wait(EXECUTE, times=3)

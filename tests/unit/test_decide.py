@@ -61,6 +61,7 @@ def actions(*arguments, **options):
         ({jobs(1, gpus=1): 9}, {"NODE_GPUS": 4}, 3),
         ({jobs(8): 6}, {"NODE_GPUS": 4}, 2),
         ({jobs(8): 6}, {"NODE_GPUS": 4, "GPU_RESERVED_CPUS": 0}, 1),
+        ({jobs(1, 48000): 2}, {"NODE_GPUS": 4}, 2),
         ({jobs(8): 5, jobs(2, gpus=1): 4}, {"NODE_GPUS": 4}, 1),
         ({jobs(1): 16, jobs(40): 2}, {}, 2),
         ({jobs(30): 3}, {}, 3),
@@ -132,6 +133,29 @@ def test_a_pause_submits_nothing_and_a_drain_also_empties():
 def test_a_connected_allocation_waits_no_longer_than_its_token_allows():
     held = [pending(name, submitted=NOW - 73 * HOUR, connected=name == "connected") for name in ("connected", "split")]
     assert actions({jobs(48): 1}, held) == ["drain connected"]
+
+
+class TestGpuNodes:
+    BOTH = (("NODE_TYPES", "DEFAULT, CPU"), ("TYPE_DEFAULT_NODE_GPUS", 4), ("TYPE_CPU_POLICY", "fixed"))
+
+    def node(self, gpus, spare_for=600):
+        live = running(used=44)
+        rooms = [NodeCapacity(SLOT._replace(gpus=4), Resources(44, 1000, gpus))]
+        return live._replace(nodes=live.nodes._replace(rooms=rooms), spare_for=spare_for)
+
+    def test_jobs_without_gpus_do_not_keep_one(self):
+        both = dict(self.BOTH)
+        assert actions({}, [self.node(0)], **both) == ["drain r"]
+        assert actions({}, [self.node(0, spare_for=599)], **both) == actions({}, [self.node(1)], **both) == []
+        assert actions({jobs(1, gpus=1): 1}, [self.node(0)], **both) == []
+
+    def test_they_do_where_they_have_no_other_nodes(self):
+        assert actions({}, [self.node(0)], NODE_GPUS=4) == []
+        assert actions({}, [self.node(0)], **dict(self.BOTH), TYPE_CPU_NODE_ARCH="aarch64") == []
+
+    def test_only_the_use_of_gpus_makes_a_vacuum_ask_for_more(self):
+        asked = [actions({}, [self.node(gpus)], **dict(self.BOTH), POLICY="vacuum") for gpus in (0, 4)]
+        assert asked == [[], ["DEFAULT"] * 2]
 
 
 class TestVacuum:

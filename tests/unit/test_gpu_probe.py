@@ -140,6 +140,16 @@ def test_a_library_that_cannot_be_loaded_is_no_driver(probe, tmp_path):
     assert probe([T4], "--devices", env=broken) == {"DetectedGPUs": 0}
 
 
+def test_a_gpu_that_has_lost_a_runtime_of_its_ad_takes_no_jobs_until_the_startds_restart(probe):
+    older, newer = {"cuda": 11040, "driver": "470.82.01"}, {"cuda": 13000, "driver": "580.65.06"}
+    probe([T4], "--startd", "--devices")
+    assert probe([T4], "--startd", state=newer)["CondorHooksHealthyGPUs"] == T4.id
+    ad = probe([T4], "--startd", f"--offline={T4.id}", state=older)
+    assert "no longer runs CUDA 12.9" in ad["CondorHooksGPUProblem"] and not ad["CondorHooksHealthyGPUs"]
+    probe([T4], "--startd", "--devices", state=older)
+    assert probe([T4], "--startd", state=older)["CondorHooksHealthyGPUs"] == T4.id
+
+
 def test_a_gpu_that_the_startd_began_without_is_not_promised_until_its_restart(probe):
     assert probe([T4], "--startd", "--devices", state={"behaviour": "mismatched"}) == {"DetectedGPUs": 0}
     for ad in (probe([T4], "--startd", f"--offline={T4.id}"), probe([T4])):

@@ -65,7 +65,7 @@ def test_the_drop_in_has_each_knob_and_the_split_slots_policy():
     assert DROP_IN.endswith(knobs.reference(settings.Settings, settings.PREFIX))
     defaults = settings.load({})
     assert slot.ONLY_HEALTHY in DROP_IN
-    assert slot.keeps_cores(f"$(CONDOR_HOOKS_GPU_RESERVED_CPUS:{defaults.reserved_cpus})") in DROP_IN
+    assert slot.keeps_room(f"$(CONDOR_HOOKS_GPU_RESERVED_CPUS:{defaults.reserved_cpus})") in DROP_IN
     assert f"$(CONDOR_HOOKS_GPU_PERIOD:{defaults.period})" in DROP_IN and f"SCRIPT = {defaults.script}\n" in DROP_IN
 
 
@@ -90,6 +90,11 @@ def test_a_later_file_that_replaces_start_is_found_out():
         settings.check({**knobs, "START": "true"})
 
 
+SIZED = "PartitionableSlot = true; GPUs = 2; " + "; ".join(
+    f"{name} = {size}; TotalSlot{name} = {size}" for name, size in {"Cpus": 8, "Memory": 8192, "Disk": 800}.items()
+)
+
+
 @pytest.mark.parametrize(
     ("machine", "job", "starts"),
     [
@@ -97,12 +102,17 @@ def test_a_later_file_that_replaces_start_is_found_out():
         ("PartitionableSlot = true; Cpus = 8; GPUs = 2", "RequestCpus = 5; RequestGPUs = 0", False),
         ("PartitionableSlot = true; Cpus = 8; GPUs = 2", "RequestCpus = 8; RequestGPUs = 1", True),
         ("PartitionableSlot = true; Cpus = 8", "RequestCpus = 8", True),
+        (SIZED, "RequestMemory = 4096; RequestDisk = 400", True),
+        (SIZED, "RequestMemory = 4097; RequestDisk = 400", False),
+        (SIZED, "RequestMemory = 4096; RequestDisk = 401", False),
+        (SIZED, "RequestMemory = 8192; RequestDisk = 800; RequestGPUs = 1", True),
+        (f"{SIZED}; GPUs = 0", "RequestMemory = 8192; RequestDisk = 800", True),
         ("Cpus = 8; GPUs = 0", "RequestCpus = 8", True),
         ("Cpus = 8; GPUs = 1", "RequestCpus = 1", False),
     ],
 )
-def test_cores_are_kept_for_idle_gpus(machine, job, starts):
-    machine, job = parse(f"{machine}; Requirements = {slot.keeps_cores(2)}", job)
+def test_cores_memory_and_disk_are_kept_for_idle_gpus(machine, job, starts):
+    machine, job = parse(f"{machine}; Requirements = {slot.keeps_room(2)}", job)
     assert job.matches(machine) is starts
 
 

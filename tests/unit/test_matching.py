@@ -105,6 +105,26 @@ def test_a_job_that_is_particular_about_its_gpu_is_worth_one_job_until_a_slot_ha
 
 def test_a_job_that_needs_the_cores_that_are_kept_for_gpus_does_not_count():
     assert [bool(counted(model(NODE_GPUS=4), RequestCpus=cpus)) for cpus in (44, 45)] == [True, False]
+    assert [bool(counted(model(NODE_GPUS=4), RequestMemory=memory)) for memory in (87900, 88100)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("job", "knobs", "types"),
+    [
+        ({}, {}, {"CPU"}),
+        ({"Requirements": "TARGET.OpSysMajorVer == 9"}, {}, {"CPU"}),
+        ({"RequestGPUs": 1}, {}, {"GPU"}),
+        ({"Requirements": 'TARGET.CondorHooksNodeType == "GPU"'}, {}, {"GPU"}),
+        ({}, {"TYPE_CPU_MAX_ALLOCATIONS": 0}, {"CPU", "GPU"}),
+        ({}, {"GPU_RESERVED_CPUS": 0}, {"CPU", "GPU"}),
+    ],
+)
+def test_a_job_without_gpus_brings_a_gpu_node_only_if_no_other_would_do(job, knobs, types):
+    node_types = site(NODE_TYPES="GPU, CPU", TYPE_GPU_NODE_GPUS=4, **knobs).types.values()
+    models = [ModelSlot("MN", node_type, "MN", "", 1e9, {}) for node_type in node_types]
+    (ad,) = parse_ads("".join(f"{name} = {value}\n" for name, value in {**JOB, **job}.items()))
+    shapes = count([(ad, models)])
+    assert {kind.node_type for shape in shapes for kind in shape.kinds} == types
 
 
 @pytest.mark.parametrize("sample", ["", REAL + '\nCondorHooksServices = "frontier,el9"'])
