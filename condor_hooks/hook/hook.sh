@@ -43,6 +43,7 @@ step() {
     esac
     # The starter takes the hold reason from this file.
     reason=$(tail -n 1 "$own/errors")
+    rm -rf .worker_stdout # The job may have one of its own.
     printf %s "${reason:-The condor-hooks starter hook ended with status $status}" >.worker_stdout
     exit "$status"
 }

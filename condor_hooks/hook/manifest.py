@@ -10,9 +10,12 @@ from condor_hooks.condor import jobad
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.data import owners, prefixes
 from condor_hooks.hook.calls import Terms
+from condor_hooks.hook.sandbox import STAND_IN
 from condor_hooks.protocol import disk_request
 from condor_hooks.protocol.messages import (
     IDENTITY,
+    RESERVED,
+    RESULT,
     SCRATCH,
     Job,
     JobServices,
@@ -23,10 +26,12 @@ from condor_hooks.protocol.messages import (
 from condor_hooks.protocol.tunnel import CVMFS, FRONTIER
 
 CREDENTIAL_FOLDER = ".condor_creds"
+_SENT = {".job.ad", ".machine.ad", CREDENTIAL_FOLDER}  # the reserved names that the node does get
 _NO_GPU = "10000"  # HTCondor gives this to a job without GPUs.
 
 
 def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, TransferResult]) -> Job:
+    _check_inputs(job)
     outputs = job.text("TransferOutput")
     core_size = job.number("CoreSize") or 0
     stdin = job.text("In") or os.devnull
@@ -106,11 +111,21 @@ def _executable(job: Ad) -> str:
     return os.path.join(SCRATCH, command)
 
 
+def _check_inputs(job: Ad) -> None:
+    """The starter's files stay on the bridge, and an input of the same name cannot be told from them."""
+    paths = [*(job.text("TransferInput") or "").split(","), job.text("In") or ""]
+    for name in {os.path.basename(path.strip()) for path in paths} & {*RESERVED} - _SENT:
+        raise Error(f"An input is named {name}, which a split slot needs for itself")
+
+
 def _outputs(listed: str) -> list[str]:
     names = [name.strip() for name in listed.split(",") if name.strip()]
     for name in names:
         if os.path.isabs(name) or ".." in name.split("/"):
             raise Error(f"The output {name!r} is outside the job's scratch directory, which this slot cannot return")
+    tops = {os.path.normpath(name).split("/")[0] for name in names}
+    for name in tops & {RESULT, *([STAND_IN] if "." in tops else [])}:
+        raise Error(f"An output is named {name}, which a split slot needs for itself")
     return names
 
 

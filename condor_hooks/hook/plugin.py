@@ -73,7 +73,7 @@ def _make_stand_in(name: bytes, result: TransferResult) -> None:
 def _report(folder: str, requests: Sequence[Request]) -> Results:
     outputs = transfer_results.read(folder, transfer_results.OUTPUTS)
     for request in requests:
-        result = outputs.get(_name(request).removeprefix(f"{STAND_IN}/"))
+        result = outputs.get(_name(request).removeprefix(f"{STAND_IN}/")) or outputs.get(_name(request))
         if result is None:
             there = os.path.lexists(bytes_of(request.local))
             cause = "the node has not staged it" if there else "No such file or directory"

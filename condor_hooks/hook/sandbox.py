@@ -14,10 +14,9 @@ from condor_hooks.common.files import remove_tree
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.protocol import archive
 from condor_hooks.protocol.archive import Archive, Member
-from condor_hooks.protocol.messages import RESERVED, SCRATCH, Blob, Changes, Job, TransferRequest
+from condor_hooks.protocol.messages import RESERVED, RESULT, SCRATCH, Blob, Changes, Job, TransferRequest
 
-RESULT = ".job.ad.out"
-STAND_IN = ".condor_hooks"  # The output is unpacked in this folder. Later it stands for "./" among the outputs.
+STAND_IN = ".condor_hooks"  # This folder stands for "./" among the outputs.
 
 
 class Sandbox:
@@ -80,12 +79,20 @@ class Sandbox:
     def link_outputs(self, job: Job) -> None:
         """Fill the folder that prepare.sh has put in the place of "./" among the outputs."""
         if any(os.path.normpath(name) == "." for name in job.outputs or ()):
-            os.mkdir(self.file(STAND_IN))
-            for name in {*os.listdir(self.path)} - {*RESERVED, job.stdout, job.stderr}:
+            names, links = {*os.listdir(self.path)} - {*RESERVED, job.stdout, job.stderr}, self._new_folder()
+            for name in names:
                 if os.path.isdir(self.file(name)):
-                    shutil.copytree(self.file(name), self.file(f"{STAND_IN}/{name}"), copy_function=os.link)
+                    shutil.copytree(self.file(name), os.path.join(links, name), copy_function=os.link)
                 else:
-                    os.link(self.file(name), self.file(f"{STAND_IN}/{name}"))
+                    os.link(self.file(name), os.path.join(links, name))
+            remove_tree(self.file(STAND_IN))  # If the job has a file of this name, that is among the links now.
+            os.rename(links, self.file(STAND_IN))
+
+    def _new_folder(self) -> str:
+        """With a name that no job's file has."""
+        folder = self.file(f"{STAND_IN}.{os.urandom(8).hex()}")
+        os.mkdir(folder, 0o700)
+        return folder
 
     def accept_output(self, job: Job, read: Callable[[int], bytes], blob: Blob) -> dict[str, TransferRequest]:
         """Unpack the output aside, and move it in only once all of it has passed. Returns what is to be staged."""
@@ -93,9 +100,7 @@ class Sandbox:
             raise Refused(
                 f"at {blob.size >> 20} MiB it exceeds the {job.max_output >> 20} MiB that request_disk allows"
             )
-        staging = self.file(STAND_IN)
-        remove_tree(staging)
-        os.mkdir(staging, 0o700)
+        staging = self._new_folder()
         try:
             removed, stages = codec.unseal(Changes, archive.extract(read, blob, staging, job.policy.max_files))
             for name in removed:

@@ -21,9 +21,19 @@ from condor_hooks.hook import interruption, manifest, transfer_results
 from condor_hooks.hook.calls import RETURNING, RUNNING, SENDING, STAGING_OUT, Terms, usage_attributes
 from condor_hooks.hook.client import Client, Download, Requeue
 from condor_hooks.hook.phase import Phase
-from condor_hooks.hook.sandbox import RESULT, Sandbox
+from condor_hooks.hook.sandbox import Sandbox
 from condor_hooks.protocol import messages
-from condor_hooks.protocol.messages import EXITED, SIGNALLED, Blob, Chirp, Job, Outcome, Progress, TransferRequest
+from condor_hooks.protocol.messages import (
+    EXITED,
+    RESULT,
+    SIGNALLED,
+    Blob,
+    Chirp,
+    Job,
+    Outcome,
+    Progress,
+    TransferRequest,
+)
 
 DONE, FAILED, WAIT, REQUEUE = 0, 1, 75, 76  # hook.sh acts on these exit statuses.
 _BRIDGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.ENFILE)

@@ -12,18 +12,17 @@ from condor_hooks.protocol.gpus import Survey, Trials
 
 # HTCondor's own stand-in for a scratch directory whose path is not known yet.
 SCRATCH = "#CoNdOrScRaTcHdIr#"
-# Files through which the starter and the hook talk. A job's own files of these names stay on the node.
+RESULT = ".job.ad.out"  # The starter reads from this file in the sandbox how the job has ended.
+# That file, and HTCondor's own, which an ordinary slot does not return either.
 RESERVED = (
     ".chirp.config",
     ".condor_creds",
-    ".condor_hooks",
     ".execution_overlay.ad",
     ".job.ad",
-    ".job.ad.out",
+    RESULT,
     ".machine.ad",
     ".update.ad",
     ".update.ad.tmp",
-    ".worker_stdout",
 )
 
 # How an attempt ended.

@@ -175,8 +175,8 @@ def test_a_jobs_files_cannot_pass_for_the_starters(idle):
     script = "cp forged .job.ad.out; exit 5"
     writes = idle.submit(script, "transfer_input_files = forged", files={"forged": forged})
     brings = idle.submit("true", "transfer_input_files = .job.ad.out", files={".job.ad.out": forged})
-    writes.wait()
-    assert writes.history()[0]["ExitCode"] == 5
+    writes.wait(HELD)
+    assert "An output is named .job.ad.out" in writes.held()["HoldReason"] and "ExitCode" not in writes.held()
     assert not (writes.folder / ".job.ad.out").exists()
     brings.wait(HELD)
     assert "An input is named .job.ad.out" in brings.held()["HoldReason"]

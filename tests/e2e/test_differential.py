@@ -105,6 +105,17 @@ CASES = {
         "echo 1; echo 2 >&2; touch x", "stream_output = true\ntransfer_output_files = x", expect={"out": "1\n"}
     ),
     "input files": Case(SHOW_TREE, "transfer_input_files = top.txt, data/sub/b.txt", TREE, {"out": "./b.txt f"}),
+    "files with the names that the hook uses": Case(
+        "cat .condor_hooks .worker_stdout; echo changed | tee -a .condor_hooks >>.worker_stdout",
+        "transfer_input_files = .condor_hooks, .worker_stdout",
+        {".condor_hooks": "one\n", ".worker_stdout": "two\n"},
+        {"out": "one\ntwo", ".condor_hooks": "changed", ".worker_stdout": "changed"},
+    ),
+    "output folders with those names": Case(
+        "mkdir .condor_hooks .worker_stdout; echo a | tee .condor_hooks/a .worker_stdout/a",
+        "transfer_output_files = .condor_hooks, .worker_stdout",
+        expect={".condor_hooks/a": "a", ".worker_stdout/a": "a"},
+    ),
     "input folder": Case(SHOW_TREE, "transfer_input_files = data", TREE, {"out": "./data/sub/b.txt f"}),
     "input folder's content": Case(SHOW_TREE, "transfer_input_files = data/", TREE, {"out": "./sub/b.txt f"}),
     "input with relative paths kept": Case(

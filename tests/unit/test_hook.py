@@ -111,6 +111,29 @@ def test_the_input_has_the_jobs_files_and_ads_and_none_of_the_starters_own(tmp_p
     assert f'Iwd = "{SCRATCH}"' in (tmp_path / "node" / ".job.ad").read_text()
 
 
+@pytest.mark.parametrize(
+    "attribute",
+    [
+        'TransferInput = "a, old/.chirp.config"',
+        'In = ".update.ad"',
+        'TransferOutput = "a, ./.job.ad.out"',
+        'TransferOutput = "./, .condor_hooks/a"',
+    ],
+)
+def test_a_file_that_cannot_travel_under_its_name_holds_the_job(attribute):
+    with pytest.raises(Error, match="put is named"):
+        resolve(attribute)
+
+
+def test_the_jobs_own_folder_with_the_stand_ins_name_is_among_all_its_outputs(tmp_path):
+    (tmp_path / ".condor_hooks").mkdir()
+    for name in (".condor_hooks/inner", ".worker_stdout", ".job.ad.out"):
+        (tmp_path / name).touch()
+    Sandbox(str(tmp_path)).link_outputs(resolve('TransferOutput = "./"'))
+    found = {str(path.relative_to(tmp_path / ".condor_hooks")) for path in (tmp_path / ".condor_hooks").rglob("*")}
+    assert found == {".condor_hooks", ".condor_hooks/inner", ".worker_stdout"}
+
+
 def test_output_replaces_and_removes_files_in_the_sandbox(tmp_path):
     for name in ("kept", "changed", "removed"):
         (tmp_path / name).write_text("old")

@@ -19,7 +19,7 @@ from condor_hooks.common.text import native, text_of
 from condor_hooks.protocol import archive
 from condor_hooks.protocol.archive import Member
 from condor_hooks.protocol.capabilities import HINT_PREFIX
-from condor_hooks.protocol.messages import RESERVED, SCRATCH, Blob, Job, Tail
+from condor_hooks.protocol.messages import RESERVED, RESULT, SCRATCH, Blob, Job, Tail
 
 _HUGE = 1 << 60  # A sparse file can be larger than a message can say.
 
@@ -162,6 +162,8 @@ class Sandbox:
             names = {name for name in {*os.listdir(self.scratch), *self._catalog} if self._changed(name)}
         elif "." in names:
             names |= {*os.listdir(self.scratch), *self._catalog}
+        if any(name.split("/")[0] == RESULT for name in names):
+            raise JobError("An output is named %s, which a split slot needs for itself" % RESULT)
         return sorted({name for name in names - {"."} if name.split("/")[0] not in private} | streams)
 
     def _changed(self, name: str) -> bool:
