@@ -12,6 +12,7 @@ from condor_hooks.accounting.settings import PREFIX, Settings
 from condor_hooks.bridge.ledger import Entry
 from condor_hooks.common.errors import Error
 from condor_hooks.config.settings import Bridge, site_prefix
+from condor_hooks.provision.settings import NodeType
 
 HEADER = "APEL-individual-job-message: v0.3\n"
 _BENCHMARKS = ("HEPscore23", "HEPSPEC", "Si2k")  # APEL takes only these, and prefers them in this order.
@@ -63,17 +64,28 @@ class RecordFormatter:
     def _service_level(self, site: str, node_type: str) -> dict[str, object]:
         """A core's score, from the slot attribute that htcondor-ce-apel reads. A site that was removed has none."""
         if (site, node_type) not in self._levels and site in self._bridge.hpc_sites:
-            attributes = self._bridge.hpc_sites[site].node_type(node_type).slot_attrs
-            ad = classad2.ClassAd("[" + ";".join(f"{name} = {expression}" for name, expression in attributes) + "]")
-            scores = {name: classad2.ExprTree(f"ApelSpecs.{name}").eval(ad) for name in _BENCHMARKS}
-            usable = [name for name, score in scores.items() if type(score) in (int, float) and score > 0]
-            if not usable:
+            types = self._bridge.hpc_sites[site].types
+            candidates = [types[node_type]] if node_type in types else types.values()
+            level, *others = (_level(site, candidate) for candidate in candidates)
+            if any(other != level for other in others):
                 raise Error(
-                    f"{site_prefix(site)}SLOT_ATTRS gives the node type {node_type} no score for a core: expected a "
-                    f"line such as ApelSpecs = [HEPscore23 = 15.2], with {' or '.join(_BENCHMARKS)}"
+                    f"{site_prefix(site)}NODE_TYPES lacks {node_type}, whose score is therefore unknown: list it again "
+                    "for this run, with its ApelSpecs and with MAX_ALLOCATIONS = 0"
                 )
-            self._levels[site, node_type] = {"ServiceLevelType": usable[0], "ServiceLevel": scores[usable[0]]}
+            self._levels[site, node_type] = level
         return self._levels.get((site, node_type), {})
+
+
+def _level(site: str, node_type: NodeType) -> dict[str, object]:
+    ad = classad2.ClassAd("[" + ";".join(f"{name} = {expression}" for name, expression in node_type.slot_attrs) + "]")
+    for name in _BENCHMARKS:
+        score = classad2.ExprTree(f"ApelSpecs.{name}").eval(ad)
+        if type(score) in (int, float) and score > 0:
+            return {"ServiceLevelType": name, "ServiceLevel": score}
+    raise Error(
+        f"{site_prefix(site)}SLOT_ATTRS gives the node type {node_type.id} no score for a core: expected a "
+        f"line such as ApelSpecs = [HEPscore23 = 15.2], with {' or '.join(_BENCHMARKS)}"
+    )
 
 
 def _escape(value: object) -> str:

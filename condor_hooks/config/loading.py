@@ -85,6 +85,9 @@ def _site(name: str, config: Mapping[str, str], known: list[str], problems: list
         return None
     values["login_hosts"] = tuple(NO_HOST if host.lower() == NO_HOST else host for host in values["login_hosts"])
     values["trust_domain"] = values["trust_domain"] or config.get("TRUST_DOMAIN", "")
+    offers_login_host = values["batch_system"] == "local" and not all(fields["cpus"] for fields in types.values())
+    if offers_login_host and not config.get(prefix + "MAX_ALLOCATIONS"):  # Each allocation would offer all of it.
+        shared["max_allocations"] = max(1, sum(fields["allocations"] for fields in types.values()))
     return Site(
         id=name,
         types={type_id: NodeType(id=type_id, **types[type_id]) for type_id in types},

@@ -14,6 +14,12 @@ FORMAT = 1
 TYPES = tuple(f"CondorHooks{kind}" for kind in ("Site", "Allocation", "Link", "Tunnel", "Service", "Transfers"))
 _SITE, _ALLOCATION, _LINK, _TUNNEL, _SERVICE, _TRANSFERS = TYPES
 _MAX_TEXT = 1000
+# Any other text can name the HPC account, a login host, or a user's files.
+_PUBLIC_TEXTS = {
+    *("MyType", "Name", "Site", "Bridge", "Machine", "CondorHooksVersion", "Order", "BudgetPeriod", "Alarms"),
+    *("Allocation", "NodeType", "BatchId", "State", "Link", "Tunnel", "Service", "Version", "Direction"),
+}
+_WITHHELD = "(shown on the bridge)"
 
 
 def site_ads(status: SiteStatus) -> Iterator[Ad]:
@@ -35,6 +41,12 @@ def site_ads(status: SiteStatus) -> Iterator[Ad]:
             yield ad(_SERVICE, name, service._asdict(), Service=name, Nodes=site.nodes)
     for direction, queue in status.statistics.directions.items():
         yield ad(_TRANSFERS, direction, queue._asdict(), Direction=direction)
+
+
+def public(ad: Ad) -> Ad:
+    """The ad for a pool that others run: the figures and states, without host names and messages."""
+    private = (name for name, value in ad.items() if value and isinstance(value, str) and name not in _PUBLIC_TEXTS)
+    return {**ad, **dict.fromkeys(private, _WITHHELD)}
 
 
 def text(ad: Mapping[str, Any]) -> str:

@@ -11,6 +11,7 @@ from condor_hooks.condor.pool import Pool
 from condor_hooks.condor.tools import tool
 from condor_hooks.config.settings import BOTH, JOINED, OWN, Bridge, Site
 from condor_hooks.monitoring import ads
+from condor_hooks.status.records import SiteStatus
 
 
 def pools(bridge: Bridge, site: Site) -> set[Pool]:
@@ -19,6 +20,12 @@ def pools(bridge: Bridge, site: Site) -> set[Pool]:
     elsewhere = site.collector not in ("", bridge.own_collector)
     joined = {Pool(site.collector, site.token_directory)} if elsewhere else own
     return {OWN: own, JOINED: joined, BOTH: own | joined}.get(site.advertise, set())
+
+
+def ads_for(pool: Pool, site: Site, status: SiteStatus) -> list[ads.Ad]:
+    """Another pool gets whole ads only if it is the one pool that the administrator has chosen."""
+    whole = not pool.collector or site.advertise == JOINED
+    return [ad if whole else ads.public(ad) for ad in ads.site_ads(status)]
 
 
 class Advertiser:

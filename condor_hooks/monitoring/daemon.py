@@ -134,8 +134,9 @@ class Monitor(Daemon):
     def _advertise(self, statuses: Sequence[SiteStatus]) -> None:
         wanted: dict[Pool, list[ads.Ad]] = collections.defaultdict(list)
         for status in statuses:
-            for pool in advertiser.pools(self._bridge, self._bridge.hpc_sites[status.site]):
-                wanted[pool] += ads.site_ads(status)
+            site = self._bridge.hpc_sites[status.site]
+            for pool in advertiser.pools(self._bridge, site):
+                wanted[pool] += advertiser.ads_for(pool, site, status)
         for pool in wanted.keys() - self._pools.keys():
             name = f"The ads for {pool.collector or self._bridge.own_collector}"
             self._pools[pool] = Sender(name, advertiser.Advertiser(pool).publish)

@@ -251,6 +251,13 @@ def test_what_a_ce_reports_itself_gets_no_record():
     assert records(entry(whose={"RoutedBy": "htcondor-ce"})) == []
 
 
+def test_a_removed_node_type_gets_no_other_types_score_unless_all_agree():
+    types = {"NODE_TYPES": "A, B", "SLOT_ATTRS": "ApelSpecs = [HEPSPEC = 15]"}
+    assert records(entry(), site=bridge(**types))[0]["ServiceLevel"] == "15"
+    with pytest.raises(Error, match="NODE_TYPES lacks DEFAULT, whose score"):
+        records(entry(), site=bridge(**types, TYPE_B_SLOT_ATTRS="ApelSpecs = [HEPSPEC = 30]"))
+
+
 def test_apel_needs_the_sites_name_and_a_score():
     with pytest.raises(Error, match="APEL_SITE is not set"):
         apel.RecordFormatter(settings.load({}), SCORED)

@@ -18,7 +18,7 @@ from condor_hooks.monitoring import ads, advertiser, metrics, webhook
 from condor_hooks.monitoring.alarms import AlarmTracker
 from condor_hooks.monitoring.exporter import Exporter
 from condor_hooks.status.diagnosis import diagnose
-from condor_hooks.status.records import AllocationStatus, NodeTypeStatus, SiteStatus
+from condor_hooks.status.records import AllocationStatus, LinkStatus, NodeTypeStatus, SiteStatus
 from condor_hooks.status.statistics import DiskUsage, ServiceStatistics, SiteServicesStatistics, SiteStatistics
 from condor_hooks.status.text import lines
 
@@ -161,6 +161,17 @@ def test_hundreds_of_allocations_fit_the_terminal(monkeypatch):
 def test_the_pools_that_get_a_sites_ads(knobs, expected):
     loaded = bridge({"COLLECTOR_HOST": "own"}, **knobs)
     assert {pool.collector for pool in advertiser.pools(loaded, loaded.hpc_sites["MN"])} == expected
+
+
+@pytest.mark.parametrize(("knobs", "told"), [({}, {""}), ({"ADVERTISE": "joined"}, {"far"})])
+def test_another_pool_is_told_no_host_and_no_message_unless_it_is_chosen(knobs, told):
+    loaded = bridge({"COLLECTOR_HOST": "own"}, COLLECTOR="far", **knobs)
+    links = [LinkStatus("control", "secret@login1", "down", "secret error")]
+    now = status(link_problem="secret", links=links, allocations=[allocation(reason="secret")], **served(2, 0))
+    site = loaded.hpc_sites["MN"]
+    sent = {pool.collector: advertiser.ads_for(pool, site, now) for pool in advertiser.pools(loaded, site)}
+    assert {name for name in sent if re.search("secret|why", str(sent[name]))} == told
+    assert [ad["State"] for ad in sent["far"] if "State" in ad] == ["pending", "down"]
 
 
 def test_a_taken_port_names_its_knob_and_leaves_the_file(tmp_path):

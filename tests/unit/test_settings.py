@@ -164,3 +164,8 @@ def test_so_does_the_plugins():
 def test_a_dump_of_the_configuration_is_read_with_its_blocks():
     dump = "# comment\nA_b = x = y\nBLOCK @=end\n   one\n   TWO = 2\n@end\nEMPTY = \nSTARTD.C = 1\n"
     assert config.parse(dump) == {"A_B": "x = y", "BLOCK": "one\nTWO = 2", "EMPTY": "", "STARTD.C": "1"}
+
+
+@pytest.mark.parametrize(("knobs", "most"), [({}, 1), ({"CPUS": "4"}, 10), ({"MAX_ALLOCATIONS": "3"}, 3)])
+def test_a_login_host_is_offered_to_jobs_only_once_unless_the_knobs_divide_it(knobs, most):
+    assert bridge(BATCH_SYSTEM="local", **knobs).hpc_sites["MN"].limits.max_allocations == most
