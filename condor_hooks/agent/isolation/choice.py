@@ -6,12 +6,13 @@ from typing import Iterable, Tuple, Type
 
 from condor_hooks.agent import processes
 from condor_hooks.agent.errors import NodeError
+from condor_hooks.agent.isolation.apptainer import Apptainer
 from condor_hooks.agent.isolation.confinement import Command, Confinement, Room, Unconfined
 from condor_hooks.agent.isolation.namespaces import Namespaces
 from condor_hooks.agent.isolation.visibility import ViewBuilder
 from condor_hooks.common.files import remove_tree
 
-MECHANISMS = (Namespaces,)  # The best is first.
+MECHANISMS = (Namespaces, Apptainer)  # The best is first.
 _TRIAL_TIME = 120
 
 

@@ -26,7 +26,7 @@ def drop_privileges() -> None:
     call_libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     call_libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # Until that exec it is a copy of the agent, and not to be read.
     _close_keyrings()
-    _close_abstract_sockets()
+    close_abstract_sockets()
 
 
 def _close_keyrings() -> None:
@@ -43,7 +43,7 @@ def _close_keyrings() -> None:
     call_libc("syscall", _SECCOMP[os.uname().machine], _SET_FILTER, _KEEP_SPECULATION, header)
 
 
-def _close_abstract_sockets() -> None:
+def close_abstract_sockets() -> None:
     """They belong to the network, which jobs share with the node. Linux can limit them since 6.12."""
     rules = struct.pack("QQQ", 0, 0, _SCOPE_ABSTRACT_SOCKETS)
     try:

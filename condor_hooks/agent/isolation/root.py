@@ -3,10 +3,10 @@
 import contextlib
 import errno
 import os
-import re
-from typing import Iterator, List, Optional, Tuple
+from typing import Optional
 
 from condor_hooks.agent.isolation.confinement import Room
+from condor_hooks.agent.isolation.mount_table import mount_table
 from condor_hooks.agent.isolation.view import Mount, View
 from condor_hooks.agent.processes import call_libc
 
@@ -79,7 +79,7 @@ def _cover(place: str) -> None:
 
 def _make_read_only(view: View) -> None:
     """A recursive bind brings other mounts along, and a remount changes only one."""
-    for path, options in _mounts():
+    for path, (_, options) in mount_table().items():
         point = view.mount_point(path)
         if path in _THE_JOBS_OWN or "ro" in options or (point is not None and view.mounts[point].writable):
             continue
@@ -89,16 +89,6 @@ def _make_read_only(view: View) -> None:
         except OSError as error:
             if error.errno not in _UNREACHABLE:  # The job cannot reach such a mount either.
                 raise
-
-
-def _mounts() -> Iterator[Tuple[str, List[str]]]:
-    """Each mount point, with the options of the uppermost mount there."""
-    with open("/proc/self/mountinfo", "rb") as table:
-        rows = [line.split(b" ") for line in table]
-    covered = {(row[1], row[4]) for row in rows}
-    for row in (row for row in rows if (row[0], row[4]) not in covered):
-        path = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code.group(1), 8)]), row[4])
-        yield os.fsdecode(path), row[5].decode().split(",")
 
 
 def _mount(source: str, target: str, flags: int, kind: Optional[str] = None, options: Optional[str] = None) -> None:

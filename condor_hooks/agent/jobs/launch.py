@@ -14,6 +14,7 @@ from condor_hooks.agent import processes
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.errors import JobError, NodeError, blame
 from condor_hooks.agent.isolation.account import harmless_environment
+from condor_hooks.agent.isolation.apptainer import Apptainer, exec_command, inner_variables, runtime_environment
 from condor_hooks.agent.isolation.confinement import Command, Confinement
 from condor_hooks.agent.isolation.view import is_within
 from condor_hooks.agent.isolation.visibility import CVMFS
@@ -44,9 +45,11 @@ class JobProcess:
         cpus: Set[int],
     ) -> None:
         self._job, self._sandbox, self._context, self._cvmfs = job, sandbox, context, cvmfs
-        self._confinement, self._cpus = confinement, cpus
-        self._starter = Starter(native(job.policy.starter), sandbox) if job.policy.starter else None
+        self._confinement, self._start, self._cpus = confinement, confinement.start, cpus
         image = job.image or job.policy.default_image
+        # A confined starter could not start a set-uid container.
+        has_starter = job.policy.starter and not (image and isinstance(confinement, Apptainer))
+        self._starter = Starter(native(job.policy.starter), sandbox) if has_starter else None
         if cvmfs is not None:
             cvmfs.check_use(context.mechanism, contained=bool(image))
         with contextlib.ExitStack() as files:
@@ -108,24 +111,28 @@ class JobProcess:
         runtime, scratch = self._context.container_runtime, self._sandbox.scratch
         if runtime is None:
             raise NodeError("The node has no Apptainer or Singularity")
-        prefix = [runtime, "--silent", "exec", "--containall", "--no-eval", "--workdir", self._sandbox.work]
-        prefix += ["--home", scratch, "--pwd", scratch, *(["--nv"] if self._job.gpus else [])]
+        prefix = [*exec_command(runtime), "--home", scratch, "--pwd", scratch, *(["--nv"] if self._job.gpus else [])]
         binds = [self._context.bin, *map(native, self._job.policy.binds)]
         if self._job.supplies is not None:
             binds += ["%s:%s:ro" % (native(path), native(path)) for path in self._job.supplies.mirrors.values()]
         if self._cvmfs is not None:
             binds.append("%s:%s:ro" % (self._seen(CVMFS), CVMFS))
-        for bind in binds:
-            prefix += ["--bind", bind]
-        prefix.append(self._seen(image))
-        outside = {name: os.environ[name] for name in ("PATH", "HOME", "LD_LIBRARY_PATH") if name in os.environ}
+        if isinstance(self._confinement, Apptainer):
+            path, is_the_sites = os.path.join(scratch, image), not self._job.image
+            try:
+                with cores.running_on(self._cpus):
+                    prefix += self._confinement.image_options(path, [*binds, scratch], is_the_sites)
+            except JobError as error:
+                raise JobError("%s%s" % (error, self._hint(str(error)))) from None
+            self._start = self._confinement.start_in_image
+        else:
+            prefix += ["--workdir", self._sandbox.work, *("--bind=" + bind for bind in binds), self._seen(image)]
         inside = dict(command.environment)
         if inside["PATH"] == _DEFAULT_PATH + ":" + self._context.bin:  # The image's own PATH then applies.
             del inside["PATH"]
             inside["APPEND_PATH"] = self._context.bin
         inside.pop("HOME", None)
-        family = "SINGULARITYENV_" if "singularity" in os.path.basename(runtime) else "APPTAINERENV_"
-        outside.update((family + name, value) for name, value in inside.items())
+        outside = {**runtime_environment(), **inner_variables(runtime, inside)}
         # The runtime's own failures would look like exit codes of the job.
         probe = ["/bin/sh", "-c", 'test -x "$0" || command -v "$0" || exit 93', command.argv[0]]
         status, _, problem = self._run_setup(self._command(prefix + probe, outside))
@@ -169,7 +176,7 @@ class JobProcess:
         resource.setrlimit(resource.RLIMIT_CORE, (wanted, ceiling))
         try:
             with cores.running_on(self._cpus):
-                return self._confinement.start(command, streams)
+                return self._start(command, streams)
         except ValueError as error:
             raise JobError("Failed to execute '%s': %s" % (self._program, error)) from None
         except OSError as error:
@@ -197,7 +204,7 @@ class JobProcess:
         with tempfile.TemporaryFile(dir=folder) as output, tempfile.TemporaryFile(dir=folder) as errors:
             try:
                 with cores.running_on(self._cpus):
-                    pid = self._confinement.start(command, [subprocess.DEVNULL, output, errors])
+                    pid = self._start(command, [subprocess.DEVNULL, output, errors])
             except (OSError, ValueError) as error:
                 kind = JobError if getattr(error, "errno", errno.E2BIG) == errno.E2BIG else NodeError
                 raise kind("Cannot start %s: %s" % (command.argv[0], error)) from None
