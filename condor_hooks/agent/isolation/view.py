@@ -7,6 +7,7 @@ from typing import Dict, Iterator, NamedTuple, Optional
 
 O_PATH = 0o10000000  # A Python that was built on an old system lacks the name.
 _MAX_LINKS = 40  # As in the kernel.
+_MAX_STEPS = 500  # Each costs more than the last, and a job's links could keep its runner busy for minutes.
 
 
 class Mount(NamedTuple):
@@ -37,7 +38,9 @@ class View(NamedTuple):
     def resolve(self, path: str, start: str = "/") -> str:
         """Like realpath, for the job. `start` is a folder that has been resolved already."""
         done, waiting, followed = "/" if os.path.isabs(path) else start, path.split("/")[::-1], 0
-        while waiting:
+        for _ in range(_MAX_STEPS):
+            if not waiting:
+                return done
             step = os.path.normpath(os.path.join(done, waiting.pop()))
             link = self.links.get(step)
             with contextlib.suppress(OSError):  # It is no link.
@@ -50,7 +53,7 @@ class View(NamedTuple):
                 raise _error(errno.ELOOP, path)
             waiting += link.split("/")[::-1]
             done = "/" if os.path.isabs(link) else done
-        return done
+        raise _error(errno.ENAMETOOLONG, path)
 
     def shows(self, path: str) -> bool:
         try:

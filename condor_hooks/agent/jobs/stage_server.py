@@ -14,6 +14,7 @@ from condor_hooks.agent.pipe import readable
 from condor_hooks.common.errors import Damaged, Refused
 from condor_hooks.common.files import remove_tree
 from condor_hooks.common.text import bytes_of, text_of
+from condor_hooks.protocol.archive import check_name
 from condor_hooks.protocol.messages import MAX_JOB_TRANSFERS, TransferRequest, TransferResult, UrlTransfers
 
 _MAX_REQUEST = 10000
@@ -78,6 +79,7 @@ class StageServer:
         path = os.path.normpath(path)
         if not path.startswith(os.fsencode(self._sandbox.scratch) + b"/"):
             raise JobError("%s is not in the job's scratch directory" % text_of(path))
+        check_name(os.path.relpath(os.fsdecode(path), self._sandbox.scratch))
         number = self._staging.next_number()
         if direction == b"in":
             self._stage_in(number, text_of(url), path, wait)
