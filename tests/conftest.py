@@ -11,7 +11,7 @@ SERIES = {"23": [23], "25": [25], "both": [25, 23]}
 LONGEST_FIRST = """bench connected provisioning batch_systems running_jobs login federation_faults faults site_features
     routes_live tunnels scp_plugin software transfer_queue split_gpus differential federation gpus_live report_live
     maintenance monitoring_live accounting_live install_live lost_links lost_nodes queued_transfers interrupted_uploads
-    logins storage_for_two_users shared_filesystem upkeep allocations store damaged_archives"""
+    setuid_apptainer logins storage_for_two_users shared_filesystem upkeep allocations store damaged_archives"""
 
 
 def pytest_addoption(parser):

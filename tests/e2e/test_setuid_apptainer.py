@@ -21,6 +21,7 @@ busybox ls {RENDEZVOUS}/*/reports >/dev/null 2>&1 && echo rendezvous
 busybox grep -qs '[a]gent.pyz' /proc/*/cmdline && echo agent
 busybox touch $_CONDOR_BIN/new 2>/dev/null && echo helpers
 busybox grep -qs secret {CLOSED} && echo closed
+busybox grep -q '^Seccomp_filters:.1$' /proc/self/status && echo no filter but that of slurmd
 exit 3
 """
 
@@ -40,7 +41,7 @@ def prefix(pool):
         undo.callback(pool.renew_allocations)
         for node in (pool.rig[name] for name in NODES):
             prefix = node.shell((HERE / "setuid-apptainer.sh").read_text(), str(source)).strip()
-            undo.callback(node.run, "rm", "-r", prefix, "/usr/local/bin/apptainer")
+            undo.callback(node.run, "rm", "-r", prefix, "/usr/local/bin/apptainer", "/usr/local/bin/unsquashfs")
             restart_slurmd(node, "/usr/bin/python3", "-c", (HERE / "no-user-namespaces.py").read_text())
             undo.callback(restart_slurmd, node)
         pool.login.shell(MAKE_IMAGE, f"{IMAGES}/folder", "the image")
@@ -76,7 +77,7 @@ def test_a_job_reaches_nothing_of_another_job_or_of_the_account(confined, creden
 
 def test_a_job_has_its_own_variables_helpers_and_ending(confined):
     confined.configure(BINDS="", PROLOGUE=f"export READY=yes$(cat {KEYS} 2>/dev/null)")
-    variables = f"environment = \"APPTAINER_BIND={HOME}:/tmp EMPTY='' ODD='$(id) é'\""
+    variables = f"environment = \"APPTAINER_BIND={HOME}:/tmp EMPTY='' ODD='`id` é'\""
     script = """echo "$READY|${EMPTY-unset}|$ODD|${PS1-unset}|${APPTAINER_NAME-unset}|$(id -un)" /tmp/.ssh/*
 python3 -c 'import multiprocessing as m, os; m.Lock(); os.openpty(); open("/dev/full"); open("/var/tmp/a", "w")'
 condor_chirp set_job_attr ChirpSeen 7; (timeout 2 sh -c 'while :; do :; done' &); sleep 2; exit 139"""
@@ -88,7 +89,7 @@ condor_chirp set_job_attr ChirpSeen 7; (timeout 2 sh -c 'while :; do :; done' &)
     saves.command("condor_vacate_job")
     exits.wait(), dies.wait(), saves.wait(reruns=True), broken.wait(HELD)
     (ad,) = exits.history()
-    assert (exits.read(), exits.read("err")) == ("yes||$(id) é|unset|unset|hpcuser /tmp/.ssh/*\n", "")
+    assert (exits.read(), exits.read("err")) == ("yes||`id` é|unset|unset|hpcuser /tmp/.ssh/*\n", "")
     assert (ad["ExitCode"], ad["ChirpSeen"]) == (139, 7) and ad["RemoteUserCpu"] + ad["RemoteSysCpu"] > 0
     assert (dies.history()[0]["ExitSignal"], saves.read()) == (11, "x\n")
     assert "errno=2" in broken.held()["HoldReason"] and "/no/such" in broken.held()["HoldReason"]
@@ -118,6 +119,20 @@ def test_a_job_runs_in_its_image_and_its_variables_act_only_there(confined):
         job.wait()
         assert (job.read(), job.history()[0]["ExitCode"]) == ("the image\na\n", 3), job.read("err")
     assert not confined.login.find("/gpfs/projects/demo", "-name", "trace*")
+
+
+@pytest.mark.release
+def test_a_job_in_the_sites_image_has_the_sites_binds_and_gets_its_kill_signal(confined):
+    confined.configure(DEFAULT_IMAGE=f"{IMAGES}/folder", BINDS=f"{IMAGES}/folder:/opt/site:ro")
+    script = "#!/bin/sh\n[ -e saved ] && exec cat saved /opt/site/which\n"
+    script += "trap 'echo x >saved; exit' USR2; echo ready; while true; do sleep 1; done\n"
+    job = confined.submit(
+        "", "kill_sig = SIGUSR2\nwhen_to_transfer_output = ON_EXIT_OR_EVICT", files={"job.sh": script}
+    )
+    wait_for("the job", lambda: job.tail() == "ready\n")
+    job.command("condor_vacate_job")
+    job.wait(reruns=True)
+    assert job.read() == "x\nthe image\n"
 
 
 def test_an_image_leads_to_nothing_that_its_job_may_not_see(confined):

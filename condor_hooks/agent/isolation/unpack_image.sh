@@ -13,4 +13,5 @@ fi
 # Only root can make the devices that some images have in /dev, so the pattern matches every other name.
 unsquashfs -no-progress -no-xattrs -processors 1 -dest "$folder/root" -regex "$image" \
     '^([^d]|d[^e]|de[^v]|dev.|de?$)' >/dev/null
+mkdir "$folder/root/dev"
 rm -f "$folder/partition"
