@@ -6,7 +6,7 @@ mkdir -p "$prefix"/{bin,etc,libexec/apptainer/bin,var/apptainer/mnt/session}
 install "$1/bin/apptainer" "$prefix/bin/"
 install -m 4755 "$1/libexec/apptainer/bin/starter" "$prefix/libexec/apptainer/bin/starter-suid"
 cp -r "$1/etc/apptainer" "$prefix/etc/"
-ln -s "$prefix/bin/apptainer" "$1/bin/unsquashfs" /usr/local/bin/
+ln -s "$prefix/bin/apptainer" "$1"/bin/{squashfuse_ll,unsquashfs} /usr/local/bin/
 # As at many centres, a container gets the shared filesystem unless it declines.
 sed -i 's|^mount hostfs = no|mount hostfs = yes\nbind path = /gpfs\nbind path = /scratch|' "$prefix/etc/apptainer/apptainer.conf"
 echo "$prefix"

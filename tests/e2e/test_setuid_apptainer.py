@@ -41,7 +41,7 @@ def prefix(pool):
         undo.callback(pool.renew_allocations)
         for node in (pool.rig[name] for name in NODES):
             prefix = node.shell((HERE / "setuid-apptainer.sh").read_text(), str(source)).strip()
-            undo.callback(node.run, "rm", "-r", prefix, "/usr/local/bin/apptainer", "/usr/local/bin/unsquashfs")
+            undo.callback(node.shell, f"rm -r {prefix} /usr/local/bin/{{apptainer,squashfuse_ll,unsquashfs}}")
             restart_slurmd(node, "/usr/bin/python3", "-c", (HERE / "no-user-namespaces.py").read_text())
             undo.callback(restart_slurmd, node)
         pool.login.shell(MAKE_IMAGE, f"{IMAGES}/folder", "the image")
@@ -133,6 +133,17 @@ def test_a_job_in_the_sites_image_has_the_sites_binds_and_gets_its_kill_signal(c
     job.command("condor_vacate_job")
     job.wait(reruns=True)
     assert job.read() == "x\nthe image\n"
+
+
+@pytest.mark.release
+def test_the_scratch_space_may_lie_in_shared_memory(confined, credentials, request):
+    confined.configure(BINDS="", SCRATCH="/dev/shm")
+    request.addfinalizer(lambda: (confined.configure(), confined.renew_allocations()))
+    confined.renew_allocations()
+    contained = confined.submit("", in_place(f"{IMAGES}/folder"), files={"job.sh": IN_IMAGE})
+    contained.wait()
+    assert (contained.read(), contained.read("err")) == ("the image\n\n", "")
+    assert open_doors(confined, "cn1") == set()
 
 
 def test_an_image_leads_to_nothing_that_its_job_may_not_see(confined):

@@ -100,6 +100,7 @@ def test_a_stage_request_gets_one_line_and_touches_nothing_beyond_the_jobs_view(
     for case in cases:
         remove_tree(sandbox.home)
         os.makedirs(sandbox.path("folder"))
+        os.mkdir(sandbox.incoming)
         os.mkfifo(sandbox.path("pipe"))
         (tmp_path / "job/scratch/file").write_text("job")
         for name, target in links.items():
@@ -120,5 +121,5 @@ def test_a_stage_request_gets_one_line_and_touches_nothing_beyond_the_jobs_view(
         assert answer.endswith(b"\n") and len(answer) < 11000
         cases.reach(direction if answer == b"\n" else "refused")
         assert sent <= {b"", b"job", b"software"} and survey(tmp_path, without=sandbox.home) == outside
-        assert os.listdir(sandbox.home) == ["scratch"]
+        assert ({*os.listdir(sandbox.home)}, os.listdir(sandbox.incoming)) == ({"scratch", "incoming"}, [])
     cases.expect("in", "out", "refused")

@@ -58,7 +58,7 @@ class Apptainer(Confinement):
         self._proxies: List[int] = []
         profile = os.path.join(room.folder, "seccomp.json")
         write_atomically(profile, [_bundled("seccomp.json")])
-        self._options = ["--no-mount=hostfs,tmp,cwd", "--security=seccomp:" + profile]
+        self._options = ["--no-mount=home,hostfs,tmp,cwd", "--security=seccomp:" + profile]
 
     def start(self, command: Command, streams: Sequence[Any]) -> int:
         return self._start(command, streams, {})
@@ -128,7 +128,7 @@ class Apptainer(Confinement):
 
     def _start(self, command: Command, streams: Sequence[Any], more: Dict[str, Mount]) -> int:
         runtime, folder, binds = self.room.container_runtime, self.room.folder, self._binds(more)
-        argv = [*exec_command(runtime), "--no-init", "--no-home", "--pwd=/", *self._options, *binds.options()]
+        argv = [*exec_command(runtime), "--no-init", "--pwd=/", *self._options, *binds.options()]
         argv += [*("--bind=" + path for path in devices()), binds.root, _python(), "-IS", "-c", _INIT % _CODE]
         environment = runtime_environment()
         for_python = {name: environment[name] for name in environment.keys() & {"LD_LIBRARY_PATH"}}
@@ -167,6 +167,7 @@ class Apptainer(Confinement):
         binds = Binds(View({**mounts, **more}, view.links), self.room.folder)
         for path in ("/dev", "/proc", "/sys"):
             binds.make(path)
+            binds.entries.pop(path, None)  # The runtime fills them.
         return binds
 
 

@@ -11,6 +11,7 @@ from condor_hooks.agent.isolation.mount_table import mount_table
 from condor_hooks.agent.isolation.view import Mount, View, is_within
 
 _DEVICE_FOLDERS = ("accel", "dri", "infiniband", "nvidia-caps")
+_SHARED_MEMORY = "/dev/shm"
 _TERMINALS = ("console", "ptmx", "tty", "vcs")
 
 
@@ -23,7 +24,10 @@ class Binds:
         self.mounts: Dict[str, Mount] = {}
         self.entries: Dict[str, List[str]] = {}  # What has been made in each folder of the root and of the covers.
         self._covers = {"/": self.root}
-        for target, mount in sorted(_with_inner_mounts(view).items()):
+        mounts = _with_inner_mounts(view)
+        if any(is_within(target, _SHARED_MEMORY) for target in mounts):  # The scratch space may lie there.
+            mounts.setdefault(_SHARED_MEMORY, Mount(tempfile.mkdtemp(dir=folder), writable=True))
+        for target, mount in sorted(mounts.items()):
             if not mount.source:
                 self._cover(target, folder)
             elif os.path.exists(mount.source):  # Else it has just been removed, or is another user's.
@@ -34,11 +38,13 @@ class Binds:
 
     def options(self) -> List[str]:
         """Unlike --bind, --mount takes any character in a path, quoted as in CSV."""
-        return [
-            '--mount=type=bind,"source=%s","destination=%s"%s'
-            % (mount.source.replace('"', '""'), target.replace('"', '""'), "" if mount.writable else ",readonly")
-            for target, mount in sorted(self.mounts.items())
-        ]
+        options = []
+        for target, mount in sorted(self.mounts.items()):
+            # The runtime takes a path that begins with /dev for a device.
+            source = "/proc/self/root" + mount.source if is_within(mount.source, _SHARED_MEMORY) else mount.source
+            paths = tuple(path.replace('"', '""') for path in (source, target))
+            options.append('--mount=type=bind,"source=%s","destination=%s"' % paths + ",ro" * (not mount.writable))
+        return options
 
     def make(self, target: str, is_folder: bool = True) -> None:
         place = self._place(target)

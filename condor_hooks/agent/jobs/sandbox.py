@@ -36,7 +36,8 @@ class Sandbox:
         self.scratch, self.work, self.confinement = (os.path.join(home, name) for name in ("scratch", "work", "root"))
         self.temporary = {target: os.path.join(home, target.strip("/").replace("/", "-")) for target in TEMPORARY}
         self.incoming = os.path.join(home, "incoming")  # Files that the job has asked for, until they are whole.
-        self.filled = [self.scratch, self.work, self.incoming, *self.temporary.values()]  # What counts as its disk.
+        # What counts as its disk. The confinement may have a copy of its image.
+        self.filled = [self.scratch, self.work, self.incoming, self.confinement, *self.temporary.values()]
         self.view = WHOLE_NODE
         self._catalog: Dict[str, Tuple[int, int]] = {}
         self._resolved_folders: Dict[str, str] = {}
@@ -51,7 +52,7 @@ class Sandbox:
 
     def unpack(self, read: Callable[[int], bytes], blob: Blob) -> Job:
         remove_tree(self.home)
-        for folder in (self.home, self.confinement, *self.filled):
+        for folder in (self.home, *self.filled):
             os.mkdir(folder, 0o700)
         for folder in self.temporary.values():
             os.chmod(folder, 0o1777)
