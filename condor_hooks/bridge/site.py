@@ -15,6 +15,7 @@ from condor_hooks.common.errors import StoreError
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config import access, pinned
 from condor_hooks.data import prefixes
+from condor_hooks.data.kept_output import Run
 from condor_hooks.data.owners import Owner
 from condor_hooks.data.rendezvous import Rendezvous
 from condor_hooks.data.site import Jobs, SiteTransfers
@@ -75,7 +76,7 @@ class SiteRuntime:
             state.table("charge", Charge),
         )
         logins = access.transfer_login(site, login), access.storage_logins(bridge, site)
-        jobs = Jobs(self._is_live, self._job_of, Pool(site.collector, site.query_token_directory).held_jobs)
+        jobs = Jobs(self._is_live, self._run_of, Pool(site.collector, site.query_token_directory).held_jobs)
         self.transfers = SiteTransfers(
             site.staging,
             site.heartbeat_interval,
@@ -153,8 +154,9 @@ class SiteRuntime:
         limits_disk = site.enforce_disk and capabilities.CONFINEMENT in node.agent.capabilities
         return Terms(policy, variables, patience, site.lease, storage, checksum, services, limits_disk or None)
 
-    def _job_of(self, attempt: str) -> str:
-        return self.state.call(self.state.usage.job_of, attempt)
+    def _run_of(self, attempt: str) -> Run:
+        entry = self.state.call(self.state.usage.find, attempt)
+        return Run(entry.job, entry.ended) if entry else Run()
 
     def _is_live(self, attempt: str) -> bool:
         return self.state.call(lambda: attempt in self.state.attempts)

@@ -55,10 +55,9 @@ class UsageRecorder:
         """The attributes that say whose a running attempt is."""
         return dict(json.loads(self.running[attempt].identity)) if attempt in self.running else {}
 
-    def job_of(self, attempt: str) -> str:
-        """An attempt's GlobalJobId, which is empty if the ledger has lost it."""
-        entries = [self._unsaved[attempt]] if attempt in self._unsaved else self._ledger.of_attempt(attempt)
-        return "".join(entry.job for entry in entries)
+    def find(self, attempt: str) -> Entry | None:
+        entries = [self._unsaved[attempt]] if attempt in self._unsaved else [*self._ledger.of_attempt(attempt)]
+        return entries[0] if entries else None
 
     def new_entry(self, name: str, node: Node, job: str, identity: Mapping[str, str], cpus: int) -> Entry:
         whose = json.dumps({key: printable(identity[key], 255) for key in IDENTITY if key in identity})

@@ -47,11 +47,12 @@ class InputCache:
     def keep_output(self, folder: str) -> None:
         self._records[folder] = KeptFolder(folder, self._clock() + self._settings.keep_failed_output)
 
+    def may_keep_output(self, folder: str) -> bool:
+        return bool(self._settings.keep_failed_output) and not folder.startswith("in.")
+
     def outputs(self) -> list[str]:
-        """The folders of kept output. Of two with the same job, the later attempt's comes later."""
-        return sorted(
-            (key for key in [*self._records] if self._is_output(key)), key=lambda key: self._records[key].until
-        )
+        """The folders of kept output."""
+        return [key for key in [*self._records] if self._is_output(key)]
 
     def expired_outputs(self) -> list[str]:
         return [folder for folder in self.outputs() if self._records[folder].until < self._clock()]

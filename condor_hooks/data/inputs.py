@@ -32,7 +32,6 @@ class InputFile(NamedTuple):
 
 def survey(permissions: Permissions, asked: str) -> list[InputFile]:
     """The input comes first. Raises OSError."""
-    permissions.resolver.prefetch([asked])
     files: list[InputFile] = []
     closed: dict[str, str] = {}  # for each name that only an owner may know of, the folder that hides it
     try:

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import re
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.data.input_cache import InputCache
@@ -14,36 +15,50 @@ log = logging.getLogger(__name__)
 _GLOBAL_JOB_ID = re.compile(r"(\w[\w.@-]*)#\d+\.\d+(#\d+)?", re.ASCII)
 
 
+class Run(NamedTuple):
+    """What the ledger knows of an attempt."""
+
+    job: str = ""  # its GlobalJobId
+    ended: float = 0.0
+
+
 class KeptOutput:
     def __init__(
-        self, cache: InputCache, job_of: Callable[[str], str], held_jobs: Callable[[str], Collection[str]]
+        self, cache: InputCache, run_of: Callable[[str], Run], held_jobs: Callable[[str], Collection[str]], now: float
     ) -> None:
-        """`job_of` gives an attempt's GlobalJobId, and `held_jobs` those in a schedd. Both may raise an Error."""
-        self._cache, self._job_of, self._held_jobs = cache, job_of, held_jobs
+        """`held_jobs` gives the GlobalJobIds of a schedd's held jobs. It and `run_of` may raise an Error."""
+        self._cache, self._run_of, self._held_jobs, self._started = cache, run_of, held_jobs, now
 
-    def review(self, present: Collection[str]) -> None:
-        """Renew or give up each output whose time is over. `present` names the folders that still exist."""
-        expired = self._cache.expired_outputs()
-        if not expired:
-            return
+    def review(self, present: Collection[str], unowned: Collection[str]) -> set[str]:
+        """Renew or give up each output whose time is over. Returns folders that must stay even without a record.
+
+        `present` names the folders that exist, and `unowned` those of them that no attempt has any more.
+        """
+        recorded, due = {*self._cache.outputs()}, self._cache.expired_outputs()
+        unrecorded = {folder for folder in {*unowned} - recorded if self._cache.may_keep_output(folder)}
         try:
-            jobs = {folder: self._job_of(_attempt(folder)) for folder in self._cache.outputs() if folder in present}
+            # What an earlier daemon has kept has no record if the state was lost, or restored from a backup.
+            due += [folder for folder in unrecorded if self._run_of(_attempt(folder)).ended < self._started]
+            runs = {folder: self._run_of(_attempt(folder)) for folder in {*recorded, *due} & {*present}} if due else {}
         except Error as error:
             log.warning("output that could not be stored stays, since its job is not known: %s", error)
-            return
+            return unrecorded
         # A job that is released and held again and again keeps only its last output.
-        last_attempts = {job: _attempt(folder) for folder, job in jobs.items()}
+        last_runs = {run.job: run for run in sorted(runs.values())}
         held: dict[str, Collection[str] | None] = {}
-        for folder in expired:
-            job = jobs.get(folder, "")
-            found = _GLOBAL_JOB_ID.fullmatch(job) if last_attempts.get(job) == _attempt(folder) else None
+        staying = set()
+        for folder in due:
+            run = runs.get(folder, Run())
+            found = _GLOBAL_JOB_ID.fullmatch(run.job) if last_runs.get(run.job) == run else None
             if found and found[1] not in held:
                 held[found[1]] = self._ask(found[1])
             with contextlib.suppress(StoreError):  # it stays, and the next sweep tries again
-                if found and ((answer := held[found[1]]) is None or job in answer):
+                if found and ((answer := held[found[1]]) is None or run.job in answer):
+                    staying.add(folder)
                     self._cache.renew_output(folder)
-                else:
+                elif folder in recorded:
                     self._cache.forget_output(folder)
+        return staying
 
     def _ask(self, schedd: str) -> Collection[str] | None:
         try:

@@ -31,7 +31,6 @@ class OutputGuard:
     def targets(self, asked: Sequence[str], files: Sequence[OutputFile]) -> list[str | Problem]:
         """The real path for each file or empty folder, or why it may not be written."""
         permissions = self._permissions
-        permissions.resolver.prefetch(asked)
         found = each(self._target, [(path, not file.checksum) for path, file in zip(asked, files)])
         plain = {real: file.checksum for real, file in zip(found, files) if isinstance(real, str) and file.checksum}
         existing, own = self._existing(permissions, plain)
@@ -40,8 +39,8 @@ class OutputGuard:
     def commit(self, storage: Storage, files: Sequence[CopyFile]) -> list[Problem | None]:
         """Name whole files. All is checked again, since the copy may have taken long."""
         with _alone_at({self._permissions.place(file.target) for file in files}):
-            permissions = self._permissions.afresh(storage)
-            permissions.resolver.prefetch(path for file in files for path in (file.temporary, file.target))
+            paths = [path for file in files for path in (file.temporary, file.target)]
+            permissions = self._permissions.afresh(storage, paths)
             written = dict(zip(files, each(_written, [(permissions, file) for file in files])))
             problems = {file: found for file, found in written.items() if isinstance(found, Problem)}
             checksums = {file.target: file.checksum for file in files if file not in problems}
@@ -97,7 +96,11 @@ class OutputGuard:
         self, real: str, existing: Mapping[str, Status], own: Collection[str], checksums: Mapping[str, str]
     ) -> Problem | None:
         permissions = self._permissions
-        if real not in existing or real in own or permissions.area(real).shared:
+        if real not in existing or real in own:
+            return None
+        if not stat.S_ISREG(existing[real].mode):
+            return Problem(errno.EEXIST, "it exists, and is not a plain file")
+        if permissions.area(real).shared:
             return None
         if permissions.owner.began_unrecorded and self._is_unrecorded_copy(real, existing[real], checksums[real]):
             return None
@@ -107,7 +110,7 @@ class OutputGuard:
     def _is_unrecorded_copy(self, real: str, status: Status, checksum: str) -> bool:
         """Whether version 0.1.0 has stored this very output, in a transfer that an upgrade has cut short."""
         storage = self._permissions.storage
-        if not stat.S_ISREG(status.mode) or self._permissions.records.find(self._permissions.place(real)):
+        if self._permissions.records.find(self._permissions.place(real)):
             return False
         offsets = range(0, max(status.size, 1), PIECE)
         pieces = [(real, offset, min(PIECE, status.size - offset), self._algorithm) for offset in offsets]

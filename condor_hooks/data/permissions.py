@@ -34,8 +34,15 @@ class Permissions:
     """It describes the storage at one moment. Its methods raise OSError for what is not allowed or cannot be seen."""
 
     def __init__(
-        self, storage: Storage, endpoint: str, prefixes: Sequence[Prefix], owner: Owner, records: OwnerRecords
+        self,
+        storage: Storage,
+        endpoint: str,
+        prefixes: Sequence[Prefix],
+        owner: Owner,
+        records: OwnerRecords,
+        paths: Sequence[str],
     ) -> None:
+        """The server is asked about `paths` together with the prefixes, which saves round trips."""
         self.storage, self.owner, self.records, self.resolver = storage, owner, records, Resolver(storage)
         self._endpoint, self._prefixes, self._server = endpoint, prefixes, urls.server(endpoint)
         # Another account's prefixes on this server count too, or they would be a way around "read-only".
@@ -44,7 +51,7 @@ class Permissions:
             for prefix in prefixes
             if urls.server((url := urls.parse(prefix.fixed_url)).host) == self._server
         }
-        self.resolver.prefetch(self._bases.values())
+        self.resolver.prefetch([*self._bases.values(), *paths])
         self._real_bases = {prefix: self.resolver.resolve(base) for prefix, base in self._bases.items()}
         self._own = {prefix: own for prefix in self._bases if (own := prefix.for_owner(owner))}
         # Only the links that the administrator has spelled out may lead anywhere.
@@ -53,8 +60,8 @@ class Permissions:
             for prefix, own in self._own.items()
         }
 
-    def afresh(self, storage: Storage) -> Permissions:
-        return Permissions(storage, self._endpoint, self._prefixes, self.owner, self.records)
+    def afresh(self, storage: Storage, paths: Sequence[str]) -> Permissions:
+        return Permissions(storage, self._endpoint, self._prefixes, self.owner, self.records, paths)
 
     def place(self, path: str) -> str:
         """A real path's key in the records. It is the same for all accounts on the server."""

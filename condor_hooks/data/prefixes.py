@@ -22,6 +22,9 @@ _VALUES: Mapping[str, Callable[[Owner], str]] = {
 }
 _FIELD = re.compile(r"\{(\w*)\}")
 _WORD = re.compile(r"(?i)shared\s*\([^()]*\)|read[ _-]?only\b|[^,\s]+")
+# As part of a folder's name, these would leave the folder that was meant without its rule.
+_GLUED_WORD = re.compile(r"(?i)[:;|?(\[](ro|read[_-]?only|shared)(?:$|[()\]])")
+_OTHER_FIELD = re.compile(rf"(?i)(?:[$%]\(?|[<\[])({'|'.join(_VALUES)})\b")
 
 
 class Prefix(NamedTuple):
@@ -72,7 +75,7 @@ def parse(text: str) -> tuple[Prefix, ...]:
             members = tuple(member.strip("\"'") for member in split_list(shared[1] or ""))
             if shared[1] is not None and not (members and all(re.fullmatch(r"[^*{}:]+", name) for name in members)):
                 raise Mistake(f"{word} must list accounts, users such as alice@example.org, or groups such as /cms")
-            prefixes[-1] = prefixes[-1]._replace(shared=True, members=members)
+            prefixes[-1] = prefixes[-1]._replace(shared=True, members=prefixes[-1].members + members)
     _check_apart(prefixes)
     return tuple(prefixes)
 
@@ -105,6 +108,10 @@ def _checked(word: str) -> str:
         raise Mistake(f"{word} is not such a URL") from None
     if ".." in urls.steps(path) or urls.steps(path)[:1] == ["~"]:
         raise Mistake(f"{word} has .. or ~")
+    if glued := _GLUED_WORD.search(path):
+        raise Mistake(f"{word} needs a space before {glued[1]}")
+    if other := _OTHER_FIELD.search(path):
+        raise Mistake(f"{word} would be one folder for all jobs, so write the field as {{{other[1].lower()}}}")
     for step in urls.steps(path):
         fields = [name.lower() for name in _FIELD.findall(step)]
         if len(fields) > 1 or not {*fields} <= _VALUES.keys() or re.search(r"[{}]", _FIELD.sub("", step)):
@@ -118,8 +125,12 @@ def _checked(word: str) -> str:
 def _check_apart(prefixes: Sequence[Prefix]) -> None:
     """With /data/{owner} and /data/{vo}, the VO alice would get the folder of the user alice."""
     seen: dict[object, Prefix] = {}
+    words: dict[object, object] = {}
     for prefix in prefixes:
         url = urls.parse(_FIELD.sub("{}", prefix.url))
-        other = seen.setdefault((urls.server(url.host), *urls.steps(url.path)), prefix)
+        folder = urls.server(url.host), *urls.steps(url.path)
+        other = seen.setdefault(folder, prefix)
         if _FIELD.findall(other.url) != _FIELD.findall(prefix.url):
             raise Mistake(f"{other.url} and {prefix.url} could be the same folder, so give each its own parent")
+        if words.setdefault((urls.user(url.host), folder), prefix[1:]) != prefix[1:]:
+            raise Mistake(f"{prefix.url} is listed twice with different words, so join the two entries")

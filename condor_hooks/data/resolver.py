@@ -21,27 +21,26 @@ class Resolver:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._seen: dict[str, Status | Problem] = {}
+        self._targets: dict[str, str] = {}  # of the links among those
 
     def prefetch(self, paths: Iterable[str]) -> None:
-        """Ask about these paths and their folders in one batch."""
-        new = sorted({step for path in paths for step in (*folders_above(path), path)} - self._seen.keys() - {"/"})
-        if new:
-            for path, found in zip(new, self._storage.each(self._storage.lstat, zip(new))):
-                self._seen[path] = found if isinstance(found, Problem) else Status(*found)
+        """Ask about every step of these paths. That takes one batch, and two more for each level of links."""
+        storage, paths = self._storage, [*paths]
+        while new := sorted({step for path in paths for step in self._follow(path)} - self._seen.keys() - {"/"}):
+            links = []
+            for path, answer in zip(new, storage.each(storage.lstat, zip(new))):
+                self._seen[path] = found = answer if isinstance(answer, Problem) else Status(*answer)
+                if isinstance(found, Status) and stat.S_ISLNK(found.mode):
+                    links.append(path)
+            if not links:
+                return
+            targets = zip(links, storage.each(storage.read_link, zip(links)))
+            self._targets |= {path: target for path, target in targets if not isinstance(target, Problem)}
 
     def resolve(self, path: str) -> str:
         """Where a path leads. A step that cannot be examined stays as it is, and `status` then reports it."""
-        real, ahead, links = "/", urls.steps(path), 0
-        while ahead:
-            real = posixpath.normpath(posixpath.join(real, ahead.pop(0)))
-            self.prefetch([real])
-            found = self._seen.get(real)
-            if isinstance(found, Status) and stat.S_ISLNK(found.mode) and (links := links + 1) <= _MAX_LINKS:
-                (target,) = self._storage.each(self._storage.read_link, [(real,)])
-                if not isinstance(target, Problem):
-                    real = "/" if target.startswith("/") else posixpath.dirname(real)
-                    ahead[:0] = urls.steps(target)
-        return real
+        self.prefetch([path])
+        return self._follow(path)[-1]
 
     def status(self, path: str) -> Status | None:
         """Of the last step itself, or None if it is missing. Raises OSError unless all above it are real folders."""
@@ -59,6 +58,16 @@ class Resolver:
                 raise OSError(*found)
         assert isinstance(found, Status)
         return found
+
+    def _follow(self, path: str) -> list[str]:
+        """The places that a path passes, by the links that are known so far. The last is where it leads."""
+        passed, ahead, links = ["/"], urls.steps(path), 0
+        while ahead:
+            passed.append(real := posixpath.normpath(posixpath.join(passed[-1], ahead.pop(0))))
+            if (target := self._targets.get(real)) is not None and (links := links + 1) <= _MAX_LINKS:
+                passed.append("/" if target.startswith("/") else posixpath.dirname(real))
+                ahead[:0] = urls.steps(target)
+        return passed
 
 
 def folders_above(path: str) -> list[str]:

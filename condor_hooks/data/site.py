@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from condor_hooks.common.daemon import start_thread
 from condor_hooks.data.input_cache import InputCache
-from condor_hooks.data.kept_output import KeptOutput
+from condor_hooks.data.kept_output import KeptOutput, Run
 from condor_hooks.data.owners import OwnerRecords
 from condor_hooks.data.records import KeptFolder, PartialFiles, Tables
 from condor_hooks.data.sessions import EndpointPool
@@ -27,7 +28,7 @@ class Jobs(NamedTuple):
     """What the sweeper needs to know of attempts and their jobs."""
 
     is_live: Callable[[str], bool]  # whether the attempt of that name still exists
-    job_of: Callable[[str], str]  # the GlobalJobId of an attempt, which may have ended
+    run_of: Callable[[str], Run]  # of an attempt, which may have ended
     held: Callable[[str], Collection[str]]  # the GlobalJobIds of a schedd's held jobs
 
 
@@ -64,7 +65,7 @@ class SiteTransfers:
         # On a link that a person has opened, the rendezvous directory leaves one of sshd's ten sessions.
         self._worker = TransferWorker(self._context, settings, 3 * heartbeat_interval, lambda: hpc_login.is_shared)
         self._sweeper = Sweeper(
-            self._context, shell, jobs.is_live, KeptOutput(self._context.cache, jobs.job_of, jobs.held)
+            self._context, shell, jobs.is_live, KeptOutput(self._context.cache, jobs.run_of, jobs.held, time.time())
         )
 
     def start(self, on_result: Callable[[str], None]) -> None:

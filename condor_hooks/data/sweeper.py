@@ -42,9 +42,10 @@ class Sweeper:
         listing = self._shell.run(["ls", "-1", area])
         present = _FOLDER.findall(listing.stdout)
         listed = self._unowned(present)
-        if listing.returncode == 0:
-            self._kept_output.review({*present})
-        kept = self._context.cache.folders({transfer.cache_key for transfer in self._context.queue.in_use()})
+        if listing.returncode != 0:  # kept output would seem to have been rescued
+            return
+        kept = self._kept_output.review(present, listed)
+        kept |= self._context.cache.folders({transfer.cache_key for transfer in self._context.queue.in_use()})
         stale = [f"{area}/{name}" for name in listed if name not in kept]
         for start in range(0, len(stale), _MAX_REMOVALS):
             self._shell.run(["rm", "-rf", "--", *stale[start : start + _MAX_REMOVALS]])

@@ -193,7 +193,8 @@ class TransferWorker:
         return result
 
     def _permissions(self, transfer: Transfer, storage: Storage) -> Permissions:
-        return Permissions(storage, transfer.endpoint, self._settings.storage, transfer.owner, self._context.owners)
+        prefixes, records = self._settings.storage, self._context.owners
+        return Permissions(storage, transfer.endpoint, prefixes, transfer.owner, records, transfer.paths)
 
     def _check_room(self, size: int, folder: str, hpc: Storage) -> None:
         """An input must not take the room that the nodes need for their reports and their output."""

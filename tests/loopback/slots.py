@@ -61,6 +61,7 @@ class Pool:
         self._bridge, self._idle = bridge, ""
         self.nodes, self.jobs, self.job_numbers = {}, [], itertools.count(1)
         (bridge.folder / "idle_jobs").touch()
+        (bridge.folder / "held_jobs").touch()  # for tests to fill
 
     def step(self):
         listed = {name_of(slot): slot for slot in self._bridge.slots()}

@@ -168,3 +168,17 @@ def test_output_is_kept_if_its_folder_has_left_the_sites_storage_meanwhile(stora
     job.open()
     error, _, folder = job.wait(HELD).hold_reason.partition(". The output is kept in ")
     assert "read-only" in error and Path(folder, "x").read_text() == "precious\n"
+
+
+def test_only_a_held_jobs_kept_output_outlasts_the_loss_of_the_state(storage):
+    bridge = storage.start_bridge()
+    (storage.folder / "taken").touch()
+    jobs = [storage.send("echo precious >x", "taken") for _ in range(2)]
+    stays, goes = (Path(job.wait(HELD).hold_reason.partition(". The output is kept in ")[2]) for job in jobs)
+    (bridge.folder / "held_jobs").write_text(jobs[0].ad["GlobalJobId"])
+    bridge.kill_daemon()
+    for path in bridge.state.glob("state.sqlite*"):
+        path.unlink()
+    bridge.start(nodes=0)
+    wait_for(lambda: not goes.exists(), "the other job's output to go")
+    assert (stays / "x").read_text() == "precious\n"

@@ -19,6 +19,7 @@ from condor_hooks.ssh import LinkDown
 
 TAKEN, PRIVATE, CLOSED = "it exists, and was not stored for", "not everybody may read it", "is closed to others"
 LEADS_OUT, READ_ONLY, OUTSIDE = "a symbolic link leads out", "read-only for this job", "is not in this site's storage"
+NO_FILE = "it exists, and is not a plain file"
 
 
 @pytest.fixture(params=["", "ForceCommand internal-sftp"], ids=["shell", "sftp only"])
@@ -100,11 +101,27 @@ class TestReplacing:
         result = site.turn(*site.stage({"new": "1", "x": "2"}))
         assert TAKEN in result.error and texts(site) == {"x": "by hand"} and len(os.listdir(result.source)) == 2
 
-    def test_neither_a_link_nor_a_folder_is_replaced_nor_a_file_by_a_folder(self, site):
+    def test_a_held_jobs_output_outlasts_the_loss_of_the_bridges_state(self, start):
+        site = start()
+        put(site.storage / "x")
+        kept = site.turn(*site.stage({"x": "precious"})).source
+        site = start()
+        site.held, site.kept.room = {"ap#1.0#1"}, 0
+        for _ in ("while the disk is full", "afterwards"):
+            site.sweep()
+            assert os.listdir(kept) == ["0"]
+            site.kept.room = 9
+        site.held, site.now = set(), site.now + 3601
+        site.sweep()
+        assert not os.path.exists(kept)
+
+    @pytest.mark.parametrize("storage", ["URL", "URL shared"])
+    def test_neither_a_link_nor_a_folder_is_replaced_nor_a_file_by_a_folder(self, start, storage):
+        site = start(storage)
         site.store(ALICE, "x")
         (site.storage / "link").symlink_to("x")
         (site.storage / "folder").mkdir()
-        assert TAKEN in site.store(ALICE, "link") and TAKEN in site.store(ALICE, "folder")
+        assert NO_FILE in site.store(ALICE, "link") and NO_FILE in site.store(ALICE, "folder")
         assert "not a folder" in site.store(BOB, "x", None) and "Not a directory" in site.store(BOB, "x/y")
         assert site.store(BOB, "folder", None) == "" and (site.storage / "link").is_symlink()
 
@@ -247,7 +264,7 @@ class TestLinks:
             assert LEADS_OUT in site.fetch(ALICE, name)
         for name in ("folder/x", "folder/new/y", "up/y", "dangling/y", "detour/y"):
             assert LEADS_OUT in site.store(ALICE, name) and LEADS_OUT in site.store(ALICE, name, None)
-        assert TAKEN in site.store(ALICE, "file") and TAKEN in site.store(ALICE, "dangling")
+        assert NO_FILE in site.store(ALICE, "file") and NO_FILE in site.store(ALICE, "dangling")
         assert [(path.name, path.read_text()) for path in outside.iterdir()] == [("x", "by hand")]
 
     def test_those_within_it_are_followed_and_so_is_the_prefix_itself(self, start, tmp_path):
@@ -281,6 +298,47 @@ class TestLinks:
         with once_at(monkeypatch, "checksum", swap):
             assert "cannot write" in site.store(ALICE, "d/x")
         assert not os.listdir(tmp_path / "outside")
+
+
+class TestRoundTrips:
+    @pytest.fixture
+    def batches(self, monkeypatch):
+        """The batches in which the rules ask a server about paths."""
+        asked = []
+
+        def lstat(storage, path):
+            raise AssertionError(f"{path} has a round trip of its own")
+
+        def wrapped(real):
+            def each(storage, method, items):
+                asked.extend({method.__name__} & {"lstat", "read_link"})
+                return real(storage, method, items)
+
+            return each
+
+        for kind in (ScpStorage, SftpStorage):
+            monkeypatch.setattr(kind, "each", wrapped(kind.each))
+        monkeypatch.setattr(SftpStorage, "lstat", lstat)
+        return asked
+
+    def test_a_file_costs_one_look_before_its_copy_and_one_after(self, site, batches):
+        assert site.store(ALICE, "a/b/x") == "" and len(batches) == 2
+        assert site.fetch(BOB, "a/b/x") == "text" and len(batches) == 4
+        assert site.fetch(ALICE, "a/b/x") == "text" and len(batches) == 5
+
+    def test_their_number_does_not_grow_with_the_files_behind_links(self, start, tmp_path, batches):
+        (tmp_path / "disk").mkdir()
+        (tmp_path / "storage").symlink_to("disk")
+        site, counts = start(), []
+        for size in (1, 10):
+            names = [f"{size}-{number}" for number in range(size)]
+            assert site.turn(*site.stage(dict.fromkeys(names, "text"))).error == ""
+            (site.storage / str(size)).mkdir()
+            for name in names:
+                (site.storage / str(size) / name).symlink_to(f"../{name}")
+            assert site.fetch(BOB, str(size)) == dict.fromkeys(names, "text")
+            counts.append(len(batches) - sum(counts))
+        assert counts[0] == counts[1]
 
 
 class TestPrefixes:

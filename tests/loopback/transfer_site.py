@@ -9,7 +9,7 @@ from condor_hooks.common import disk
 from condor_hooks.common.errors import StoreError
 from condor_hooks.condor import knobs
 from condor_hooks.data.input_cache import InputCache
-from condor_hooks.data.kept_output import KeptOutput
+from condor_hooks.data.kept_output import KeptOutput, Run
 from condor_hooks.data.owners import Owner
 from condor_hooks.data.sessions import EndpointPool
 from condor_hooks.data.settings import TransferSettings
@@ -53,7 +53,7 @@ class Site:
     """
 
     def __init__(self, sshd, folder, sockets, storage="URL"):
-        self.now, self.told = 0.0, []
+        self.now, self.told, self.held = 0.0, [], set()
         self.root, self.storage = folder / "shared", folder / "storage"
         self.area, self.url = self.root / layout.STAGE, f"scp://{sshd.host}{self.storage}"
         self.area.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ class Site:
         self.owners, endpoints = FileOwners(folder / "owners.sqlite"), dict.fromkeys(settings.endpoints, storage)
         self.context = TransferContext(str(self.root), self.queue, cache, self.partials, hpc, endpoints, self.owners)
         self.worker = TransferWorker(self.context, settings, 0, lambda: False)
-        kept_output = KeptOutput(cache, lambda attempt: "ap#1.0#1", lambda schedd: ())
+        kept_output = KeptOutput(cache, lambda attempt: Run("ap#1.0#1", -1), lambda schedd: self.held, self.now)
         self.sweep = Sweeper(self.context, LocalShell(), lambda attempt: False, kept_output).sweep
 
     def input(self, content=DATA):

@@ -9,7 +9,7 @@ from condor_hooks.bridge.file_owners import FileOwners
 from condor_hooks.common.errors import Error
 from condor_hooks.data import prefixes
 from condor_hooks.data.input_cache import InputCache
-from condor_hooks.data.kept_output import KeptOutput
+from condor_hooks.data.kept_output import KeptOutput, Run
 from condor_hooks.data.owners import Owner, StoredFile
 from condor_hooks.data.prefixes import Prefix
 
@@ -28,6 +28,7 @@ def entries(text, owner=ALICE):
         '"scp://a/x readonly", "scp://a/{OWNER}" shared("alice","/cms")',
         "scp://a/x read only, scp://a/{owner} shared(alice,/cms)",
         "scp://a/x ro scp://a/{owner} shared(alice,/cms)",
+        "scp://a/x ro scp://a/{owner} shared(alice) shared(/cms)",
     ],
 )
 def test_each_way_of_typing_gives_the_same_entries(text):
@@ -49,11 +50,23 @@ def test_each_way_of_typing_gives_the_same_entries(text):
         ("scp://a/{vo}-{owner}", "may have only one of"),
         ("scp://a/${owner}", "takes no sign"),
         ("scp://a/d/{owner}, sftp://me@A/d/{vo}/ shared", "could be the same folder"),
+        ("scp://a/x shared(alice), sftp://a/x/ shared(bob)", "is listed twice with different words"),
+        ("scp://a/, scp://a/x:ro", "needs a space before ro"),
+        ("scp://a/x(read-only)", "needs a space before read-only"),
+        ("scp://a/x;shared(alice)", "needs a space before shared"),
+        ("scp://a/$USER shared", "write the field as {user}"),
+        ("scp://a/$$(Owner)/out", "write the field as {owner}"),
+        ("scp://a/<vo>", "write the field as {vo}"),
     ],
 )
 def test_a_mistake_is_named(text, cause):
     with pytest.raises(Error, match=f"{SITE}STORAGE = .*; .*{cause}"):
         bridge(STORAGE=text)
+
+
+def test_folders_that_only_look_like_words_or_fields_are_plain_prefixes():
+    urls = ["scp://a/ro", "scp://a/x/shared", "scp://a/x:root", "scp://a/user", "scp://a/$volume", "scp://a/ro"]
+    assert entries(", ".join(urls)) == [*map(Prefix, urls)]
 
 
 def test_fields_are_filled_in_and_an_entry_without_its_value_is_left_out():
@@ -110,7 +123,13 @@ class TestKeptOutput:
         self.clock, self.held, self.asked = Clock(), {"ap#1.0#7"}, []
         self.jobs = {"first": "ap#1.0#7", "second": "ap#1.0#7", "other": "ap#2.0#7", "odd": "-pool#1.0#7"}
         self.cache = InputCache(site().staging, {}, self.clock)
-        self.kept = KeptOutput(self.cache, lambda attempt: self.jobs.get(attempt, ""), self.held_jobs)
+        self.ended = {"first": self.clock() - 20, "second": self.clock() - 10}
+        self.kept = KeptOutput(self.cache, self.run_of, self.held_jobs, self.clock())
+
+    def run_of(self, attempt):
+        if self.jobs is None:
+            raise Error("the ledger is damaged")
+        return Run(self.jobs.get(attempt, ""), self.ended.get(attempt, self.clock()))
 
     def held_jobs(self, schedd):
         self.asked.append(schedd)
@@ -118,10 +137,10 @@ class TestKeptOutput:
             raise Error("no answer")
         return self.held
 
-    def after(self, seconds, removed=()):
+    def after(self, seconds, removed=(), unrecorded=()):
         self.clock.now += seconds
-        self.kept.review({*self.cache.outputs()} - {*removed})
-        return self.cache.folders([])
+        present = {*self.cache.outputs(), *unrecorded} - {*removed}
+        return self.kept.review(present, present) | self.cache.folders([])
 
     def test_it_stays_as_long_as_its_job_is_held(self):
         for folder in ("first.0", "first.1", "other.0", "odd.0", "unknown.0"):
@@ -142,3 +161,20 @@ class TestKeptOutput:
         assert self.after(3 * 86400) == {"first.0"}
         self.cache.keep_output("second.0")
         assert self.after(3601) == self.after(3 * 86400) == {"second.0"}
+
+    def test_a_held_jobs_last_output_is_found_again_after_a_backup_was_restored(self):
+        self.cache.keep_output("first.0")
+        assert self.after(0, unrecorded=["second.0", "in.0"]) == {"first.0", "second.0"}
+        assert self.after(3 * 86400) == {"second.0"}
+
+    def test_what_this_daemon_has_stored_goes_without_a_question_to_the_schedd(self):
+        self.held = None
+        assert self.after(60, unrecorded=["other.0"]) == set() and self.asked == []
+
+    def test_output_without_a_record_stays_while_the_ledger_cannot_be_read(self):
+        self.jobs = None
+        assert self.after(0, unrecorded=["first.0", "in.0"]) == {"first.0"}
+
+    def test_none_is_found_again_at_a_site_that_keeps_none(self):
+        cache = InputCache(site(KEEP_FAILED_OUTPUT="0").staging, {}, self.clock)
+        assert not KeptOutput(cache, self.run_of, self.held_jobs, self.clock()).review(["first.0"], ["first.0"])

@@ -178,6 +178,14 @@ class SftpStorage(Storage):
     def delete(self, path: str) -> None:
         self._call(sftp.REMOVE, self._path(path))
 
+    def each(self, method: Callable[..., Any], items: Iterable[Sequence[Any]]) -> Sequence[Any]:
+        if method != self.lstat:
+            return super().each(method, items)
+        results: list[Any] = []  # Each transfer asks about every step of its paths, so these share a round trip.
+        for batch in _batches([path for (path,) in items]):
+            results += super().each(self._result, [(self._ask(sftp.LSTAT, self._path(path)),) for path in batch])
+        return results
+
     def remove(self, paths: Sequence[str]) -> None:
         for batch in _batches(paths):
             for reply in [self._ask(sftp.REMOVE, self._path(path)) for path in batch]:
