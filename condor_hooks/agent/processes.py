@@ -138,9 +138,9 @@ def wait_for_file(path: str, maker: "subprocess.Popen[bytes]", timeout: float) -
     return True
 
 
-def adopt_orphans() -> None:
+def adopt_orphans(wanted: bool = True) -> None:
     """Keep every descendant below this process, even one that detaches itself."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    _prctl(_PR_SET_CHILD_SUBREAPER, int(wanted))
 
 
 def quit_with_parent() -> None:

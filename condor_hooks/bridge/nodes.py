@@ -71,7 +71,7 @@ class Node:
             self.record.lost
             or (state.slot_problem if self.has_slot else "")
             or self.own_problem
-            or self._confinement_problem()
+            or self.confinement_problem()
             or ("the node's report is late" if self.silence > self.late_after else "")
             or (DRAINING if self.allocation.draining else "")
             or state.health.problem(self.name, state.clock())
@@ -95,7 +95,7 @@ class Node:
             attributes={"CondorHooksAgentVersion": quoted(self.agent.version)},
         )
 
-    def _confinement_problem(self) -> str:
+    def confinement_problem(self) -> str:
         found, site = self.record.description, self._state.site
         if found.confinement is None:
             return "its agent is too old to confine jobs, so it drains"

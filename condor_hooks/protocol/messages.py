@@ -82,6 +82,9 @@ class StartdSettings(NamedTuple):
     slot: Resources  # 0 stands for the node's own.
     drain: float
     idle_timeout: float
+    enforce_memory: bool
+    enforce_disk: bool
+    private: List[str]  # The bridge's secrets, which a node can see if the bridge runs on a login host.
 
 
 class AgentSettings(NamedTuple):

@@ -7,6 +7,7 @@ from levers import extra_file
 
 from condor_hooks.testbed.boot import FILES
 from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import SPLIT
 
 HOME = "/gpfs/home/hpcuser"
 CLOSED = "/gpfs/projects/demo/closed"
@@ -40,21 +41,23 @@ PROBES = {
 }
 
 
-def open_doors(pool, node, commands=""):
+def open_doors(pool, node, commands="", site=SPLIT, probes=PROBES, variables=""):
     """The probes that succeed. alice needs the fixture `credentials`."""
     on_node = f'requirements = CondorHooksNode == "{node}"'
     pool.login.shell(f"umask 077; echo secret >{CLOSED}", user="hpcuser")
-    alices = pool.submit(ALICE, f"{on_node}\nx509userproxy = /home/alice/proxy.pem")
+    alices = pool.submit(ALICE, f"{on_node}\nx509userproxy = /home/alice/proxy.pem", site=site)
     (pid,) = wait_for("alice's job", lambda: pool.rig[node].pids("^alices-sleep"))
     folder = pool.rig[node].run("readlink", f"/proc/{pid}/cwd").strip()
-    files = {f"probe{number}": script for number, script in enumerate(PROBES.values())}
+    files = {f"probe{number}": script for number, script in enumerate(probes.values())}
     script = "for probe in probe*; do bash $probe >/dev/null 2>&1 && echo ${probe#probe}; done; true"
-    commands = f"{on_node}\nenvironment = ALICE={folder}\ntransfer_input_files = {', '.join(files)}\n{commands}"
-    bobs = pool.submit(script, commands, files=files, user="bob")
+    commands = (
+        f"{on_node}\nenvironment = ALICE={folder};{variables}\ntransfer_input_files = {', '.join(files)}\n{commands}"
+    )
+    bobs = pool.submit(script, commands, files=files, user="bob", site=site)
     bobs.wait()
     pool.rig[node].kill("TERM", [pid])
     alices.wait()
-    return {[*PROBES][int(number)] for number in bobs.read().split()}
+    return {[*probes][int(number)] for number in bobs.read().split()}
 
 
 @contextlib.contextmanager

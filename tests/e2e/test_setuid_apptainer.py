@@ -1,18 +1,18 @@
 """Nodes without user namespaces confine their jobs with a real set-uid Apptainer."""
 
 import contextlib
-from pathlib import Path
 
 import apps
 import pytest
 from apps import MAKE_IMAGE
 from probes import CLOSED, HOME, open_doors
+from setuid import setuid_apptainer
 
 from condor_hooks.testbed.boot import NODES
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import HELD, RENDEZVOUS
 
-HERE, IMAGES, KEYS = Path(__file__).parent, "/gpfs/setuid-images", f"{HOME}/.ssh/authorized_keys"
+IMAGES, KEYS = "/gpfs/setuid-images", f"{HOME}/.ssh/authorized_keys"
 # In an image that has only busybox, it prints the doors that are open.
 IN_IMAGE = f"""#!/bin/sh
 cat /which; echo "$A"; echo x >/tmp/own
@@ -26,24 +26,13 @@ exit 3
 """
 
 
-def restart_slurmd(node, *prefix):
-    (pid,) = node.pids("^slurmd ")
-    node.kill("TERM", [pid])
-    wait_for("slurmd to end", lambda: not node.pids("^slurmd "))
-    node.run(*prefix, "slurmd", "-N", node.name)
-
-
 @pytest.fixture(scope="module")
 def prefix(pool):
     """Yields the folder of the nodes' Apptainer. Its set-uid file lies only in their own filesystems."""
-    source = apps.install("apptainer").parent
     with contextlib.ExitStack() as undo:
         undo.callback(pool.renew_allocations)
-        for node in (pool.rig[name] for name in NODES):
-            prefix = node.shell((HERE / "setuid-apptainer.sh").read_text(), str(source)).strip()
-            undo.callback(node.shell, f"rm -r {prefix} /usr/local/bin/{{apptainer,squashfuse_ll,unsquashfs}}")
-            restart_slurmd(node, "/usr/bin/python3", "-c", (HERE / "no-user-namespaces.py").read_text())
-            undo.callback(restart_slurmd, node)
+        for name in NODES:
+            prefix = undo.enter_context(setuid_apptainer(pool.rig[name]))
         pool.login.shell(MAKE_IMAGE, f"{IMAGES}/folder", "the image")
         pool.login.shell(f"umask 077; echo secret >{CLOSED}", user="hpcuser")
         pool.renew_allocations()

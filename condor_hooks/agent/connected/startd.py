@@ -8,9 +8,14 @@ import select
 import signal
 import subprocess
 import time
+import zipfile
+from typing import Dict
 
 from condor_hooks.agent import processes
-from condor_hooks.agent.context import NodeContext, install_program
+from condor_hooks.agent.connected import setup
+from condor_hooks.agent.connected.starter_folder import open_fifo
+from condor_hooks.agent.context import NodeContext, bundled, install_program
+from condor_hooks.agent.isolation.view import is_within
 from condor_hooks.common.files import read_end, write_atomically
 from condor_hooks.common.text import bytes_of, native, quoted
 from condor_hooks.protocol import layout, readiness
@@ -27,8 +32,13 @@ class Startd:
             install_program("connected/startd.sh", context.bin, "startd.sh"),
             self._path("notes"),
         )
-        install_program("connected/job_wrapper.py", context.bin, "job_wrapper.py")
-        for name in ("execute", "log", "spool", "tokens", "notes"):
+        for name in ("job_wrapper.py", "prepare.sh"):
+            install_program("connected/" + name, context.bin, name)
+        # A zip would be compiled anew for each job, and a STARTD_IMAGE may not show it.
+        with zipfile.ZipFile(context.shared(os.path.join(context.node.allocation, layout.AGENT))) as bundle:
+            bundle.extractall(self._path("lib"))
+        write_atomically(self._path("lib", "__main__.py"), [bundled("connected/programs.py")])
+        for name in ("address", "execute", "log", "spool", "tokens", "notes"):
             os.mkdir(self._path(name), 0o755 if name == "execute" else 0o700)
         with open(os.path.join(context.directory, context.node.allocation, layout.TOKEN), "rb") as token:
             write_atomically(self._path("tokens", "allocation"), [token.read()])
@@ -45,8 +55,7 @@ class Startd:
         }
         head = "".join("%s = %s\n" % knob for knob in knobs.items())
         write_atomically(self._path("condor_config"), [os.fsencode(head), bytes_of(settings.configuration)])
-        os.mkfifo(self._path("readiness"), 0o600)
-        self._readiness = os.open(self._path("readiness"), os.O_RDWR | os.O_NONBLOCK)
+        self._readiness, self._holds = open_fifo(self._path("readiness")), open_fifo(self._path("holds"))
         self.set_problem("")
 
         argv = ["/bin/sh", self.launcher, self._folder, native(settings.condor_dir)]
@@ -56,6 +65,7 @@ class Startd:
         if settings.prologue:
             argv = ["bash", "-ec", native(settings.prologue) + '\nexec "$@"', "prologue", *argv]
         environment = {name: value for name, value in os.environ.items() if "CONDOR_" not in name.upper()}
+        setup.write(self._folder, _setup(context, settings, node, environment))
         self._process = subprocess.Popen(
             argv, env=environment, stdin=subprocess.DEVNULL, preexec_fn=processes.quit_with_parent
         )
@@ -72,16 +82,20 @@ class Startd:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
+    def is_deaf(self) -> bool:
+        """Whether its condor_shared_port has ended, once it is up."""
+        return not os.path.exists("/proc/%s/cwd" % read_end(self._path("shared_port_pid")))
+
     def log_excerpt(self) -> str:
-        lines = read_end(self._path("log", "StartLog")).splitlines()
+        lines = (read_end(self._path("log", "StartLog")) or read_end(self._path("log", "SharedPortLog"))).splitlines()
         errors = [line for line in lines if re.search("ERROR|DENIED|AUTHENTICATE|Failed to (start|connect)", line)]
         return " ".join((errors or lines)[-2:])[-300:] or "it wrote no log"
 
     def used(self) -> Resources:
-        """What the running jobs' slots have. HTCondor 25 keeps their ads a folder deeper."""
+        """What the running jobs' slots have."""
         total = Resources()
         for sandbox in glob.glob(os.path.join(glob.escape(self._folder), "execute", "dir_*")):
-            ad = "".join(read_end(os.path.join(sandbox, part, ".machine.ad")) for part in ("", "scratch"))
+            ad = read_end(os.path.join(sandbox, ".machine.ad"))
             found = [re.search(r"(?im)^%s = ([0-9]{1,9})$" % name, ad) for name in ("Cpus", "Memory", "GPUs")]
             cpus, memory_mb, gpus = (int(number.group(1)) if number else 0 for number in found)
             total = Resources(total.cpus + max(cpus, 1), total.memory_mb + memory_mb, total.gpus + gpus)
@@ -98,3 +112,28 @@ class Startd:
 
     def _path(self, *names: str) -> str:
         return os.path.join(self._folder, *names)
+
+
+def _setup(
+    context: NodeContext, settings: StartdSettings, node: Description, environment: Dict[str, str]
+) -> setup.Setup:
+    private, binds = [*context.private, *map(native, settings.private)], [*map(native, settings.binds)]
+    if settings.image:  # There a bind is at its target already, and may show a private path under another name.
+        parts = [[*bind.split(":"), "", ""][:3] for bind in binds]
+        binds = [":".join([target or source] * 2 + [options]) for source, target, options in parts]
+        private += [
+            os.path.join(target or source, os.path.relpath(path, os.path.realpath(source)))
+            for path in map(os.path.realpath, filter(os.path.isabs, private))
+            for source, target, _ in parts
+            if is_within(path, os.path.realpath(source))
+        ]
+    return setup.Setup(
+        private=private,
+        binds=binds,
+        container_runtime="" if settings.image else context.container_runtime or "",
+        account_environment=environment,
+        memory_mb=settings.slot.memory_mb or node.memory_mb,
+        enforce_memory=settings.enforce_memory,
+        enforce_disk=settings.enforce_disk,
+        disk_interval=context.settings.heartbeat_interval,
+    )

@@ -4,10 +4,13 @@ import logging
 import time
 from typing import Dict, List
 
+from condor_hooks.agent.connected import setup
 from condor_hooks.agent.connected.job_tracker import JobTracker
 from condor_hooks.agent.connected.startd import Startd
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.description import scratch_problem
+from condor_hooks.agent.limits.scratch import ScratchWatcher
+from condor_hooks.agent.pipe import readable
 from condor_hooks.agent.rendezvous import SLOWEST_POLL, RendezvousClient
 from condor_hooks.agent.workload import Workload
 from condor_hooks.protocol import capabilities
@@ -15,16 +18,18 @@ from condor_hooks.protocol.messages import Ending, Orders, Resources, StartdLoad
 
 log = logging.getLogger(__name__)
 _STEP = 0.2
+_SAMPLE_INTERVAL = 1.5  # It is rounded up to the polls.
 _SETTLE = 3.0  # A claim that was made just before the startd began to drain has this long to start its job.
 _KEPT_ENDINGS = 100
 
 
 class ConnectedWorkload(Workload):
-    CAPABILITIES = (capabilities.DRAIN,)
+    CAPABILITIES = (capabilities.CONFINEMENT, capabilities.DRAIN)
 
     def __init__(self, context: NodeContext, rendezvous: RendezvousClient) -> None:
         assert context.settings.startd is not None
         self._context, self._rendezvous, self._settings = context, rendezvous, context.settings.startd
+        self._scratch = ScratchWatcher(context.scratch, attachable=True)
         self._startd = Startd(context, self._settings, rendezvous.description, rendezvous.time_left)
         self._jobs = JobTracker(self._startd.notes, rendezvous.age)
         self._reported_as_ended: List[str] = []
@@ -35,20 +40,26 @@ class ConnectedWorkload(Workload):
         self._endings: Dict[str, Ending] = {}
         self._ended = 0
         self._last_busy = self._last_open = time.monotonic()
-        self._next_poll = 0.0
+        self._next_poll = self._next_measurement = 0.0
 
     def step(self) -> None:
         """A node reports only once its startd is up, so a startd that cannot start counts as a failed allocation."""
         if self._startd.has_ended():
             self._rendezvous.leaving = "the startd has ended: " + self._startd.log_excerpt()
-        self._is_up = self._is_up or self._startd.is_up()
+        if not self._is_up and self._startd.is_up():
+            self._is_up, found = True, setup.read(self._context.scratch)
+            self._rendezvous.description = self._rendezvous.description._replace(
+                confinement=found.confinement, confinement_problem=found.confinement_problem[:500] or None
+            )
         if self._is_up:
             self._supervise()
-        time.sleep(_STEP)
+        if readable([self._scratch.pipe], _STEP):
+            self._pass_on_shortage()
 
     def stop(self) -> None:
         if not self._has_worked:
             log.info("no job ran, and the startd's log ends: %s", self._startd.log_excerpt())
+        self._scratch.pipe.close()
         self._startd.stop()
         if self._is_up:
             self._report()
@@ -75,13 +86,25 @@ class ConnectedWorkload(Workload):
         elif min(idle, rendezvous.silence) > self._settings.idle_timeout + 2 * heartbeat:
             rendezvous.leaving = rendezvous.unreadable or "it is empty, and nothing is heard from the bridge"
 
+    def _pass_on_shortage(self) -> None:
+        try:
+            self._scratch.pipe.receive()
+        except EOFError:
+            self._rendezvous.leaving = self._rendezvous.leaving or "the watcher of the scratch space was killed"
+        self._jobs.wake_wrappers()
+
     def _sample(self, now: float) -> None:
         used = self._startd.used()
         if used != self._used:
             self._used, self._rendezvous.next_report = used, 0.0
         if used.cpus:
             self._last_busy, self._has_worked = now, True
-        self._record_endings(self._jobs.read_notes())
+        if self._startd.is_deaf():
+            self._rendezvous.leaving = self._rendezvous.leaving or "condor_shared_port has ended"
+        is_due = now >= self._next_measurement
+        if is_due:
+            self._next_measurement = now + _SAMPLE_INTERVAL
+        self._record_endings(self._jobs.measure() if is_due else self._jobs.read_notes())
 
     def _record_endings(self, endings: List[Ending]) -> None:
         for ending in endings:

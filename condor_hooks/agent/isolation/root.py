@@ -12,7 +12,7 @@ from condor_hooks.agent.processes import call_libc
 
 _READ_ONLY, _NO_SUID, _NO_DEV, _NO_EXEC, _REMOUNT = 1, 2, 4, 8, 1 << 5
 _BIND, _RECURSIVE, _UNBINDABLE, _PRIVATE, _SLAVE = 1 << 12, 1 << 14, 1 << 17, 1 << 18, 1 << 19
-_DETACH = 2
+_SHARED, _DETACH = 1 << 20, 2
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41, "ppc64le": 203}  # Not every libc has a function for it.
 _LOCKED = {"nodev": _NO_DEV, "noexec": _NO_EXEC}  # The kernel refuses a remount that would drop one of these.
 _THE_JOBS_OWN = ("/dev/mqueue", "/dev/pts", "/dev/shm", "/proc")
@@ -23,6 +23,7 @@ def enter(room: Room) -> None:
     """chroot would keep the job from making user namespaces of its own, as Apptainer does."""
     root = room.folder
     view = room.view
+    _mount("", "/", _RECURSIVE | _SHARED)  # This makes every mount bindable, which the root of a container is not.
     _mount("", "/", _RECURSIVE | _SLAVE)
     _mount("root", root, _NO_SUID, "tmpfs", "mode=755")
     _mount("", root, _UNBINDABLE)  # It may lie in a folder that is bound into it.

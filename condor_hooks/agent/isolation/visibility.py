@@ -7,7 +7,7 @@ everybody may read. So the closed neighbours of a home or a rendezvous directory
 import contextlib
 import os
 import stat
-from typing import Dict, Iterable, List, Set
+from typing import Dict, Iterable, List, Optional, Set
 
 from condor_hooks.agent.isolation import account
 from condor_hooks.agent.isolation.view import Mount, View, is_within
@@ -28,7 +28,8 @@ _DRIVERS = ("/run/nvidia", "/run/nvidia-persistenced", "/run/nvidia-fabricmanage
 
 
 class ViewBuilder:
-    def __init__(self, private: Iterable[str]) -> None:
+    def __init__(self, private: Iterable[str], closed: Optional[List[str]] = None) -> None:
+        """`closed` saves the search for the account's closed paths, if another process has made it."""
         self._public: Set[str] = {"/"}
         self._split: Set[str] = set()
         self._opened: Dict[str, Mount] = {}
@@ -45,7 +46,7 @@ class ViewBuilder:
         for folder in (folder for path in self._private if account.is_rendezvous(path) for folder in _above(path)):
             if folder not in self._split and not any(is_within(folder, private) for private in self._private):
                 self._split_up(folder)
-        for path in (*_OF_THE_CONFINEMENT, *self._private, *account.closed_paths()):
+        for path in (*_OF_THE_CONFINEMENT, *self._private, *(account.closed_paths() if closed is None else closed)):
             self._split_above(path)
             self._public.discard(path)
         for path in kept:

@@ -27,15 +27,15 @@ class MemoryLimit:
         self._kills, self._pending = self._pending, kills  # A large process takes a while to die.
         # The sum of resident sets counts a shared page once for each process.
         if self._enforced and sum(process.rss_kb for process in job) > self._limit_mb * 1024:
-            self._check_use(sum(map(processes.proportional_kb, job)))
+            self.check_use(sum(map(processes.proportional_kb, job)))
 
     def check_end(self, largest_process_kb: int) -> None:
         """Raises an AttemptError if the job may have ended, or was stopped, because the node ran out of memory."""
         if oom_kills() != self._kills:
-            self._check_use(largest_process_kb)
+            self.check_use(largest_process_kb)
             raise _shortage()
 
-    def _check_use(self, used_kb: int) -> None:
+    def check_use(self, used_kb: int) -> None:
         if used_kb // 1024 > self._limit_mb:
             raise JobError(
                 "Job has gone over its memory limit of %d megabytes. Peak usage: %d megabytes. "

@@ -14,7 +14,9 @@ from condor_hooks.provision import slot
 from condor_hooks.provision.records import CONNECTED
 from condor_hooks.provision.settings import NodeType
 
-_COMMON = (resources.files("condor_hooks.workloads.connected") / "startd.conf").read_text()
+_COMMON, _CONFINEMENT = (
+    (resources.files(__package__) / name).read_text() for name in ("startd.conf", "confinement.conf")
+)
 _SET_BY_THE_AGENT = ("CondorHooksNode", "CondorHooksBatchId", "GLIDEIN_ToRetire", "GLIDEIN_ToDie")
 
 
@@ -33,7 +35,9 @@ def startd(bridge: Bridge, site: Site, node_type: NodeType, allocation: str) -> 
         assignment("COLLECTOR_HOST", site.collector or bridge.own_collector),
         assignment("TRUST_DOMAIN", site.trust_domain),
         slot.configuration(node_type, CONNECTED, attributes),
-        own + "\n",
+        own + "\n\n",  # Its last line may end in a backslash.
+        assignment("CONDOR_HOOKS_CONFINED_OR_NAMED", slot.confined_or_named(node_type)),
+        _CONFINEMENT,
     ]
     return StartdSettings(
         configuration="".join(parts),
@@ -44,4 +48,7 @@ def startd(bridge: Bridge, site: Site, node_type: NodeType, allocation: str) -> 
         slot=Resources(node_type.cpus, node_type.memory >> 20),
         drain=node_type.drain_period,
         idle_timeout=node_type.idle_timeout if not node_type.allocations else site.lease,
+        enforce_memory=site.enforce_memory,
+        enforce_disk=site.enforce_disk,
+        private=[site.signing_key, site.token_directory],
     )

@@ -53,14 +53,17 @@ class ConnectedWorkload(Workload):
             node.update(node.record._replace(worked=node.record.worked or load.worked))
             self._used, node.last_busy = load.used, now - min(load.idle_for, node.allocation.lifetime)
             for job_id, outcome in (ending for name, ending in load.endings.items() if name not in self._endings):
-                self._state.health.record(node.name, printable(job_id), outcome._replace(reason=""), now)
+                self._state.health.record(
+                    node.name, printable(job_id), outcome._replace(reason=printable(outcome.reason)), now
+                )
             self._endings = {*load.endings}
         return False
 
     def tend(self, now: float) -> str:
         """The node needs no link, and sees for itself when it has drained."""
         node, drains = self._node, bool(self._node.allocation.draining)
-        orders = Orders({}, problem=DRAINING if drains else self._state.health.problem(node.name, now), drain=drains)
+        problem = DRAINING if drains else node.confinement_problem() or self._state.health.problem(node.name, now)
+        orders = Orders({}, problem=problem, drain=drains)
         if orders != self._orders:
             self._orders = orders
             self._state.outbox.renew(node.name)
