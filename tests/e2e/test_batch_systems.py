@@ -110,7 +110,7 @@ def test_a_site_with_two_slurm_clusters():
         pool.login.shell((Path(__file__).parent / "second-cluster.sh").read_text())
         rig["cn2"].run("env", "SLURM_CONF=/gpfs/beta/slurm.conf", "slurmd", "-N", "cn2")
         knobs = {"TYPE_FAR_CLUSTERS": "beta", "TYPE_FAR_SITE_NAME": "T3_FAR", "TYPE_NEAR_SUBMIT_OPTIONS": "-x cn2"}
-        pool.configure(**QUICK, NODE_TYPES="NEAR, FAR", **knobs)
+        pool.configure(**QUICK, NODE_TYPES="NEAR, FAR", BINDS="/gpfs/projects/demo", **knobs)
         near, far = Gated(pool, first=None), Gated(pool, first=None, site="T3_FAR")
         assert (near.running(), far.running()) == ("cn1", "cn2")
         # Each cluster has given out its first id.
