@@ -1,5 +1,8 @@
 """The agent acts for a job from outside its confinement, and follows the job's links no further than the job could."""
 
+import sys
+import tempfile
+
 import pytest
 from jobs import HELD
 from processes import wait_for
@@ -41,6 +44,13 @@ def test_a_stream_that_is_replaced_with_a_link_shows_nothing(bridge, private):
     wait_for(lambda: any(path.read_text() for path in sandbox.rglob("_condor_stderr")), "the tail of stderr")
     assert not any(path.read_text() for path in sandbox.rglob("_condor_stdout"))
     job.remove()
+
+
+def test_a_job_cannot_move_aside_what_is_mounted_below_its_own_tmp(bridge):
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+        rename = f"{sys.executable} -c 'import os, sys; os.rename(sys.argv[1], sys.argv[1] + \"2\")'"
+        script = f"for folder in $(realpath $_CONDOR_BIN/.. $_CONDOR_BIN/../..); do {rename} $folder; done"
+        assert bridge.start(SCRATCH=scratch).submit(script).wait().read("err").count("resource busy") == 2
 
 
 def test_staging_neither_reads_nor_writes_through_a_link(bridge, private):

@@ -71,6 +71,16 @@ def test_in_a_writable_bind_each_folder_that_leads_to_a_private_one_is_a_mount_p
     assert [mounts[f"{centre}/{name}"].writable for name in ("project", "project/hooks")] == [True, True]
 
 
+def test_the_sites_software_stays_read_only_and_in_its_place_under_each_name_of_a_writable_bind(centre):
+    builder = builder_for(centre)
+    builder.add_binds([f"{centre}:/elsewhere"], at_targets=True)
+    (centre / "apps/python/bin").mkdir(parents=True)
+    builder.add_program(f"{centre}/apps/python/bin/python3")
+    mounts = builder.view().mounts
+    for top in (centre, "/elsewhere"):
+        assert [mounts[f"{top}/{name}"].writable for name in ("apps", "apps/python")] == [True, False]
+
+
 def test_a_program_in_the_home_brings_its_libraries_and_not_the_home(centre):
     for name in ("bin", "lib"):
         (centre / "home" / name).mkdir()

@@ -66,21 +66,21 @@ class ViewBuilder:
         inside = [path for path in self._private if path != source and is_within(path, source)]
         for path in inside:
             if not any(other != path and is_within(path, other) for other in inside):
-                self._opened.setdefault(os.path.join(target, os.path.relpath(path, source)), Mount(""))
-                # A mount point cannot be renamed, so no job can put a folder of its own in the private one's place.
-                for folder in _above(path)[len(_above(source)) + 1 :] if writable else ():
-                    place = os.path.join(target, os.path.relpath(folder, source))
-                    self._opened.setdefault(place, Mount(folder, writable, propagates=True))
+                place = os.path.join(target, os.path.relpath(path, source))
+                self._pin_above(place)
+                self._opened.setdefault(place, Mount(""))
 
     def add_mount(self, target: str, mount: Mount) -> None:
         if not os.path.exists(target):  # A mount point cannot be made in a read-only folder.
             self._split_above(target)
         self._public = {path for path in self._public if not is_within(path, target)}
+        if not mount.writable:
+            self._pin_above(target)
         self._opened[target] = mount
 
     def add_binds(self, binds: Iterable[str], at_targets: bool) -> None:
         """Each is SOURCE[:TARGET[:ro]]. A container runtime needs only the sources."""
-        for source, target, options in ([*bind.split(":"), "", ""][:3] for bind in binds):
+        for source, target, options in sorted([*bind.split(":"), "", ""][:3] for bind in binds):
             for place in {source, target if at_targets and target else source}:
                 self.add(source, place, writable=options != "ro")
 
@@ -88,6 +88,16 @@ class ViewBuilder:
         """Show read-only what the site has named, wherever it lies."""
         if path and not self.view().shows(path):
             self.add(path)
+        self.protect(path)
+
+    def protect(self, path: str) -> None:
+        """Make a path read-only wherever a writable mount holds it, as the agent or other jobs rely on it."""
+        source = os.path.realpath(path) if path else ""
+        for target, mount in list(self._opened.items()):
+            if mount.writable and source != mount.source and is_within(source, mount.source):
+                place = os.path.join(target, os.path.relpath(source, mount.source))
+                if View(self._opened, {}).mount_point(place) == target:
+                    self.add(source, place)
 
     def add_program(self, path: str) -> None:
         """The same for a program, with the rest of its installation."""
@@ -99,6 +109,15 @@ class ViewBuilder:
                 parts = [prefix]
             for part in parts:
                 self.add_software(part)
+
+    def _pin_above(self, target: str) -> None:
+        """Make a mount point of each writable folder above this one. No job can then rename it and forge the rest."""
+        opened = View(self._opened, {})
+        for folder in _above(target):
+            point = opened.mount_point(folder)
+            if point not in (None, folder) and self._opened[point or ""].writable:
+                os.makedirs(opened.source(folder), exist_ok=True)
+                self._opened[folder] = Mount(opened.source(folder), writable=True, propagates=True)
 
     def _split_above(self, path: str) -> None:
         for folder in _above(path):

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Optional
+from typing import List, Optional
 
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.isolation.confinement import Room, Unconfined
@@ -29,9 +29,19 @@ def room_for(job: Job, sandbox: Sandbox, context: NodeContext, cvmfs: Optional[C
     variables = job.supplies.environment if job.supplies else {}
     for path in (context.bin, *filter(os.path.isabs, map(native, variables.values()))):
         builder.add(path)
+        builder.protect(path)
+    for path in _site_software(job):
+        builder.protect(path)
     if cvmfs is not None:
         builder.add_mount(CVMFS, cvmfs.mount)
     builder.add_software(native(policy.default_image))
     for program in (runtime, native(policy.starter), sys.executable if policy.starter else ""):
         builder.add_program(program)
     return room._replace(view=builder.view())
+
+
+def _site_software(job: Job) -> List[str]:
+    """What runs outside the confinement, or serves other jobs, and may lie in a folder that BINDS makes writable."""
+    cvmfs = job.supplies.cvmfs if job.supplies else None
+    shared = [os.path.dirname(cvmfs.cvmfsexec), os.path.dirname(cvmfs.replicas), cvmfs.tree] if cvmfs else []
+    return [sys.prefix, sys.base_prefix, *map(native, shared)]
