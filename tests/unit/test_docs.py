@@ -95,3 +95,8 @@ def test_the_tutorial_shows_its_tested_example_of_ten_knobs():
     example = (TOP / "docs/examples/tutorial.conf").read_text()
     assert f"```\n{example}```" in (TOP / "docs/tutorial.md").read_text()
     assert len(example.splitlines()) == 10
+
+
+def test_each_promise_of_the_trust_model_names_a_test_that_exists():
+    named = re.findall(r"\[`(\w+)`\]\(\.\./(tests/\S+?)\)", (TOP / "docs/trust.md").read_text())
+    assert named and [name for name, path in named if not re.search(rf" {name}[(:]", (TOP / path).read_text())] == []
