@@ -1,4 +1,4 @@
-"""The limits of a node's report. Any job on the node may have forged it."""
+"""The limits of a node's report. An unconfined job may have forged it."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ def relay(config: str, chirps: Mapping[str, Chirp], patterns: list[str]) -> None
     lines = [
         assignment(name, chirp.expression, chirp.delayed)
         for name, chirp in list(chirps.items())[:MAX_ATTRIBUTES]
-        # The node has checked this too, but any job there can forge its report.
+        # The node has checked this too, but an unconfined job can forge its report.
         if is_allowed(name, patterns) and 0 < len(chirp.expression) <= MAX_EXPRESSION and chirp.expression.isprintable()
     ]
     if lines:

@@ -1,4 +1,4 @@
-"""Turns a node's description into a startd's knobs and attributes. Any job on the node may have forged it."""
+"""Turns a node's description into a startd's knobs and attributes. An unconfined job may have forged it."""
 
 from __future__ import annotations
 

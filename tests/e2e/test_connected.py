@@ -154,7 +154,11 @@ def test_the_end_of_an_allocation_completes_no_job(empty, faults, ending):
         job.wait(EVICTED, times=16)
     finally:
         if ending == "kill_agent":  # the next agent there would have
+            wait_for("the startd to end", lambda: not empty.rig["cn3"].pids("^[^ ]*condor_startd"))
             empty.rig["cn3"].shell("rm -rf /scratch/*")
+            # With the agent gone, Slurm may kill the startd before that has taken its ads back. They would expire.
+            query = 'MyType = "Query"\nTargetType = "Machine"\nRequirements = CondorHooksNode == "cn3"\n'
+            empty.ap.run("condor_advertise", "INVALIDATE_STARTD_ADS", "-", stdin=query)
     assert job.count(TERMINATED) == 0
 
 

@@ -47,7 +47,7 @@ def test_one_allocation_can_have_several_nodes_and_each_runs_several_jobs(site, 
     # No job ends until all sixteen run.
     meet = "/gpfs/projects/demo/meet"
     job = site.submit(
-        f"mkdir -p {meet}; touch {meet}/$(hostname -s).$$\n"
+        f"mkdir -p {meet}; mktemp -p {meet} >/dev/null\n"
         f"until [ $(ls {meet} | wc -l) = 16 ]; do sleep 0.5; done; hostname -s",
         jobs=16,
     )

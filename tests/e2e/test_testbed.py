@@ -78,7 +78,7 @@ def test_the_bridge_runs_from_the_shipped_drop_in(pool):
 def test_the_nodes_run_the_agent_on_the_oldest_and_the_newest_python(idle):
     versions = {}
     for node in NODES:
-        (agent,) = idle.rig[node].pids(AGENT)
+        agent = min(idle.rig[node].pids(AGENT))
         versions[node] = tuple(map(int, re.findall(r"\d+", idle.rig[node].run(f"/proc/{agent}/exe", "-V"))[:2]))
     assert versions["cn1"] == (3, 6) and versions["cn2"] >= (3, 14)
 

@@ -30,7 +30,7 @@ def centre(tmp_path_factory, monkeypatch):
         (top / name).chmod(mode)
         (top / name / "file").write_text(name)
         (top / name / "file").chmod(0o644)
-    for folder in (top, *top.parents[:-2]):
+    for folder in (top, *[*top.parents][:-2]):
         folder.chmod(folder.stat().st_mode | 0o1)
     (top / "project/hooks/ours/reports").mkdir()
     (top / "link").symlink_to("project")

@@ -76,7 +76,7 @@ class ConnectedWorkload(Workload):
             usage.record(closed(entry, None, self._node.record.lost), at_once=True)
 
     def _record_usage(self, name: str, job: ConnectedJob, written: float) -> None:
-        """Any job can forge a report, so all of them together are believed only as far as the node has cores."""
+        """A report can be forged, so all its jobs together are believed only as far as the node has cores."""
         node, usage, cores = self._node, self._state.usage, self._node.record.description.cpus
         capacity = cores * max(0.0, self._state.time_of_day() - node.record.began)
         entry = usage.running.get(name)
