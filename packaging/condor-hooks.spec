@@ -37,6 +37,7 @@ configures nothing: each role's drop-ins are in a package of its own.
 %package bridge
 Summary:        Makes slots of a supercomputer's nodes
 Requires:       %{name} = %{version}-%{release}
+Requires(preun): %{name}
 Requires:       openssh-clients
 Recommends:     rsync
 
@@ -103,6 +104,13 @@ roles() {
 }
 roles --config-dir %{config_dir} bridge execute gpu access-point central-manager xrootd
 roles --config-dir %{ce_config_dir} ce
+
+# rpm goes on with the other packages when one refuses, so the package with the bridge's code must refuse too.
+%preun
+[ "$1" != 0 ] || %{_bindir}/condor-hooks uninstall --dry-run --config-dir %{config_dir} bridge >/dev/null
+
+%preun bridge
+[ "$1" != 0 ] || %{_bindir}/condor-hooks uninstall --dry-run --config-dir %{config_dir} bridge >/dev/null
 
 %files
 %license %{_datadir}/licenses/%{name}

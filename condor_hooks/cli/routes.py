@@ -45,7 +45,8 @@ def _render(arguments: argparse.Namespace) -> None:
     files, warnings = dropins.draft(settings)
     if not arguments.dry_run:
         dropins.write(files)
-        for path in filter(protect, (route.token_file for route in settings.routes if route.token_file)):
+        token_files = (route.token_file for route in settings.routes if route.token_file)
+        for path in (path for path in token_files if protect(path, settings.condor_ids)):
             print(f"Closed {path} to the accounts that could read it. If it has been in use, replace the token.")
     for warning in (*warnings, *file_problems(settings, time.time())):
         print(f"condor-hooks: warning: {warning}", file=sys.stderr)

@@ -10,15 +10,14 @@ import shutil
 from collections.abc import Iterator
 
 from condor_hooks.common.errors import Error
+from condor_hooks.condor import identity
 from condor_hooks.config.settings import PREFIX, Bridge, site_prefix
 
 
 def find(bridge: Bridge) -> pwd.struct_passwd:
-    """HTCondor's account. As in HTCondor, that is whoever runs it, unless root does."""
+    """HTCondor's account."""
     try:
-        if os.geteuid() != 0:
-            return pwd.getpwuid(os.geteuid())
-        return pwd.getpwuid(int(bridge.condor_ids.split(".")[0])) if bridge.condor_ids else pwd.getpwnam("condor")
+        return pwd.getpwuid(identity.uid(bridge.condor_ids))
     except (KeyError, ValueError):
         raise Error("HTCondor's user, which is condor unless CONDOR_IDS is set, needs an account for ssh") from None
 

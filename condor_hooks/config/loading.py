@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from condor_hooks.common.errors import Error
-from condor_hooks.condor import knobs
+from condor_hooks.condor import identity, knobs
 from condor_hooks.config.settings import NO_HOST, PREFIX, Bridge, Site, site_prefix, type_prefix
 from condor_hooks.data.settings import TransferSettings
 from condor_hooks.protocol.messages import usable
@@ -56,7 +56,7 @@ def load(config: Mapping[str, str]) -> Bridge:
     return Bridge(
         hpc_sites=good,
         thread_variables=tuple(re.findall(r"\w+", config.get("STARTER_NUM_THREADS_ENV_VARS", ""))),
-        condor_ids=config.get("CONDOR_IDS") or os.environ.get("CONDOR_IDS", ""),
+        condor_ids=identity.condor_ids(config),
         own_collector=config.get("COLLECTOR_HOST", ""),
         **values,
     )
@@ -87,7 +87,12 @@ def _site(name: str, config: Mapping[str, str], known: list[str], problems: list
     values["trust_domain"] = values["trust_domain"] or config.get("TRUST_DOMAIN", "")
     offers_login_host = values["batch_system"] == "local" and not all(fields["cpus"] for fields in types.values())
     if offers_login_host and not config.get(prefix + "MAX_ALLOCATIONS"):  # Each allocation would offer all of it.
-        shared["max_allocations"] = max(1, sum(fields["allocations"] for fields in types.values()))
+        uncapped = [types[kind] for kind in types if not config.get(type_prefix(name, kind) + "MAX_ALLOCATIONS")]
+        if len(uncapped) == len(types):
+            shared["max_allocations"] = max(1, sum(fields["allocations"] for fields in uncapped))
+        else:  # A cap on the site would override a type's own.
+            for fields in (fields for fields in uncapped if not fields["cpus"]):
+                fields["max_allocations"] = max(1, fields["allocations"])
     return Site(
         id=name,
         types={type_id: NodeType(id=type_id, **types[type_id]) for type_id in types},

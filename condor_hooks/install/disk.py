@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from condor_hooks.common.errors import Error
-from condor_hooks.install.places import Places
+from condor_hooks.install.places import POOL_DROP_IN, Places
 from condor_hooks.install.plan import KEEP, REMOVE, Found, Step
 
 # What HTCondor passes over in a config.d, by its default LOCAL_CONFIG_DIR_EXCLUDE_REGEXP.
@@ -18,9 +18,11 @@ _BACKUPS = ("~", ".rpmsave", ".rpmnew", ".dpkg-old", ".dpkg-dist", ".cfsaved")
 
 def survey(places: Places) -> dict[Path, Found]:
     present = {}
+    patterns = dict.fromkeys((places.config_dir, places.ce_config_dir, places.libexec, places.share), "[!.#]*")
+    patterns.setdefault(POOL_DROP_IN.parent, POOL_DROP_IN.name)
     try:
-        for folder in (places.config_dir, places.ce_config_dir, places.libexec, places.share):
-            for path in sorted(places.on_disk(folder).glob("[!.#]*")):
+        for folder, pattern in patterns.items():
+            for path in sorted(places.on_disk(folder).glob(pattern)):
                 if path.is_symlink():  # the site's arrangement, whatever it leads to
                     present[folder / path.name] = Found("", 0)
                 elif path.is_file() and not path.name.endswith(_BACKUPS):

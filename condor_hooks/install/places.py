@@ -17,6 +17,8 @@ from condor_hooks.install.roles import CE, Role
 COMMAND = "condor-hooks"
 CE_CONFIG = Path("/etc/condor-ce/condor_config")
 _CONFIG_DIR = Path("/etc/condor/config.d")
+# A CE renders this for its batch pool's schedd, wherever its own configuration is.
+POOL_DROP_IN = _CONFIG_DIR / "zz-condor-hooks-pool.conf"
 
 
 @dataclass(frozen=True)

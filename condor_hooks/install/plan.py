@@ -10,7 +10,7 @@ from typing import NamedTuple
 from condor_hooks.common.errors import Error
 from condor_hooks.install import contents, stamp
 from condor_hooks.install.contents import File
-from condor_hooks.install.places import Places
+from condor_hooks.install.places import POOL_DROP_IN, Places
 from condor_hooks.install.roles import ROLES, Role
 
 CREATE, UPDATE, REMOVE, KEEP = "create", "update", "remove", "keep"
@@ -95,7 +95,7 @@ def _is_retired(path: Path, found: Found, names: set[str]) -> bool:
 
 
 def _is_configuration(path: Path, places: Places) -> bool:
-    return path.parent in (places.config_dir, places.ce_config_dir)
+    return path.parent in (places.config_dir, places.ce_config_dir) or path == POOL_DROP_IN
 
 
 def _names(text: str, path: Path) -> bool:

@@ -84,7 +84,7 @@ def file_problems(settings: Settings, now: float) -> Iterator[str]:
     """Problems with the site's token files, and with the programs that the drop-ins name."""
     remote = [route for route in settings.routes if route.token_file]
     for route in remote:
-        if problem := _token_problem(route.token_file, now):
+        if problem := _token_problem(route.token_file, settings.condor_ids, now):
             yield f"{route.prefix()}TOKEN_FILE: {problem}"
     for program, needed in (
         ("token_plugin", settings.token_users),
@@ -95,15 +95,15 @@ def file_problems(settings: Settings, now: float) -> Iterator[str]:
             yield f"{PREFIX}LIBEXEC: {settings.libexec} has no executable {program}: run `condor-hooks install ce`"
 
 
-def _token_problem(path: str, now: float) -> str:
+def _token_problem(path: str, condor_ids: str, now: float) -> str:
     try:
         token = Token.read(path)
     except Error as error:
         return str(error)
     if token.expiry <= now:
         return f"{path} expired at {time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime(token.expiry))} UTC. Renew it"
-    if is_exposed(path):
-        return f"other accounts can read {path}: give it to the user condor, with mode 0600, and replace the token"
+    if is_exposed(path, condor_ids):
+        return f"other accounts can read {path}: give it to HTCondor's user, with mode 0600, and replace the token"
     return ""
 
 

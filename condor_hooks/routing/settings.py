@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from condor_hooks.common.errors import Error
-from condor_hooks.condor import knobs
+from condor_hooks.condor import identity, knobs
 from condor_hooks.condor.knobs import BOOLEAN, KnobType, count, duration, knob, list_of, matching, one_of, split_list
 
 LIST = "CONDOR_HOOKS_ROUTES"
@@ -125,6 +125,7 @@ class Names:
 class Settings:
     routes: tuple[Route, ...]
     has_batch_schedd: bool  # whether the routed jobs go to another schedd than they come from
+    condor_ids: str
     drop_in: str = knob(
         _PATH, "", "The router's drop-in, if not zz-condor-hooks-routes.conf in the last folder of LOCAL_CONFIG_DIR."
     )
@@ -185,7 +186,8 @@ def load(config: Mapping[str, str]) -> Settings:
     routes = [
         replace(route, collector=route.collector or f"{route.schedd.rpartition('@')[2]}:9619") for route in routes
     ]
-    return Settings(tuple(sorted(routes, key=lambda route: KINDS.index(route.kind))), bool(batch), **values)
+    routes.sort(key=lambda route: KINDS.index(route.kind))
+    return Settings(tuple(routes), bool(batch), identity.condor_ids(config), **values)
 
 
 def check(config: Mapping[str, str]) -> None:

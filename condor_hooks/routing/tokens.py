@@ -6,11 +6,12 @@ import base64
 import contextlib
 import json
 import os
-import pwd
+import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from condor_hooks.common.errors import Error, os_errors_as
+from condor_hooks.condor import identity
 from condor_hooks.routing.settings import TokenRule
 
 
@@ -49,24 +50,25 @@ class Token:
         return next((rule.account.partition("@")[0] for rule in fitting), None)
 
 
-def is_exposed(path: str) -> bool:
+def is_exposed(path: str, condor_ids: str) -> bool:
     """Whether an account other than HTCondor's own can read this file."""
     status = os.stat(path)
-    return bool(status.st_mode & 0o044) or status.st_uid not in (0, _condor_uid())
+    return bool(status.st_mode & 0o044) or status.st_uid not in (0, _owner(condor_ids))
 
 
-def protect(path: str) -> bool:
+def protect(path: str, condor_ids: str) -> bool:
     """Close a token's file to the jobs' accounts, and return whether that was needed and possible."""
     with contextlib.suppress(OSError):  # `checks` reports a file that is missing or still open.
-        if is_exposed(path):
-            os.chown(path, _condor_uid(), -1)  # The group says which accounts' jobs may use the token.
+        if is_exposed(path, condor_ids):
+            # Any group but root's and HTCondor's limits whose jobs may use the token. If all could, they still may.
+            for_all = os.stat(path).st_mode & stat.S_IROTH and os.geteuid() == 0
+            os.chown(path, _owner(condor_ids), 0 if for_all else -1)
             os.chmod(path, 0o600)
             return True
     return False
 
 
-def _condor_uid() -> int:
-    """Without root, HTCondor runs as the user who has started it."""
-    with contextlib.suppress(KeyError):
-        return os.getuid() or pwd.getpwnam("condor").pw_uid
+def _owner(condor_ids: str) -> int:
+    with contextlib.suppress(KeyError, ValueError):
+        return identity.uid(condor_ids)
     return 0

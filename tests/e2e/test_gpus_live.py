@@ -185,6 +185,7 @@ EDITS = [
     ("hold = true", ("RequireGPUs", "Capability == 7.5"), {T4.id}),
     ('request_gpus = 0\n+CUDACapability = "7.5"\nhold = true', ("RequestGPUs", "1"), {T4.id}),
     ("request_gpus = undefined\n+RequiresGPU = 0\nhold = true", ("RequiresGPU", "1"), ALL),
+    ("request_gpus = undefined\n+RequiresGPU = 1\nhold = true", ("RequiresGPU", "0"), {"none"}),
     ("hold = true", ("GPUMemoryMB", "999999"), None),
     ('+CUDARuntime = "11.2"\nhold = true', ("CUDARuntime", '"13.0"'), None),
     ('+CUDARuntime = "11.2"\nhold = true', ("CUDARuntime", '"newest"'), None),

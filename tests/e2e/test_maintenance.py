@@ -67,6 +67,9 @@ def test_a_peaceful_shutdown_waits_for_the_running_job_and_starts_no_other(idle,
     ("stop", "start"),
     [
         pytest.param("condor_off -peaceful; condor_off -fast", "condor_on", marks=both_series, id="fast"),
+        pytest.param(
+            "condor_restart -peaceful; condor_off -fast", "condor_restart", marks=both_series_at_release, id="restart"
+        ),
         pytest.param("condor_off -master", "condor_master", marks=both_series_at_release, id="graceful"),
     ],
 )

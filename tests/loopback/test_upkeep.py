@@ -1,7 +1,11 @@
 """Shutting the bridge daemon down, changing it and removing it, while it has jobs or allocations."""
 
 import os
+import re
+import shlex
 import signal
+import subprocess
+from pathlib import Path
 
 import processes
 import pytest
@@ -108,6 +112,21 @@ def test_uninstall_refuses_until_the_allocations_have_ended(bridge, uninstall):
     bridge.run("drain", "DEMO")
     wait_for(lambda: not bridge.status()["allocations"], "the site to drain")
     assert uninstall() == ""
+
+
+def test_the_rpms_scripts_refuse_a_removal_while_there_are_allocations_but_no_upgrade(bridge, uninstall):
+    spec = (Path(__file__).parents[2] / "packaging/condor-hooks.spec").read_text()
+    spec = spec.replace("%{_bindir}/condor-hooks", shlex.join(bridge.argv()))
+    spec = spec.replace("%{config_dir}", f"{bridge.folder}/config.d --prefix {bridge.folder}/prefix")
+    scripts = re.findall(r"(?m)^%preun.*\n(.+)", spec)
+
+    def statuses(copies_left):
+        return [subprocess.call(["sh", "-c", script, "-", copies_left], env=bridge.environment) for script in scripts]
+
+    bridge.write_knobs()
+    assert statuses("0") == [0, 0]
+    bridge.start()
+    assert (statuses("0"), statuses("1")) == ([1, 1], [0, 0])
 
 
 def test_uninstall_refuses_whatever_has_become_of_the_daemon_unless_it_is_forced(bridge, uninstall):

@@ -171,6 +171,23 @@ def test_an_uninstall_says_that_rendered_routes_stay_in_force(root):
     assert root.run("uninstall", "ce")[-1].endswith("routes.conf: it stays in force until you remove it")
 
 
+@pytest.mark.parametrize("options", [(), ("--config-dir", "/etc/condor-ce/config.d")])
+def test_the_program_that_a_ce_has_given_its_batch_schedd_is_not_removed(root, options):
+    (root / CONFIG).mkdir(parents=True)
+    (root / "etc/condor-ce").mkdir()
+    (root / "etc/condor-ce/condor_config").touch()
+    root.run("install", "ce", *options)
+    program = "/opt/hooks/libexec/condor-hooks/peer_gridmanager"
+    rendered = root / routing.load({"LOCAL_CONFIG_DIR": "/d"}).pool_drop_in.lstrip("/")
+    rendered.write_text(f"if true\n    SCHEDD.GRIDMANAGER = {program}\nendif\n")
+    before = root.files()
+    assert f"pool.conf still uses {program}: move" in root.run("uninstall", "ce", *options, status=1)[0]
+    assert root.files() == before
+    rendered.unlink()
+    root.run("uninstall", "ce", *options)
+    assert [*root.files()] == ["etc/condor-ce/condor_config"]
+
+
 def test_the_routes_go_to_an_htcondor_ce_where_there_is_one(root):
     (root / "etc/condor-ce").mkdir(parents=True)
     (root / "etc/condor-ce/condor_config").touch()

@@ -3,8 +3,10 @@
 import base64
 import json
 import os
+import runpy
 import subprocess
 import time
+from types import SimpleNamespace
 
 import classad2
 import pytest
@@ -218,8 +220,37 @@ def test_a_site_token_that_others_can_read_is_reported_and_can_be_closed(tmp_pat
     os.chmod(path, mode)
     given = settings(peer={**PEER, "TOKEN_FILE": path})
     assert ("other accounts can read" in "".join(checks.file_problems(given, 0))) == exposed
-    assert protect(path) == exposed and os.stat(path).st_mode & 0o777 == 0o600
+    assert protect(path, "") == exposed and os.stat(path).st_mode & 0o777 == 0o600
     assert "other accounts can read" not in "".join(checks.file_problems(given, 0))
+
+
+@pytest.mark.parametrize(("mode", "group"), [(0o644, 0), (0o640, 701), (0o600, 701)])
+def test_a_closed_token_belongs_to_condor_ids_and_serves_the_accounts_that_it_served(
+    tmp_path, monkeypatch, mode, group
+):
+    given = settings({**HOST, "CONDOR_IDS": "600.601"}, peer={**PEER, "TOKEN_FILE": token(tmp_path / "t", exp=2**40)})
+    status = SimpleNamespace(st_mode=mode, st_uid=700, st_gid=701)
+
+    def chown(_path, uid, gid):
+        status.st_uid, status.st_gid = uid, status.st_gid if gid == -1 else gid
+
+    with monkeypatch.context() as as_root:
+        as_root.setattr(os, "geteuid", lambda: 0)
+        as_root.setattr(os, "stat", lambda _: status)
+        as_root.setattr(os, "chown", chown)
+        as_root.setattr(os, "chmod", lambda _, mode: setattr(status, "st_mode", mode))
+        closed = protect(given.routes[0].token_file, given.condor_ids)
+        problems = "".join(checks.file_problems(given, 0))
+    assert closed and (status.st_uid, status.st_gid) == (600, group) and "TOKEN_FILE" not in problems
+
+
+@pytest.mark.parametrize(("answer", "limits"), [("echo 600.601", False), ("exit 1", True)])
+def test_the_group_of_condor_ids_does_not_limit_who_may_use_a_token(tmp_path, monkeypatch, answer, limits):
+    (tmp_path / "condor_config_val").write_text(f"#!/bin/sh\n{answer}\n")
+    (tmp_path / "condor_config_val").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    groups = runpy.run_path(str(PROGRAMS / "peer_gridmanager"))["daemon_groups"]()
+    assert 0 in groups and (601 not in groups) == limits
 
 
 @pytest.mark.parametrize(

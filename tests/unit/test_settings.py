@@ -169,3 +169,9 @@ def test_a_dump_of_the_configuration_is_read_with_its_blocks():
 @pytest.mark.parametrize(("knobs", "most"), [({}, 1), ({"CPUS": "4"}, 10), ({"MAX_ALLOCATIONS": "3"}, 3)])
 def test_a_login_host_is_offered_to_jobs_only_once_unless_the_knobs_divide_it(knobs, most):
     assert bridge(BATCH_SYSTEM="local", **knobs).hpc_sites["MN"].limits.max_allocations == most
+
+
+@pytest.mark.parametrize(("knobs", "most"), [({}, 1), ({"TYPE_B_ALLOCATIONS": "2"}, 2), ({"TYPE_B_CPUS": "4"}, 10)])
+def test_a_node_types_own_cap_holds_on_a_login_host_and_does_not_lift_that_of_another(knobs, most):
+    found = bridge(BATCH_SYSTEM="local", NODE_TYPES="A, B", TYPE_A_MAX_ALLOCATIONS="3", **knobs).hpc_sites["MN"]
+    assert [min(kind.max_allocations, found.limits.max_allocations) for kind in found.types.values()] == [3, most]
