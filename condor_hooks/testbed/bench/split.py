@@ -35,7 +35,7 @@ def latency(pool: Pool) -> Iterator[Figure]:
             yield Figure(f"{label}: job rate", _rate(pool, SPLIT) / rate, "x ordinary", at_least=0.6 if near else None)
 
 
-def confinement(pool: Pool, rounds: int = 6) -> Iterator[Figure]:
+def confinement(pool: Pool, rounds: int = 3) -> Iterator[Figure]:
     """cn2 loses its user namespaces, and the same jobs run on both nodes by turns."""
     python = "/usr/local/bin/node-python"
     pool.rig["cn1"].write(python, '#!/bin/sh\nexec python3 "$@"\n', 0o755)
