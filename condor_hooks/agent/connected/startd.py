@@ -15,7 +15,7 @@ from condor_hooks.agent import processes
 from condor_hooks.agent.connected import setup
 from condor_hooks.agent.connected.starter_folder import open_fifo
 from condor_hooks.agent.context import NodeContext, bundled, install_program
-from condor_hooks.agent.isolation.view import is_within
+from condor_hooks.agent.isolation.view import Bind, is_within
 from condor_hooks.common.files import read_end, write_atomically
 from condor_hooks.common.text import bytes_of, native, quoted
 from condor_hooks.protocol import layout, readiness
@@ -119,10 +119,10 @@ def _setup(
 ) -> setup.Setup:
     private, binds = [*context.private, *map(native, settings.private)], [*map(native, settings.binds)]
     if settings.image:  # There a bind is at its target already, and may show a private path under another name.
-        parts = [[*bind.split(":"), "", ""][:3] for bind in binds]
-        binds = [":".join([target or source] * 2 + [options]) for source, target, options in parts]
+        parts = [*map(Bind.parse, binds)]
+        binds = [":".join([target, target, options]) for _, target, options in parts]
         private += [
-            os.path.join(target or source, os.path.relpath(path, os.path.realpath(source)))
+            os.path.join(target, os.path.relpath(path, os.path.realpath(source)))
             for path in map(os.path.realpath, filter(os.path.isabs, private))
             for source, target, _ in parts
             if is_within(path, os.path.realpath(source))

@@ -21,7 +21,7 @@ from condor_hooks.agent.isolation.binds import Binds, devices
 from condor_hooks.agent.isolation.confinement import Command, Confinement, Room, spawn
 from condor_hooks.agent.isolation.container_init import Answer, Task
 from condor_hooks.agent.isolation.proxy import CLOSING_TIME, read_answer, start_proxy
-from condor_hooks.agent.isolation.view import Mount, View, is_within
+from condor_hooks.agent.isolation.view import Bind, Mount, View, is_within
 from condor_hooks.agent.isolation.visibility import TEMPORARY
 from condor_hooks.common.files import read_end, write_atomically
 
@@ -66,8 +66,8 @@ class Apptainer(Confinement):
     def image_options(self, image: str, binds: Sequence[str], is_the_sites: bool) -> List[str]:
         """The end of the runtime's options, and the image. Each bind is SOURCE[:TARGET[:ro]], as the view has it."""
         view, shown = self.room.view, {}
-        for source, target, options in ([*bind.split(":"), "", ""][:3] for bind in (*TEMPORARY, *binds)):
-            path, target = view.resolve(source), os.path.normpath(target or source)
+        for source, target, options in map(Bind.parse, (*TEMPORARY, *binds)):
+            path, target = view.resolve(source), os.path.normpath(target)
             if view.shows(path):
                 top = view.mounts[view.mount_point(path) or ""]._replace(source=view.source(path))
                 for point, mount in {**view.mounts, path: top}.items():

@@ -16,6 +16,18 @@ class Mount(NamedTuple):
     propagates: bool = False  # What the node mounts below it later appears too, and cannot be made read-only.
 
 
+class Bind(NamedTuple):
+    source: str
+    target: str
+    options: str
+
+    @staticmethod
+    def parse(text: str) -> "Bind":
+        """From SOURCE[:TARGET[:ro]]."""
+        source, target, options = [*text.split(":"), "", ""][:3]
+        return Bind(source, target or source, options)
+
+
 class View(NamedTuple):
     """Both maps are keyed by the job's own paths. A confinement adds /dev and /proc."""
 

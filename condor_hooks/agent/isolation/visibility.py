@@ -10,7 +10,7 @@ import stat
 from typing import Dict, Iterable, List, Optional, Set
 
 from condor_hooks.agent.isolation import account
-from condor_hooks.agent.isolation.view import Mount, View, is_within
+from condor_hooks.agent.isolation.view import Bind, Mount, View, is_within
 
 CVMFS = "/cvmfs"
 TEMPORARY = ("/tmp", "/var/tmp")
@@ -80,8 +80,8 @@ class ViewBuilder:
 
     def add_binds(self, binds: Iterable[str], at_targets: bool) -> None:
         """Each is SOURCE[:TARGET[:ro]]. A container runtime needs only the sources."""
-        for source, target, options in sorted([*bind.split(":"), "", ""][:3] for bind in binds):
-            for place in {source, target if at_targets and target else source}:
+        for source, target, options in sorted(map(Bind.parse, binds)):
+            for place in {source, target if at_targets else source}:
                 self.add(source, place, writable=options != "ro")
 
     def add_software(self, path: str) -> None:
