@@ -47,6 +47,7 @@ def held_node(pool, runtime):
     knobs += "CONDOR_HOOKS_SITE_DEMO_TYPE_NET_STARTD_CONFIG = /opt/testbed/isolation.conf\n"
     own = pool.bridge.path(STARTD_CONFIG).read_text() + f"SINGULARITY = {runtime}\n"
     own += "MachineMaxVacateTime = 3\n"  # After a failed upload, the starter of HTCondor 23 waits for so long.
+    own += "STARTER_ALLOW_JOB_PRE_AND_POST_CMD = true\n"
     own += "SSH_TO_JOB_SSHD_CONFIG_TEMPLATE = /usr/lib/condor/condor_ssh_to_job_sshd_config_template\n"
     with contextlib.ExitStack() as stack:
         stack.callback(wait_for, "the node to go", lambda: not slots(pool))
@@ -140,15 +141,16 @@ def test_a_jobs_plugin_script_variables_and_shell_work_and_are_confined_too(node
 {look} >thing
 echo '[TransferSuccess = true; TransferUrl = "own://thing"; TransferFileName = "thing"; TransferProtocol = "own"]' >$4
 """
-    files = {"plugin": plugin, "early": f"{look} >by_variable || :\n"}
-    commands = "transfer_plugins = own=plugin\ntransfer_input_files = own://thing, early\nenvironment = BASH_ENV=early"
-    job = Gated(node, commands, before="cat thing by_variable >seen; echo begun", first=None, site=NET, files=files)
+    files = {"plugin": plugin, "early": f"{look} >by_variable || :\n", "pre": f"{look} >by_script\n"}
+    commands = "transfer_plugins = own=plugin\ntransfer_input_files = own://thing, early, pre\n"
+    commands += 'environment = BASH_ENV=early\n+PreCmd = "/bin/sh"\n+PreArguments = "pre"'
+    job = Gated(node, commands, before="cat thing by_* >seen; echo begun", first=None, site=NET, files=files)
     job.running()
     wait_for("condor_tail", lambda: job.job.tail() == "begun\n")
     assert node.ap.run("condor_ssh_to_job", job.job.id, f"{look}; true", user="alice") == "ran\n"
     job.open()
     job.job.wait()
-    assert job.job.read("seen") == "ran\nran\n"
+    assert job.job.read("seen") == "ran\n" * 3
 
 
 @pytest.mark.both_series(release=True)
