@@ -82,7 +82,9 @@ class StarterFolder:
             "STARTER_JOB_HOOK_KEYWORD": settings.hook_keyword,
             settings.hook_keyword + "_HOOK_PREPARE_JOB_BEFORE_TRANSFER": self.path + "/prepare",
         }
-        return {**environment, **{"_CONDOR_" + name: value for name, value in knobs.items()}}
+        for prefix in ("_CONDOR_", "_CONDOR_STARTER."):  # A file's STARTER.KNOB outranks a plain variable.
+            environment.update((prefix + name, value) for name, value in knobs.items())
+        return environment
 
     def read(self, name: str, limit: int = 1 << 26) -> str:
         """The end of a file that the starter has written, or nothing. The job may have put a link in its place."""
