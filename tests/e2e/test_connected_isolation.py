@@ -222,9 +222,10 @@ def test_the_sites_htcondor_prologue_wrapper_hook_and_policy_stay_in_force(node)
         cp /usr/sbin/condor_{startd,starter,procd} sbin; cp /usr/bin/condor_config_val bin"""
     node.rig["cn3"].shell(copy, f"{HOME}/condor", user="hpcuser")
     node.login.write(f"{HOME}/site/wrapper", '#!/bin/sh\necho wrapped\nexec "$@"\n', 0o755)
-    node.login.write(f"{HOME}/site/hook", "#!/bin/sh\ngrep -q ^Owner && echo 'Arguments = \"hooked\"'\n", 0o755)
+    node.login.write(f"{HOME}/site/hook", '#!/bin/sh\ngrep -q ^Owner && echo "Arguments = \\"$1\\""\n', 0o755)
     own = f"""STARTER.USER_JOB_WRAPPER = {HOME}/site/wrapper
 STARTER_JOB_HOOK_KEYWORD = SITE
+SITE_HOOK_PREPARE_JOB_ARGS = hooked
 STARTER.SITE_HOOK_PREPARE_JOB_BEFORE_TRANSFER = {HOME}/site/hook
 JOB_INHERITS_STARTER_ENVIRONMENT = LOADED
 PREEMPT = TARGET.Unwanted =?= true

@@ -2,8 +2,9 @@
 # HOOK_PREPARE_JOB_BEFORE_TRANSFER. Nothing of the job's has arrived or run yet, so the starter's wrapper can
 # believe the ads that this shows it. The wrapper answers once it has read them.
 #
-# usage: prepare.sh FOLDER SITE_HOOK
+# usage: prepare.sh FOLDER SITE_HOOK [ARGUMENT]...
 folder=$1 site_hook=$2
+shift 2
 
 show_ads() {
     cd "$_CONDOR_SCRATCH_DIR" && cat >"$folder/starter/job.ad" && cp .machine.ad "$folder/starter/machine.ad" || return
@@ -16,5 +17,5 @@ if ! (show_ads); then
     # From 300 up, the job goes back to the queue and is not held.
     printf 'HookStatusCode = 300\nHookStatusMessage = "The node cannot write to its scratch space"\n'
 elif [ -n "$site_hook" ]; then
-    exec "$site_hook" <"$folder/starter/job.ad"
+    exec "$site_hook" "$@" <"$folder/starter/job.ad"
 fi
