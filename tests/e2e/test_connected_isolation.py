@@ -246,10 +246,12 @@ WANT_HOLD_REASON = "unwanted"
 @pytest.mark.both_series(release=True)
 def test_the_sites_htcondor_in_an_image_confines_jobs_too(node, runtime, credentials):
     host, probes = node.rig["cn3"], {**CONNECTED_PROBES, "the token by a bind": f"cat /mnt{ROOT[5:]}/*/token"}
+    probes["the token by a variable"] = f"cat /srv{ROOT[5:]}/*/token"
     host.shell("mkdir -p /image; mount --bind -o ro / /image")
     with contextlib.ExitStack() as undo:
         undo.callback(host.run, "umount", "--lazy", "/image")
         knobs = {"STARTD_IMAGE": "/image", "CONTAINER_RUNTIME": runtime, "BINDS": "/gpfs, /gpfs:/mnt"}
+        knobs["PROLOGUE"] = "export APPTAINER_BIND=/gpfs:/srv"
         assert undo.enter_context(other_node(node, "true", **knobs))["CondorHooksConfinement"] == "namespaces"
         assert doors(node, probes) == {"the account's project", "the account's closed files"}
 

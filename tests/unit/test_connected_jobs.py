@@ -6,12 +6,13 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import classad2
 import pytest
 
 from condor_hooks.agent import processes
-from condor_hooks.agent.connected import job_wrapper
+from condor_hooks.agent.connected import job_wrapper, startd
 from condor_hooks.agent.connected.claim import Claim, note_failure
 from condor_hooks.agent.connected.job_tracker import JobTracker
 from condor_hooks.agent.connected.setup import Setup
@@ -115,6 +116,16 @@ def test_notes_that_a_job_has_spoilt_are_dropped(tmp_path):
     os.mkfifo(tmp_path / "100000003.began")
     tracker = JobTracker(str(tmp_path), float)
     assert (tracker.measure(), tracker.to_report(), os.listdir(tmp_path)) == ([], {}, [])
+
+
+def test_in_an_image_a_private_path_is_hidden_without_the_hosts_links_and_in_each_bind(tmp_path):
+    (tmp_path / "home").symlink_to("gpfs/home")
+    settings = Mock(image="/image", private=[], binds=[f"{tmp_path}/gpfs:/mnt:ro"])
+    found = startd._setup(Mock(private=[f"{tmp_path}/home"]), settings, Mock(), {})
+    assert (found.private, found.binds) == (
+        [f"{tmp_path}/home", f"{tmp_path}/gpfs/home", "/mnt/home"],
+        ["/mnt:/mnt:ro"],
+    )
 
 
 def test_a_starter_that_cannot_run_counts_against_the_node_and_is_no_job(node):

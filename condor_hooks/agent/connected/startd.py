@@ -23,6 +23,10 @@ from condor_hooks.protocol.messages import Description, Resources, StartdSetting
 
 _BATCH_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "COBALT_JOBID")
 _STOP_TIME = 20
+# A site's modules may set these. They could show a private path under a name that nothing hides.
+_MOUNTING_VARIABLES = [
+    family + name for family in ("APPTAINER_", "SINGULARITY_") for name in ("BIND", "BINDPATH", "MOUNT", "HOME")
+]
 
 
 class Startd:
@@ -62,6 +66,7 @@ class Startd:
         if settings.image:
             binds = [word for bind in (self._folder, *map(native, settings.binds)) for word in ("--bind", bind)]
             argv = [context.container_runtime or "apptainer", "exec", *binds, native(settings.image), *argv]
+            argv = ["env", *("--unset=" + name for name in _MOUNTING_VARIABLES), *argv]  # After the prologue.
         if settings.prologue:
             argv = ["bash", "-ec", native(settings.prologue) + '\nexec "$@"', "prologue", *argv]
         environment = {name: value for name, value in os.environ.items() if "CONDOR_" not in name.upper()}
@@ -121,9 +126,11 @@ def _setup(
     if settings.image:  # There a bind is at its target already, and may show a private path under another name.
         parts = [*map(Bind.parse, binds)]
         binds = [":".join([target, target, options]) for _, target, options in parts]
-        private += [
+        # The container lacks the host's links, and has the binds of apptainer.conf too.
+        real = [*map(os.path.realpath, filter(os.path.isabs, private))]
+        private += real + [
             os.path.join(target, os.path.relpath(path, os.path.realpath(source)))
-            for path in map(os.path.realpath, filter(os.path.isabs, private))
+            for path in real
             for source, target, _ in parts
             if is_within(path, os.path.realpath(source))
         ]
