@@ -234,6 +234,7 @@ WANT_HOLD_REASON = "unwanted"
 """
     own = node.bridge.path(STARTD_CONFIG).read_text() + own
     knobs = {"STARTD_CONFIG": "/opt/testbed/own.conf", "CONDOR_DIR": f"{HOME}/condor", "PROLOGUE": "export LOADED=yes"}
+    knobs["SCRATCH"] = "/tmp"  # as by default
     with extra_file(node.bridge, "/opt/testbed/own.conf", own, 0o644), other_node(node, **knobs):
         job = submit(node, f"echo $1 $LOADED $(ls {HOME}/condor)")
         unwanted = submit(node, "sleep 600", "+Unwanted = true")

@@ -17,6 +17,7 @@ from condor_hooks.agent.connected.claim import Claim, note_failure
 from condor_hooks.agent.connected.job_tracker import JobTracker
 from condor_hooks.agent.connected.setup import Setup
 from condor_hooks.agent.connected.starter_folder import StarterFolder, open_fifo, read_waiting
+from condor_hooks.agent.isolation.view import is_within
 from condor_hooks.agent.limits.scratch import ScratchWatcher
 from condor_hooks.agent.pipe import readable
 from condor_hooks.common import codec
@@ -197,3 +198,13 @@ def test_the_starter_gets_what_the_prologue_has_set_and_not_the_accounts_variabl
     monkeypatch.setattr(os, "environ", {**account, "MODULES": "new", "CONDOR_PROCD_ADDRESS": "/pipe"})
     folder = StarterFolder(str(node.path), SETTINGS._replace(account_environment=account), str(node.path / "dir_1"))
     assert {name for name in folder.environment() if not name.startswith("_CONDOR_")} == {"PATH", "MODULES"}
+
+
+def test_no_folder_that_a_job_can_write_leads_to_its_starters_configuration_or_keys(node):
+    (node.path / "condor_config").touch()
+    settings = SETTINGS._replace(confinement="namespaces", closed=[], binds=[str(node.path.parent)], release="/usr")
+    folder = StarterFolder(str(node.path), settings, str(node.path / "dir_1"))
+    view, environment = folder.view(), folder.environment()
+    assert view.source(environment["CONDOR_CONFIG"]) == str(node.path / "condor_config")
+    for path in (environment["CONDOR_CONFIG"], environment["_CONDOR_CONDOR_HOOKS_NODE_DIR"] + "/spool"):
+        assert not [point for point, mount in view.mounts.items() if mount.writable and is_within(path, point)]

@@ -14,7 +14,11 @@ from condor_hooks.agent.connected import setup
 from condor_hooks.agent.isolation.view import View, is_within
 from condor_hooks.agent.isolation.visibility import TEMPORARY, ViewBuilder
 from condor_hooks.common.files import read_end
+from condor_hooks.protocol.messages import UNCONFINED
 
+# The node's folder, for a confined starter. Its real path may lead through the job's own /tmp, where the job could
+# supply the configuration, tokens and signing keys that the starter reads.
+_NODE = "/.condor-hooks/node"
 # A release's folder may also hold the keys of a personal pool.
 _OF_A_RELEASE = ("bin", "sbin", "lib", "lib64", "libexec", "share", "include")
 _NEEDED = re.compile(r"(?i)(PATH|LD_LIBRARY_PATH|LANG|LC_\w+|TZ|\w+_PROXY|SSL_CERT_\w+|X509_CERT_DIR)\Z")
@@ -47,7 +51,9 @@ class StarterFolder:
                 builder.add_software(path)
         for program in (sys.executable, settings.container_runtime):
             builder.add_program(program)
-        for path in (node + "/bin", node + "/address", node + "/condor_config", self.path):
+        for name in ("/bin", "/address", "/condor_config"):
+            builder.add(node + name, _NODE + name)
+        for path in (node + "/bin", self.path):
             builder.add(path)
         builder.add(self.writable, writable=True)
         # In the place of the original, from which it finds its libraries.
@@ -82,6 +88,8 @@ class StarterFolder:
             "STARTER_JOB_HOOK_KEYWORD": settings.hook_keyword,
             settings.hook_keyword + "_HOOK_PREPARE_JOB_BEFORE_TRANSFER": self.path + "/prepare",
         }
+        if settings.confinement != UNCONFINED:
+            environment["CONDOR_CONFIG"], knobs["CONDOR_HOOKS_NODE_DIR"] = _NODE + "/condor_config", _NODE
         for prefix in ("_CONDOR_", "_CONDOR_STARTER."):  # A file's STARTER.KNOB outranks a plain variable.
             environment.update((prefix + name, value) for name, value in knobs.items())
         return environment
