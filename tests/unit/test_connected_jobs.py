@@ -175,6 +175,23 @@ def test_only_a_job_that_says_how_much_disk_it_needs_is_held_to_that(node, optio
     assert (code, job.outcome.kind, job.usage.disk_kb >= 20 << 10) == (0, "exited", True)
 
 
+@pytest.mark.parametrize(("allowance", "kind"), [(None, "exited"), (10, "hold")])
+def test_a_finished_jobs_transfer_has_memory_of_its_own_and_outlasts_anothers_oom_kill(
+    node, monkeypatch, allowance, kind
+):
+    if allowance:
+        monkeypatch.setattr("condor_hooks.agent.connected.claim._TRANSFER_MB", allowance)
+    with node.start("/bin/true") as process:
+        node.follow(lambda: process.poll() is not None)
+    monkeypatch.setattr("condor_hooks.agent.limits.memory.oom_kills", lambda: -1)
+    plugin = [sys.executable, "-c", "import sys; x = b'x' * (120 << 20); print(flush=True); sys.stdin.read()"]
+    with subprocess.Popen(plugin, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as transfer:
+        transfer.stdout.readline()
+        node.tracker.measure()
+        node.claim.follow([])
+    assert node.wait(process)[1].outcome.kind == kind
+
+
 def test_the_starters_signal_reaches_the_job(node):
     with node.start("/bin/sh", "-c", "trap 'exit 5' USR1; echo; while :; do /bin/sleep 0.1; done") as process:
         process.stdout.readline()

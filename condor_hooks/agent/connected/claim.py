@@ -35,6 +35,8 @@ from condor_hooks.protocol.messages import (
 _OVER_MEMORY, _OVER_DISK = 102, 104  # The subcodes of HTCondor's own policies.
 _NOTE_ROOM = 8 << 10
 _SPARED_KB = 64 << 10
+# For the starter's transfers and their plugins. A job could pose as these, so they cannot go uncounted.
+_TRANSFER_MB = 512
 _HOLD_TIME = 60  # If the job has not gone by then, it is evicted.
 _EVENT = re.compile(r"(?:ended (-?[0-9]{1,3}) ([0-9]{1,12}) ([0-9]{1,12})|unstartable ([0-9]{1,3}) (.*))\Z")
 
@@ -76,6 +78,7 @@ class Claim:
         self._shared_memory = None if settings.confinement == UNCONFINED else _open_shared_memory(self._job_processes())
         self._next_measurement = time.monotonic() + min(1, settings.disk_interval)
 
+        self._has_started = False
         self._ending: Optional[Outcome] = None  # What the job's wrapper has said.
         self._verdict: Optional[Outcome] = None  # Why the job was stopped.
         self.evict_at = float("inf")  # From then on the starter should be shut down fast, which requeues the job.
@@ -96,8 +99,10 @@ class Claim:
             if sample - {0}:
                 job = processes.read_all(sample)
                 cores.keep_on(self._cpus, job)
+                if not self._has_result():
+                    self._memory.check_kills(job)
                 with self._holding_with(_OVER_MEMORY):
-                    self._memory.check(job)
+                    self._memory.check_size(job, 0 if self._has_started and self._ending is None else _TRANSFER_MB)
                     self._check_shared_memory()
             for event in events:
                 self._apply(event)
@@ -122,6 +127,10 @@ class Claim:
         if self._verdict is not None:
             self._tell_startd("undefined")
 
+    def _has_result(self) -> bool:
+        """The job's output is then whole, and on its way."""
+        return self._ending is not None and self._ending.kind != STOPPED
+
     def _kill_job(self) -> None:
         """The starter must not see the job end yet, so its own children are spared, unless they are the excess."""
         job = self._job_processes()
@@ -131,7 +140,7 @@ class Claim:
     def _apply(self, event: str) -> None:
         found = _EVENT.match(event)
         if event == "started":
-            self._ending = None
+            self._has_started, self._ending = True, None
         elif event == "evicted":
             self._ending = Outcome(STOPPED, reason="its starter has evicted it")
         elif found and found.group(4):
@@ -159,7 +168,7 @@ class Claim:
             try:
                 self._disk.check_room(has_ended)
             except NodeError:
-                if self._ending is None or self._ending.kind == STOPPED:  # Else its output is whole, and on its way.
+                if not self._has_result():
                     raise
             if time.monotonic() >= self._next_measurement:
                 self._disk.measure()

@@ -19,15 +19,21 @@ class MemoryLimit:
 
     def check(self, job: Sequence[Process]) -> None:
         """Raises an AttemptError, given a new sample of the running job's processes."""
+        self.check_kills(job)
+        self.check_size(job)
+
+    def check_kills(self, job: Sequence[Process]) -> None:
         # The kernel does not say whom it has killed. So a job is unharmed only if none of its processes has ended.
         kills, earlier = oom_kills(), self._traces
         self._traces = {(process.pid, process.reaped_user_cpu + process.reaped_system_cpu) for process in job}
         if kills != self._kills and not (earlier <= self._traces and all(process.rss_kb for process in job)):
             raise _shortage()
         self._kills, self._pending = self._pending, kills  # A large process takes a while to die.
+
+    def check_size(self, job: Sequence[Process], allowance_mb: int = 0) -> None:
         # The sum of resident sets counts a shared page once for each process.
-        if self._enforced and sum(process.rss_kb for process in job) > self._limit_mb * 1024:
-            self.check_use(sum(map(processes.proportional_kb, job)))
+        if self._enforced and sum(process.rss_kb for process in job) > (self._limit_mb + allowance_mb) * 1024:
+            self.check_use(sum(map(processes.proportional_kb, job)), allowance_mb)
 
     def check_end(self, largest_process_kb: int) -> None:
         """Raises an AttemptError if the job may have ended, or was stopped, because the node ran out of memory."""
@@ -35,8 +41,8 @@ class MemoryLimit:
             self.check_use(largest_process_kb)
             raise _shortage()
 
-    def check_use(self, used_kb: int) -> None:
-        if used_kb // 1024 > self._limit_mb:
+    def check_use(self, used_kb: int, allowance_mb: int = 0) -> None:
+        if used_kb // 1024 > self._limit_mb + allowance_mb:
             raise JobError(
                 "Job has gone over its memory limit of %d megabytes. Peak usage: %d megabytes. "
                 "Raise request_memory." % (self._limit_mb, used_kb // 1024)
