@@ -175,14 +175,17 @@ class JobProcess:
             wanted = ceiling
         resource.setrlimit(resource.RLIMIT_CORE, (wanted, ceiling))
         try:
-            with cores.running_on(self._cpus):
-                return self._start(command, streams)
+            return self._start_on_cpus(command, streams)
         except ValueError as error:
             raise JobError("Failed to execute '%s': %s" % (self._program, error)) from None
         except OSError as error:
             if blame(error) is NodeError or command.argv[0] != self._program:
                 raise NodeError("Cannot start %s: %s" % (command.argv[0], error.strerror)) from None
             raise self._cannot_execute(error.errno or 0) from None
+
+    def _start_on_cpus(self, command: Command, streams: List[Any]) -> int:
+        with cores.running_on(self._cpus):
+            return self._start(command, streams)
 
     def _cannot_execute(self, number: int) -> JobError:
         reason = "Failed to execute '%s': (errno=%d: '%s')" % (self._program, number, os.strerror(number))
@@ -203,8 +206,7 @@ class JobProcess:
         folder = self._sandbox.home
         with tempfile.TemporaryFile(dir=folder) as output, tempfile.TemporaryFile(dir=folder) as errors:
             try:
-                with cores.running_on(self._cpus):
-                    pid = self._start(command, [subprocess.DEVNULL, output, errors])
+                pid = self._start_on_cpus(command, [subprocess.DEVNULL, output, errors])
             except (OSError, ValueError) as error:
                 kind = JobError if getattr(error, "errno", errno.E2BIG) == errno.E2BIG else NodeError
                 raise kind("Cannot start %s: %s" % (command.argv[0], error)) from None

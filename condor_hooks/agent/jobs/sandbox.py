@@ -12,6 +12,7 @@ from typing import Callable, Dict, Iterator, List, Optional, Set, Tuple
 from condor_hooks.agent.errors import JobError, NodeError, blame
 from condor_hooks.agent.isolation.view import WHOLE_NODE, is_within
 from condor_hooks.agent.isolation.visibility import TEMPORARY
+from condor_hooks.agent.limits.disk import LARGEST_SIZE
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Refused
 from condor_hooks.common.files import read_end, remove_tree, write_atomically
@@ -20,8 +21,6 @@ from condor_hooks.protocol import archive
 from condor_hooks.protocol.archive import Member
 from condor_hooks.protocol.capabilities import HINT_PREFIX
 from condor_hooks.protocol.messages import RESERVED, RESULT, SCRATCH, Blob, Job, Tail
-
-_HUGE = 1 << 60  # A sparse file can be larger than a message can say.
 
 
 class Sandbox:
@@ -106,7 +105,7 @@ class Sandbox:
 
     def size(self, name: str) -> int:
         with contextlib.suppress(OSError), self.view.pinned(self.path(name)) as file:
-            return min(os.stat(file).st_size, _HUGE) if name else 0
+            return min(os.stat(file).st_size, LARGEST_SIZE) if name else 0
         return 0
 
     def tail(self, name: str, start: int, limit: int) -> Optional[Tail]:

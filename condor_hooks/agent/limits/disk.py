@@ -12,7 +12,7 @@ from condor_hooks.agent.processes import Process
 
 _LEAST_MARGIN_KB = 16 << 10
 _LEAST_FILE = 4096  # So that a job which uses up the inodes is over its share too.
-_HUGE = 1 << 60  # A sparse file can be larger than a message can say.
+LARGEST_SIZE = 1 << 60  # A sparse file can be larger than a message can say.
 
 
 class DiskLimit:
@@ -39,7 +39,7 @@ class DiskLimit:
             taken += max(status.st_blocks * 512, _LEAST_FILE) // names
             written += min(status.st_blocks * 512, status.st_size) // names  # XFS reserves room ahead of a writer.
         self._written_kb = written // 1024
-        self.peak_kb, self._taken_kb = max(self.peak_kb, min(sizes + 1023, _HUGE) // 1024), taken // 1024
+        self.peak_kb, self._taken_kb = max(self.peak_kb, min(sizes + 1023, LARGEST_SIZE) // 1024), taken // 1024
         self._next_look = time.monotonic() + 4 * (time.monotonic() - began)
 
     def check_limit(self) -> None:
