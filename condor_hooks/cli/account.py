@@ -6,17 +6,16 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import math
 import re
 import signal
 import sys
 import tempfile
 import time
-from datetime import datetime, timezone
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from condor_hooks.cli.options import add_command, add_formats, duration
+from condor_hooks.cli.options import add_command, add_formats, add_span, duration, moment, span
 from condor_hooks.common.errors import Error, os_errors_as
 from condor_hooks.common.tables import visible, write_records
 
@@ -35,14 +34,13 @@ def register(commands: Commands) -> None:
     usage.add_argument("--period", choices=periods, type=str.lower, default="month", help="in UTC (default: month)")
     keys = "site, node_type or vo; may be repeated (default: site and vo)"
     usage.add_argument("--by", action="extend", type=_keys, metavar="KEY", help=keys)
-    usage.add_argument("--since", type=_date, default=0.0, metavar="DATE", help="from this day or time on, in UTC")
-    usage.add_argument("--until", type=_date, default=math.inf, metavar="DATE", help="before it")
+    add_span(usage)
     add_formats(usage)
 
     apel = add("apel", _apel, "queue an APEL record of each attempt that has ended since the last time")
     ways = apel.add_mutually_exclusive_group()
     ways.add_argument("--dry-run", action="store_true", help="print the records, and change nothing")
-    ways.add_argument("--republish", type=_date, metavar="DATE", help="also those that have ended since this day")
+    ways.add_argument("--republish", metavar="WHEN", help="also those that have ended since this time")
 
     logs = add("logs", _logs, "show what has happened to a job, on the bridge and on its nodes")
     logs.add_argument("job", metavar="JOB", help="12.0, 12, SCHEDD#12.0 or a GlobalJobId")
@@ -65,31 +63,22 @@ def _keys(text: str) -> list[str]:
     return keys
 
 
-def _date(text: str) -> float:
-    try:
-        date = datetime.fromisoformat(f"{text}-01" if len(text) == len("2026-03") else text.removesuffix("Z"))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r}: expected 2026-03, 2026-03-01 or 2026-03-01T12:00") from None
-    return date.replace(tzinfo=date.tzinfo or timezone.utc).timestamp()
-
-
 def _usage(arguments: argparse.Namespace) -> None:
     from condor_hooks.accounting import identity, settings, usage
     from condor_hooks.accounting.reader import LedgerReader
 
-    if arguments.since >= arguments.until:
-        raise Error("--since must be before --until")
+    since, until = span(arguments)
     reader, by = LedgerReader(), [key for key in _KEYS if key in (arguments.by or ("site", "vo"))]
     charges = reader.charges(time.time())
     sites = {*reader.bridge.sites, *(site for site, _ in charges)}
     if arguments.site not in (None, *sites):
         raise Error(f"this bridge has never served {arguments.site!r}: choose from {', '.join(sorted(sites))}")
-    entries = reader.ledger.between(arguments.since, arguments.until)
+    entries = reader.ledger.between(since, until)
     table = usage.tabulate(
         (entry for entry in entries if arguments.site in (None, entry.site)),
         {key: charge for key, charge in charges.items() if arguments.site in (None, key[0])},
         functools.partial(identity.vo, settings.load(reader.knobs).vo),
-        usage.UsageQuery(arguments.period, by, arguments.since, arguments.until),
+        usage.UsageQuery(arguments.period, by, since, until),
     )
     keys = ["period", *by]
     rows = [
@@ -106,13 +95,14 @@ def _apel(arguments: argparse.Namespace) -> None:
     from condor_hooks.accounting import apel, settings, spool
     from condor_hooks.accounting.reader import LedgerReader
 
+    republish = None if arguments.republish is None else moment("--republish", arguments.republish)
     reader = LedgerReader()
     knobs = settings.load(reader.knobs)
     formatter, queue = apel.RecordFormatter(knobs, reader.bridge), Path(knobs.apel_directory)
     if arguments.dry_run:
         print(apel.HEADER, *formatter.records(reader.ledger.unsent()), sep="", end="")
         return
-    count = spool.export(reader.ledger, formatter.records, queue, reader.bridge.bridge_name, arguments.republish)
+    count = spool.export(reader.ledger, formatter.records, queue, reader.bridge.bridge_name, republish)
     print(f"Records put into {queue}: {count}")
 
 

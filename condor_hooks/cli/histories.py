@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import math
 import sys
-import time
 from collections.abc import Iterator
-from datetime import datetime
 
-from condor_hooks.common.durations import parse_duration
+from condor_hooks.cli.options import span
 from condor_hooks.common.errors import Error
 from condor_hooks.common.tables import visible
 from condor_hooks.reporting import sources
@@ -22,11 +19,8 @@ _RECORDS_A_LINE = 100_000
 class Histories:
     """The history files and schedds that the options name."""
 
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self.since = _moment("--since", arguments.since) if arguments.since else 0
-        self.until = _moment("--until", arguments.until) if arguments.until else math.inf
-        if self.since >= self.until:
-            raise Error("--since must be earlier than --until")
+    def __init__(self, arguments: argparse.Namespace, local_time: bool = False) -> None:
+        self.since, self.until = span(arguments, local_time)
         self._pool = arguments.pool
         self._schedds = arguments.schedd or (_all_schedds(self._pool) if self._pool else [])
         self._files = sources.named_files(arguments.file) if arguments.file or self._schedds else sources.own_files()
@@ -53,17 +47,6 @@ def _all_schedds(collector: str) -> list[str]:
     if not (names := Pool(collector).schedds()):
         raise Error(f"--pool {collector}: this collector knows no schedd")
     return names
-
-
-def _moment(flag: str, text: str) -> float:
-    try:
-        if "-" in text:
-            return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
-        if text.isdigit():  # it might be a year, a date, a Unix time or a number of seconds
-            raise ValueError(text)
-        return time.time() - parse_duration(text)
-    except (ValueError, OverflowError):
-        raise Error(f"{flag} {text!r}: expected a date such as 2025-01-31, or a time such as 12h or 30d") from None
 
 
 class _Progress:

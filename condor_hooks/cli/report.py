@@ -29,7 +29,9 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     add = parser.add_argument_group("how to count them").add_argument
     keys = "type, where, a job attribute or an expression; may be repeated (default: type and where)"
     add("--by", action="append", metavar="KEY", help=keys)
-    add("--period", choices=PERIODS, type=str.lower, help="a row for each, in local time")
+    add(
+        "--period", choices=PERIODS, type=str.lower, help="a row for each, in local time; the limits are then local too"
+    )
     add("--success", default="", metavar="EXPR", help="what makes a completed job a success (default: exit code 0)")
     top = f"sum all but the N largest groups; 0 keeps all (default: {_TOP}, in CSV 0)"
     add("--top", type=int, metavar="N", help=top)
@@ -42,7 +44,8 @@ def _report(arguments: argparse.Namespace) -> None:
     top = (0 if arguments.csv else _TOP) if arguments.top is None else arguments.top
     if top < 0:
         raise Error(f"--top {top}: expected a number of groups, or 0 for all")
-    source = histories.Histories(arguments)
+    # The periods are local, so limits in UTC would cut into the first and the last of them.
+    source = histories.Histories(arguments, local_time=bool(arguments.period))
     options = _options(arguments, source)
     jobs = (job.describe(record, options) for record in source.records())
     with _output(arguments.html) as out, tally.tallied(jobs, len(options.by)) as counted:

@@ -131,7 +131,9 @@ def test_usage_keeps_a_site_that_is_gone_and_a_vos_name_stays_text(run, ledger):
     ]
     shown = run("usage", "old", "--by", "Site", "--since", "2026-04-01T02:30+02:00")[1]
     assert shown.splitlines()[-1].split() == ["2026-04-01", "OLD", "2.00", "0.00", "0.00", "0.00", "0"]
-    assert run("usage", "--since=2026-05", "--until=2026-04") == (1, "condor-hooks: --since must be before --until\n")
+    said = "condor-hooks: --since must be earlier than --until\n"
+    assert run("usage", "--since=2026-05", "--until=2026-04") == (1, said)
+    assert run("usage", "--since", "3000w") == run("usage")
 
 
 def overwrite_second_page(path):

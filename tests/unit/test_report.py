@@ -170,6 +170,12 @@ def test_periods_and_limits_are_in_local_time(report, in_nepal):
     assert periods("year", "--since", "1d") == {} and "No job" in report.err
 
 
+def test_limits_without_periods_are_in_utc_as_those_of_usage(report, in_nepal):
+    history = [ad(CompletionDate=NEW_YEAR + seconds) for seconds in (-1, 0)]
+    assert jobs_by(report, history, "where", "--since", "2025-01") == {"local": 1}
+    assert jobs_by(report, history, "where", "--since", "2025-01 local") == {"local": 2}
+
+
 def test_rotated_and_compressed_files_are_read_and_a_job_in_two_counts_once(report, tmp_path):
     twice = ad()
     (tmp_path / "history.20250101T000000").write_text(twice + ad())
