@@ -21,6 +21,6 @@ def preview(bridge: Bridge, site: Site) -> Plan:
     services = known.planned_attributes if known else of_services(dict.fromkeys(knobs.names, ""), knobs.defaults)
     last, queues, now = last_cycle(bridge, site), access.queues(site, lambda: services), time.time()
     queues.slot_samples.update(last.specimens)
-    demand = queues.look(now, {*map(kind_of, last.situation.held)}, set())
+    demand = queues.look(now, {*map(kind_of, last.situation.held)}, {})
     situation = last.situation._replace(now=now, order=files.control().order, slots=queues.slots())
     return decide(site.limits, site.types, situation, demand)

@@ -13,6 +13,7 @@ from typing import Protocol
 from condor_hooks.backends import Backend, BatchState, ListedJob
 from condor_hooks.common.errors import Error
 from condor_hooks.protocol.messages import Resources
+from condor_hooks.provision import slot
 from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.decide import Plan, decide
 from condor_hooks.provision.demand import Demand, SlotKind, kind_of
@@ -65,8 +66,8 @@ class Queues(Protocol):
 
     def slots(self) -> dict[str, Resources]: ...
 
-    def look(self, now: float, held: set[SlotKind], running: set[str]) -> Demand | None:
-        """The idle jobs, if it is time to count them. `running` are the node types that have a slot."""
+    def look(self, now: float, held: set[SlotKind], running: Mapping[str, Allocation]) -> Demand | None:
+        """The idle jobs, if it is time to count them. `running` are the allocations that have a slot."""
 
 
 class Provisioner:
@@ -151,7 +152,7 @@ class Provisioner:
         listing = self._backend.list(clusters)
         # The nodes come first, so that a job which starts in between is not counted twice.
         situation = self._situation = self._observe(listing)
-        running = {live.allocation.node_type for live in situation.held if live.nodes.rooms}
+        running = {live.name: live.allocation for live in situation.held if live.nodes.rooms}
         demand = self._queues.look(situation.now, {*map(kind_of, situation.held)}, running)
         situation = self._situation = situation._replace(slots=self._queues.slots())
         self._carry_out(decide(self._settings.limits, node_types, situation, demand), listing)
@@ -264,6 +265,7 @@ class Provisioner:
             drain=node_type.drain_period,
             submitted=now,
             heartbeat_interval=self._settings.heartbeat_interval,
+            setup=slot.setup(node_type),
         )
         history = self._tracker.histories[name] = History(now, now)
         self._record(decision._replace(allocation=name))

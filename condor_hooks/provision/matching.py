@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import classad2
 
 from condor_hooks.condor.ads import parse_ad
+from condor_hooks.condor.clauses import Clauses
 from condor_hooks.protocol.messages import Resources, usable
 from condor_hooks.provision import slot
 from condor_hooks.provision.demand import JobShape, SlotKind, gpu_reserve, longest_job, room_for
@@ -20,17 +21,14 @@ from condor_hooks.provision.settings import NodeType
 
 _REQUESTS = ("RequestCpus", "RequestMemory", "RequestGPUs")
 _MEMORY_QUANTUM = 128  # to which a startd rounds a request up
-# The attributes that are not known until a real slot has advertised them.
-_UNKNOWN_IN_ADVANCE = re.compile(
-    r"(?i)(TARGET\.)?(OpSys.+|Microarch|has_(avx|sse|ssse).*|Utsname.+|Condor(Version|Platform)|AvailableGPUs"
-    r"|Has(Container|Singularity|SIF|SandboxImage|DockerURL|UserNamespaces|Job(Deferral|TransferPlugins)"
-    r"|FileTransferPluginMethods|SelfCheckpointTransfers)"
-    r"|GPUs_.+|CUDA.+|.+_(CUDA_SUPPORTED_RUNTIMES|NVIDIA_DRIVER_VERSION)|CondorHooks(GPUScore|Confinement))"
+# A name in START without MY. or TARGET. is taken to be a job's, unless it is one of these or in the STARTD_CONFIG.
+_OF_SLOTS = re.compile(
+    r"(?i)OpSys.+|Microarch|has_.+|Has[A-Z].+|Utsname.+|Condor(Version|Platform|Hooks.+)|Cpu(Family|Model|Cache).*"
+    r"|(Total|Detected).+|AvailableGPUs|GPUs_.+|CUDA.+|.+_(CUDA_SUPPORTED_RUNTIMES|NVIDIA_DRIVER_VERSION)"
 )
-_COUNT_MATCHES = re.compile(r"(?i)countMatches\((MY\.)?RequireGPUs, ?(TARGET\.)?AvailableGPUs\)")
 # HTCondor 25 gives every job a requirement on disk that is an error on a slot without a version.
 _OLDEST_VERSION = "$CondorVersion: 23.9.0 2024-08-08 $"
-_PLACEHOLDER_NAME = "unallocated.invalid"
+PLACEHOLDER_NAME = "unallocated.invalid"
 
 
 def slot_size(node_type: NodeType, sample: str) -> Resources:
@@ -52,40 +50,35 @@ def _sample_size(sample: str) -> Resources:
 class ModelSlot:
     """The ad that an empty slot of a node type would have. `sample` is a real slot's ad, or empty if none has run.
 
-    `services` holds the attributes in which a split slot would now describe the site's services.
+    `services` holds the attributes in which a split slot would now describe the site's services. A sample that is
+    `outdated` shows which jobs match, but not which do not.
     """
 
     def __init__(
-        self, site: str, node_type: NodeType, site_name: str, sample: str, now: float, services: Mapping[str, str]
+        self,
+        site: str,
+        node_type: NodeType,
+        site_name: str,
+        sample: str,
+        now: float,
+        services: Mapping[str, str],
+        outdated: bool = False,
     ) -> None:
-        self.kind, self.is_real = SlotKind(node_type.id, site_name), bool(sample)
-        ad = self._ad = parse_ad(sample)
+        self.kind, self.node_type = SlotKind(node_type.id, site_name), node_type
         self.size = slot_size(node_type, sample)
-        self._longest, self._reserved = longest_job(node_type.lifetime), gpu_reserve(node_type, self.size)
+        self.longest, self.reserved = longest_job(node_type.lifetime), gpu_reserve(node_type, self.size)
         self.keeps_gpus = bool(node_type.node_gpus and node_type.gpu_reserved_cpus)
         self.spares_gpus = bool(node_type.max_allocations and not node_type.node_gpus)
-        if not sample:
-            ad.update(Arch=node_type.node_arch, OpSys="LINUX", HasFileTransfer=True, PartitionableSlot=True)
-        ad.update(dict.fromkeys(("Name", "Machine", "CondorHooksNode", "FileSystemDomain"), _PLACEHOLDER_NAME))
-        for names, value in zip(("Cpus TotalCpus", "Memory TotalMemory", "GPUs TotalGPUs"), self.size):
-            ad.update(dict.fromkeys(names.split(), value))
-        gpus = [name for name in ad if name.startswith("GPUs_") and isinstance(ad.get(name), classad2.ClassAd)]
-        if gpus:  # the real slot lists only those that were free
-            ad["AvailableGPUs"] = classad2.ExprTree("{" + ", ".join(gpus) + "}")
-        dies = int(now + usable(node_type.lifetime))
-        ad.update(Disk=_whole(ad.get("TotalSlotDisk")) or 1 << 50, CondorHooksReady=True, GLIDEIN_ToDie=dies)
-        ad["GLIDEIN_ToRetire"] = dies - int(node_type.drain_period)
         # START's other clauses are left out: the query selects jobs that can be split, and `pack` checks run times.
         start = f"{slot.confined_or_named(node_type)} && ({node_type.start})"
         published = {**slot.attributes(site, node_type, site_name), "Requirements": start}
         if services and node_type.workload.slots_on_bridge:
             published.update(services, Requirements=f"{slot.SERVED} && {start}")
-        for name, text in published.items():
-            ad[name] = classad2.ExprTree(text.encode("utf-8", "surrogateescape").decode("latin-1"))
-        self._unversioned = classad2.ClassAd()
-        if not sample:
-            self._unversioned.update(ad)
-            ad.setdefault("CondorVersion", _OLDEST_VERSION)
+        ad = self.ad = self._empty_slot(sample, published, now)
+        # What the knobs alone say of a slot, for as long as no real one has said the rest.
+        self._planned = self._empty_slot("", published, now) if outdated or not sample else None
+        self._configured = {*re.findall(r"\w+", slot.own_configuration(node_type).lower())}
+        ad.setdefault("CondorVersion", _OLDEST_VERSION)
         self._run_time = ad.lookup("CondorHooksRunTime")
         references = [*ad.externalRefs(ad.lookup("Requirements")), *ad.externalRefs(self._run_time)]
         self.job_attributes = {
@@ -95,55 +88,96 @@ class ModelSlot:
             *(name.rpartition(".")[2] for name in references),
         }
 
-    def request(self, job: classad2.ClassAd) -> tuple[Resources, float] | None:
-        """The job's resources and run time on this slot, or None if the job is no reason to start such a slot."""
-        if not job.matches(self._ad):  # This evaluates the slot's requirements, not the job's.
+    def match(self, job: classad2.ClassAd) -> Match | None:
+        """None if the job is no reason to start such a slot."""
+        welcome = job.matches(self.ad)  # This evaluates the slot's requirements, not the job's.
+        if not (welcome or self.may_take(job)):
             return None
+        size, seconds = self.request(job), self.run_time(job)
+        fits = all(need <= have for need, have in zip(size, room_for(size, self.size, self.reserved)))
+        if not fits or seconds is None or seconds > self.longest or (size.gpus and self.can_spare_gpus(job)):
+            return None
+        satisfied = self.ad.matches(job)
+        if not (satisfied or self.may_satisfy(job)):
+            return None
+        return Match(self, size, seconds, certain=welcome and satisfied)
+
+    def request(self, job: classad2.ClassAd) -> Resources:
+        """What a startd would give the job."""
         cpus, memory, gpus = (self._evaluate(job, name) for name in _REQUESTS)
         quanta = math.ceil(_whole(memory) / _MEMORY_QUANTUM)
-        size = Resources(max(_whole(cpus), 1), max(quanta, 1) * _MEMORY_QUANTUM, _whole(gpus))
-        if size.gpus and self._evaluate(job, "RequiresGPU") in (0, "0"):  # It uses GPUs only if some are free.
-            return None
-        seconds = self._run_time.eval(self._ad, job)
-        if type(seconds) not in (int, float) and seconds is not classad2.Value.Undefined:
-            return None
-        room = room_for(size, self.size, self._reserved)
-        fits = all(need <= have for need, have in zip(size, room)) and _whole(seconds) <= self._longest
-        return (size, _whole(seconds)) if fits else None
+        return Resources(max(_whole(cpus), 1), max(quanta, 1) * _MEMORY_QUANTUM, _whole(gpus))
 
-    def satisfies(self, job: classad2.ClassAd) -> bool:
-        return bool(self._ad.matches(job))
+    def run_time(self, job: classad2.ClassAd) -> int | None:
+        """The seconds that the job declares, or None if what it declares is no number."""
+        seconds = self._run_time.eval(self.ad, job)
+        return _whole(seconds) if type(seconds) in (int, float) or seconds is classad2.Value.Undefined else None
 
-    def may_satisfy(self, job: classad2.ClassAd) -> bool:
-        """Whether the job's requirements depend on attributes that are unknown until a real slot has run."""
-        if self.is_real or "Requirements" not in job:
+    def can_spare_gpus(self, job: classad2.ClassAd) -> bool:
+        """Whether the job uses GPUs only if some are free."""
+        return self._evaluate(job, "RequiresGPU") in (0, "0")
+
+    def may_take(self, job: classad2.ClassAd, clause: str = "") -> bool:
+        """Whether the slot's requirements, or this clause of them, may be true of a real slot."""
+        if self._planned is None:
             return False
-        # Where the devices are unknown, countMatches is 0 and not undefined.
-        text = _COUNT_MATCHES.sub("TARGET.AvailableGPUs", repr(job.lookup("Requirements")))
-        requirements = classad2.ExprTree(text) if "AvailableGPUs" in text else job.lookup("Requirements")
-        if requirements.eval(job, self._unversioned) is False:
+
+        def is_unknown(reference: str) -> bool:
+            scope, _, name = reference.lower().rpartition(".")
+            if scope or name in job:
+                return scope == "my"
+            return name in self._configured or bool(_OF_SLOTS.fullmatch(reference))
+
+        return Clauses("Requirements", self._planned, job).could_hold(is_unknown, clause)
+
+    def may_satisfy(self, job: classad2.ClassAd, clause: str = "") -> bool:
+        """The same for the job's requirements. A real slot may have any attribute that the planned one lacks."""
+        if (planned := self._planned) is None:
             return False
-        return any(map(_UNKNOWN_IN_ADVANCE.fullmatch, job.externalRefs(requirements)))
+
+        def is_unknown(reference: str) -> bool:
+            return not reference.upper().startswith("MY.") and re.sub(r"(?i)^TARGET[.]", "", reference) not in planned
+
+        return "Requirements" in job and Clauses("Requirements", job, planned).could_hold(is_unknown, clause)
+
+    def _empty_slot(self, sample: str, published: Mapping[str, str], now: float) -> classad2.ClassAd:
+        ad = parse_ad(sample)
+        if not sample:
+            ad.update(Arch=self.node_type.node_arch, OpSys="LINUX", HasFileTransfer=True, PartitionableSlot=True)
+        ad.update(dict.fromkeys(("Name", "Machine", "CondorHooksNode", "FileSystemDomain"), PLACEHOLDER_NAME))
+        for names, value in zip(("Cpus TotalCpus", "Memory TotalMemory", "GPUs TotalGPUs"), self.size):
+            ad.update(dict.fromkeys(names.split(), value))
+        gpus = [name for name in ad if name.startswith("GPUs_") and isinstance(ad.get(name), classad2.ClassAd)]
+        if gpus:  # the real slot lists only those that were free
+            ad["AvailableGPUs"] = classad2.ExprTree("{" + ", ".join(gpus) + "}")
+        dies = int(now + usable(self.node_type.lifetime))
+        ad.update(Disk=_whole(ad.get("TotalSlotDisk")) or 1 << 50, CondorHooksReady=True, GLIDEIN_ToDie=dies)
+        ad["GLIDEIN_ToRetire"] = dies - int(self.node_type.drain_period)
+        for name, text in published.items():
+            ad[name] = classad2.ExprTree(text.encode("utf-8", "surrogateescape").decode("latin-1"))
+        return ad
 
     def _evaluate(self, job: classad2.ClassAd, name: str) -> Any:
-        return job.lookup(name).eval(job, self._ad) if name in job else None
+        return job.lookup(name).eval(job, self.ad) if name in job else None
 
 
-class _Match(NamedTuple):
+class Match(NamedTuple):
     model: ModelSlot
     size: Resources
     run_time: float
     certain: bool  # or else only a real slot can tell
 
 
-def _matches(job: classad2.ClassAd, models: Iterable[ModelSlot]) -> list[_Match]:
-    matches = []
+def matches(job: classad2.ClassAd, models: Iterable[ModelSlot]) -> list[Match]:
+    """The slots that the job is a reason to start."""
+    found: list[Match] = []
     for model in models:
         with contextlib.suppress(Exception):  # a user's expression can yield what the bindings cannot convert
-            request = model.request(job)
-            if request is not None and ((certain := model.satisfies(job)) or model.may_satisfy(job)):
-                matches.append(_Match(model, *request, certain))
-    return matches
+            found += filter(None, [model.match(job)])
+    # GPU nodes are dear. A job without GPUs brings one only if no other node would do, whatever the caps.
+    if any(match.model.spares_gpus for match in found):
+        return [match for match in found if match.size.gpus or not match.model.keeps_gpus]
+    return found
 
 
 def count(autoclusters: Iterable[tuple[classad2.ClassAd, Iterable[ModelSlot]]]) -> Mapping[JobShape, int]:
@@ -151,13 +185,10 @@ def count(autoclusters: Iterable[tuple[classad2.ClassAd, Iterable[ModelSlot]]]) 
     jobs: collections.Counter[JobShape] = collections.Counter()
     trials: dict[SlotKind, JobShape] = {}
     for job, models in autoclusters:
-        matches = _matches(job, models)
-        # GPU nodes are dear. A job without GPUs brings one only if no other node would do, whatever the caps.
-        if any(match.model.spares_gpus for match in matches):
-            matches = [match for match in matches if match.size.gpus or not match.model.keeps_gpus]
-        for match in (match for match in matches if not match.certain):
+        found = matches(job, models)
+        for match in (match for match in found if not match.certain):
             trials.setdefault(match.model.kind, JobShape(match.size, match.run_time, frozenset([match.model.kind])))
-        if certain := [match for match in matches if match.certain]:
+        if certain := [match for match in found if match.certain]:
             kinds = frozenset(match.model.kind for match in certain)
             jobs[JobShape(certain[0].size, certain[0].run_time, kinds)] += _whole(job.get("JobCount"))
     # Jobs that may match count as one job. That brings one allocation, whose real slot shows whether they do.

@@ -18,12 +18,13 @@ from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision import matching, slot
 from condor_hooks.provision.demand import Demand, SlotKind
 from condor_hooks.provision.matching import ModelSlot
-from condor_hooks.provision.records import SlotSample
+from condor_hooks.provision.records import Allocation, SlotSample
 from condor_hooks.provision.settings import DEMAND, NodeType
 
 _FORGET_SCHEDD = 900  # as a collector does
 _NAMED = 3  # Only this many unreadable schedds are named.
 _REFRESH_SAMPLE, _FORGET_SAMPLE = 600, 7 * 86400
+_SAMPLED = 20  # A sample is sought in this many allocations.
 # A node whose driver has failed does not show what the others have.
 _GPUS_WORK = f'{gpu_ads.HEALTHY} =!= ""'
 _NO_SLOT_UNIVERSES = "JobUniverse != 7 && JobUniverse != 9 && JobUniverse != 12"  # scheduler, grid and local
@@ -56,19 +57,18 @@ class ScheddQueues:
         self._now = 0.0
 
     def slots(self) -> dict[str, Resources]:
-        return {
-            name: matching.slot_size(node_type, self._sample(node_type)) for name, node_type in self._node_types.items()
-        }
+        samples = {name: self._sample(node_type, self._now) for name, node_type in self._node_types.items()}
+        return {name: matching.slot_size(self._node_types[name], sample) for name, sample in samples.items()}
 
-    def look(self, now: float, held: set[SlotKind], running: set[str]) -> Demand | None:
+    def look(self, now: float, held: set[SlotKind], running: Mapping[str, Allocation]) -> Demand | None:
         followed = any(node_type.policy == DEMAND for node_type in self._node_types.values())
         if not followed or 0 <= now - self._now < self._query.interval:
             return None
         self._now = now
-        for name in running & self._node_types.keys():
-            self._refresh_sample(self._node_types[name])
+        for name in {allocation.node_type for allocation in running.values()} & self._node_types.keys():
+            self._refresh_sample(self._node_types[name], running)
         kinds = {SlotKind(name, node_type.site_name) for name, node_type in self._node_types.items()}
-        models = [self._model(kind) for kind in sorted(kinds | held) if kind.node_type in self._node_types]
+        models = [self.model(kind, now) for kind in sorted(kinds | held) if kind.node_type in self._node_types]
         schedds, unseen = self._schedds()
         autoclusters = []
         left_out: list[str] = []
@@ -84,6 +84,12 @@ class ScheddQueues:
         if len(left_out) == len(schedds):
             unseen, left_out = unseen + left_out, []
         return Demand(matching.count(autoclusters), unseen[:_NAMED], left_out[:_NAMED])
+
+    def model(self, kind: SlotKind, now: float) -> ModelSlot:
+        node_type = self._node_types[kind.node_type]
+        sample = self._sample(node_type, now)
+        outdated = bool(sample) and self.slot_samples[node_type.id].setup != slot.setup(node_type)
+        return ModelSlot(self._site, node_type, kind.site_name, sample, now, self._services(), outdated)
 
     def _schedds(self) -> tuple[list[str], list[str]]:
         """The schedds, and why some may be missing. Recent ones are kept, since a restarted collector lists none."""
@@ -110,25 +116,28 @@ class ScheddQueues:
                 found += [(ad, candidates) for ad in query.pool.autoclusters(schedd, f"{idle} && {clause}", attributes)]
         return found
 
-    def _refresh_sample(self, node_type: NodeType) -> None:
-        known = self.slot_samples.get(node_type.id)
-        if known is None or known.knobs != self._digest(node_type) or self._now - known.time > _REFRESH_SAMPLE:
-            ours = f'CondorHooksSite == "{self._site}" && CondorHooksNodeType == "{node_type.id}"'
-            with contextlib.suppress(Error):
-                ad = self._query.pool.slot(f"PartitionableSlot && CondorHooksReady && {_GPUS_WORK} && {ours}")
-                if parse_ad(ad):
-                    self.slot_samples[node_type.id] = SlotSample(self._digest(node_type), self._now, ad)
+    def _refresh_sample(self, node_type: NodeType, running: Mapping[str, Allocation]) -> None:
+        """A node keeps the settings with which it was submitted, so one with today's is preferred."""
+        today = slot.setup(node_type)
+        current = [name for name, allocation in running.items() if allocation.setup == today][-_SAMPLED:]
+        knobs, setup, known = self._digest(node_type), today if current else None, self.slot_samples.get(node_type.id)
+        is_recent = known is not None and self._now - known.time <= _REFRESH_SAMPLE
+        if known and is_recent and known.knobs == knobs and setup in (None, known.setup):
+            return
+        ours = f'CondorHooksSite == "{self._site}" && CondorHooksNodeType == "{node_type.id}"'
+        if current:
+            ours += f' && stringListMember(CondorHooksAllocation, "{",".join(current)}")'
+        with contextlib.suppress(Error):
+            ad = self._query.pool.slot(f"PartitionableSlot && CondorHooksReady && {_GPUS_WORK} && {ours}")
+            if parse_ad(ad):
+                self.slot_samples[node_type.id] = SlotSample(knobs, self._now, ad, setup)
 
-    def _sample(self, node_type: NodeType) -> str:
+    def _sample(self, node_type: NodeType, now: float) -> str:
         """The ad of a real slot of this type, unless it is too old or the knobs have changed since."""
         known = self.slot_samples.get(node_type.id)
-        if known is None or known.knobs != self._digest(node_type) or self._now - known.time > _FORGET_SAMPLE:
+        if known is None or known.knobs != self._digest(node_type) or now - known.time > _FORGET_SAMPLE:
             return ""
         return known.ad
-
-    def _model(self, kind: SlotKind) -> ModelSlot:
-        node_type = self._node_types[kind.node_type]
-        return ModelSlot(self._site, node_type, kind.site_name, self._sample(node_type), self._now, self._services())
 
     def _digest(self, knobs: NodeType) -> str:
         """A hash of the knobs that shape a slot. It is stored with each sample, so its input must not change."""

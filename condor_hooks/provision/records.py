@@ -61,6 +61,7 @@ class Allocation(NamedTuple):
     draining: str = ""  # why, once it is. There is no way back.
     ended: str = ""  # why, once it has
     heartbeat_interval: Optional[float] = None  # which its nodes keep when the knob changes
+    setup: Optional[str] = None  # a hash of what shaped its slots
 
     @property
     def workload(self) -> WorkloadKind:
@@ -156,6 +157,7 @@ class SlotSample(NamedTuple):
     knobs: str  # a digest of those under which it was seen
     time: float
     ad: str
+    setup: Optional[str] = None  # that of its allocation
 
 
 class Control(NamedTuple):

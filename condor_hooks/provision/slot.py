@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import re
 from collections.abc import Mapping
 from importlib import resources
+from pathlib import Path
 
-from condor_hooks.common.text import quoted
+from condor_hooks import __version__
+from condor_hooks.common.text import quoted, text_of
 from condor_hooks.condor.config import assignment
 from condor_hooks.gpu.slot import keeps_room
 from condor_hooks.protocol.messages import UNCONFINED
@@ -19,6 +24,11 @@ SERVED = "stringListISubsetMatch(TARGET.WantServices ?: CondorHooksDefaultServic
 _COMMON, _CLAUSES = ((resources.files(__package__) / name).read_text() for name in ("slot.conf", "splittable.conf"))
 # What keeps from a split slot the jobs that cannot run there.
 SPLITTABLE = " && ".join(line for line in _CLAUSES.splitlines() if line and not line.startswith("#"))
+# The knobs of a node type that have no effect on what a node says of itself.
+_POLICY = re.compile(
+    r"nodes|lifetime|drain_period|policy|(max_)?allocations|max_cores|idle_timeout|scout.+|ramp_threshold|site_name"
+    r"|start|run_time|max_queue_wait|charge.*|unconfined_owners"
+)
 
 
 def attributes(site: str, node_type: NodeType, site_name: str) -> dict[str, str]:
@@ -30,6 +40,19 @@ def attributes(site: str, node_type: NodeType, site_name: str) -> dict[str, str]
         "CondorHooksNodeType": quoted(node_type.id),
         "CondorHooksRunTime": node_type.run_time,
     }
+
+
+def own_configuration(node_type: NodeType) -> str:
+    """The text of the STARTD_CONFIG, if there is one that can be read."""
+    with contextlib.suppress(OSError):
+        return text_of(Path(node_type.startd_config).read_bytes())
+    return ""
+
+
+def setup(node_type: NodeType) -> str:
+    """A hash of all that may change what a new slot advertises."""
+    knobs = {name: value for name, value in vars(node_type).items() if not _POLICY.fullmatch(name)}
+    return hashlib.sha256(ascii((__version__, knobs, own_configuration(node_type))).encode()).hexdigest()[:16]
 
 
 def confined_or_named(node_type: NodeType) -> str:

@@ -28,7 +28,7 @@ def test_only_jobs_that_would_really_match_are_demand(empty):
     empty.configure(**QUICK, DEMAND_CONSTRAINT="Opportunist =!= true")
     unfit = [
         'requirements = Arch == "ppc64le"',
-        "requirements = TARGET.HasMatlab",
+        'requirements = TARGET.HasMatlab && OpSys == "WINDOWS"',
         '+DESIRED_Sites = "T1_ELSEWHERE"',
         "request_cpus = 9",
         "request_memory = 12001",

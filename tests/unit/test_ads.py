@@ -16,6 +16,7 @@ from condor_hooks.condor.ads import parse_ad, parse_ads
 from condor_hooks.condor.pool import Pool
 from condor_hooks.gpu import inventory
 from condor_hooks.provision.queues import DemandQuery, ScheddQueues
+from condor_hooks.provision.records import Allocation
 from condor_hooks.reporting.record import Record
 
 TEXT = st.text("a\\\"'= ;#/*[]\t\r\x85\xe9n0", max_size=8)
@@ -83,8 +84,9 @@ class RecordedPool(Pool):
 def polling():
     query = DemandQuery(RecordedPool(""), ["ap"], "true", 0, 1)
     queues = ScheddQueues("MN", samples.site().types, query, False, dict)
+    running = {"0" * 8: Allocation("DEFAULT", "MN", False, 1, 48, 86400, 7200, 0.0)}
     for now in itertools.count(1000, 1000):
-        assert sum(queues.look(now, set(), {"DEFAULT"}).jobs.values()) == 1000
+        assert sum(queues.look(now, set(), running).jobs.values()) == 1000
         assert all(queues.slots()["DEFAULT"].cpus == 24 for _ in range(50))
         yield
 

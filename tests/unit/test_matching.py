@@ -6,8 +6,12 @@ import pytest
 from samples import site
 
 from condor_hooks.condor.ads import parse_ads
+from condor_hooks.condor.pool import Pool
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision.matching import ModelSlot, count
+from condor_hooks.provision.queues import DemandQuery, ScheddQueues
+from condor_hooks.provision.records import Allocation
+from condor_hooks.provision.slot import setup
 from condor_hooks.services.attributes import of_services
 
 JOB = {
@@ -40,7 +44,7 @@ def test_a_job_that_matches_counts_with_what_a_startd_would_give_it():
     [
         {"DESIRED_Sites": '"T1_X"'},
         {"Requirements": 'TARGET.Arch == "ppc64le" && TARGET.OpSysMajorVer == 9'},
-        {"Requirements": "TARGET.HasMatlab"},
+        {"Requirements": 'TARGET.HasMatlab && (TARGET.Arch == "ppc64le" || MY.Anywhere)'},
         {"Requirements": 'TARGET.Machine == "cn1"'},
         {"Requirements": '"yes"'},
         {"RequestCpus": "49"},
@@ -68,6 +72,73 @@ def test_what_only_a_real_slot_can_tell_is_worth_one_job_until_one_has_told():
         return [found[2] for found in counted(model(sample), Requirements=f"TARGET.OpSysMajorVer == {version}")]
 
     assert (number("", 8), number(REAL, 8), number(REAL, 9)) == ([1], [], [7])
+
+
+@pytest.mark.parametrize(
+    ("requirements", "attribute"),
+    [
+        ('stringListIMember("scp", TARGET.HasFileTransferPluginMethods)', 'HasFileTransferPluginMethods = "file,scp"'),
+        ("TARGET.HasMatlab", "HasMatlab = true"),
+        ("HasMatlab =?= true", "HasMatlab = true"),
+        ("!isUndefined(TARGET.Site) && TARGET.Cpus > 1", "Site = 1"),
+        ('TARGET.Arch == "ppc64le" || TARGET.Emulates isnt undefined', "Emulates = 1"),
+        ("(TARGET.Licences ?: 0) > 0", "Licences = 1"),
+        ("ifThenElse(TARGET.Fast =?= true, true, false)", "Fast = true"),
+        ("MY.Indirect", "HasMatlab = true"),
+        ("member(true, {MY.Indirect})", "HasMatlab = true"),
+    ],
+)
+def test_any_clause_on_an_attribute_that_no_slot_has_shown_yet_is_worth_one_job(requirements, attribute):
+    def number(sample):
+        job = {"Requirements": requirements, "Indirect": "TARGET.HasMatlab =?= true"}
+        return [found[2] for found in counted(model(sample), **job)]
+
+    assert (number(""), number(REAL), number(f"{REAL}\n{attribute}")) == ([1], [], [7])
+
+
+@pytest.mark.parametrize("clause", ["OpSysMajorVer =?= TARGET.Wants", "MY.Level == TARGET.Wants", "Own == Wants"])
+def test_so_is_such_a_clause_of_the_sites_start(clause, tmp_path):
+    (tmp_path / "own").write_text("Own = 9\nSTARTD_ATTRS = $(STARTD_ATTRS) Own")
+
+    def number(sample, **job):
+        slot = model(sample, START=f"TARGET.Wants > 0 && {clause}", STARTD_CONFIG=tmp_path / "own")
+        return [found[2] for found in counted(slot, **job)]
+
+    real = f"{REAL}\nLevel = 9\nOwn = 9"
+    assert (number("", Wants=8), number(""), number(real, Wants=8), number(real, Wants=9)) == ([1], [], [], [7])
+
+
+def test_a_start_that_asks_for_what_the_job_lacks_is_not_worth_a_job():
+    assert not counted(model(START="WantSupercomputer =?= true"))
+
+
+def test_an_expression_of_any_size_is_judged():
+    deep = " && ".join(["((((TARGET.HasMatlab))))"] * 100)
+    assert counted(model(), Requirements=deep) == [(Resources(8, 1024), 0, 1)]
+    assert not counted(model(), Requirements="A", A="MY.B && false", B="MY.A")
+
+
+class OneSlotPool(Pool):
+    """Its schedd has jobs that need containers, which the slots of the allocation bbbbbbbb alone offer."""
+
+    def _read(self, tool, *arguments):
+        if tool == "condor_status":
+            return f"{REAL}\nHasSingularity = {'bbbbbbbb' in arguments[-1]}"
+        return "".join(f"{name} = {value}\n" for name, value in {**JOB, "Requirements": "HasSingularity"}.items())
+
+
+def test_a_slot_from_before_a_change_of_the_knobs_rules_out_no_job():
+    samples, before, after = {}, site().types, site(PROLOGUE="module load apptainer").types
+
+    def jobs(types, **running):
+        queues = ScheddQueues("MN", types, DemandQuery(OneSlotPool(""), ["ap"], "true", 0, 1), False, dict)
+        queues.slot_samples = samples
+        blank = Allocation("DEFAULT", "MN", False, 1, 48, 86400, 7200, 0.0)
+        held = {name: blank._replace(setup=setup(knobs["DEFAULT"])) for name, knobs in running.items()}
+        return sum(queues.look(1000, set(), held).jobs.values())
+
+    assert (jobs(before), jobs(before, aaaaaaaa=before), jobs(site(IDLE_TIMEOUT=5).types)) == (1, 0, 0)
+    assert (jobs(after), jobs(after, aaaaaaaa=before), jobs(after, aaaaaaaa=before, bbbbbbbb=after)) == (1, 1, 7)
 
 
 def test_a_real_slot_gives_its_size_but_not_its_name_or_its_use():

@@ -176,6 +176,6 @@ class Centre:
     def slots(self) -> dict[str, Resources]:
         return {self._type.id: self._type.slot}
 
-    def look(self, now: float, held: set[SlotKind], running: set[str]) -> Demand | None:
+    def look(self, now: float, held: set[SlotKind], running: Mapping[str, Allocation]) -> Demand | None:
         shape = JobShape(JOB, 0, frozenset([SlotKind(self._type.id, self._type.site_name)]))
         return Demand({shape: self.idle} if self.idle else {})
