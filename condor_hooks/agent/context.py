@@ -2,7 +2,7 @@
 
 import os
 import pkgutil
-from typing import List, NamedTuple, Optional, Type
+from typing import List, NamedTuple, Optional, Sequence, Type
 
 from condor_hooks.agent.isolation.confinement import Confinement
 from condor_hooks.common.files import write_atomically
@@ -18,6 +18,7 @@ class NodeContext(NamedTuple):
     container_runtime: Optional[str]
     mechanism: Type[Confinement]
     private: List[str]  # The account's paths, which no job may see.
+    trusted: Sequence[str] = ()  # What the agent's environment comes from, and so no job may change.
 
     @property
     def bin(self) -> str:

@@ -34,6 +34,8 @@ class AllocationRequest:
     options: Sequence[str] = ()
     python: str = "python3"  # which runs the agent
     launcher: str = ""  # the site's own way to start a command on each node
+    setup: str = ""  # Bash lines that prepare the environment of the launcher and the agent
+    prologue: str = ""  # where Python is sought last
 
 
 @dataclass(frozen=True)

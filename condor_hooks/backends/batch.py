@@ -19,6 +19,7 @@ from importlib import resources
 from typing import TYPE_CHECKING, Protocol
 
 from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
+from condor_hooks.backends.start import start_script
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import bytes_of
 from condor_hooks.protocol import layout
@@ -80,7 +81,8 @@ class BatchBackend:
     def submit(self, name: str, request: AllocationRequest, files: Mapping[str, bytes]) -> BatchId:
         folder = posixpath.join(self._root, name)
         job = BatchJob(self.prefix + name, folder, f"{folder}/{layout.BATCH_SCRIPT}", f"{folder}/{layout.LOG}")
-        agent = [request.python, "-I", f"{folder}/{layout.AGENT}", folder]
+        agent = ["/bin/sh", f"{folder}/{layout.START_SCRIPT}", request.python, "-I", f"{folder}/{layout.AGENT}", folder]
+        files = {**files, layout.START_SCRIPT: start_script(request.setup, request.prologue)}
         self._upload_files(name, {**files, layout.BATCH_SCRIPT: batch_script(self._system, job, request, agent)})
         outputs = [self._run(*argv) for argv in self._system.submit_commands(job, request)]
         if batch_id := self._system.submitted_id(outputs[-1]):
@@ -136,7 +138,11 @@ def run_command(shell: Shell, *argv: str, also: Collection[int] = ()) -> str:
 
 def batch_script(system: BatchSystem, job: BatchJob, request: AllocationRequest, command: Sequence[str]) -> bytes:
     """The script takes no arguments, since not every batch system can pass them."""
-    head = f"#!/bin/sh\nNODES={request.nodes}\nLOG={shlex.quote(job.log)}\nset -- {shlex.join(command)}\n"
+    head = "#!/bin/sh\n"
+    if request.setup:  # The launcher may come from a module. Only `local`, which has none, passes an argument.
+        again = ["/bin/sh", f"{job.folder}/{layout.START_SCRIPT}", "--launcher", "/bin/sh", job.script, "prepared"]
+        head += f"[ $# = 0 ] && exec {shlex.join(again)}\n"
+    head += f"NODES={request.nodes}\nLOG={shlex.quote(job.log)}\nset -- {shlex.join(command)}\n"
     return bytes_of(head + (f'exec {request.launcher} "$@"\n' if request.launcher else system.launcher))
 
 

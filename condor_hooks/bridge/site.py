@@ -33,6 +33,7 @@ from condor_hooks.services.site import ServedNode, SiteAccess, SiteServices
 from condor_hooks.slots.folder import has_starters
 from condor_hooks.slots.records import Slot
 from condor_hooks.ssh.link import FAST_CIPHER, Link, LocalShell
+from condor_hooks.ssh.site_shell import SiteShell
 from condor_hooks.status.statistics import Confinement, SiteStatistics
 
 _MAX_PROBLEMS = 5
@@ -46,7 +47,7 @@ class SiteRuntime:
         login, root = access.login(bridge, site), bridge.rendezvous(site, site.directory)
         # A login host kills a busy link for its CPU time, and that must not take the heartbeats along.
         control, bulk = self._links = Link(f"{site.id}.control", login), Link(f"{site.id}.bulk", login, [FAST_CIPHER])
-        shell = control if site.has_link else LocalShell()
+        shell = SiteShell(control if site.has_link else LocalShell(), site.setup)
         mount = site.mounted_directory or ("" if site.has_link else site.directory)
         self.backend = BACKENDS[site.batch_system](shell, Rendezvous(control, bulk, root, mount), root)
         self._exchange = Exchange(state, self.backend.rendezvous.listener)

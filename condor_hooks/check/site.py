@@ -27,6 +27,7 @@ from condor_hooks.services import checks
 from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.link import Link, LocalShell, Shell
 from condor_hooks.ssh.login import Login
+from condor_hooks.ssh.site_shell import SiteShell
 from condor_hooks.status.diagnosis import confinement_advice, order_advice
 
 _OLDEST_PYTHON = (3, 6)
@@ -102,7 +103,7 @@ class SiteCheck:
         return first
 
     def _on_login_host(self, link: Link | None) -> Iterator[Finding]:
-        shell = link or LocalShell()
+        shell = SiteShell(link or LocalShell(), self._site.setup)
         try:
             directory = self._directory(shell, link)
             yield directory
@@ -110,9 +111,9 @@ class SiteCheck:
         finally:
             with contextlib.suppress(LinkDown):
                 shell.run(["rm", "-rf", "--", self._folder])
-        pythons = {(node_type.python, node_type.node_arch): node_type for node_type in self._site.types.values()}
+        pythons = {(kind.python, kind.node_arch, kind.setup, kind.prologue): kind for kind in self._site.types.values()}
         for node_type in pythons.values():
-            yield self._python(shell, node_type)
+            yield self._python(SiteShell(link or LocalShell(), node_type.setup), node_type)
 
     def _directory(self, shell: Shell, link: Link | None) -> Finding:
         site, knob = self._site, f"{self._prefix}DIRECTORY"
@@ -146,7 +147,7 @@ class SiteCheck:
         try:
             listed = system.listing(run, clusters)
         except Error as error:
-            advice = f"Correct {self._prefix}BATCH_SYSTEM or CLUSTERS, or put its commands on the account's PATH"
+            advice = f"Correct {self._prefix}BATCH_SYSTEM or CLUSTERS, or load its commands in SETUP"
             yield Finding(FAILED, "batch", f"{error}. {advice}")
             return
         yield Finding(GOOD, "batch", f"{site.batch_system} lists {len(listed)} of the account's jobs")
@@ -170,10 +171,12 @@ class SiteCheck:
             return Finding(GOOD, "python", f"{node_type.python} is {found[0]} on the login host")
         output = found[0] if found else " ".join((done.stderr or done.stdout).split())[-200:]
         text = f"{self._knob(node_type, 'PYTHON')} = {node_type.python!r} gives {output!r} on the login host"
+        if node_type.prologue:  # It is written for a job, so it is not run on a login host.
+            return Finding(DOUBTFUL, "python", f"{text}: the nodes will look for it after the PROLOGUE too")
         alive = any(held.nodes_alive for held in self._status.allocations if held.node_type == node_type.id)
         alike = node_type.node_arch.lower() in shell.run(["uname", "-m"]).stdout.split()
         wrong = alike and not alive and bool(found or done.returncode in _NOT_A_PROGRAM)
-        advice = "set it to the full path of Python {}.{} or newer, unless the nodes have that under this name"
+        advice = "set it to the full path of Python {}.{} or newer, or load one in SETUP, unless the nodes have that"
         return Finding(FAILED if wrong else DOUBTFUL, "python", f"{text}: {advice.format(*_OLDEST_PYTHON)}")
 
     def _storage(self) -> Iterator[Finding]:

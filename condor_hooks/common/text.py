@@ -29,3 +29,9 @@ def plain(text: str) -> str:
 
 def quoted(text: str) -> str:
     return '"%s"' % plain(text)
+
+
+def excerpt(output: str, most: int) -> str:
+    """What a program has said, on one line. Both ends are kept, since Lmod names the cause first and others last."""
+    line = " ".join(output.split())
+    return line if len(line) <= most else "%s ... %s" % (line[: most // 2 - 5], line[-(most // 2) :])

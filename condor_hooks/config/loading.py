@@ -99,6 +99,7 @@ def _site(name: str, config: Mapping[str, str], known: list[str], problems: list
         limits=Limits(shared["max_allocations"], shared["max_cores"], **limits),
         staging=TransferSettings(**staging),
         services=ServiceSettings(**services),
+        setup=shared["setup"],
         **values,
     )
 

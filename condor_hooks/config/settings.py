@@ -51,6 +51,7 @@ class Site:
     limits: Limits
     staging: TransferSettings
     services: ServiceSettings
+    setup: str  # the site's own value of a node type's knob
 
     login_hosts: tuple[str, ...] = knob(
         list_of(_HOST, "a list of [user@]host[:port]", least=1),

@@ -95,6 +95,8 @@ class AgentSettings(NamedTuple):
     lifetime: float
     startd: Optional[StartdSettings] = None
     gpus: Optional[Trials] = None  # It is set for a split node that should have GPUs.
+    prologue: Optional[str] = None  # As at the submission. The container runtime may come from there.
+    binds: Optional[List[str]] = None  # What that prologue sees.
 
 
 class OutputFile(NamedTuple):

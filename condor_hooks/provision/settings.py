@@ -107,11 +107,17 @@ class NodeType:
     memory: int = knob(size("MB"), "0", "Memory that a slot advertises. If 0, the node's.")
     startd_config: str = knob(PATH, "", "A file on the bridge with further HTCondor configuration for the startds.")
 
+    setup: str = knob(
+        TEXT,
+        "",
+        "Bash lines, such as module load, that prepare a login shell for the agent. The site's value also prepares "
+        "the batch commands and QUOTA_COMMAND on the login host. Jobs get none of it.",
+    )
     python: str = knob(matching(r"[^\n]+", "a command or a path"), "python3", "Python 3.6 or newer on the nodes.")
     scratch: str = knob(
         matching(r"([/$].*)?", "an absolute path, which may use the node's $VARIABLES"),
         "",
-        "Where jobs run on a node. If empty, $TMPDIR or else /tmp.",
+        "Where jobs run on a node. It is made if need be, and then removed. If empty, $TMPDIR or else /tmp.",
     )
     prologue: str = knob(
         TEXT,
@@ -120,7 +126,7 @@ class NodeType:
         "On a connected node they run once, before the startd.",
     )
     container_runtime: str = knob(
-        PATH, "", "Apptainer or Singularity on the nodes. If empty, it is sought on the PATH."
+        PATH, "", "Apptainer or Singularity on the nodes. If empty, it is sought on the PATH, after SETUP and PROLOGUE."
     )
     binds: tuple[str, ...] = knob(
         list_of(matching(r"/\S*", ""), "a list of /source[:/target[:ro]]"),
@@ -158,9 +164,8 @@ class NodeType:
 
     def request(self, lifetime: float) -> AllocationRequest:
         place = self.partition, ",".join(self.clusters), self.submit_options
-        return AllocationRequest(
-            self.nodes, lifetime, self.node_cpus, self.node_gpus, *place, self.python, self.launcher
-        )
+        start = self.python, self.launcher, self.setup, self.prologue
+        return AllocationRequest(self.nodes, lifetime, self.node_cpus, self.node_gpus, *place, *start)
 
     @property
     def slot(self) -> Resources:

@@ -20,12 +20,7 @@ log = logging.getLogger(__name__)
 # A default sshd allows ten sessions on a link. The rest are left to SFTP.
 MAX_COMMANDS = 2
 FAST_CIPHER = "Ciphers=^aes128-gcm@openssh.com"
-_CAPTURED: dict[str, Any] = {
-    "stdin": subprocess.DEVNULL,
-    "capture_output": True,
-    "encoding": "utf-8",
-    "errors": "replace",
-}
+_CAPTURED: dict[str, Any] = {"capture_output": True, "encoding": "utf-8", "errors": "replace"}
 
 
 class Shell(Protocol):
@@ -36,13 +31,15 @@ class Shell(Protocol):
 class LocalShell:
     """For a daemon that runs on the login host."""
 
-    def run(self, argv: Sequence[str], timeout: float = 120) -> subprocess.CompletedProcess[str]:
+    def run(
+        self, argv: Sequence[str], timeout: float = 120, stdin: str = "", name: str = ""
+    ) -> subprocess.CompletedProcess[str]:
         # A batch system passes the environment on to its jobs, and condor_master has put its session key there.
-        environment = {name: value for name, value in os.environ.items() if "CONDOR_" not in name.upper()}
+        environment = {key: value for key, value in os.environ.items() if "CONDOR_" not in key.upper()}
         try:
-            return subprocess.run(argv, env=environment, timeout=timeout, **_CAPTURED)
+            return subprocess.run(argv, env=environment, input=stdin, timeout=timeout, **_CAPTURED)
         except subprocess.TimeoutExpired:
-            raise LinkDown(f"{argv[0]} did not finish in {timeout:g} s") from None
+            raise LinkDown(f"{name or argv[0]} did not finish in {timeout:g} s") from None
         except OSError as error:
             return subprocess.CompletedProcess(argv, 127, "", str(error))
 
@@ -66,15 +63,19 @@ class Link:
     def is_up(self) -> bool:
         return self._connected() or self._login.is_shared
 
-    def run(self, argv: Sequence[str], timeout: float = 120) -> subprocess.CompletedProcess[str]:
+    def run(
+        self, argv: Sequence[str], timeout: float = 120, stdin: str = "", name: str = ""
+    ) -> subprocess.CompletedProcess[str]:
+        """`name` is what errors call the command, if not by its first word."""
+        name = name or argv[0]
         with self.command() as ssh:
             try:
-                done = subprocess.run([*ssh, self.name, shlex.join(argv)], timeout=timeout, **_CAPTURED)
+                done = subprocess.run([*ssh, self.name, shlex.join(argv)], input=stdin, timeout=timeout, **_CAPTURED)
             except subprocess.TimeoutExpired:
                 self.give_up()
-                raise LinkDown(f"{argv[0]} did not finish in {timeout:g} s") from None
+                raise LinkDown(f"{name} did not finish in {timeout:g} s") from None
         if done.returncode == 255 or done.returncode < 0:
-            raise LinkDown(f"the link was lost during {argv[0]}")
+            raise LinkDown(f"the link was lost during {name}")
         return done
 
     @contextlib.contextmanager
@@ -87,7 +88,7 @@ class Link:
         """Have a free port on the other side's loopback lead to this socket. Asked again, it is the same port."""
         try:
             argv = self.session("-O", "forward", "-R", f"127.0.0.1:0:{path}")
-            done = subprocess.run(argv, timeout=self.timeout, **_CAPTURED)
+            done = subprocess.run(argv, input="", timeout=self.timeout, **_CAPTURED)
         except subprocess.TimeoutExpired:
             raise LinkDown(f"no port was forwarded in {self.timeout:g} s") from None
         if done.returncode or not done.stdout.strip().isdigit():

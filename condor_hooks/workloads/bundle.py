@@ -19,8 +19,8 @@ def files(settings: AgentSettings) -> dict[str, bytes]:
 
 def _zip() -> bytes:
     package = Path(condor_hooks.__file__).parent
-    sources = [package / "__init__.py", *package.glob("common/*.py"), *package.glob("protocol/*.py")]
-    sources += [path for path in package.glob("agent/**/*.*") if path.suffix != ".pyc"]
+    sources = [package / "__init__.py", *package.glob("protocol/*.py")]
+    sources += [path for path in (*package.glob("common/*.*"), *package.glob("agent/**/*.*")) if path.suffix != ".pyc"]
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as bundle:
         bundle.writestr("__main__.py", "from condor_hooks.agent.main import main\n\nmain()\n")

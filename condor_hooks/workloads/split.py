@@ -27,7 +27,10 @@ class SplitWorkload(Workload):
         bridge: Bridge, site: Site, name: str, allocation: Allocation, settings: AgentSettings
     ) -> dict[str, bytes]:
         node_type = site.node_type(allocation.node_type)
-        return bundle.files(settings._replace(gpus=node_type.gpu_trials if node_type.node_gpus else None))
+        gpus = node_type.gpu_trials if node_type.node_gpus else None
+        if node_type.prologue:
+            settings = settings._replace(prologue=node_type.prologue, binds=[*node_type.binds])
+        return bundle.files(settings._replace(gpus=gpus))
 
     def used(self) -> Resources:
         shares = [attempt.record.share for attempt in self._state.attempts.on(self._node).values()]

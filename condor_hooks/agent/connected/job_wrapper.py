@@ -38,6 +38,10 @@ def _exec_job(argv: List[str], environment: Dict[bytes, bytes], mask: Set[Any], 
 def main() -> None:
     with open("/proc/self/environ", "rb") as source:  # Python has changed its own copy.
         environment = {name: value for name, _, value in (e.partition(b"=") for e in source.read().split(b"\0") if e)}
+    libraries = environment.pop(b"_JOBS_LIBRARY_PATH", None)
+    if libraries is not None:
+        environment.pop(b"LD_LIBRARY_PATH", None)
+        environment.update({b"LD_LIBRARY_PATH": libraries[1:]} if libraries else {})
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
     events = os.open(sys.argv[1] + "/events", os.O_WRONLY)
     answers = os.open(sys.argv[1] + "/answers", os.O_RDONLY | os.O_NONBLOCK)

@@ -42,6 +42,13 @@ def python(program: str, *arguments: str) -> List[str]:
     return [sys.executable, "-IS", program, *arguments]
 
 
+def python_libraries() -> str:
+    """Shell lines that let a Python from a module start under a job's variables. job_wrapper.py undoes them."""
+    paths = os.environ.get("LD_LIBRARY_PATH")
+    lines = 'export _JOBS_LIBRARY_PATH="${LD_LIBRARY_PATH+=}${LD_LIBRARY_PATH-}" LD_LIBRARY_PATH=%s'
+    return lines % shlex.quote(paths) if paths else ""
+
+
 def write_script(path: str, argv: List[str], before: str = "") -> str:
     """A knob of HTCondor's names a program, but no arguments. Returns the path."""
     script = '#!/bin/sh\n%s\nexec %s "$@"\n' % (before, " ".join(map(shlex.quote, argv)))

@@ -11,11 +11,12 @@ import time
 import zipfile
 from typing import Dict
 
-from condor_hooks.agent import processes
+from condor_hooks.agent import processes, prologue
 from condor_hooks.agent.connected import setup
 from condor_hooks.agent.connected.starter_folder import open_fifo
 from condor_hooks.agent.context import NodeContext, bundled, install_program
 from condor_hooks.agent.isolation.view import Bind, is_within
+from condor_hooks.common.environment import unprepared
 from condor_hooks.common.files import read_end, write_atomically
 from condor_hooks.common.text import bytes_of, native, quoted
 from condor_hooks.protocol import layout, readiness
@@ -67,9 +68,12 @@ class Startd:
             binds = [word for bind in (self._folder, *map(native, settings.binds)) for word in ("--bind", bind)]
             argv = [context.container_runtime or "apptainer", "exec", *binds, native(settings.image), *argv]
             argv = ["env", *("--unset=" + name for name in _MOUNTING_VARIABLES), *argv]  # After the prologue.
+        variables = dict(os.environ)
         if settings.prologue:
-            argv = ["bash", "-ec", native(settings.prologue) + '\nexec "$@"', "prologue", *argv]
-        environment = {name: value for name, value in os.environ.items() if "CONDOR_" not in name.upper()}
+            argv = ["bash", "-ec", prologue.script(native(settings.prologue)) + '\nexec "$@"', "prologue", *argv]
+            searched = {name: variables[name] for name in prologue.SEARCH_PATHS if name in variables}
+            variables = {**unprepared(variables), **prologue.module_system(), **searched}
+        environment = {name: value for name, value in variables.items() if "CONDOR_" not in name.upper()}
         setup.write(self._folder, _setup(context, settings, node, environment))
         self._process = subprocess.Popen(
             argv, env=environment, stdin=subprocess.DEVNULL, preexec_fn=processes.quit_with_parent

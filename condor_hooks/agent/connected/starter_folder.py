@@ -35,7 +35,8 @@ class StarterFolder:
         self.events, self._answers = open_fifo(path + "/events"), open_fifo(path + "/answers")
         setup.write_script(path + "/prepare", [node + "/bin/prepare.sh", path, settings.site_hook])
         site_wrapper = [settings.site_wrapper] if settings.site_wrapper else []
-        setup.write_script(path + "/job_wrapper", setup.python(node + "/bin/job_wrapper.py", path, *site_wrapper))
+        job_wrapper = setup.python(node + "/bin/job_wrapper.py", path, *site_wrapper)
+        setup.write_script(path + "/job_wrapper", job_wrapper, setup.python_libraries())
 
     def view(self) -> View:
         node, settings = self._node, self._settings

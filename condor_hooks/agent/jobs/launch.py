@@ -10,20 +10,20 @@ import subprocess
 import tempfile
 from typing import IO, Any, Dict, List, Optional, Set, Tuple
 
-from condor_hooks.agent import processes
+from condor_hooks.agent import processes, prologue
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.errors import JobError, NodeError, blame
 from condor_hooks.agent.isolation.account import harmless_environment
 from condor_hooks.agent.isolation.apptainer import Apptainer, exec_command, inner_variables, runtime_environment
 from condor_hooks.agent.isolation.confinement import Command, Confinement
-from condor_hooks.agent.isolation.view import is_within
+from condor_hooks.agent.isolation.view import Bind, is_within
 from condor_hooks.agent.isolation.visibility import CVMFS
 from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.agent.jobs.starter import Starter
 from condor_hooks.agent.limits import cores
 from condor_hooks.agent.services.cvmfs import CvmfsMount
 from condor_hooks.common.files import read_end
-from condor_hooks.common.text import native
+from condor_hooks.common.text import excerpt, native
 from condor_hooks.protocol.messages import EXITED, SIGNALLED, UNCONFINED, Job
 
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -46,6 +46,7 @@ class JobProcess:
     ) -> None:
         self._job, self._sandbox, self._context, self._cvmfs = job, sandbox, context, cvmfs
         self._confinement, self._start, self._cpus = confinement, confinement.start, cpus
+        self._added: Dict[str, str] = {}  # To the search paths, by the prologue.
         image = job.image or job.policy.default_image
         # A confined starter could not start a set-uid container.
         has_starter = job.policy.starter and not (image and isinstance(confinement, Apptainer))
@@ -94,23 +95,30 @@ class JobProcess:
         environment["PATH"] = environment.get("PATH", _DEFAULT_PATH) + ":" + self._context.bin
         if "CONDOR_STARTER_PID" in environment:
             environment["CONDOR_STARTER_PID"] = str(os.getpid())
+        self._own_variables = dict(environment)
         if not self._job.policy.prologue:
             return environment
         # The prologue sees the account's module system. The job gets only what the prologue changed.
-        before = {**harmless_environment(), **environment}
-        script = "set -e\n{\n%s\n} >&2\nexec /usr/bin/env -0" % native(self._job.policy.prologue)
+        before = {**prologue.starting_variables(), **environment, **prologue.module_system()}
+        script = "set -e\n{\n%s\n} >&2\nexec /usr/bin/env -0" % prologue.script(native(self._job.policy.prologue))
         status, printed, problem = self._run_setup(self._command(["/bin/bash", "-c", script], before))
         if status:
             raise NodeError("The site's prologue failed: %s%s" % (problem, self._hint(problem)))
-        for name, _, value in (os.fsdecode(entry).partition("=") for entry in printed.split(b"\0") if entry):
+        after = prologue.parse(printed)
+        self._added = prologue.additions(before, after)
+        for name, value in after.items():
             if before.get(name) != value and name not in ("_", "PWD", "OLDPWD", "SHLVL"):
                 environment[name] = value
         return environment
 
     def _in_container(self, command: Command, image: str) -> Command:
         runtime, scratch = self._context.container_runtime, self._sandbox.scratch
+        # A set-uid runtime starts outside the confinement, where nothing that a job has had a say in may lead.
+        added = {} if isinstance(self._confinement, Apptainer) else self._added
+        if not self._context.settings.container_runtime:
+            runtime = prologue.runtime_among(added) or runtime
         if runtime is None:
-            raise NodeError("The node has no Apptainer or Singularity")
+            raise NodeError("The node has no Apptainer or Singularity: load one in SETUP, or set CONTAINER_RUNTIME")
         prefix = [*exec_command(runtime), "--home", scratch, "--pwd", scratch, *(["--nv"] if self._job.gpus else [])]
         binds = [self._context.bin, *map(native, self._job.policy.binds)]
         if self._job.supplies is not None:
@@ -127,12 +135,15 @@ class JobProcess:
             self._start = self._confinement.start_in_image
         else:
             prefix += ["--workdir", self._sandbox.work, *("--bind=" + bind for bind in binds), self._seen(image)]
-        inside = dict(command.environment)
-        if inside["PATH"] == _DEFAULT_PATH + ":" + self._context.bin:  # The image's own PATH then applies.
+        bound = [scratch, *(Bind.parse(bind).target for bind in binds)]
+        inside = prologue.for_container(self._own_variables, command.environment, bound)
+        first, default, last = inside["PATH"].partition(_DEFAULT_PATH + ":" + self._context.bin)
+        if default and self._own_variables["PATH"] == default:  # The image's own PATH then takes its place.
             del inside["PATH"]
-            inside["APPEND_PATH"] = self._context.bin
+            inside["APPEND_PATH"] = self._context.bin + last
+            inside.update({"PREPEND_PATH": first.rstrip(":")} if first else {})
         inside.pop("HOME", None)
-        outside = {**runtime_environment(), **inner_variables(runtime, inside)}
+        outside = {**prologue.extended(runtime_environment(), added), **inner_variables(runtime, inside)}
         # The runtime's own failures would look like exit codes of the job.
         probe = ["/bin/sh", "-c", 'test -x "$0" || command -v "$0" || exit 93', command.argv[0]]
         status, _, problem = self._run_setup(self._command(prefix + probe, outside))
@@ -214,5 +225,5 @@ class JobProcess:
             if status is None:
                 raise NodeError("%s did not finish in %d s" % (command.argv[0], _SETUP_TIMEOUT))
             code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-            problem = read_end("/proc/self/fd/%d" % errors.fileno(), 2000).strip()[-300:]
+            problem = excerpt(read_end("/proc/self/fd/%d" % errors.fileno(), 2000), 300)
             return code, os.pread(output.fileno(), _MAX_ENVIRONMENT, 0), problem or "exit status %d" % code

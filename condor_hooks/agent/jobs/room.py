@@ -30,7 +30,7 @@ def room_for(job: Job, sandbox: Sandbox, context: NodeContext, cvmfs: Optional[C
     for path in (context.bin, *filter(os.path.isabs, map(native, variables.values()))):
         builder.add(path)
         builder.protect(path)
-    for path in _site_software(job):
+    for path in (*_site_software(job), *context.trusted):
         builder.protect(path)
     if cvmfs is not None:
         builder.add_mount(CVMFS, cvmfs.mount)

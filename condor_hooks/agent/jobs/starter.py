@@ -29,6 +29,8 @@ class Starter:
         """
         variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
         words = [sys.executable, "-IS", *map(self._file, ("exec_job.py", "command", "errno"))]
+        if "LD_LIBRARY_PATH" in os.environ:  # A Python from a module may not start without it.
+            words = ["/usr/bin/env", "LD_LIBRARY_PATH=" + os.environ["LD_LIBRARY_PATH"], *words]
         strings = {**attributes, "Cmd": self._file("job"), "Iwd": self._sandbox.scratch}
         ad = "".join('%s = "%s"\n' % (name, value.replace('"', '\\"')) for name, value in strings.items())
         ad += "JobUniverse = 5\nTransferExecutable = false\nEraseOutputAndErrorOnRestart = %s\n" % (not append)
