@@ -15,6 +15,7 @@ from condor_hooks.bridge.ledger import Entry, Ledger
 from condor_hooks.bridge.usage import CLOSED, HEARD, QUEUED, SENT, STOPPING
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.daemon_log import log_of
+from condor_hooks.condor.job_id import JobId
 from condor_hooks.protocol.layout import ATTEMPT, NodeId
 from condor_hooks.protocol.messages import ENDED, PACKED, RECEIVED, STARTED
 
@@ -42,15 +43,14 @@ class Event(NamedTuple):
 
 def find_attempts(ledger: Ledger, job: str) -> list[Entry]:
     """The attempts at a job, or at all jobs of a cluster, oldest first."""
-    found = re.fullmatch(r"([^#]+#)?([0-9]+)(\.[0-9]+)?(#[0-9]+)?", job)
-    if found is None or (found[4] and not found[3]) or not job.isprintable():
-        raise Error(f"{job!r} is no job: expected 12.0, 12, SCHEDD#12.0 or a GlobalJobId")
-    schedd, cluster, proc, date = found.groups("")
+    named = JobId.parse(job)
+    schedd, cluster = named.schedd and f"{named.schedd}#", named.cluster
+    proc, date = named.proc and f".{named.proc}", named.date and f"#{named.date}"
     global_id = re.compile(f"{re.escape(schedd) or '.*#'}{cluster}{re.escape(proc) or '[.][0-9]+'}{date or '#.*'}")
     candidates = ledger.of_job(f"{schedd or '#'}{cluster}{proc or '.'}")
     entries = [entry for entry in candidates if global_id.fullmatch(entry.job)]
     if not entries:
-        raise Error(f"no attempt at the job {job} has begun on this bridge: try condor_q -better-analyze")
+        raise Error(f"no attempt at the job {job} has begun on this bridge: try condor-hooks why {job}")
     return entries
 
 

@@ -130,7 +130,7 @@ class Trace:
             what = "a node to report" if first.state == "running" else "the batch system"
             return f"{what}{problem or f': its job {first.batch_id} is {first.state}'}"
         if self._slot("CondorHooksReady"):
-            return f"a match: if a slot has room, try condor_q -name {self._job.schedd} -better-analyze {self._job.id}"
+            return f"a match: try condor-hooks why {self._job.schedd}#{self._job.id}"
         for line in self._slot("true").splitlines():
             if line.startswith("CondorHooksProblem = "):
                 return f"a slot to be ready: {line.partition(' = ')[2]}"

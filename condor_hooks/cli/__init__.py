@@ -23,6 +23,7 @@ COMMANDS = {
     "xrootd": ["xrootd"],
     "install": ["install", "uninstall", "check", "knobs"],
     "observe": ["status", "monitor"],
+    "why": ["why"],
     "report": ["report"],
     "account": ["usage", "apel", "logs", "trace"],
     "testbed": ["demo", "testbed"],

@@ -25,5 +25,8 @@ def parse_duration(text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """Such as "23 s", or "5 min" from two minutes on."""
+    """Such as "23 s", "5 min" from two minutes on, and "7 h 50 min" from two hours on."""
+    hours, minutes = divmod(int(seconds // 60), 60)
+    if hours >= 2:
+        return f"{hours} h {minutes} min" if minutes else f"{hours} h"
     return f"{seconds // 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"

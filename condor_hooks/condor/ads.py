@@ -73,6 +73,24 @@ def value(ad: classad2.ClassAd, name: str) -> Any:
         return None
 
 
+def evaluate(expression: classad2.ExprTree, own: classad2.ClassAd, target: classad2.ClassAd) -> Any:
+    """An expression's value in a match. One that the bindings cannot convert is an error."""
+    try:
+        return expression.eval(own, target)
+    except Exception:
+        return classad2.Value.Error
+
+
+def readable(text: str) -> str:
+    """An expression that the bindings have printed, from an ad that was decoded as Latin-1, as its author wrote it."""
+
+    def decoded(found: re.Match[str]) -> str:
+        printed = bytes(int(code, 8) for code in found[0].split("\\")[1:]).decode(errors="replace")
+        return printed.encode("latin-1", "replace").decode(errors="replace")
+
+    return re.sub(r"\\\\|((?:\\[23][0-7][0-7])+)", lambda found: decoded(found) if found[1] else found[0], text)
+
+
 def _escaped(quoted: re.Match[str]) -> str:
     quote, content = quoted.groups()
     return quote + re.sub(rf"\\(?!{quote})", r"\\\\", content) + quote

@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterator
 
 import classad2
 
+from condor_hooks.condor.ads import evaluate
+
+REQUIREMENTS = "Requirements"
 _MARK = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|=\?=|&&|\|\||[][(){}?]""")
 _ATTRIBUTE = re.compile(r"(?i)(?:MY\.)?([a-z_]\w*)")
 _MAX_CLAUSES = 200  # A user's expression is taken apart this far. What is left counts as one clause.
@@ -34,15 +37,15 @@ def operands(expression: str) -> tuple[str, list[str]]:
 
 
 class Clauses:
-    """One attribute of `own`, such as a job's Requirements, as it is evaluated against `target`."""
+    """Expressions as `own` evaluates them in a match with `target`."""
 
-    def __init__(self, attribute: str, own: classad2.ClassAd, target: classad2.ClassAd) -> None:
-        self._attribute, self._own, self._target = attribute, own, target
+    def __init__(self, own: classad2.ClassAd, target: classad2.ClassAd) -> None:
+        self._own, self._target = own, target
         self._left = _MAX_CLAUSES
 
-    def failing(self) -> Iterator[str]:
-        """The smallest parts of which each alone keeps the attribute from being true."""
-        pending = [self._attribute]
+    def failing(self, expression: str = REQUIREMENTS) -> Iterator[str]:
+        """The smallest parts of which each alone keeps the expression from being true."""
+        pending = [expression]
         while pending:
             if not self.holds(clause := pending.pop()):
                 operator, parts = self._parts(clause)
@@ -51,25 +54,27 @@ class Clauses:
                 else:
                     yield clause
 
-    def could_hold(self, is_unknown: Callable[[str], bool], clause: str = "") -> bool:
+    def could_hold(self, clause: str, is_unknown: Callable[[str], bool]) -> bool:
         """Whether it is true, or may be once the references for which `is_unknown` is true have their real values."""
-        clause = clause or self._attribute
         if self.holds(clause):
             return True
         operator, parts = self._parts(clause)
         if not operator:
             return any(map(is_unknown, self.references(clause)))
-        return (all if operator == "&&" else any)(self.could_hold(is_unknown, part) for part in parts)
+        return (all if operator == "&&" else any)(self.could_hold(part, is_unknown) for part in parts)
 
     def holds(self, clause: str) -> bool:
-        value = classad2.ExprTree(clause).eval(self._own, self._target)
+        value = evaluate(classad2.ExprTree(clause), self._own, self._target)
         return type(value) in (bool, int, float) and bool(value)
 
     def references(self, clause: str) -> list[str]:
         """What a clause looks up and `own` lacks, also by way of its attributes. Each keeps its MY. or TARGET."""
         scoped = {name.lower() for name in re.findall(r"(?i)\bMY\.(\w+)", clause)}  # The bindings drop that scope.
-        names = filter(None, self._own.externalRefs(classad2.ExprTree(clause)))
+        names = _listed(self._own.externalRefs, clause)
         return [f"MY.{name}" if name.lower() in scoped else name for name in names]
+
+    def own_references(self, clause: str) -> list[str]:
+        return _listed(self._own.internalRefs, clause)
 
     def _parts(self, clause: str) -> tuple[str, list[str]]:
         self._left -= 1
@@ -78,6 +83,13 @@ class Clauses:
         named = _ATTRIBUTE.fullmatch(clause)
         if named and named[1] in self._own:
             text = repr(self._own.lookup(named[1]))
-            if clause == self._attribute or not _ATTRIBUTE.fullmatch(text) or text in self._own:
-                return "&&", [text]  # An attribute that is simply false says more by its name than by its value.
+            if text not in ("false", "undefined"):  # Such an attribute says more by its name than by its value.
+                return "&&", [text]
         return operands(clause)
+
+
+def _listed(references: Callable[[classad2.ExprTree], list[str]], clause: str) -> list[str]:
+    try:
+        return [name for name in references(classad2.ExprTree(clause)) if name]
+    except Exception:  # The bindings give up on attributes that refer to each other.
+        return []

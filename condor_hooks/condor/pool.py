@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import classad2
 
 from condor_hooks.condor.ads import parse_ads
+from condor_hooks.condor.job_id import JobId
 from condor_hooks.condor.tools import tool
 
 # Reading needs no identity unless the other side insists.
@@ -43,6 +44,16 @@ class Pool:
         """Their GlobalJobIds."""
         query = ["-allusers", "-name", schedd, "-constraint", "JobStatus == 5", "-af", "GlobalJobId"]
         return {*self._read("condor_q", *query).split()}
+
+    def job(self, schedd: str, job: JobId) -> classad2.ClassAd | None:
+        """Of a cluster, this is an idle job if there is one."""
+        query = ["condor_q", "-allusers", "-name", schedd, "-long", "-limit", "1", "-constraint"]
+        named = f"ClusterId == {job.cluster}" + (f" && ProcId == {job.proc}" if job.proc else "")
+        named += f" && QDate == {job.date}" if job.date else ""
+        for constraint in [named] if job.proc else [f"{named} && JobStatus == 1", named]:
+            if ads := parse_ads(self._read(*query, constraint)):
+                return ads[0]
+        return None
 
     def autoclusters(self, schedd: str, constraint: str, attributes: Collection[str]) -> list[classad2.ClassAd]:
         """One ad, with a JobCount, for all jobs that agree in these attributes and in those that they refer to.

@@ -71,9 +71,12 @@ def node_options(site: Site) -> list[str]:
     return _options(site.services.tunnel_ssh_options, site.ssh_key, site.ssh_known_hosts)
 
 
+def pool(site: Site) -> Pool:
+    return Pool(site.collector, site.query_token_directory)
+
+
 def queues(site: Site, services: Callable[[], Mapping[str, str]]) -> ScheddQueues:
-    pool = Pool(site.collector, site.query_token_directory)
-    survey = DemandQuery(pool, site.schedds, site.demand_constraint, site.min_idle_time, site.queue_poll_interval)
+    survey = DemandQuery(pool(site), site.schedds, site.demand_constraint, site.min_idle_time, site.queue_poll_interval)
     return ScheddQueues(site.id, site.types, survey, bool(site.staging.storage), services)
 
 

@@ -18,6 +18,7 @@ from condor_hooks.provision.settings import DEMAND, FIXED, VACUUM, Limits, NodeT
 class Plan:
     decisions: list[Decision] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)  # by node type, why no more is submitted
+    refusals: dict[str, str] = field(default_factory=dict)  # the same, where a cap, the budget or a failure is why
     spare: set[str] | None = None  # allocations that no idle job needs, if the queues were read
     expired: set[str] = field(default_factory=set)  # node types of which one goes for want of jobs
     futile: set[str] = field(default_factory=set)  # allocations that go unused, though jobs seem to match them
@@ -48,6 +49,7 @@ def decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situat
     counted = [live.allocation for live in situation.held if live.name not in ended]
     active = _keep(plan, limits, node_types, situation, [live for live in held if not live.allocation.draining])
     allowance = Allowance(limits, situation._replace(spent=spent), counted)
+    plan.refusals = allowance.refusals
     kept: list[LiveAllocation] = []
     new: list[packer.Bin] = []
     for node_type in node_types.values():

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import classad2
 
-from condor_hooks.condor.ads import parse_ad
-from condor_hooks.condor.clauses import Clauses
+from condor_hooks.condor.ads import evaluate, parse_ad
+from condor_hooks.condor.clauses import REQUIREMENTS, Clauses
 from condor_hooks.protocol.messages import Resources, usable
 from condor_hooks.provision import slot
 from condor_hooks.provision.demand import JobShape, SlotKind, gpu_reserve, longest_job, room_for
@@ -110,14 +110,14 @@ class ModelSlot:
 
     def run_time(self, job: classad2.ClassAd) -> int | None:
         """The seconds that the job declares, or None if what it declares is no number."""
-        seconds = self._run_time.eval(self.ad, job)
+        seconds = evaluate(self._run_time, self.ad, job)
         return _whole(seconds) if type(seconds) in (int, float) or seconds is classad2.Value.Undefined else None
 
     def can_spare_gpus(self, job: classad2.ClassAd) -> bool:
         """Whether the job uses GPUs only if some are free."""
         return self._evaluate(job, "RequiresGPU") in (0, "0")
 
-    def may_take(self, job: classad2.ClassAd, clause: str = "") -> bool:
+    def may_take(self, job: classad2.ClassAd, clause: str = REQUIREMENTS) -> bool:
         """Whether the slot's requirements, or this clause of them, may be true of a real slot."""
         if self._planned is None:
             return False
@@ -128,9 +128,9 @@ class ModelSlot:
                 return scope == "my"
             return name in self._configured or bool(_OF_SLOTS.fullmatch(reference))
 
-        return Clauses("Requirements", self._planned, job).could_hold(is_unknown, clause)
+        return Clauses(self._planned, job).could_hold(clause, is_unknown)
 
-    def may_satisfy(self, job: classad2.ClassAd, clause: str = "") -> bool:
+    def may_satisfy(self, job: classad2.ClassAd, clause: str = REQUIREMENTS) -> bool:
         """The same for the job's requirements. A real slot may have any attribute that the planned one lacks."""
         if (planned := self._planned) is None:
             return False
@@ -138,7 +138,7 @@ class ModelSlot:
         def is_unknown(reference: str) -> bool:
             return not reference.upper().startswith("MY.") and re.sub(r"(?i)^TARGET[.]", "", reference) not in planned
 
-        return "Requirements" in job and Clauses("Requirements", job, planned).could_hold(is_unknown, clause)
+        return "Requirements" in job and Clauses(job, planned).could_hold(clause, is_unknown)
 
     def _empty_slot(self, sample: str, published: Mapping[str, str], now: float) -> classad2.ClassAd:
         ad = parse_ad(sample)
@@ -158,7 +158,7 @@ class ModelSlot:
         return ad
 
     def _evaluate(self, job: classad2.ClassAd, name: str) -> Any:
-        return job.lookup(name).eval(job, self.ad) if name in job else None
+        return evaluate(job.lookup(name), job, self.ad) if name in job else None
 
 
 class Match(NamedTuple):
@@ -172,7 +172,7 @@ def matches(job: classad2.ClassAd, models: Iterable[ModelSlot]) -> list[Match]:
     """The slots that the job is a reason to start."""
     found: list[Match] = []
     for model in models:
-        with contextlib.suppress(Exception):  # a user's expression can yield what the bindings cannot convert
+        with contextlib.suppress(Exception):  # No user's expression may keep the other jobs from being counted.
             found += filter(None, [model.match(job)])
     # GPU nodes are dear. A job without GPUs brings one only if no other node would do, whatever the caps.
     if any(match.model.spares_gpus for match in found):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from condor_hooks.common.durations import format_duration
-from condor_hooks.status.records import SiteStatus
+from condor_hooks.status.records import AllocationStatus, SiteStatus
 from condor_hooks.status.statistics import Confinement, SiteStatistics
 
 
@@ -14,14 +14,19 @@ def diagnose(status: SiteStatus, alarm_percent: int) -> SiteStatus:
     return status._replace(reason=_reason(status), alarms=alarms)
 
 
-def _reason(status: SiteStatus) -> str:
-    """What stops all jobs, or else all that a job may be waiting for. It may not fit into the cores that are free."""
+def site_obstacle(status: SiteStatus) -> str:
+    """What stops all jobs, if anything does."""
     if not status.daemon_runs:
         return "the bridge daemon is not running: see CondorHooksBridgeLog"
     if problem := status.login_problem or status.statistics.link_problem or status.statistics.slot_problem:
         return problem
-    if status.order == "draining":
-        return order_advice(status)
+    return order_advice(status) if status.order == "draining" else ""
+
+
+def _reason(status: SiteStatus) -> str:
+    """What stops all jobs, or else all that a job may be waiting for. It may not fit into the cores that are free."""
+    if obstacle := site_obstacle(status):
+        return obstacle
     unconfined = [confinement_advice(*pair) for pair in status.statistics.confinement.items() if pair[1].problem]
     others = [*_service_reasons(status.statistics), *_node_reasons(status), *_allocation_reasons(status)]
     return "; ".join([*unconfined, *others])
@@ -59,13 +64,18 @@ def _node_reasons(status: SiteStatus) -> Iterator[str]:
         yield f"{_count(nodes, 'node takes', 'nodes take')} no jobs: {problem}"
 
 
-def _allocation_reasons(status: SiteStatus) -> Iterator[str]:
-    awaited = [held for held in status.allocations if not held.nodes_alive and held.state != "draining"]
+def waiting(allocations: Sequence[AllocationStatus]) -> Iterator[str]:
+    """What has become of those that have yet to bring a node."""
+    awaited = [held for held in allocations if not held.nodes_alive and held.state != "draining"]
     if waits := [held.seconds_waited for held in awaited if not held.started]:
-        waiting = _count(len(waits), "allocation waits", "allocations wait")
-        yield f"{waiting} in the batch queue, for up to {format_duration(max(waits))}"
+        queued = _count(len(waits), "allocation waits", "allocations wait")
+        yield f"{queued} in the batch queue, for up to {format_duration(max(waits))}"
     if silent := len(awaited) - len(waits):
         yield f"{_count(silent, 'allocation has', 'allocations have')} started, with no node that reports"
+
+
+def _allocation_reasons(status: SiteStatus) -> Iterator[str]:
+    yield from waiting(status.allocations)
     if status.problem:
         yield status.problem
     elif status.order == "paused":

@@ -217,3 +217,22 @@ def test_a_budget_shortens_an_allocation_and_then_allows_no_more(empty):
     empty.submit("sleep 600", "request_cpus = 8", jobs=2).wait(EXECUTE)
     empty.wait_for_note(f"the BUDGET of {budget} core-hours a month is committed")
     assert [limit[:2] for limit in empty.login.run("squeue", "-h", "-t", "PD,R", "-o", "%l").split()] == ["5:"]
+
+
+@pytest.mark.both_series
+def test_why_follows_a_job_with_a_url_from_a_site_without_a_slot_to_its_node(empty):
+    def why(job):
+        return empty.bridge.run("condor-hooks", "why", job.id)
+
+    empty.configure(**QUICK, MAX_ALLOCATIONS=1, SLOT_ATTRS="NotSeenYet = true")
+    empty.rig["storage"].write("/data/why", "input")
+    assert "a LIFETIME of 8 h leaves" in why(empty.submit("true", "+MaxWallTimeMins = 480"))
+    with queue_stalled(empty):
+        first = Gated(empty, "request_cpus = 8\ntransfer_input_files = scp://storage/data/why", first=None)
+        wait_for("an allocation", lambda: "batch queue" in why(first.job))
+    assert f"it has the node {first.running()}" in why(first.job)
+    second = empty.submit("true")
+    full = "too few cores are free; it gets no new allocation, since the site's MAX_ALLOCATIONS is 1"
+    wait_for("the claim to show", lambda: full in why(second))
+    assert "the slot has no HasMatlab" in why(empty.submit("true", "requirements = TARGET.HasMatlab"))
+    first.finish()

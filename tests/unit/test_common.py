@@ -46,8 +46,9 @@ def test_an_unclear_duration_is_refused(text):
         parse_duration(text)
 
 
-def test_a_duration_is_worded_in_seconds_and_then_in_minutes():
-    assert [*map(format_duration, (0, 119, 120, 7259))] == ["0 s", "119 s", "2 min", "120 min"]
+def test_a_duration_is_worded_in_seconds_minutes_or_hours():
+    assert [*map(format_duration, (0, 119, 120, 7199))] == ["0 s", "119 s", "2 min", "119 min"]
+    assert [*map(format_duration, (7259, 90060))] == ["2 h", "25 h 1 min"]
 
 
 def test_a_state_file_has_its_format_and_is_read_back(tmp_path):
