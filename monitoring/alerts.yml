@@ -122,10 +122,22 @@ groups:
           summary: "{{ $labels.site }}: the copy of {{ $labels.service }} is {{ $value | humanizeDuration }} old"
 
       - alert: CondorHooksBudgetNearlySpent
-        expr: condor_hooks_budget_used_core_seconds / condor_hooks_budget_limit_core_seconds > 0.9
+        expr: >-
+          condor_hooks_budget_used_core_seconds / condor_hooks_budget_limit_core_seconds > 0.9
+          or ignoring (unit) condor_hooks_budget_spent_seconds / condor_hooks_budget_amount_seconds > 0.9
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.site }}: {{ $value | humanizePercentage }} of the budget is spent"
+
+      - alert: CondorHooksBudgetRunsOutEarly
+        expr: >-
+          (condor_hooks_budget_runs_out_timestamp_seconds < condor_hooks_budget_end_timestamp_seconds - 86400)
+          - time() < 7 * 86400
+          and ignoring (unit) condor_hooks_budget_left_seconds > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.site }}: at the present rate, the budget runs out within a week, and before its end"
 
       - alert: CondorHooksDiskNearlyFull
         expr: >-

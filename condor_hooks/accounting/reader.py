@@ -31,7 +31,6 @@ class LedgerReader:
                 # Allocations are read before charges, so that one which ends meanwhile is not missed.
                 for name, allocation in state.table(f"{site}.allocation", Allocation).items():
                     if allocation.started and not allocation.ended:
-                        ended = min(now, allocation.started + allocation.lifetime)
-                        found[site, name] = Charge(allocation.node_type, allocation.cores, allocation.started, ended)
+                        found[site, name] = allocation.charge(allocation.started, now)
                 found.update(((site, name), charge) for name, charge in state.table(f"{site}.charge", Charge).items())
         return found

@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from condor_hooks.admin.budget_status import budget_figures
 from condor_hooks.backends import BatchState
 from condor_hooks.config import access
 from condor_hooks.config.settings import Bridge, Site
-from condor_hooks.provision import allowance
 from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import RUNNING, LiveAllocation, ProvisionerStatus, Situation
 from condor_hooks.ssh.login import is_listening
@@ -41,9 +41,7 @@ def read_status(bridge: Bridge, site: Site) -> SiteStatus:
         login_problem=login_problem,
         shared_link=login.is_shared,
         seconds_ago=round(now - situation.now),
-        core_hours=round(allowance.used(situation, site.limits.budget_period) / 3600, 2),
-        budget=site.limits.budget,
-        budget_period=site.limits.budget_period,
+        **budget_figures(site, situation)._asdict(),
         node_types=[
             NodeTypeStatus(name, node_type.policy, provisioner.notes.get(name, ""), throttles.get(name, ""))
             for name, node_type in site.types.items()

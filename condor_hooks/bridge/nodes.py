@@ -238,6 +238,7 @@ class NodeRegistry:
             began=min(node.record.began for node in nodes),
             dies=min(node.record.dies for node in nodes),
             outdated=any(node.record.description.confinement is None for node in nodes) or None,
+            cores=sum(node.record.cores or 0 for node in nodes) * all(node.record.cores for node in nodes) or None,
         )
 
     def _enrol(self, node_id: NodeId, report: Report) -> Node:
@@ -264,6 +265,7 @@ class NodeRegistry:
                 began=max(written - report.age, 0),
                 dies=written + min(report.left, allocation.lifetime),
                 agent=report.agent,
+                cores=None if site.batch_system == "local" else found.cpus,  # nobody allocates a login host
             )
         except StoreError:
             state.uids.give_back(first_uid, cpus if has_slot else 0)

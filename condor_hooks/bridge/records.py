@@ -54,6 +54,7 @@ class NodeRecord(NamedTuple):
     lost: str = ""  # why, once it is
     survey: Optional[Survey] = None
     agent: Optional[AgentInfo] = None
+    cores: Optional[int] = None  # that the batch system gave it. The description has those that its slot advertises
 
     @property
     def state(self) -> NodeState:

@@ -23,9 +23,10 @@ from condor_hooks.hook.calls import Terms
 from condor_hooks.protocol import capabilities, layout
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import AgentSettings
+from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.loop import Provisioner
 from condor_hooks.provision.operator_files import OperatorFiles
-from condor_hooks.provision.records import Allocation, Charge, NodeSummary, WorkloadKind
+from condor_hooks.provision.records import Allocation, Charge, NodeSummary, Reading, WorkloadKind
 from condor_hooks.provision.tracker import ProvisionerSettings
 from condor_hooks.services.attributes import of_services
 from condor_hooks.services.records import CopyRecord
@@ -74,7 +75,7 @@ class SiteRuntime:
             access.queues(site, self._services.planned_attributes),
             OperatorFiles(bridge.daemon_dir, site.id),
             state.allocations,
-            state.table("charge", Charge),
+            Budget(site.limits.terms, site.types, state.table("charge", Charge), state.table("reading", Reading)),
         )
         logins = access.transfer_login(site, login), access.storage_logins(bridge, site)
         jobs = Jobs(self._is_live, self._run_of, Pool(site.collector, site.query_token_directory).held_jobs)

@@ -15,7 +15,7 @@ from condor_hooks.bridge.workload import Workloads
 from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.config.settings import Bridge
 from condor_hooks.provision.operator_files import OperatorFiles
-from condor_hooks.provision.records import Charge
+from condor_hooks.provision.records import Charge, Reading
 from condor_hooks.provision.recovery import recover
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,7 @@ def _recover(state: SiteState, is_new: bool) -> None:
             log.error("ERROR: %s: %s and the site's status were lost, so its budget starts anew", site.id, path)
     elif status.budget_period or is_new:  # The hours of an unknown period cannot be compared with the store's.
         period = status.budget_period or site.limits.budget_period
-        if recover(status, period, state.allocations, state.table("charge", Charge)):
+        charges, readings = state.table("charge", Charge), state.table("reading", Reading)
+        if recover(status, period, site.types, state.allocations, charges, readings):
             outcome = "The budget goes on, and the allocations that it lacks are replaced"
             log.error("ERROR: %s: %s was lost or is out of date. %s", site.id, path, outcome)

@@ -59,7 +59,8 @@ class SiteState:
         self.outbox = Outbox(run)
         self.health = NodeHealth(site.max_node_failures, site.node_rest)
         entries = ledger.Ledger(store.path.with_name(ledger.FILE), timeout=_LEDGER_PATIENCE)
-        self.usage = UsageRecorder(site, entries, self.table("entry", ledger.Entry), time_of_day)
+        budgets = [other.limits.terms for other in bridge.hpc_sites.values()]
+        self.usage = UsageRecorder(site, entries, self.table("entry", ledger.Entry), time_of_day, budgets)
         try:
             self.nodes = NodeRegistry(self)
             self.attempts = AttemptRegistry(self)

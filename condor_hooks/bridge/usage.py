@@ -17,7 +17,8 @@ from condor_hooks.common.text import printable
 from condor_hooks.config.settings import Site
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import IDENTITY, Outcome, Usage
-from condor_hooks.provision.budget import KEEP
+from condor_hooks.provision.budget import keep_since
+from condor_hooks.provision.records import Terms
 
 log = logging.getLogger(__name__)
 # The steps of an attempt that the bridge itself sees.
@@ -29,8 +30,15 @@ class UsageRecorder:
     """No job waits for the ledger. What it cannot take now stays in `deferred`, which outlasts a restart."""
 
     def __init__(
-        self, site: Site, ledger: Ledger, deferred: MutableMapping[str, Entry], clock: Callable[[], float]
+        self,
+        site: Site,
+        ledger: Ledger,
+        deferred: MutableMapping[str, Entry],
+        clock: Callable[[], float],
+        budgets: Collection[Terms],
     ) -> None:
+        """`budgets` are those of all sites, since they share the ledger."""
+        self._budgets = budgets
         self._site, self._ledger, self._deferred, self._clock = site, ledger, deferred, clock
         self.running = {entry.attempt: entry for entry in ledger.running(site.id)}
         self._unsaved: dict[str, Entry] = {}
@@ -100,7 +108,7 @@ class UsageRecorder:
             self.totals, self.problem = self._ledger.totals(self._site.id), ""
             if self._clock() - self._pruned > _PRUNING_INTERVAL:
                 self._pruned = self._clock()
-                self._ledger.forget(self._pruned - KEEP)
+                self._ledger.forget(keep_since(self._budgets, self._pruned))
         except Error as error:
             if str(error) != self.problem:
                 log.error("ERROR: %s", error)

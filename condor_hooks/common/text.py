@@ -35,3 +35,8 @@ def excerpt(output: str, most: int) -> str:
     """What a program has said, on one line. Both ends are kept, since Lmod names the cause first and others last."""
     line = " ".join(output.split())
     return line if len(line) <= most else "%s ... %s" % (line[: most // 2 - 5], line[-(most // 2) :])
+
+
+def amount(hours: float) -> str:
+    """Such as "1500000" or "12.25". Fractions are shown only where they matter."""
+    return "%.0f" % hours if hours >= 1000 else ("%.2f" % hours).rstrip("0").rstrip(".")

@@ -138,6 +138,8 @@ def _contradictions(site: Site, config: Mapping[str, str]) -> Iterator[str]:
     if site.staging.storage and not (site.has_link or site.staging.transfer_hosts):
         yield wrong("TRANSFER_HOSTS", "a host for STORAGE, such as USER@localhost, since the queue always uses SSH")
     yield from (wrong(name, expected) for name, expected in site.services.contradictions(site.has_link))
+    has_period = bool(config.get(site_prefix(site.id) + "BUDGET_PERIOD"))
+    yield from (wrong(*problem) for problem in site.limits.contradictions(site.types.values(), has_period))
     if sum(map(bool, (site.totp_secret, site.login_command, site.attended_login))) > 1:
         name = "TOTP_SECRET" if site.totp_secret else "LOGIN_COMMAND"
         yield wrong(name, "only one of TOTP_SECRET, LOGIN_COMMAND and ATTENDED_LOGIN")

@@ -17,7 +17,7 @@ _MAX_TEXT = 1000
 # Any other text can name the HPC account, a login host, or a user's files.
 _PUBLIC_TEXTS = {
     *("MyType", "Name", "Site", "Bridge", "Machine", "CondorHooksVersion", "Order", "BudgetPeriod", "Alarms"),
-    *("Allocation", "NodeType", "BatchId", "State", "Link", "Tunnel", "Service", "Version", "Direction"),
+    *("Allocation", "NodeType", "BatchId", "State", "Link", "Tunnel", "Service", "Version", "Direction", "BudgetUnit"),
 }
 _WITHHELD = "(shown on the bridge)"
 
@@ -59,6 +59,7 @@ def _site_fields(status: SiteStatus) -> dict[str, Any]:
     usage, disk = status.statistics.usage, status.statistics.disk
     return {
         **{name: getattr(status, name) for name in ("order", "reason", "core_hours", "budget", "budget_period")},
+        **{f"budget_{name}": value for name, value in (status.balance._asdict() if status.balance else {}).items()},
         "alarms": ",".join(status.alarms),
         "allocations": len(status.allocations),
         "nodes": status.nodes_alive,

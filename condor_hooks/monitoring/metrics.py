@@ -32,7 +32,12 @@ HELP = {
     "claimed_core_seconds_total": "Cores that jobs have claimed, times seconds.",
     "used_core_seconds_total": "CPU time that jobs have used.",
     "budget_used_core_seconds": "What allocations have spent in the budget's present period.",
-    "budget_limit_core_seconds": "The budget for that period, if there is one.",
+    "budget_limit_core_seconds": "The budget for that period, if there is one in core-hours.",
+    "budget_amount_seconds": "The budget of the grant or the present period, in core-, node- or GPU-seconds.",
+    "budget_spent_seconds": "What is spent of it, with the charge factors applied.",
+    "budget_left_seconds": "What is left of it.",
+    "budget_end_timestamp_seconds": "When the grant or the period ends.",
+    "budget_runs_out_timestamp_seconds": "When nothing would be left at the last week's rate, even if after the end.",
     "disk_used_bytes": "Space used on the shared filesystem.",
     "disk_limit_bytes": "Its quota, if there is one.",
     "disk_used_files": "Files on the shared filesystem, if they are counted.",
@@ -92,6 +97,11 @@ def _add_status(add: Callable[..., None], status: SiteStatus) -> None:
         add(f"{state}_cores", cores)
     add("budget_used_core_seconds", 3600 * status.core_hours)
     add("budget_limit_core_seconds", 3600 * status.budget or None)
+    if balance := status.balance:
+        for name, hours in (("amount", balance.amount), ("spent", balance.spent), ("left", balance.left)):
+            add(f"budget_{name}_seconds", 3600 * hours, unit=balance.unit.partition("-")[0].lower())
+        add("budget_end_timestamp_seconds", balance.end)
+        add("budget_runs_out_timestamp_seconds", balance.runs_out)
     for link in status.links:
         add("link_up", link.state == "up", link=link.name)
         add("link_failing", link.state == "down", link=link.name)

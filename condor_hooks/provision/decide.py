@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from condor_hooks.backends import BatchState
 from condor_hooks.provision import demand as packer
 from condor_hooks.provision import vacuum
-from condor_hooks.provision.allowance import Allowance, used
+from condor_hooks.provision.allowance import Allowance, outlasts_grant, over_budget
 from condor_hooks.provision.demand import Demand, SlotKind, kind_of
 from condor_hooks.provision.records import CANCEL, DRAIN, DRAINING, END, SUBMIT, Decision, LiveAllocation, Situation
 from condor_hooks.provision.settings import DEMAND, FIXED, VACUUM, Limits, NodeType
@@ -43,12 +43,14 @@ def decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situat
         return plan
 
     held = [live for live in situation.held if not _ends(plan, live, demand)]
-    # One that is cancelled counts against the caps until the next cycle. One that has ended is not charged yet.
+    for live in [live for live in held if outlasts_grant(limits, live, situation.now)]:
+        plan.add(CANCEL, live, "the grant has reached its BUDGET_END")
+        held.remove(live)
+    # One that is cancelled counts against the caps until the next cycle.
     ended = {decision.allocation for decision in plan.decisions if decision.action == END}
-    spent = used(situation._replace(held=[live for live in situation.held if live.name in ended]), limits.budget_period)
     counted = [live.allocation for live in situation.held if live.name not in ended]
     active = _keep(plan, limits, node_types, situation, [live for live in held if not live.allocation.draining])
-    allowance = Allowance(limits, situation._replace(spent=spent), counted)
+    allowance = Allowance(limits, node_types, situation, counted)
     plan.refusals = allowance.refusals
     kept: list[LiveAllocation] = []
     new: list[packer.Bin] = []
@@ -108,7 +110,7 @@ def _keep(
     plan: Plan, limits: Limits, node_types: Mapping[str, NodeType], situation: Situation, held: Sequence[LiveAllocation]
 ) -> list[LiveAllocation]:
     """Drain what must go whatever the policy, and return the rest."""
-    spent = limits.budget and used(situation, limits.budget_period) >= 3600 * limits.budget
+    uncovered = over_budget(limits, node_types, situation)
     active = []
     for live in held:
         allocation, node_type = live.allocation, node_types.get(live.allocation.node_type)
@@ -118,8 +120,8 @@ def _keep(
             plan.add(DRAIN, live, "its node type is not in NODE_TYPES")
         elif live.nodes.outdated:
             plan.add(DRAIN, live, "its agent is too old to confine jobs")
-        elif spent:
-            plan.add(DRAIN, live, "the BUDGET is spent")
+        elif live.name in uncovered:
+            plan.add(DRAIN, live, uncovered[live.name])
         elif live.nodes.seen and situation.now >= live.nodes.dies - allocation.drain:
             plan.add(DRAIN, live, "its DRAIN_PERIOD has begun")
         elif allocation.workload.has_token and _waited(live, situation.now) > node_type.max_queue_wait:
@@ -128,7 +130,7 @@ def _keep(
             active.append(live)
 
     # A cap can have been lowered.
-    allowance, surplus = Allowance(limits, situation, [live.allocation for live in active]), set()
+    allowance, surplus = Allowance(limits, node_types, situation, [live.allocation for live in active]), set()
     for live in sorted(active, key=_worth)[::-1]:
         if cap := allowance.exceeded(node_types[live.allocation.node_type]):
             plan.add(DRAIN, live, cap)

@@ -24,7 +24,6 @@ from condor_hooks.provision.records import (
     END,
     SUBMIT,
     Allocation,
-    Charge,
     Control,
     Decision,
     LiveAllocation,
@@ -35,6 +34,7 @@ from condor_hooks.provision.records import (
     Throttle,
     WorkloadKind,
 )
+from condor_hooks.provision.sizes import SizeTracker
 from condor_hooks.provision.tracker import AllocationTracker, History, ProvisionerSettings
 from condor_hooks.ssh import LinkDown
 
@@ -79,12 +79,12 @@ class Provisioner:
         queues: Queues,
         operator: OperatorFiles,
         allocations: MutableMapping[str, Allocation],
-        charges: MutableMapping[str, Charge],
+        budget: Budget,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._settings, self._backend, self._nodes, self._queues = settings, backend, nodes, queues
         self._operator, self._allocations, self._clock = operator, allocations, clock
-        self._budget = Budget(charges, settings.limits.budget_period)
+        self._budget = budget
         self._control = Control()
         self._swept = self._link_was_down = False
         self._situation = Situation(clock(), self._control.order, [], 0.0, {}, {}, queues.slots())
@@ -103,6 +103,8 @@ class Provisioner:
                 queues.slot_samples.update(status.specimens)
         self._expired = {**self._situation.expired}
         self._tracker = AllocationTracker(settings, allocations, last_listing)
+        terms, learnt = settings.limits.terms, self._situation.sizes
+        self._sizes = SizeTracker(settings.site, terms, settings.node_types, allocations, learnt)
 
     def run(self) -> None:
         logged = ""
@@ -138,6 +140,8 @@ class Provisioner:
     def cycle(self) -> None:
         self._link_was_down = bool(self._nodes.link_problem())
         self._take_orders()
+        if self._situation.tally is None or self._situation.tally.terms != self._settings.limits.terms:
+            self._situation = self._with_budget(self._situation)  # so that new knobs show even without a link
         if not self._swept:
             self._backend.prepare()
             for name in self._backend.leftovers(self._allocations):
@@ -181,13 +185,17 @@ class Provisioner:
 
     def _observe(self, listing: Mapping[str, ListedJob]) -> Situation:
         nodes, now, link_problem = self._nodes.summaries(), self._clock(), self._nodes.link_problem()
-        held = self._tracker.observe(listing, nodes, now, link_problem)
+        held = self._sizes.observe(self._tracker.observe(listing, nodes, now, link_problem))
         throttles = self._tracker.throttles(held, now)
         for name, node_type in self._settings.node_types.items():
             if reason := link_problem or self._nodes.slot_problem(node_type.workload):
                 throttles[name] = Throttle(0, reason)
-        spent, self._period = self._budget.spent(now), self._settings.limits.budget_period
-        return Situation(now, self._control.order, held, spent, throttles, {**self._expired}, self._situation.slots)
+        situation = Situation(now, self._control.order, held, 0.0, throttles, {**self._expired}, self._situation.slots)
+        return self._with_budget(situation)
+
+    def _with_budget(self, situation: Situation) -> Situation:
+        (spent, tally), self._period = self._budget.count(self._clock()), self._settings.limits.terms.period
+        return situation._replace(spent=spent, tally=tally, sizes={**self._sizes.learnt})
 
     def _carry_out(self, plan: Plan, listing: Mapping[str, ListedJob]) -> None:
         now, held = self._situation.now, {live.name: live for live in self._situation.held}
@@ -246,16 +254,13 @@ class Provisioner:
             self._tracker.note_departure(live, decision.action, futile, self._clock(), self._backend.describe)
 
     def _end(self, live: LiveAllocation, reason: str) -> None:
-        allocation = live.allocation
         if started := self._tracker.start_of(live):
-            ended = min(self._clock(), started + allocation.lifetime)
-            self._budget.add(live.name, Charge(allocation.node_type, allocation.cores, started, ended))
+            self._budget.add(live.name, live.allocation.charge(started, self._clock()))
         self._allocations[live.name] = self._allocations[live.name]._replace(ended=reason)
 
     def _submit(self, decision: Decision) -> None:
         node_type, name, now = self._settings.node_types[decision.node_type], secrets.token_hex(4), self._clock()
-        # Recorded first: whatever happens to the link or this process, the allocation is found by its name.
-        allocation = self._allocations[name] = Allocation(
+        allocation = Allocation(
             node_type=node_type.id,
             site_name=node_type.site_name,
             connected=node_type.connected,
@@ -267,6 +272,8 @@ class Provisioner:
             heartbeat_interval=self._settings.heartbeat_interval,
             setup=slot.setup(node_type),
         )
+        # Recorded first: whatever happens to the link or this process, the allocation is found by its name.
+        allocation = self._allocations[name] = self._sizes.planned(allocation)
         history = self._tracker.histories[name] = History(now, now)
         self._record(decision._replace(allocation=name))
         try:

@@ -13,6 +13,10 @@ from condor_hooks.protocol.messages import Resources
 RUNNING, PAUSED, DRAINING = "running", "paused", "draining"
 # What a decision does to an allocation.
 SUBMIT, DRAIN, CANCEL, END = "submit", "drain", "cancel", "end"
+# What a budget counts, and what it has in place of a calendar period if it lies between two dates.
+CORE_HOURS, NODE_HOURS, GPU_HOURS = "core-hours", "node-hours", "GPU-hours"
+GRANT = "grant"
+RECENT = 7 * 86400  # the time over which a budget's rate is averaged
 
 
 class WorkloadKind(NamedTuple):
@@ -46,6 +50,20 @@ ALLOCATION_CHANGES: dict[Optional[AllocationState], set[Optional[AllocationState
 }
 
 
+class Size(NamedTuple):
+    """Of a whole allocation."""
+
+    cores: int
+    nodes: int
+    gpus: int
+
+
+class Price(NamedTuple):
+    unit: str
+    factor: float  # the CHARGE_FACTOR at the submission
+    rate: float  # the budget's hours for each hour of the allocation
+
+
 class Allocation(NamedTuple):
     node_type: str
     site_name: str
@@ -61,6 +79,22 @@ class Allocation(NamedTuple):
     draining: str = ""  # why, once it is. There is no way back.
     ended: str = ""  # why, once it has
     heartbeat_interval: Optional[float] = None  # which its nodes keep when the knob changes
+    # Like `cores`, these two are what is expected until the allocation is `measured`, and then what it really has.
+    nodes: Optional[int] = None
+    gpus: Optional[int] = None
+    measured: Optional[str] = None  # by whom
+    request: Optional[str] = None  # the same for all that ask for the same nodes
+    price: Optional[Price] = None
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """From its start to its time limit."""
+        return self.started, self.started + self.lifetime
+
+    def charge(self, started: float, now: float) -> "Charge":
+        ended = min(now, started + self.lifetime)
+        return Charge(self.node_type, self.cores, started, ended, self.nodes or self.size, self.gpus, self.price)
+
     setup: Optional[str] = None  # a hash of what shaped its slots
 
     @property
@@ -85,6 +119,56 @@ class Charge(NamedTuple):
     cores: int
     started: float
     ended: float
+    nodes: Optional[int] = None
+    gpus: Optional[int] = None
+    price: Optional[Price] = None
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.started, self.ended
+
+
+class Terms(NamedTuple):
+    """A budget's knobs."""
+
+    hours: float  # if 0, any number
+    unit: str
+    period: str  # of the calendar, or GRANT
+    start: float  # of a grant
+    end: float
+    spent: float
+    spent_at: float
+    spread: bool
+
+
+class Reading(NamedTuple):
+    """BUDGET_SPENT, and the time up to which it includes the bridge's own use."""
+
+    hours: float
+    unit: str
+    date: float  # BUDGET_SPENT_AT, or 0
+    seen: float  # when the bridge first had this figure
+
+    @property
+    def time(self) -> float:
+        return min(self.date or self.seen, self.seen)
+
+    def split(self, window: tuple[float, float]) -> float:
+        return min(max(self.time, window[0]), window[1])
+
+
+class Tally(NamedTuple):
+    """What the allocations that have ended have cost, in the budget's unit but in seconds."""
+
+    terms: Terms
+    reading: Reading
+    counted: float  # when. That says which period it is of
+    first: float  # the start of the first that cost anything
+    before: float = 0.0  # in the budget's window, before the reading
+    after: float = 0.0
+    recent: float = 0.0  # from RECENT before it was counted
+    latest: float = 0.0  # the start of the last one
+    latest_cost: float = 0.0
 
 
 class NodeCapacity(NamedTuple):
@@ -107,6 +191,7 @@ class NodeSummary(NamedTuple):
     began: float = 0.0
     dies: float = 0.0
     outdated: Optional[bool] = None  # true if its agent is from before jobs were confined
+    cores: Optional[int] = None  # that those which were seen have found, whatever their slots advertise
 
 
 class LiveAllocation(NamedTuple):
@@ -120,6 +205,13 @@ class LiveAllocation(NamedTuple):
     missing: bool = False  # it has been absent from the listing for long enough to be believed
     overdue: bool = False  # it has run for long enough that all of its nodes should have reported
     spare_for: float = 0.0  # for how long no idle job has needed it
+    # By the batch system. A figure that it does not give is 0.
+    reason: str = ""  # why it waits
+    expected_start: float = 0.0
+    allocated_nodes: int = 0  # these three are of all its nodes together, and stay once they have been listed
+    allocated_cores: int = 0
+    allocated_gpus: int = 0
+    suspended: bool = False
 
 
 class Throttle(NamedTuple):
@@ -140,6 +232,8 @@ class Situation(NamedTuple):
     hindrances: dict[str, Throttle]
     expired: dict[str, float]  # when an allocation last ended for want of jobs
     slots: dict[str, Resources]  # what a node's slot has
+    tally: Optional[Tally] = None
+    sizes: Optional[dict[str, Size]] = None  # what the last allocation really had, by its `request`
 
 
 class Decision(NamedTuple):

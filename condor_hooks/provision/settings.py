@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from condor_hooks.backends import AllocationRequest
@@ -24,7 +25,8 @@ from condor_hooks.condor.knobs import (
 from condor_hooks.gpu import settings as gpu
 from condor_hooks.protocol.gpus import Trials
 from condor_hooks.protocol.messages import Resources
-from condor_hooks.provision.records import CONNECTED, SPLIT, WorkloadKind
+from condor_hooks.provision.amounts import AMOUNT, FACTOR, Amount, date
+from condor_hooks.provision.records import CONNECTED, CORE_HOURS, GPU_HOURS, GRANT, SPLIT, Size, Terms, WorkloadKind
 
 MAX_CPUS = 4096
 DEMAND, VACUUM, FIXED = "demand", "vacuum", "fixed"
@@ -45,7 +47,9 @@ def _submit_options(text: str) -> tuple[str, ...]:
 class NodeType:
     id: str
 
-    node_cpus: int = knob(count(1, MAX_CPUS), None, "The cores of a node, as the caps and the budget count them.")
+    node_cpus: int = knob(
+        count(1, MAX_CPUS), None, "The cores of a node. The caps and the budget count what an allocation really gets."
+    )
     node_memory: int = knob(size("MB", 1 << 20), None, "The memory that jobs can have on a node.")
     node_gpus: int = knob(count(0, 64), "0", "The GPUs of a node. They are requested, and the slot advertises them.")
     node_arch: str = knob(one_of("X86_64", "aarch64", "ppc64le"), "X86_64", "The architecture of a node.")
@@ -79,6 +83,7 @@ class NodeType:
         "The most that wait, run and drain at once. The site's value caps all its types together.",
     )
     max_cores: int = knob(count(0, 10**9), "0", "The same for their cores. If 0, there is no such cap.")
+    charge_factor: float = knob(FACTOR, "1", "What each core-, node- or GPU-hour of this type costs the BUDGET.")
     idle_timeout: float = knob(duration(1), "10m", "An allocation that no job has used or needed for this long goes.")
     scouts: int = knob(count(1, 1000), "2", "Vacuum: how many allocations find out whether there is work.")
     scout_interval: float = knob(duration(1), "1h", "Vacuum: how long after they have found none the next are sent.")
@@ -180,6 +185,10 @@ class NodeType:
     def cores(self) -> int:
         return self.nodes * self.node_cpus
 
+    @property
+    def size(self) -> Size:
+        return Size(self.cores, self.nodes, self.nodes * self.node_gpus)
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -191,5 +200,49 @@ class Limits:
     max_failures: int = knob(
         count(1, 1000), "8", "A node type stops when its allocations have failed at start-up this often in a row."
     )
-    budget: int = knob(count(0, 10**12), "0", "The core-hours that allocations may use in a period. If 0, any number.")
+    budget: Amount = knob(
+        AMOUNT, "0", "What allocations may use in a period, or in a grant. Core-hours by default. If 0, any number."
+    )
     budget_period: str = knob(one_of(*PERIODS), "month", "That period, by the calendar in UTC.")
+    budget_start: float = knob(date(), "", "The first day of a grant, which takes the place of BUDGET_PERIOD.")
+    budget_end: float = knob(date(end=True), "", "The last day of a grant. No allocation runs beyond it.")
+    budget_spent: Amount = knob(
+        AMOUNT, "0", "What is spent already, by the centre's own count. The bridge adds only what it uses afterwards."
+    )
+    budget_spent_at: float = knob(
+        date(), "", "When that was counted. If empty, when the bridge first reads the figure."
+    )
+    budget_spread: bool = knob(BOOLEAN, "false", "Whether what is left is spent evenly up to the end.")
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(
+            hours=self.budget.hours,
+            unit=self.budget.unit or CORE_HOURS,
+            period=GRANT if self.budget_end else self.budget_period,
+            start=self.budget_start,
+            end=self.budget_end,
+            spent=self.budget_spent.hours,
+            spent_at=self.budget_spent_at,
+            spread=self.budget_spread,
+        )
+
+    def contradictions(self, node_types: Iterable[NodeType], has_period: bool) -> Iterator[tuple[str, str]]:
+        """Each wrong knob, with what was expected. `has_period` says whether BUDGET_PERIOD is set."""
+        terms = self.terms
+        if terms.start and not terms.end:
+            yield "BUDGET_END", "the grant's last day, since it has a BUDGET_START"
+        elif terms.end and not terms.start:
+            yield "BUDGET_START", "the grant's first day, since it has a BUDGET_END"
+        elif terms.end and terms.end <= terms.start:
+            yield "BUDGET_END", "a date after BUDGET_START"
+        if terms.end and has_period:
+            yield "BUDGET_PERIOD", "no period with BUDGET_START and BUDGET_END, since BUDGET is then the whole grant"
+        if not terms.hours and (terms.spent or terms.spread):
+            yield "BUDGET", f"an amount, since {'BUDGET_SPENT' if terms.spent else 'BUDGET_SPREAD'} is set"
+        elif self.budget_spent.unit not in ("", terms.unit):
+            yield "BUDGET_SPENT", f"{terms.unit}, as the BUDGET has"
+        if terms.spent_at and terms.spent_at < terms.start:
+            yield "BUDGET_SPENT_AT", "no date before BUDGET_START, since the figure is then of an earlier grant"
+        if terms.hours and terms.unit == GPU_HOURS and not any(node_type.node_gpus for node_type in node_types):
+            yield "BUDGET", "core-hours or node-hours, since no node type has NODE_GPUS"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from condor_hooks.common.durations import format_duration
+from condor_hooks.status import budget
 from condor_hooks.status.records import AllocationStatus, SiteStatus
 from condor_hooks.status.statistics import Confinement, SiteStatistics
 
@@ -110,9 +111,7 @@ def _alarms(status: SiteStatus, share: float) -> Iterator[tuple[str, str]]:
             if found.problem and not found.unconfined_owners:
                 yield f"confinement:{name}", confinement_advice(name, found)
         yield from _transfer_and_service_alarms(statistics)
-    if status.budget and status.core_hours >= share * status.budget:
-        used_hours = f"{status.core_hours:.0f} of {status.budget} core-hours"
-        yield "budget", f"{used_hours} of this {status.budget_period} are spent"
+    yield "budget", budget.alarm(status, share)
     if disk := statistics.disk:
         yield "quota_command", disk.problem
         quotas = ("bytes", disk.used_bytes, disk.limit_bytes), ("files", disk.used_files, disk.limit_files)

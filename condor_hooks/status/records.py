@@ -41,6 +41,22 @@ class LinkStatus(NamedTuple):
     problem: str
 
 
+class BudgetStatus(NamedTuple):
+    """Amounts are hours of the unit, with the charge factors applied. Times are Unix times."""
+
+    unit: str  # core-hours, node-hours or GPU-hours
+    amount: float
+    spent: float
+    left: float
+    committed: float  # of what is left, what the present allocations cost if they run to their time limits
+    per_day: float  # in the last week
+    spread: bool
+    start: int  # of the grant or the present period
+    end: int
+    runs_out: int | None  # at that rate, even if it is after the end
+    ended: bool = False
+
+
 class SiteStatus(NamedTuple):
     site: str
     bridge: str
@@ -51,12 +67,13 @@ class SiteStatus(NamedTuple):
     shared_link: bool
     seconds_ago: int  # since the batch system last answered
     core_hours: float
-    budget: int
-    budget_period: str
+    budget: float  # 0 unless it is in core-hours
+    budget_period: str  # or "grant"
     node_types: list[NodeTypeStatus]
     allocations: list[AllocationStatus]
     links: list[LinkStatus]
     statistics: SiteStatistics
+    balance: BudgetStatus | None = None
     # `diagnosis.diagnose` derives these two from the others.
     reason: str = ""  # what is in a new job's way
     alarms: dict[str, str] = {}  # noqa: RUF012 - the text of each, by its name

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from condor_hooks.common.tables import table, visible
+from condor_hooks.status import budget
 from condor_hooks.status.records import AllocationStatus, SiteStatus
 from condor_hooks.status.statistics import SiteStatistics
 
@@ -21,14 +22,13 @@ def lines(status: SiteStatus, max_allocations: int | None) -> list[str]:
 
 def _summary(status: SiteStatus) -> Iterator[str]:
     usage, disk, agents = status.statistics.usage, status.statistics.disk, status.statistics.agents
-    budget = f" of {status.budget}" if status.budget else ""
     shared = "; all share a person's link" if status.shared_link else ""
-    used = f"{status.core_hours:.0f}{budget} core-hours this {status.budget_period}"
-    yield f"{status.site}: {status.order}; {used}{shared}"
+    yield f"{status.site}: {status.order}; {budget.headline(status)}{shared}"
     yield f"  New jobs: {status.reason}"
     yield from (f"  ALARM: {text}" for text in status.alarms.values())
     if status.problem:
         yield f"  What follows is {status.seconds_ago} s old."
+    yield from budget.lines(status.balance)
     yield "  Cores: " + ", ".join(f"{cores} {state}" for state, cores in status.cores.items())
     if usage and any(usage.jobs.values()):
         yield "  Jobs: " + ", ".join(f"{jobs} {phase}" for phase, jobs in usage.jobs.items() if jobs)

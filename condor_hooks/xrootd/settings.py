@@ -1,6 +1,6 @@
 """The knobs of regional data access."""
 
-# ruff: noqa: RUF009  # knob() makes a field, whatever its type
+# knob() makes a field, whatever its type
 
 from __future__ import annotations
 

@@ -222,6 +222,38 @@ tests:
           - exp_labels: {site: BAD, severity: warning}
             exp_annotations: {summary: "BAD: 95% of the budget is spent"}
 
+  - name: BudgetNearlySpent, in node-hours
+    input_series:
+      - {series: 'condor_hooks_budget_spent_seconds{site="BAD",unit="node"}', values: 95x1}
+      - {series: 'condor_hooks_budget_spent_seconds{site="GOOD",unit="node"}', values: 85x1}
+      - {series: 'condor_hooks_budget_amount_seconds{site="BAD",unit="node"}', values: 100x1}
+      - {series: 'condor_hooks_budget_amount_seconds{site="GOOD",unit="node"}', values: 100x1}
+    alert_rule_test:
+      - alertname: CondorHooksBudgetNearlySpent
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {site: BAD, severity: warning, unit: node}
+            exp_annotations: {summary: "BAD: 95% of the budget is spent"}
+
+  - name: BudgetRunsOutEarly
+    input_series:
+      - {series: 'condor_hooks_budget_runs_out_timestamp_seconds{site="BAD"}', values: 300000x70}
+      - {series: 'condor_hooks_budget_runs_out_timestamp_seconds{site="GOOD"}', values: 300000x70}
+      - {series: 'condor_hooks_budget_runs_out_timestamp_seconds{site="LATER"}', values: 900000x70}
+      - {series: 'condor_hooks_budget_end_timestamp_seconds{site="BAD"}', values: 2000000x70}
+      - {series: 'condor_hooks_budget_end_timestamp_seconds{site="GOOD"}', values: 300000x70}
+      - {series: 'condor_hooks_budget_end_timestamp_seconds{site="LATER"}', values: 2000000x70}
+      - {series: 'condor_hooks_budget_left_seconds{site="BAD",unit="core"}', values: 5x70}
+      - {series: 'condor_hooks_budget_left_seconds{site="GOOD",unit="core"}', values: 5x70}
+      - {series: 'condor_hooks_budget_left_seconds{site="LATER",unit="core"}', values: 5x70}
+    alert_rule_test:
+      - {alertname: CondorHooksBudgetRunsOutEarly, eval_time: 30m}
+      - alertname: CondorHooksBudgetRunsOutEarly
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {site: BAD, severity: warning}
+            exp_annotations: {summary: "BAD: at the present rate, the budget runs out within a week, and before its end"}
+
   - name: DiskNearlyFull
     input_series:
       - {series: 'condor_hooks_disk_used_bytes{site="BAD"}', values: 95x20}

@@ -190,6 +190,7 @@ def test_prometheus_has_the_figures(watched):
         'condor_hooks_jobs{site="DEMO",phase="running"}': 1,
         'condor_hooks_tunnel_nodes_up{lane="primary"}': 2,
         "condor_hooks_budget_limit_core_seconds": 3600e6,
+        'condor_hooks_budget_amount_seconds{unit="core"}': 3600e6,
         'condor_hooks_disk_limit_bytes{site="DEMO"}': 4 << 30,
         'condor_hooks_disk_limit_bytes{site="FAR"} > bool 0': 1,
         'increase(condor_hooks_claimed_core_seconds_total{site="DEMO"}[5m]) > bool 0': 1,

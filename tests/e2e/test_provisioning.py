@@ -7,6 +7,7 @@ import pytest
 from gated import Gated
 from levers import cycles, end_idle_timeout, from_zero_to_zero, queue_stalled, wrapper
 
+from condor_hooks.common.times import format_time
 from condor_hooks.protocol.messages import usable
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import EXECUTE, SPLIT
@@ -236,3 +237,17 @@ def test_why_follows_a_job_with_a_url_from_a_site_without_a_slot_to_its_node(emp
     wait_for("the claim to show", lambda: full in why(second))
     assert "the slot has no HasMatlab" in why(empty.submit("true", "requirements = TARGET.HasMatlab"))
     first.finish()
+
+
+def test_a_grant_is_charged_for_what_slurm_really_allocates_and_no_allocation_outlasts_it(empty):
+    dates = {"BUDGET_START": "2020-01-01", "BUDGET_END": format_time(time.time() + 7 * 3600)}
+    empty.configure(**QUICK, **dates, BUDGET="1,000", BUDGET_SPENT=880, CHARGE_FACTOR=2, NODE_CPUS=4)
+    empty.submit("sleep 600", "request_cpus = 4").wait(EXECUTE)
+    # Counted with 4 cores, a second allocation would fit.
+    empty.submit("sleep 600", "request_cpus = 4", jobs=2)
+    empty.wait_for_note("the BUDGET of 1000 core-hours until")
+    status = empty.status()
+    (allocation,), balance = status["allocations"], status["balance"]
+    assert empty.login.run("squeue", "-h", "-t", "PD,R", "-o", "%l").startswith("6:1")
+    assert allocation["cores"] == 8 and 880 <= balance["spent"] < 881 and 99 < balance["committed"] < 101
+    assert balance["runs_out"] and "core-hours left from 2020-01-01" in empty.bridge.run("condor-hooks", "status")

@@ -10,7 +10,7 @@ from condor_hooks.backends.batch import BatchBackend
 from condor_hooks.backends.slurm import Slurm
 from condor_hooks.common.errors import StoreError
 from condor_hooks.protocol.messages import Resources
-from condor_hooks.provision.allowance import used
+from condor_hooks.provision.balance import Balance
 from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.demand import Demand, JobShape, SlotKind
 from condor_hooks.provision.loop import Provisioner
@@ -32,15 +32,16 @@ class Site:
         self.unfit = ""
         self.queues_it, self.idle, self.unseen, self.slot_samples = True, idle, [], {}
         self.clock, self.allocations, self.charges, self.operator = samples.Clock(), {}, {}, OperatorFiles(folder, "MN")
-        self.knobs = samples.site(**knobs)
+        self.knobs, self.readings = samples.site(**knobs), {}
         self.restart()
 
     def restart(self):
         settings = ProvisionerSettings("MN", self.knobs.limits, self.knobs.types, poll_interval=10, start_timeout=60)
         backend = BatchBackend(Slurm(), self, self, "/d")
         backend.prefix = "ours-"
+        budget = Budget(self.knobs.limits.terms, self.knobs.types, self.charges, self.readings)
         self.provisioner = Provisioner(
-            settings, backend, self, self, self.operator, self.allocations, self.charges, self.clock
+            settings, backend, self, self, self.operator, self.allocations, budget, self.clock
         )
 
     def cycle(self, times=1):
@@ -50,6 +51,9 @@ class Site:
             self.seen = {name: one._replace(idle_for=one.idle_for + 10) for name, one in self.seen.items()}
             problem = self.provisioner.step()
         return problem
+
+    def recover(self, status):
+        return recover(status, status.budget_period, self.knobs.types, self.allocations, self.charges, self.readings)
 
     @property
     def note(self):
@@ -310,13 +314,14 @@ def test_the_budget_holds_when_all_but_the_status_is_lost(make):
         site.cycle(360)
     status = site.operator.status()
     last = status.situation
-    assert not recover(status, status.budget_period, site.allocations, site.charges)
+    assert not site.recover(status)
     site.allocations, site.charges = {}, {}
-    assert [recover(status, status.budget_period, site.allocations, site.charges) for _ in range(2)] == [True, False]
+    assert [site.recover(status) for _ in range(2)] == [True, False]
     site.restart()
     site.cycle()
-    assert used(last, "month") / 3600 == pytest.approx(2 * 48, rel=0.01)
-    assert used(site.operator.status().situation, "month") == pytest.approx(used(last, "month") + 48 * 10)
+    before, after = (Balance(last.tally.terms, {}, one).spent for one in (last, site.operator.status().situation))
+    assert before / 3600 == pytest.approx(2 * 48, rel=0.01)
+    assert after == pytest.approx(before + 48 * 10)
     assert [bool(allocation.draining) for allocation in site.allocations.values()] == [True]
 
 
@@ -327,7 +332,7 @@ def test_an_allocation_that_has_just_gone_uncharged_is_not_taken_for_a_lost_one(
     site.cycle(4)
     status = site.operator.status()
     assert status.situation.held and not (site.allocations or site.charges)
-    assert not recover(status, "month", site.allocations, site.charges)
+    assert not site.recover(status)
 
 
 def test_an_old_charge_that_cannot_be_removed_leaves_the_spent_hours_right():
@@ -336,7 +341,8 @@ def test_an_old_charge_that_cannot_be_removed_leaves_the_spent_hours_right():
             raise StoreError("the disk is full")
 
     now = 1000 * 86400
-    budget = Budget(Full(old=Charge("DEFAULT", 1, 0, 1), new=Charge("DEFAULT", 2, now - 10, now)), "year")
+    charges = Full(old=Charge("DEFAULT", 1, 0, 1), new=Charge("DEFAULT", 2, now - 10, now))
+    budget = Budget(samples.site(BUDGET_PERIOD="year").limits.terms, {}, charges, {})
     with pytest.raises(StoreError):
-        budget.spent(now)
-    assert budget.spent(now) == 20
+        budget.count(now)
+    assert budget.count(now)[0] == 20

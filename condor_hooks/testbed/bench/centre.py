@@ -14,6 +14,7 @@ from condor_hooks.backends import AllocationRequest, BatchId, BatchState, Listed
 from condor_hooks.common.errors import Error
 from condor_hooks.config.settings import Site
 from condor_hooks.protocol.messages import Resources, usable
+from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.demand import Demand, JobShape, SlotKind
 from condor_hooks.provision.loop import Provisioner
 from condor_hooks.provision.operator_files import OperatorFiles
@@ -61,7 +62,8 @@ class Centre:
         self._records: dict[str, Allocation] = {}
         settings = ProvisionerSettings(site.id, site.limits, site.types, STEP, site.heartbeat_timeout)
         operator = OperatorFiles(folder, site.id)
-        self._provisioner = Provisioner(settings, self, self, self, operator, self._records, {}, lambda: self.now)
+        budget = Budget(settings.limits.terms, settings.node_types, {}, {})
+        self._provisioner = Provisioner(settings, self, self, self, operator, self._records, budget, lambda: self.now)
 
     def step(self) -> None:
         self.now += STEP
