@@ -90,14 +90,14 @@ class ModelSlot:
 
     def match(self, job: classad2.ClassAd) -> Match | None:
         """None if the job is no reason to start such a slot."""
-        welcome = job.matches(self.ad)  # This evaluates the slot's requirements, not the job's.
+        welcome = Clauses(self.ad, job).holds(REQUIREMENTS)
         if not (welcome or self.may_take(job)):
             return None
         size, seconds = self.request(job), self.run_time(job)
         fits = all(need <= have for need, have in zip(size, room_for(size, self.size, self.reserved)))
         if not fits or seconds is None or seconds > self.longest or (size.gpus and self.can_spare_gpus(job)):
             return None
-        satisfied = self.ad.matches(job)
+        satisfied = Clauses(job, self.ad).holds(REQUIREMENTS)
         if not (satisfied or self.may_satisfy(job)):
             return None
         return Match(self, size, seconds, certain=welcome and satisfied)
