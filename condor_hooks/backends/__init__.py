@@ -14,13 +14,16 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:
     from condor_hooks.data.rendezvous import Rendezvous
 
+NO_LOG = "It wrote no log"
+NOT_SHOWN = "not shown"  # the word for a job that the batch system neither shows nor denies
+
 
 class BatchState(str, enum.Enum):
     PENDING = "pending"
-    RUNNING = "running"
+    RUNNING = "running"  # or suspended
     ENDED = "ended"
     UNKNOWN = "unknown"
-    ABSENT = "absent"  # from the listing
+    ABSENT = "absent"  # the batch system does not know it
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class AllocationRequest:
     launcher: str = ""  # the site's own way to start a command on each node
     setup: str = ""  # Bash lines that prepare the environment of the launcher and the agent
     prologue: str = ""  # where Python is sought last
+    memory_mb: int = 0  # on each node. If 0, the batch system's default.
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,52 @@ class BatchId:
 
 @dataclass(frozen=True)
 class ListedJob:
+    """A figure that the batch system does not give is 0."""
+
     batch_id: BatchId
     name: str
     state: BatchState
     word: str  # the batch system's own name for the state
+    reason: str = ""  # why it waits, in the batch system's words
+    expected_start: float = 0.0  # of one that waits
+    # What it really holds, on all its nodes together, once it has started:
+    nodes: int = 0
+    cores: int = 0
+    gpus: int = 0
+    suspended: bool = False
+    ran: bool | None = None  # whether one that has ended was ever started
+    cancelled: bool = False  # it was ended from outside, as by an operator or by preemption
+    hidden: bool = False  # the listing lacks it, and it had to be asked for by its id
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    """Nodes that are alike."""
+
+    count: int
+    cpus: int  # as the batch system counts them, which may be hardware threads
+    memory_mb: int  # 0 if unknown
+    gpus: int
+    threads_per_core: int = 1
+
+
+@dataclass(frozen=True)
+class Partition:
+    """What a request could get. A limit that is not set, or not known, is 0."""
+
+    name: str
+    groups: Sequence[NodeGroup]  # the most numerous first. It is empty if there is no such partition or node.
+    max_seconds: float = 0.0
+    default_memory_mb: int = 0  # of a node, for a request that names no memory
+
+
+@dataclass(frozen=True)
+class Downtime:
+    """A time into which an allocation must not reach, or it will wait until the end."""
+
+    name: str
+    start: float
+    end: float
 
 
 class Backend(Protocol):
@@ -71,16 +117,26 @@ class Backend(Protocol):
     def submit(self, name: str, request: AllocationRequest, files: Mapping[str, bytes]) -> BatchId:
         """Ask for nodes, each of which gets these files and runs the agent that is among them."""
 
-    def list(self, clusters: Collection[str]) -> Mapping[str, ListedJob]:
-        """This bridge's allocations, by name. The cluster "" is the default one."""
+    def list(self, clusters: Collection[str], known: Mapping[str, BatchId]) -> Mapping[str, ListedJob]:
+        """This bridge's allocations, by name. The cluster "" is the default one.
+
+        One that is `known` is left out only if the batch system, asked for its id, denies having it.
+        """
+
+    def partition(self, request: AllocationRequest) -> Partition | None:
+        """The nodes that this request could get, or None if that cannot be found out."""
+
+    def downtimes(self, request: AllocationRequest) -> Sequence[Downtime] | None:
+        """What would keep this request from running, now or later, in order. None if that cannot be found out."""
 
     def describe(self, name: str) -> str:
-        """A sentence on what became of an allocation whose nodes never reported."""
+        """A sentence on what became of an allocation whose nodes never reported, which may be NO_LOG."""
 
     def withdraw(self, name: str) -> None:
         """See to it that a node which starts from now on leaves at once."""
 
-    def cancel(self, batch_id: BatchId) -> None: ...
+    def cancel(self, name: str, batch_id: BatchId) -> bool:
+        """Returns whether the batch system now says that the allocation has ended."""
 
     def remove(self, name: str) -> bool:
         """Remove what an ended allocation has left. Returns False if that should be tried again."""

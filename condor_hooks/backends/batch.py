@@ -7,7 +7,7 @@ login shell or a site's wrapper may print anything around them.
 from __future__ import annotations
 
 import collections
-import functools
+import dataclasses
 import hashlib
 import logging
 import posixpath
@@ -18,7 +18,17 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import TYPE_CHECKING, Protocol
 
-from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
+from condor_hooks.backends import (
+    NO_LOG,
+    NOT_SHOWN,
+    AllocationRequest,
+    BatchId,
+    BatchState,
+    Downtime,
+    ListedJob,
+    Partition,
+)
+from condor_hooks.backends.commands import Commands, EnvironmentRules, failure
 from condor_hooks.backends.start import start_script
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import bytes_of
@@ -29,7 +39,9 @@ if TYPE_CHECKING:
     from condor_hooks.ssh.link import Shell
 
 log = logging.getLogger(__name__)
+NAME_START = "condor-"
 _MAX_REMOVALS = 10
+_MEMORY_REFUSED = re.compile(r"\bmem(ory)?\b|node configuration is not available|violates queue", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,35 +54,41 @@ class BatchJob:
     log: str
 
 
-class RunCommand(Protocol):
-    def __call__(self, *argv: str, also: Collection[int] = ()) -> str:
-        """Run a command and return its output. Raises an Error unless it exits with 0, or one of `also`."""
-
-
 class BatchSystem(Protocol):
-    """Builds command lines and parses what they print. The caller runs them."""
+    """Builds command lines and parses what they print."""
 
     launcher: str  # the shell lines that run "$@" once on every node
+    environment: EnvironmentRules
 
     def submit_commands(self, job: BatchJob, request: AllocationRequest) -> list[list[str]]: ...
+
+    def conflicts(self, request: AllocationRequest) -> list[str]:
+        """A sentence for each of the site's options that the bridge overrides, or that breaks an allocation."""
 
     def submitted_id(self, output: str) -> BatchId | None:
         """The id in the last command's output, or None where that would be a guess."""
 
-    def listing(self, run: RunCommand, clusters: Collection[str]) -> list[ListedJob]:
+    def listing(self, run: Commands, clusters: Collection[str]) -> list[ListedJob]:
         """All jobs of the account. The cluster "" is the login host's own."""
 
+    def look_up(self, run: Commands, name: str, batch_id: BatchId) -> ListedJob | None:
+        """One job, or None if the batch system says that it has none with this id."""
+
     def cancel_command(self, batch_id: BatchId) -> list[str]: ...
+
+    def partition(self, run: Commands, request: AllocationRequest) -> Partition | None: ...
+
+    def downtimes(self, run: Commands, request: AllocationRequest) -> Sequence[Downtime] | None: ...
 
 
 class BatchBackend:
     def __init__(self, system: BatchSystem, shell: Shell, rendezvous: Rendezvous, root: str) -> None:
         """`root` is the rendezvous directory as the login host and the nodes see it."""
         self._system, self._shell, self.rendezvous, self._root = system, shell, rendezvous, root
-        self._run = functools.partial(run_command, shell)
+        self._run = Commands(shell, system.environment)
         self._removals: collections.Counter[str] = collections.Counter()
         # It sets this bridge's jobs apart from all others of the account.
-        self.prefix = f"condor-{hashlib.sha256(root.encode()).hexdigest()[:8]}-"
+        self.prefix = f"{NAME_START}{hashlib.sha256(root.encode()).hexdigest()[:8]}-"
 
     def prepare(self) -> None:
         self._make_folder(layout.REPORTS)
@@ -84,27 +102,51 @@ class BatchBackend:
         agent = ["/bin/sh", f"{folder}/{layout.START_SCRIPT}", request.python, "-I", f"{folder}/{layout.AGENT}", folder]
         files = {**files, layout.START_SCRIPT: start_script(request.setup, request.prologue)}
         self._upload_files(name, {**files, layout.BATCH_SCRIPT: batch_script(self._system, job, request, agent)})
-        outputs = [self._run(*argv) for argv in self._system.submit_commands(job, request)]
-        if batch_id := self._system.submitted_id(outputs[-1]):
+        output = self._submit(job, request)
+        if batch_id := self._system.submitted_id(output):
             return batch_id
-        if listed := self.list(request.cluster.split(",")).get(name):
+        if listed := self.list(request.cluster.split(","), {}).get(name):
             return listed.batch_id
-        raise Error(f"the submission printed no id, but {outputs[-1][-300:]!r}")
+        raise Error(f"the submission printed no id, but {output[-300:]!r}")
 
-    def list(self, clusters: Collection[str]) -> dict[str, ListedJob]:
+    def list(self, clusters: Collection[str], known: Mapping[str, BatchId]) -> dict[str, ListedJob]:
+        """A second job with an allocation's name is listed under another, so that it is cancelled as a stranger."""
+        self._run.forget_environment()
         ours = re.compile(self.prefix + "([0-9a-f]{8})")
-        jobs = self._system.listing(self._run, clusters)
-        return {found[1]: job for job in jobs if (found := ours.fullmatch(job.name))}
+        listed: dict[str, ListedJob] = {}
+        for job in sorted(self._system.listing(self._run, clusters), key=liveliness):
+            if found := ours.fullmatch(job.name):
+                first = listed.setdefault(found[1], job)
+                if job.batch_id.id != first.batch_id.id:
+                    listed[f"{found[1]}.{job.batch_id.id}"] = job
+        for name in sorted(known.keys() - listed.keys()):
+            if hidden := self._look_up(name, known[name]):
+                listed[name] = dataclasses.replace(hidden, hidden=True)
+        return listed
+
+    def partition(self, request: AllocationRequest) -> Partition | None:
+        return self._system.partition(self._run, request)
+
+    def downtimes(self, request: AllocationRequest) -> Sequence[Downtime] | None:
+        return self._system.downtimes(self._run, request)
 
     def describe(self, name: str) -> str:
         done = self._shell.run(["tail", "-c", "600", posixpath.join(self._root, name, layout.LOG)])
-        return "It wrote no log" if done.returncode else f"Its log ends: {' '.join(done.stdout.split())!r}"
+        return NO_LOG if done.returncode else f"Its log ends: {' '.join(done.stdout.split())!r}"
 
     def withdraw(self, name: str) -> None:
         self._upload_files(name, {layout.WITHDRAWN: b""})
 
-    def cancel(self, batch_id: BatchId) -> None:
-        self._run(*self._system.cancel_command(batch_id))
+    def cancel(self, name: str, batch_id: BatchId) -> bool:
+        """The exit status proves nothing: scancel is content to do nothing, and qdel fails for a job that has ended."""
+        argv = self._system.cancel_command(batch_id)
+        done = self._run.attempt(*argv)
+        job = self._look_up(name.partition(".")[0], batch_id)
+        if job is None or job.state is BatchState.ENDED:
+            return True
+        if done.returncode:
+            raise failure(argv[0], done)
+        return False
 
     def remove(self, name: str) -> bool:
         """An agent that is leaving may still write in the folder, so a failure is tried again a few times."""
@@ -118,6 +160,26 @@ class BatchBackend:
         del self._removals[name]
         return True
 
+    def _submit(self, job: BatchJob, request: AllocationRequest) -> str:
+        """Some centres forbid asking for memory, and a node may have a little less than its data sheet says."""
+        self._run.forget_environment()
+        *first, argv = self._system.submit_commands(job, request)
+        for command in first:
+            self._run(*command)
+        done = self._run.attempt(*argv)
+        plain = self._system.submit_commands(job, dataclasses.replace(request, memory_mb=0))[-1]
+        if done.returncode and plain != argv and _MEMORY_REFUSED.search(done.stderr):
+            log.warning("%s. The allocation is submitted again without NODE_MEMORY", failure(argv[0], done))
+            done = self._run.attempt(*plain)
+        if done.returncode:
+            raise failure(argv[0], done)
+        return done.stdout
+
+    def _look_up(self, name: str, batch_id: BatchId) -> ListedJob | None:
+        """The id may have passed to another job, as after the batch system has lost its state."""
+        job = self._system.look_up(self._run, self.prefix + name, batch_id)
+        return job if job is not None and self.prefix + name in job.name else None
+
     def _make_folder(self, name: str) -> None:
         self._run("mkdir", "-p", "-m", "700", self._root, posixpath.join(self._root, name))
 
@@ -128,21 +190,14 @@ class BatchBackend:
                 raise Error(f"cannot write {name} to the shared filesystem: {error}")
 
 
-def run_command(shell: Shell, *argv: str, also: Collection[int] = ()) -> str:
-    done = shell.run(argv)
-    if done.returncode and done.returncode not in also:
-        said = " ".join((done.stderr or done.stdout).split())[-300:]
-        raise Error(f"{argv[0]} exited {done.returncode} on the login host: {said}")
-    return done.stdout
-
-
 def batch_script(system: BatchSystem, job: BatchJob, request: AllocationRequest, command: Sequence[str]) -> bytes:
     """The script takes no arguments, since not every batch system can pass them."""
     head = "#!/bin/sh\n"
     if request.setup:  # The launcher may come from a module. Only `local`, which has none, passes an argument.
         again = ["/bin/sh", f"{job.folder}/{layout.START_SCRIPT}", "--launcher", "/bin/sh", job.script, "prepared"]
         head += f"[ $# = 0 ] && exec {shlex.join(again)}\n"
-    head += f"NODES={request.nodes}\nLOG={shlex.quote(job.log)}\nset -- {shlex.join(command)}\n"
+    head += f"NODES={request.nodes}\nGPUS={request.gpus}\nLOG={shlex.quote(job.log)}\n"
+    head += f"set -- {shlex.join(command)}\n"
     return bytes_of(head + (f'exec {request.launcher} "$@"\n' if request.launcher else system.launcher))
 
 
@@ -154,11 +209,20 @@ def states(words: Mapping[BatchState, str]) -> dict[str, BatchState]:
     return {word: state for state, some in words.items() for word in some.split()}
 
 
+def liveliness(job: ListedJob) -> int:
+    """Sorts first the row that says most for an allocation's being alive."""
+    return [BatchState.RUNNING, BatchState.PENDING, BatchState.UNKNOWN, BatchState.ENDED].index(job.state)
+
+
+def unanswered(name: str, batch_id: BatchId) -> ListedJob:
+    return ListedJob(batch_id, name, BatchState.UNKNOWN, NOT_SHOWN)
+
+
 def the_only(found: Collection[BatchId]) -> BatchId | None:
     return next(iter(found)) if len({*found}) == 1 else None
 
 
-def account_name(run: RunCommand) -> str:
+def account_name(run: Commands) -> str:
     """For batch systems that cannot be asked for "my" jobs."""
     output = run("id")
     found = re.search(r"uid=\d+\(([^)\s]+)\) gid=", output)

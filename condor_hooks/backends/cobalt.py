@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
-from condor_hooks.backends.batch import BatchJob, RunCommand, account_name, read_launcher, states, the_only
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState, Downtime, ListedJob, Partition
+from condor_hooks.backends.batch import BatchJob, account_name, read_launcher, states, the_only
+from condor_hooks.backends.commands import Commands, EnvironmentRules
 
 _STATES = states(
     {
@@ -22,6 +23,7 @@ _JOB = re.compile(r"JobID: (\d+)\s*\n +JobName *: (\S+)\s*\n +State *: (\w+)\s*\
 
 class Cobalt:
     launcher = read_launcher("cobalt.sh")
+    environment = EnvironmentRules()
 
     def submit_commands(self, job: BatchJob, request: AllocationRequest) -> list[list[str]]:
         return [
@@ -40,7 +42,7 @@ class Cobalt:
     def submitted_id(self, output: str) -> BatchId | None:
         return the_only([BatchId(found) for found in _ID.findall(output)])
 
-    def listing(self, run: RunCommand, clusters: Collection[str]) -> list[ListedJob]:
+    def listing(self, run: Commands, clusters: Collection[str]) -> list[ListedJob]:
         output = run("qstat", "-l", "-u", account_name(run), "--header", "JobID:JobName:State")
         return [
             ListedJob(BatchId(number), name, _STATES.get(word, BatchState.UNKNOWN), word)
@@ -49,3 +51,15 @@ class Cobalt:
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["qdel", batch_id.id]
+
+    def partition(self, run: Commands, request: AllocationRequest) -> Partition | None:
+        return None
+
+    def downtimes(self, run: Commands, request: AllocationRequest) -> Sequence[Downtime] | None:
+        return None
+
+    def conflicts(self, request: AllocationRequest) -> list[str]:
+        return []
+
+    def look_up(self, run: Commands, name: str, batch_id: BatchId) -> ListedJob | None:
+        return next((job for job in self.listing(run, [""]) if job.batch_id == batch_id), None)

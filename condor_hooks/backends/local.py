@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
-from condor_hooks.backends.batch import BatchJob, RunCommand, read_launcher
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState, Downtime, ListedJob, Partition
+from condor_hooks.backends.batch import BatchJob, read_launcher
+from condor_hooks.backends.commands import Commands, EnvironmentRules
 
 _PROCESS = re.compile(r"(?<!\d)(\d+) +/bin/sh [^\n]* allocation:([\w-]+):end")
 
 
 class Local:
     launcher = read_launcher("local.sh")
+    environment = EnvironmentRules()
 
     def submit_commands(self, job: BatchJob, request: AllocationRequest) -> list[list[str]]:
         return [["setsid", "--fork", "/bin/sh", job.script, f"allocation:{job.name}:end"]]
@@ -20,10 +22,22 @@ class Local:
     def submitted_id(self, output: str) -> BatchId | None:
         return None
 
-    def listing(self, run: RunCommand, clusters: Collection[str]) -> list[ListedJob]:
+    def listing(self, run: Commands, clusters: Collection[str]) -> list[ListedJob]:
         # The header keeps a banner's last digits from running into the first process id.
         processes = _PROCESS.findall(run("ps", "-x", "-ww", "-o", "pid,args"))
         return [ListedJob(BatchId(pid), name, BatchState.RUNNING, "running") for pid, name in processes]
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["kill", batch_id.id]
+
+    def partition(self, run: Commands, request: AllocationRequest) -> Partition | None:
+        return None
+
+    def downtimes(self, run: Commands, request: AllocationRequest) -> Sequence[Downtime] | None:
+        return None
+
+    def conflicts(self, request: AllocationRequest) -> list[str]:
+        return []
+
+    def look_up(self, run: Commands, name: str, batch_id: BatchId) -> ListedJob | None:
+        return next((job for job in self.listing(run, [""]) if job.batch_id == batch_id), None)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
-from condor_hooks.backends.batch import BatchJob, RunCommand, account_name, read_launcher, states, the_only
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState, Downtime, ListedJob, Partition
+from condor_hooks.backends.batch import BatchJob, account_name, read_launcher, states, the_only
+from condor_hooks.backends.commands import Commands, EnvironmentRules
 
 # In state E, PBS has yet to deliver the log into the allocation's folder.
 _STATES = states({BatchState.PENDING: "Q H W T", BatchState.RUNNING: "R B E", BatchState.ENDED: "F X"})
@@ -21,6 +22,7 @@ _PER_QUERY = 500
 
 class Pbs:
     launcher = read_launcher("pbs.sh")
+    environment = EnvironmentRules()
 
     def submit_commands(self, job: BatchJob, request: AllocationRequest) -> list[list[str]]:
         seconds = math.ceil(request.seconds)
@@ -42,7 +44,7 @@ class Pbs:
     def submitted_id(self, output: str) -> BatchId | None:
         return the_only([BatchId(found) for found in _ID.findall(output)])
 
-    def listing(self, run: RunCommand, clusters: Collection[str]) -> list[ListedJob]:
+    def listing(self, run: Commands, clusters: Collection[str]) -> list[ListedJob]:
         """The table cuts names short, and the JSON is not valid when a job's environment has a backslash."""
         ids = _ROW.findall(run("qstat", "-w", "-u", account_name(run)))
         return [
@@ -53,3 +55,15 @@ class Pbs:
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["qdel", batch_id.id]
+
+    def partition(self, run: Commands, request: AllocationRequest) -> Partition | None:
+        return None
+
+    def downtimes(self, run: Commands, request: AllocationRequest) -> Sequence[Downtime] | None:
+        return None
+
+    def conflicts(self, request: AllocationRequest) -> list[str]:
+        return []
+
+    def look_up(self, run: Commands, name: str, batch_id: BatchId) -> ListedJob | None:
+        return next((job for job in self.listing(run, [""]) if job.batch_id == batch_id), None)

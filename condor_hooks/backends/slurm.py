@@ -2,40 +2,69 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
-from condor_hooks.backends.batch import BatchJob, RunCommand, read_launcher, states, the_only
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob, slurm_nodes, slurm_options
+from condor_hooks.backends.batch import NAME_START, BatchJob, read_launcher, states, the_only, unanswered
+from condor_hooks.backends.commands import Commands, EnvironmentRules
+from condor_hooks.backends.slurm_nodes import fields_of, gpus_in, on
 
+_SUSPENDED, _CANCELLED, _REVOKED = "SUSPENDED S STOPPED ST", "CANCELLED CA PREEMPTED PR", ("REVOKED", "RV")
 _STATES = states(
     {
-        BatchState.PENDING: "PENDING PD CONFIGURING CF REQUEUED RQ REQUEUE_FED RF REQUEUE_HOLD RH RESV_DEL_HOLD RD",
-        BatchState.RUNNING: "RUNNING R RESIZING RS SIGNALING SI",
-        BatchState.ENDED: "BOOT_FAIL BF CANCELLED CA COMPLETED CD COMPLETING CG DEADLINE DL FAILED F NODE_FAIL NF "
-        "OUT_OF_MEMORY OOM PREEMPTED PR STAGE_OUT SO TIMEOUT TO",
+        BatchState.PENDING: "PENDING PD CONFIGURING CF REQUEUED RQ REQUEUE_FED RF REQUEUE_HOLD RH RESV_DEL_HOLD RD "
+        "SPECIAL_EXIT SE POWER_UP_NODE EXPEDITING",
+        BatchState.RUNNING: f"RUNNING R RESIZING RS SIGNALING SI {_SUSPENDED}",
+        BatchState.ENDED: "BOOT_FAIL BF COMPLETED CD COMPLETING CG DEADLINE DL FAILED F LAUNCH_FAILED NODE_FAIL NF "
+        f"OUT_OF_MEMORY OOM STAGE_OUT SO TIMEOUT TO {_CANCELLED}",
     }
 )
 # Marks at both ends tell our lines from a login banner, and a whole line from one cut short.
-_FORMAT = "allocation:%i:%T:%j:end"
-_LINE = re.compile(r"allocation:(\d+):([^:\n]+):([^:\n]*):end")
+_BRIEF = "--format=allocation:%i:%T:%j:end"
+# The columns of squeue, and the names that scontrol has for them.
+_DETAILS = {"StartTime": "StartTime", "NumNodes": "NumNodes", "NumCPUs": "NumCPUs", "NodeList": "NodeList"}
+_DETAILS |= {
+    "tres-alloc": "AllocTRES",
+    "tres-per-node": "TresPerNode",
+    "tres-per-job": "TresPerJob",
+    "Reason": "Reason",
+}
+_FULL = "--Format=UserId:0:allocation:,JobID:0:,State:0:,Name:0:end@," + ":0@,".join(_DETAILS) + ":0@end"
+_LINE = re.compile(r"allocation:(\d+):([^:\n]+):([^:\n]*):end(?:@(.*)@end)?")
 _SPOKEN_ID = re.compile(r"Submitted batch job (\d+)(?: on cluster ([\w.-]+))?")
 _BARE_ID = re.compile(r"^(\d+)(?:;([\w.-]+))?\s*$", re.MULTILINE)
+_FORGOTTEN = "Invalid job id specified"
+_FILTERS = r"(SQUEUE|SCANCEL|SCONTROL|SINFO)_\w+|SLURM_(CLUSTERS|JSON|YAML)"
+# A profile may choose the account, the partition and the like. The others break an allocation, or clash with options.
+_HARMFUL = (
+    r"SBATCH_(ARRAY_INX|ERROR|GPUS_PER_NODE|INPUT|REQUEUE|SIGNAL|WAIT)"
+    r"|SLURM_(CPUS_PER|GPUS|JOB_?ID|MEM_PER|NPROCS|NTASKS|TRES)\w*"
+)
 
 
 class Slurm:
     launcher = read_launcher("slurm.sh")
+    environment = EnvironmentRules(
+        {**dict.fromkeys(["scancel", "scontrol", "sinfo", "squeue"], _FILTERS), "sbatch": _HARMFUL},
+        # Any other form of a time is in a zone that Slurm does not name.
+        {program: {"SLURM_TIME_FORMAT": "%s"} for program in ("scontrol", "squeue")},
+    )
+    conflicts = staticmethod(slurm_options.conflicts)
+    partition = staticmethod(slurm_nodes.partition)
+    downtimes = staticmethod(slurm_nodes.downtimes)
 
     def submit_commands(self, job: BatchJob, request: AllocationRequest) -> list[list[str]]:
         # Of two values for an option sbatch takes the last: the site may change those before its own.
         return [
             [
                 *("sbatch", "--exclusive", "--no-kill"),
-                *([f"--gres=gpu:{request.gpus}"] if request.gpus else []),
                 *request.options,
+                *slurm_options.resources(request),
                 *([f"--partition={request.partition}"] if request.partition else []),
-                *_on(request.cluster),
+                *on(request.cluster),
                 f"--job-name={job.name}",
                 f"--nodes={request.nodes}",
                 f"--time={math.ceil(request.seconds / 60)}",
@@ -49,18 +78,80 @@ class Slurm:
     def submitted_id(self, output: str) -> BatchId | None:
         return the_only([BatchId(*found) for found in _SPOKEN_ID.findall(output) or _BARE_ID.findall(output)])
 
-    def listing(self, run: RunCommand, clusters: Collection[str]) -> list[ListedJob]:
+    def listing(self, run: Commands, clusters: Collection[str]) -> list[ListedJob]:
         """One cluster at a time, since squeue hides the failure of one among several."""
-        command = ["squeue", "--me", "--all", "--noheader", "--states=all", f"--format={_FORMAT}"]
-        return [
-            ListedJob(BatchId(number, cluster), name, _STATES.get(word.partition(" ")[0], BatchState.UNKNOWN), word)
-            for cluster in sorted(clusters)
-            for number, word, name in _LINE.findall(run(*command, *_on(cluster)))
-        ]
+        names = {*clusters}
+        if "" in names:  # The profile may send sbatch elsewhere.
+            elsewhere = run.environment.get("SLURM_CLUSTERS") or run.environment.get("SBATCH_CLUSTERS", "")
+            names.update(elsewhere.split(","))
+        # A job that is listed twice keeps its cluster's name.
+        jobs = [job for cluster in sorted(names, reverse=True) for job in _squeue(run, cluster)]
+        # In a federation every cluster has a copy of a job, and all are revoked but the one that runs.
+        real = [job for job in jobs if job.word not in _REVOKED]
+        if {job.name for job in jobs} - {job.name for job in real}:
+            real += [job for job in _squeue(run, "", "--federation") if job.word not in _REVOKED]
+        listed = {job.name for job in real}
+        return real + [job for job in jobs if job.name not in listed]
+
+    def look_up(self, run: Commands, name: str, batch_id: BatchId) -> ListedJob | None:
+        """squeue prints nothing for a job that a filter hides, and fails for one that Slurm has forgotten."""
+        done = run.attempt(*_squeue_command(batch_id.cluster, _BRIEF, f"--jobs={batch_id.id}"))
+        if _FORGOTTEN in done.stderr + done.stdout:
+            return None
+        for job in _parse(run, done.stdout, batch_id.cluster):
+            if job.batch_id == batch_id:
+                return job
+        done = run.attempt("scontrol", *on(batch_id.cluster), "--oneliner", "show", "job", batch_id.id)
+        if _FORGOTTEN in done.stderr + done.stdout:
+            return None
+        fields = fields_of(done.stdout[done.stdout.find("JobId=") :])
+        if "JobState" not in fields or fields.get("JobId") != batch_id.id:
+            return unanswered(name, batch_id)
+        return _job(run, batch_id, fields.get("JobName", name), fields["JobState"], fields)
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:
-        return ["scancel", *_on(batch_id.cluster), batch_id.id]
+        return ["scancel", *on(batch_id.cluster), batch_id.id]
 
 
-def _on(cluster: str) -> list[str]:
-    return [f"--clusters={cluster}"] if cluster else []
+def _squeue_command(cluster: str, *options: str) -> list[str]:
+    return ["squeue", "--me", "--all", "--noheader", "--states=all", *options, *on(cluster)]
+
+
+def _squeue(run: Commands, cluster: str, *options: str) -> list[ListedJob]:
+    """A centre's wrapper may take only the common options."""
+    output = run.optional(*_squeue_command(cluster, _FULL, *options))
+    return _parse(run, run(*_squeue_command(cluster, _BRIEF, *options)) if output is None else output, cluster)
+
+
+def _parse(run: Commands, output: str, cluster: str) -> list[ListedJob]:
+    keys = _DETAILS.values()
+    return [
+        _job(run, BatchId(number, cluster), name, word, dict(zip(keys, rest.split("@", len(keys) - 1))))
+        for number, word, name, rest in _LINE.findall(output)
+    ]
+
+
+def _job(run: Commands, batch_id: BatchId, name: str, word: str, details: Mapping[str, str]) -> ListedJob:
+    def number(key: str) -> int:
+        return int(details[key]) if details.get(key, "").isdecimal() else 0
+
+    first = word.partition(" ")[0]
+    state = _STATES.get(first, BatchState.UNKNOWN)
+    job = ListedJob(batch_id, name, state, word, suspended=first in _SUSPENDED.split())
+    job = dataclasses.replace(job, cancelled=first in _CANCELLED.split())
+    if state is BatchState.PENDING:
+        reason = details.get("Reason", "")
+        return dataclasses.replace(job, reason=reason if reason != "None" else "", expected_start=number("StartTime"))
+    if "NodeList" not in details or state is BatchState.UNKNOWN:
+        return job
+    if state is BatchState.ENDED and details["NodeList"] in ("", "(null)") and first not in ("COMPLETING", "CG"):
+        return dataclasses.replace(job, ran=False)
+    if state is BatchState.ENDED:  # The counts fall as the nodes are freed.
+        return dataclasses.replace(job, ran=True)
+    nodes, gpus = number("NumNodes"), gpus_in(details.get("AllocTRES", ""))
+    asked = nodes * gpus_in(details.get("TresPerNode", "")) or gpus_in(details.get("TresPerJob", ""))
+    if asked and not gpus and name.startswith(NAME_START):
+        # squeue has the allocated GPUs only where the centre accounts for them. A whole node comes with all of its own.
+        shown = run.remembered("scontrol", *on(batch_id.cluster), "--details", "show", "job", batch_id.id)
+        gpus = gpus_in(fields_of(shown or "").get("JOB_GRES", ""))
+    return dataclasses.replace(job, nodes=nodes, cores=number("NumCPUs"), gpus=gpus or asked)

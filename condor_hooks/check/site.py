@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
 import posixpath
@@ -12,7 +11,8 @@ import secrets
 from collections.abc import Generator, Iterator
 
 from condor_hooks.admin.site_status import read_status
-from condor_hooks.backends.batch import BatchJob, run_command
+from condor_hooks.backends.batch import BatchJob
+from condor_hooks.backends.commands import Commands, run_command
 from condor_hooks.backends.registry import BATCH_SYSTEMS
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, logins, pool, verdicts
 from condor_hooks.common.errors import Error
@@ -142,7 +142,7 @@ class SiteCheck:
 
     def _batch(self, shell: Shell, test_submit: bool) -> Iterator[Finding]:
         site, system = self._site, BATCH_SYSTEMS[self._site.batch_system]
-        run = functools.partial(run_command, shell)
+        run = Commands(shell, system.environment)
         clusters = {name for node_type in site.types.values() for name in node_type.clusters or [""]}
         try:
             listed = system.listing(run, clusters)

@@ -10,6 +10,7 @@ from condor_hooks.common.backoff import backoff
 from condor_hooks.provision.records import Throttle
 
 _LONGEST_PAUSE = 3600
+_EXCUSES = 2
 
 
 class Failure(enum.Enum):
@@ -31,6 +32,15 @@ class FailureStreaks:
     def __init__(self, site: str, most: int) -> None:
         self._site, self._most = site, most
         self._streaks: dict[str, _Streak] = {}
+        self._excused: dict[str, list[float]] = {}  # when, since a node last reported
+
+    def excuse(self, node_type: str, submitted: float, now: float) -> bool:
+        """Whether to overlook an allocation that an operator may have cancelled. It is a failure if it recurs."""
+        times = self._excused.setdefault(node_type, [])
+        if not times or submitted >= times[-1]:
+            times.append(now)
+        del times[: -_EXCUSES - 1]
+        return len(times) <= _EXCUSES
 
     def fail(
         self, node_type: str, failure: Failure, submitted: float, now: float, first_pause: float, detail: str
@@ -44,11 +54,14 @@ class FailureStreaks:
         return self._reason(self._streaks[node_type])
 
     def succeed(self, node_type: str, failures: Collection[Failure]) -> None:
+        if Failure.BROKEN in failures:
+            self._excused.pop(node_type, None)
         if node_type in self._streaks and self._streaks[node_type].failure in failures:
             del self._streaks[node_type]
 
     def clear(self) -> None:
         self._streaks.clear()
+        self._excused.clear()
 
     def throttles(self, now: float, on_trial: Collection[str]) -> dict[str, Throttle]:
         """One allocation at a time shows whether the next would fare better. The node types `on_trial` have one."""

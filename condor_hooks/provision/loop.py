@@ -20,7 +20,6 @@ from condor_hooks.provision.demand import Demand, SlotKind, kind_of
 from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import (
     CANCEL,
-    DRAIN,
     END,
     SUBMIT,
     Allocation,
@@ -153,7 +152,7 @@ class Provisioner:
         node_types = self._settings.node_types
         clusters = {cluster for node_type in node_types.values() for cluster in node_type.clusters or [""]}
         clusters |= {allocation.cluster for allocation in self._allocations.values() if allocation.batch_id}
-        listing = self._backend.list(clusters)
+        listing = self._backend.list(clusters, self._tracker.known_ids())
         # The nodes come first, so that a job which starts in between is not counted twice.
         situation = self._situation = self._observe(listing)
         running = {live.name: live.allocation for live in situation.held if live.nodes.rooms}
@@ -237,14 +236,15 @@ class Provisioner:
         name = decision.allocation
         if live is not None and self._allocations[name].ended:
             return
-        if decision.action == CANCEL:
-            self._backend.cancel(listing[name].batch_id)
+        lingers = decision.action == CANCEL and not self._backend.cancel(name, listing[name].batch_id)
         if live is None:
             self._record(decision)
             return
-        if decision.action in (CANCEL, END):
+        if lingers and not self._tracker.note_lingering(name, self._clock()):
+            return
+        if decision.action in (CANCEL, END) and not lingers:
             self._end(live, decision.reason)
-        elif decision.action == DRAIN:
+        else:  # One that outlasts its cancellation is held, and counted, until the batch system says that it has ended.
             if live.nodes.seen < live.allocation.size:
                 self._backend.withdraw(name)
             self._allocations[name] = self._allocations[name]._replace(draining=decision.reason)

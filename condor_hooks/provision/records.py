@@ -202,7 +202,7 @@ class LiveAllocation(NamedTuple):
     state: str  # a BatchState
     word: str  # the batch system's own name for that state
     nodes: NodeSummary
-    missing: bool = False  # it has been absent from the listing for long enough to be believed
+    missing: bool = False  # the batch system denies knowing it, or does not show it though its time is over
     overdue: bool = False  # it has run for long enough that all of its nodes should have reported
     spare_for: float = 0.0  # for how long no idle job has needed it
     # By the batch system. A figure that it does not give is 0.

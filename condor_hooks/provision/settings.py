@@ -169,8 +169,9 @@ class NodeType:
 
     def request(self, lifetime: float) -> AllocationRequest:
         place = self.partition, ",".join(self.clusters), self.submit_options
+        shape = self.nodes, lifetime, self.node_cpus, self.node_gpus
         start = self.python, self.launcher, self.setup, self.prologue
-        return AllocationRequest(self.nodes, lifetime, self.node_cpus, self.node_gpus, *place, *start)
+        return AllocationRequest(*shape, *place, *start, self.node_memory >> 20)
 
     @property
     def slot(self) -> Resources:

@@ -6,12 +6,14 @@ import logging
 from collections.abc import Callable, Collection, Mapping, MutableMapping
 from dataclasses import dataclass
 
-from condor_hooks.backends import BatchState, ListedJob
+from condor_hooks.backends import NO_LOG, NOT_SHOWN, BatchId, BatchState, ListedJob
+from condor_hooks.common.errors import Error
 from condor_hooks.provision.failures import Failure, FailureStreaks
 from condor_hooks.provision.records import DRAIN, Allocation, AllocationState, LiveAllocation, NodeSummary, Throttle
 from condor_hooks.provision.settings import Limits, NodeType
 
 log = logging.getLogger(__name__)
+_CANCEL_CYCLES = 5  # A batch system may take this many cycles to end a job.
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class History:
     seen: bool = False
     worked: bool = False
     submit_problem: str = ""
+    allocated: tuple[int, int, int] = (0, 0, 0)  # nodes, cores and GPUs
+    listed: ListedJob | None = None  # in the last cycle
+    cancelled: float | None = None  # when the bridge first cancelled it
 
 
 class AllocationTracker:
@@ -57,6 +62,13 @@ class AllocationTracker:
             if allocation.state is not AllocationState.ENDED
         ]
 
+    def known_ids(self) -> dict[str, BatchId]:
+        return {
+            name: BatchId(allocation.batch_id, allocation.cluster)
+            for name, allocation in self._allocations.items()
+            if allocation.batch_id and not allocation.ended
+        }
+
     def throttles(self, held: Collection[LiveAllocation], now: float) -> dict[str, Throttle]:
         node_types = self._settings.node_types
         # An allocation is on trial until it has shown whether it starts, and whether jobs start in it.
@@ -67,17 +79,36 @@ class AllocationTracker:
             and live.allocation.node_type in node_types
             and (not live.nodes.seen or live.nodes.idle_for < node_types[live.allocation.node_type].idle_timeout)
         }
-        return self.streaks.throttles(now, on_trial)
+        throttles = self.streaks.throttles(now, on_trial)
+        for live in held:
+            if (listed := self.histories[live.name].listed) and listed.hidden and listed.state is not BatchState.ENDED:
+                # An allocation whose id got lost on the way would not be found, and would be submitted again.
+                reason = f"the batch system's listing leaves out job {listed.batch_id.id}, so nothing more is "
+                reason += "submitted. Look for a filter in the account's profile, or in a wrapper of the command"
+                return dict.fromkeys(node_types, Throttle(0, reason))
+        return throttles
 
     def note_accepted(self, name: str) -> None:
         if not self.histories[name].accepted:
             self.histories[name].accepted = True
             self.streaks.succeed(self._allocations[name].node_type, [Failure.REJECTED])
 
+    def note_lingering(self, name: str, now: float) -> bool:
+        """The bridge has cancelled it, and it is still there. Returns whether that is news, and raises if it lasts."""
+        history = self.histories[name]
+        if history.cancelled is None:
+            history.cancelled = now
+            return True
+        if now - history.cancelled >= _CANCEL_CYCLES * self._settings.poll_interval:
+            batch_id = self._allocations[name].batch_id
+            raise Error(f"the batch system accepts the cancellation of its job {batch_id}, but does not end it")
+        return False
+
     def start_of(self, live: LiveAllocation) -> float:
         """When an allocation started, or 0. One that came and went between two listings ran for all that time."""
         history = self.histories[live.name]
         ran = live.state != BatchState.PENDING and history.accepted
+        ran = ran and not (history.listed and history.listed.ran is False)
         return live.allocation.started or (history.pending if ran else 0.0)
 
     def note_departure(
@@ -88,6 +119,9 @@ class AllocationTracker:
         node_type = self._settings.node_types.get(allocation.node_type)
         if node_type is None or allocation.draining:
             return
+        cancelled = history.listed is not None and history.listed.cancelled
+        if cancelled and (live.nodes.seen or not self.start_of(live)):
+            return
         if futile:
             failure, pause = Failure.FUTILE, node_type.idle_timeout
             detail = "Try condor_q -better-analyze while one runs"
@@ -96,6 +130,10 @@ class AllocationTracker:
             return
         elif history.accepted or not history.submit_problem:
             failure, detail = Failure.BROKEN, describe(live.name)
+            # Where ended jobs are not listed, one that was deleted as it waited leaves no trace.
+            vanished = history.accepted and history.listed is None and not allocation.started and detail == NO_LOG
+            if (cancelled or vanished) and self.streaks.excuse(node_type.id, allocation.submitted, now):
+                return
         else:
             failure, detail = Failure.REJECTED, history.submit_problem
         consequence = self.streaks.fail(node_type.id, failure, allocation.submitted, now, pause, detail)
@@ -109,11 +147,16 @@ class AllocationTracker:
             pending = max(before.submitted, self._last_listing)
             self.histories[name] = History(now, pending, accepted=bool(before.batch_id), seen=bool(nodes.seen))
         history = self.histories[name]
-        state = listed.state if listed else BatchState.ABSENT
+        history.listed, state = listed, listed.state if listed else BatchState.ABSENT
+        not_shown = listed is not None and listed.word == NOT_SHOWN
+        if not_shown and not (allocation.started or nodes.seen):
+            state = BatchState.PENDING
         if listed is not None:
             allocation = allocation._replace(batch_id=listed.batch_id.id, cluster=listed.batch_id.cluster)
             self.note_accepted(name)
             history.absent_since = None
+            if listed.cores or listed.nodes:
+                history.allocated = listed.nodes, listed.cores, listed.gpus
         elif history.absent_since is None:
             history.absent_since = now
         if nodes.seen and not history.seen:
@@ -129,18 +172,28 @@ class AllocationTracker:
             allocation = allocation._replace(started=min(max(started, allocation.submitted), now))
         if allocation != before:
             self._allocations[name] = allocation
-        if state is not BatchState.RUNNING or link_problem:
+        suspended = listed is not None and listed.suspended
+        if state is not BatchState.RUNNING or suspended or link_problem:
             history.running_since = None
         elif history.running_since is None:
             history.running_since = now
+        # A single answer may be wrong.
+        denied = history.absent_since is not None and now - history.absent_since >= self._settings.poll_interval
+        since = allocation.started or history.cancelled
+        expired = not_shown and not nodes.alive and since is not None and now > since + allocation.lifetime
         return LiveAllocation(
             name,
             allocation,
             state.value,
             listed.word if listed else "",
             nodes,
-            # A single listing may be wrong.
-            missing=history.absent_since is not None and now - history.absent_since >= self._settings.poll_interval,
+            missing=denied or expired,
             overdue=history.running_since is not None and now - history.running_since > self._settings.start_timeout,
             spare_for=max(0.0, now - history.needed),
+            reason=listed.reason if listed else "",
+            expected_start=listed.expected_start if listed else 0.0,
+            allocated_nodes=history.allocated[0],
+            allocated_cores=history.allocated[1],
+            allocated_gpus=history.allocated[2],
+            suspended=suspended,
         )

@@ -34,7 +34,8 @@ class SiteShell:
         self._elsewhere: frozenset[str] = frozenset()  # the programs that only a login shell has
 
     def run(self, argv: Sequence[str], timeout: float = 120) -> subprocess.CompletedProcess[str]:
-        if (self._setup and argv[0] not in _BASIC) or self._elsewhere.intersection(argv):
+        shows_environment = bool(self._elsewhere) and [*argv] == ["env"]  # which should be that of those programs
+        if (self._setup and argv[0] not in _BASIC) or self._elsewhere.intersection(argv) or shows_environment:
             return self._prepared(argv, timeout)[1]
         plain = self._shell.run(argv, timeout)
         if missing := _not_found(argv, plain):

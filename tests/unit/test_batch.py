@@ -32,7 +32,7 @@ NOISE = ["", "Welcome to Cluster3\n", "Quota: 4711", "2026\n12.5 TB are free, of
 
 class Host:
     def __init__(self, outputs, before="", after=""):
-        self.outputs, self.before, self.after, self.asked = {"id": ID, **outputs}, before, after, []
+        self.outputs, self.before, self.after, self.asked = {"id": ID, "env": "", **outputs}, before, after, []
 
     def run(self, argv):
         self.asked.append(argv)
@@ -44,7 +44,7 @@ class Host:
 def listing(system, host, clusters=("",)):
     backend = BatchBackend(BATCH_SYSTEMS[system], host, None, "/d")
     backend.prefix = "ours-"
-    found = backend.list(clusters)
+    found = backend.list(clusters, {})
     return {name[-1]: (one.batch_id.id.partition(".")[0], one.state) for name, one in found.items()}
 
 
@@ -96,11 +96,11 @@ def test_slurms_states(word, state):
     assert listing("slurm", Host({"squeue": f"allocation:11:{word}:ours-00000001:end\n"})) == {"1": ("11", state)}
 
 
-def test_squeue_is_never_asked_for_ids_that_it_may_have_forgotten_so_any_failure_is_unknown():
+def test_a_listing_names_no_id_that_slurm_may_have_forgotten_so_any_failure_is_unknown():
     host = Host({"squeue": (1, "slurm_load_jobs error: Invalid job id specified")})
     with pytest.raises(Error, match="squeue exited 1"):
         listing("slurm", host)
-    assert "--me" in host.asked[0] and not any(word.startswith(("-j", "--job")) for word in host.asked[0])
+    assert "--me" in host.asked[-1] and not any(word.startswith(("-j", "--job")) for word in host.asked[-1])
 
 
 def test_a_pbs_job_that_has_just_finished_hides_no_other_but_another_failure_is_unknown():

@@ -125,9 +125,15 @@ class Centre:
         self.runs.append(run)
         return BatchId(name)
 
-    def list(self, clusters: Collection[str]) -> dict[str, ListedJob]:
+    def list(self, clusters: Collection[str], known: Mapping[str, BatchId]) -> dict[str, ListedJob]:
         states = {name: "pending" if self.now < run.starts else "running" for name, run in self._queue.items()}
         return {name: ListedJob(BatchId(name), name, BatchState(state), state) for name, state in states.items()}
+
+    def partition(self, request: AllocationRequest) -> None:
+        """The simulated nodes are what the knobs say."""
+
+    def downtimes(self, request: AllocationRequest) -> None:
+        """The simulated centre has none."""
 
     def describe(self, name: str) -> str:
         return "It is simulated"
@@ -135,8 +141,9 @@ class Centre:
     def withdraw(self, name: str) -> None:
         self._known[name].withdrawn = True
 
-    def cancel(self, batch_id: BatchId) -> None:
-        self._end(batch_id.id)
+    def cancel(self, name: str, batch_id: BatchId) -> bool:
+        self._end(name)
+        return True
 
     def remove(self, name: str) -> bool:
         del self._known[name]

@@ -8,6 +8,9 @@ sbatch)
     echo "allocation:$id:RUNNING:$name:end" >"$id"
     echo "$id"
     ;;
-squeue) find . -type f -exec cat {} + ;;
+squeue)
+    for option; do [[ $option == --jobs=* ]] && id=${option#*=}; done
+    find "${id:-.}" -type f -exec cat {} + 2>/dev/null || { echo "Invalid job id specified" >&2; [ -z "$id" ]; }
+    ;;
 scancel) rm -f "$@" ;;
 esac
