@@ -67,6 +67,13 @@ class Clauses:
         value = evaluate(classad2.ExprTree(clause), self._own, self._target)
         return type(value) in (bool, int, float) and bool(value)
 
+    def shown_value(self, clause: str) -> str:
+        """In ClassAd syntax."""
+        try:
+            return repr(classad2.ExprTree(clause).simplify(self._own, self._target))
+        except Exception:  # The bindings of HTCondor 23 give up on an attribute that refers to itself.
+            return "error"
+
     def references(self, clause: str) -> list[str]:
         """What a clause looks up and `own` lacks, also by way of its attributes. Each keeps its MY. or TARGET."""
         scoped = {name.lower() for name in re.findall(r"(?i)\bMY\.(\w+)", clause)}  # The bindings drop that scope.

@@ -130,7 +130,7 @@ def _values(clause: str, own: classad2.ClassAd, target: classad2.ClassAd, whose:
         is_own = scope.upper() == "MY" or (not scope and name in own)
         if not name.isidentifier() or name == clause or scope.upper() not in ("", "MY", "TARGET"):
             continue
-        text = repr(classad2.ExprTree(reference).simplify(own, target))
+        text = clauses.shown_value(reference)
         if PLACEHOLDER_NAME in text:
             found.append("the bridge cannot ask for a particular node")
         elif text == "undefined":
