@@ -18,6 +18,12 @@ def attributes(entry: Entry) -> dict[str, str]:
     return dict(json.loads(entry.identity))
 
 
+def subject(entry: Entry) -> str:
+    """That of the job's proxy, or else of its token."""
+    known = attributes(entry)
+    return next(filter(None, map(known.get, ("x509userproxysubject", "AuthTokenSubject", "orig_AuthTokenSubject"))), "")
+
+
 def evaluate(expression: str, entry: Entry) -> Any:
     return _evaluate(expression, entry.identity, (entry.site, entry.node_type))
 

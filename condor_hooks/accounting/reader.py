@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
 from condor_hooks.accounting.usage import Charges
 from condor_hooks.bridge import ledger, store
+from condor_hooks.bridge.records import SlotAttributes
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.config import accounts, loading
-from condor_hooks.provision.records import Allocation, Charge
+from condor_hooks.provision.budget import rate
+from condor_hooks.provision.records import Allocation, Charge, Price
 
 
 class LedgerReader:
@@ -33,4 +36,21 @@ class LedgerReader:
                     if allocation.started and not allocation.ended:
                         found[site, name] = allocation.charge(allocation.started, now)
                 found.update(((site, name), charge) for name, charge in state.table(f"{site}.charge", Charge).items())
-        return found
+        for (_, name), charge in found.items():
+            if max(charge.span) > ledger.LAST_TIME:
+                raise state.damaged(f"the allocation {name!r} has an impossible time")
+        return {key: self._priced(key[0], charge) for key, charge in found.items()}
+
+    def _priced(self, site_id: str, charge: Charge) -> Charge:
+        """As the site's budget counts it now. A site that was removed keeps the prices that it had."""
+        site = self.bridge.hpc_sites.get(site_id)
+        if site is None:
+            return charge
+        unit = site.limits.terms.unit
+        return charge._replace(price=Price(unit, 1.0, rate(charge, unit, site.types)))
+
+    def last_attributes(self, site: str) -> Mapping[str, SlotAttributes]:
+        """By node type, the SLOT_ATTRS with which the daemon last served it."""
+        path = self.bridge.daemon_dir / store.FILE
+        with accounts.acting_as(self.account.pw_uid):
+            return store.Store(path, create=False).table(f"{site}.attributes", SlotAttributes) if path.exists() else {}

@@ -25,9 +25,14 @@ class Settings:
         "A job's VO, from the attributes that the ledger keeps.",
     )
     apel_site: str = knob(
-        matching(r"[\w.-]{0,200}", "a name of letters, digits, _, . and -"),
+        matching(r"(?i)(?!(none|null)$)[\w.-]{0,200}", "a name of letters, digits, _, . and -"),
         "",
         "The grid site's name in GOCDB. Without it, no APEL records are written.",
+    )
+    apel_specs: str = knob(
+        knobs.KnobType(EXPRESSION.expected, lambda text: text and EXPRESSION.parse(text), verbatim=True),
+        "",
+        "The score of a core, such as [HEPscore23 = 15.2], wherever SLOT_ATTRS has never given ApelSpecs.",
     )
     apel_directory: str = knob(PATH, "/var/spool/apel/outgoing", "The queue from which APEL's ssmsend takes messages.")
     apel_constraint: str = knob(

@@ -10,21 +10,19 @@ import fcntl
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from itertools import filterfalse, islice
 from pathlib import Path
 
-from condor_hooks.accounting.apel import HEADER
+from condor_hooks.accounting.apel import HEADER, RecordFormatter
 from condor_hooks.accounting.settings import PREFIX
-from condor_hooks.bridge.ledger import Entry, Ledger
+from condor_hooks.bridge.ledger import Ledger
 from condor_hooks.common.errors import Error
 from condor_hooks.config.accounts import acting_as
 
 _RECORDS_A_MESSAGE = 500
 
 
-def export(
-    ledger: Ledger, records_of: Callable[[Iterable[Entry]], list[str]], queue: Path, bridge: str, since: float | None
-) -> int:
+def export(ledger: Ledger, formatter: RecordFormatter, queue: Path, bridge: str, since: float | None) -> int:
     """Returns how many records are new. Attempts that have ended since `since` are sent again."""
     try:
         with acting_as(queue.stat().st_uid):
@@ -36,7 +34,7 @@ def export(
                 _recover(ledger, drafts)
                 if since is not None:
                     ledger.unmark(since)
-                return _send(ledger, records_of, drafts)
+                return _send(ledger, formatter, drafts)
             finally:
                 os.close(lock)
     except OSError as error:
@@ -54,10 +52,10 @@ def _recover(ledger: Ledger, drafts: Path) -> None:
             draft.unlink()
 
 
-def _send(ledger: Ledger, records_of: Callable[[Iterable[Entry]], list[str]], drafts: Path) -> int:
+def _send(ledger: Ledger, formatter: RecordFormatter, drafts: Path) -> int:
     count = 0
-    while entries := [*ledger.unsent(_RECORDS_A_MESSAGE)]:
-        records, draft = records_of(entries), drafts / _name()
+    while entries := [*islice(filterfalse(formatter.obstacle, ledger.unsent()), _RECORDS_A_MESSAGE)]:
+        records, draft = formatter.records(entries), drafts / _name()
         if records:
             _write(draft, HEADER + "".join(records))
         ledger.mark(entries, draft.name)

@@ -3,33 +3,26 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import NamedTuple
 
+from condor_hooks.accounting import identity
 from condor_hooks.bridge.ledger import FINISHED, Entry
 from condor_hooks.provision.budget import overlap, period
 from condor_hooks.provision.records import Charge
 
 Charges = Mapping[tuple[str, str], Charge]  # by site and allocation
-UNKNOWN, IDLE = "(unknown)", "(idle)"  # in place of a VO
+UNKNOWN, IDLE = "(unknown)", "(idle)"  # in place of a value that an attempt would give
+RowKey = tuple[str, ...]  # the period's first day, and the value of each key
 
 
 class UsageQuery(NamedTuple):
     period: str
-    by: Collection[str]  # the fields of RowKey by which rows are grouped
+    by: Sequence[str]  # the keys by which rows are grouped
     since: float
     until: float
-
-
-class RowKey(NamedTuple):
-    """A field that the query is not grouped by is empty."""
-
-    period: str  # its first day
-    site: str
-    node_type: str
-    vo: str
 
 
 @dataclass
@@ -39,36 +32,48 @@ class CoreHours:
     used: float = 0.0
     wasted: float = 0.0  # claimed by attempts that did not finish
     attempts: int = 0  # Each counts in the period in which it began.
+    charged: float = 0.0  # the allocated hours at their price, in the unit of the budget
 
 
 def tabulate(
     entries: Iterable[Entry], charges: Charges, vo_of: Callable[[Entry], str], query: UsageQuery
 ) -> dict[RowKey, CoreHours]:
-    """An allocation belongs to no VO, so in each period its hours are divided in proportion to the VOs' claims."""
+    """An allocation belongs to no VO or owner, so in each period its hours are divided in proportion to the claims."""
     table: dict[RowKey, CoreHours] = collections.defaultdict(CoreHours)
-    claims: dict[tuple[str, ...], dict[str, float]] = collections.defaultdict(dict)
-
-    def row(day: str, **names: str) -> CoreHours:
-        return table[RowKey(day, **{field: name * (field in query.by) for field, name in names.items()})]
-
+    claims: dict[tuple[str, ...], dict[RowKey, float]] = collections.defaultdict(dict)
     for entry in entries:
-        vo = vo_of(entry) or UNKNOWN
+        values = [_value(entry, key, vo_of) or UNKNOWN for key in query.by]
         for index, (day, seconds) in enumerate(_parts(entry.began, entry.ended, query)):
-            hours, claimed = row(day, site=entry.site, node_type=entry.node_type, vo=vo), entry.cpus * seconds / 3600
+            row, claimed = (day, *values), entry.cpus * seconds / 3600
+            hours = table[row]
             hours.claimed += claimed
             hours.used += claimed and claimed * entry.cpu_seconds / entry.claimed
             hours.wasted += claimed * (entry.outcome not in ("", *FINISHED))
             hours.attempts += index == 0 and entry.began >= query.since
             if claimed:
                 shares = claims[day, entry.site, entry.allocation]
-                shares[vo] = shares.get(vo, 0.0) + claimed
+                shares[row] = shares.get(row, 0.0) + claimed
     for (site, allocation), charge in charges.items():
+        own = {"site": site, "node_type": charge.node_type, "allocation": allocation}
         for day, seconds in _parts(charge.started, charge.ended, query):
-            shares = claims.get((day, site, allocation)) or {IDLE: 1.0}
-            for vo, share in shares.items():
-                hours = row(day, site=site, node_type=charge.node_type, vo=vo)
-                hours.allocated += charge.cores * seconds / 3600 * share / sum(shares.values())
+            shares = claims.get((day, site, allocation)) or {(day, *(own.get(key, IDLE) for key in query.by)): 1.0}
+            for row, share in shares.items():
+                hours, part = table[row], seconds / 3600 * share / sum(shares.values())
+                hours.allocated += charge.cores * part
+                hours.charged += part * charge.price.rate if charge.price else 0.0
     return dict(sorted(table.items()))
+
+
+def _value(entry: Entry, key: str, vo_of: Callable[[Entry], str]) -> str:
+    if key == "vo":
+        return vo_of(entry)
+    if key == "outcome":
+        return entry.outcome or "running"
+    if key == "subject":
+        return identity.subject(entry)
+    if key in ("owner", "group"):
+        return identity.attributes(entry).get("Owner" if key == "owner" else "AcctGroup", "")
+    return str(getattr(entry, key))
 
 
 def _parts(began: float, ended: float, query: UsageQuery) -> Iterator[tuple[str, float]]:

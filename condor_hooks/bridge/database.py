@@ -21,6 +21,8 @@ class Database:
         self.path = path
         if not (create or os.path.exists(path)):
             raise Error(f"there is no {path}: run this on the bridge, once its daemon has served a site")
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise self.damaged("it is no file")
         with self._errors():
             self._connection = sqlite3.connect(path, timeout, check_same_thread=False)
             ((found,),) = self._connection.execute("PRAGMA user_version")

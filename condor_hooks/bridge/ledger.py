@@ -14,6 +14,7 @@ from condor_hooks.protocol.messages import EXITED, SIGNALLED
 FILE = "ledger.sqlite"
 LOST = "lost"  # an outcome beside those that a node can report: nobody has seen the attempt end
 FINISHED = (EXITED, SIGNALLED)
+LAST_TIME = 2**33  # A later one is a sign of damage.
 
 
 class Entry(NamedTuple):
@@ -110,8 +111,8 @@ class Ledger(Database):
 
     # Which entries have gone into which APEL message.
 
-    def unsent(self, limit: int = -1) -> Iterator[Entry]:
-        return self._select("outcome != '' AND message IS NULL ORDER BY ended LIMIT ?", limit)
+    def unsent(self) -> Iterator[Entry]:
+        return self._select("outcome != '' AND message IS NULL ORDER BY ended")
 
     def mark(self, entries: Iterable[Entry], message: str) -> None:
         with self._errors():
@@ -136,6 +137,9 @@ class Ledger(Database):
         """SQLite has no checksums, so it does not notice damage within a row."""
         with contextlib.suppress(ValueError, TypeError):
             times, identity = (entry.began, entry.ended, *entry.times.values()), json.loads(entry.identity)
-            if all(map(isinstance, entry, _TYPES)) and isinstance(identity, dict) and max(map(abs, times)) < 2**33:
+            figures = entry.cpus, entry.cpu_seconds, entry.memory_kb, entry.ended - entry.began
+            are_plausible = max(map(abs, times)) < LAST_TIME and all(0 <= figure < 2**62 for figure in figures)
+            are_texts = isinstance(identity, dict) and all(isinstance(text, str) for text in identity.values())
+            if all(map(isinstance, entry, _TYPES)) and are_texts and are_plausible:
                 return entry
         raise self.damaged(f"the attempt {entry.attempt!r} cannot be read")

@@ -86,6 +86,12 @@ class NodeConfinement(NamedTuple):
     problem: str
 
 
+class SlotAttributes(NamedTuple):
+    """A node type's SLOT_ATTRS. They are kept when the type or its site is removed, since APEL needs their score."""
+
+    expressions: dict[str, str]
+
+
 class Run(NamedTuple):
     """A number that grows with each start of the daemon."""
 

@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from condor_hooks.bridge.records import Run
+from condor_hooks.bridge.records import Run, SlotAttributes
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.store import FILE, Store
 from condor_hooks.bridge.uids import UidPool
@@ -45,8 +45,18 @@ def load(bridge: Bridge, workloads: Workloads) -> tuple[UidPool, list[SiteState]
     states = [SiteState(bridge, site, store, uids, workloads, run.number) for site in bridge.hpc_sites.values()]
     for state in states:
         _recover(state, is_new="last" not in runs)
+        _remember_attributes(state)
     runs["last"] = run  # last, so that a recovery that was cut short is done again
     return uids, states
+
+
+def _remember_attributes(state: SiteState) -> None:
+    known = state.table("attributes", SlotAttributes)
+    for name, node_type in state.site.types.items():
+        attributes = SlotAttributes(dict(node_type.slot_attrs))
+        # A score that is taken out together with the type's other knobs still holds for its past.
+        if "apelspecs" in map(str.lower, attributes.expressions) and attributes != known.get(name):
+            known[name] = attributes
 
 
 def _recover(state: SiteState, is_new: bool) -> None:

@@ -30,6 +30,8 @@ class Store(Database):
         self._lock = threading.Lock()  # SQLite runs one statement at a time
         self.problem = ""  # why the last write failed
         self.verify()
+        if self._execute("SELECT 1 FROM records WHERE typeof(kind) != 'text' OR typeof(key) != 'text' LIMIT 1"):
+            raise self.damaged("a record has no name")
 
     def kinds(self) -> list[str]:
         return [kind for (kind,) in self._execute("SELECT DISTINCT kind FROM records")]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
-import dataclasses
 import functools
 import re
 import signal
@@ -16,13 +16,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from condor_hooks.cli.options import add_command, add_formats, add_span, duration, moment, span
+from condor_hooks.common import inputs
 from condor_hooks.common.errors import Error, os_errors_as
 from condor_hooks.common.tables import visible, write_records
+from condor_hooks.common.text import bytes_of
 
 if TYPE_CHECKING:
     from condor_hooks.cli.options import Commands
 
-_KEYS = ("site", "node_type", "vo")
+_KEYS = ("site", "node_type", "allocation", "host", "vo", "group", "owner", "subject", "outcome")
+_OTHER_NAMES = {"type": "node_type", "nodetype": "node_type", "node": "host", "acctgroup": "group", "user": "owner"}
 _HOURS = ("allocated", "claimed", "used", "wasted")
 
 
@@ -32,9 +35,10 @@ def register(commands: Commands) -> None:
     usage.add_argument("site", metavar="SITE", nargs="?", type=str.upper)
     periods = ("day", "week", "month", "quarter", "year")
     usage.add_argument("--period", choices=periods, type=str.lower, default="month", help="in UTC (default: month)")
-    keys = "site, node_type or vo; may be repeated (default: site and vo)"
+    keys = f"any of {', '.join(_KEYS)}; may be repeated (default: site and vo)"
     usage.add_argument("--by", action="extend", type=_keys, metavar="KEY", help=keys)
     add_span(usage)
+    usage.add_argument("--charged", action="store_true", help="add what the allocated hours cost the site's BUDGET")
     add_formats(usage)
 
     apel = add("apel", _apel, "queue an APEL record of each attempt that has ended since the last time")
@@ -57,7 +61,7 @@ def register(commands: Commands) -> None:
 
 
 def _keys(text: str) -> list[str]:
-    keys = re.findall(r"[^,\s]+", text.lower().replace("-", "_"))
+    keys = [_OTHER_NAMES.get(key, key) for key in re.findall(r"[^,\s]+", text.lower().replace("-", "_"))]
     if not keys or not {*keys} <= {*_KEYS}:
         raise argparse.ArgumentTypeError(f"{text!r}: choose from {', '.join(_KEYS)}")
     return keys
@@ -80,15 +84,14 @@ def _usage(arguments: argparse.Namespace) -> None:
         functools.partial(identity.vo, settings.load(reader.knobs).vo),
         usage.UsageQuery(arguments.period, by, since, until),
     )
-    keys = ["period", *by]
-    rows = [
-        [*(getattr(key, name) for name in keys), *(round(figure, 6) for figure in dataclasses.astuple(hours))]
-        for key, hours in table.items()
-    ]
-    if not arguments.form:
-        print(f"Core-hours by {arguments.period}, in UTC")
-    hour_columns = [f"{name}_core_hours" for name in _HOURS] if arguments.form else _HOURS
-    write_records([*keys, *hour_columns, "attempts"], rows, arguments.form, sys.stdout)
+    figures = [*_HOURS, "attempts", *["charged"] * arguments.charged]
+    rows = [[*key, *(round(getattr(hours, name), 6) for name in figures)] for key, hours in table.items()]
+    if arguments.form:
+        names = {"charged": "charged_hours", **{name: f"{name}_core_hours" for name in _HOURS}}
+        figures = [names.get(name, name) for name in figures]
+    else:
+        print(f"Core-hours by {arguments.period}, in UTC" + "; charged in the unit of the BUDGET" * arguments.charged)
+    write_records(["period", *by, *figures], rows, arguments.form, sys.stdout)
 
 
 def _apel(arguments: argparse.Namespace) -> None:
@@ -98,12 +101,16 @@ def _apel(arguments: argparse.Namespace) -> None:
     republish = None if arguments.republish is None else moment("--republish", arguments.republish)
     reader = LedgerReader()
     knobs = settings.load(reader.knobs)
-    formatter, queue = apel.RecordFormatter(knobs, reader.bridge), Path(knobs.apel_directory)
+    formatter = apel.RecordFormatter(knobs, reader.bridge, reader.last_attributes, time.time())
     if arguments.dry_run:
         print(apel.HEADER, *formatter.records(reader.ledger.unsent()), sep="", end="")
-        return
-    count = spool.export(reader.ledger, formatter.records, queue, reader.bridge.bridge_name, republish)
-    print(f"Records put into {queue}: {count}")
+    else:
+        queue = Path(knobs.apel_directory)
+        count = spool.export(reader.ledger, formatter, queue, reader.bridge.bridge_name, republish)
+        print(f"Records put into {queue}: {count}")
+    # This is no failure, since cron must go on to send the other records.
+    for obstacle, count in collections.Counter(filter(None, map(formatter.obstacle, reader.ledger.unsent()))).items():
+        print(visible(f"condor-hooks: records that wait: {count}, because {obstacle}"), file=sys.stderr)
 
 
 def _logs(arguments: argparse.Namespace) -> None:
@@ -134,7 +141,7 @@ def _trace(arguments: argparse.Namespace) -> None:
     if not node_types:
         raise Error(f"{site.id} has no node type {arguments.node_type!r}: choose from {', '.join(site.types)}")
     with os_errors_as(f"cannot read the token {arguments.token}"):
-        token = Path(arguments.token).read_bytes()
+        token = bytes_of(inputs.read_text(arguments.token))
     accounts.become(reader.account)  # condor_submit refuses to run as root.
     for number in (signal.SIGTERM, signal.SIGHUP):  # The job is removed on the way out.
         signal.signal(number, signal.default_int_handler)

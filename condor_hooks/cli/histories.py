@@ -38,7 +38,7 @@ class Histories:
         finally:
             self._progress.end(self._reader.records)
         if self.warnings and not self._reader.records:
-            raise Error(visible(f"{self.warnings[0]}: expected a history, or the output of condor_history -long"))
+            raise Error(visible(f"{self.warnings[0]}: {sources.EXPECTED}"))
 
 
 def _all_schedds(collector: str) -> list[str]:

@@ -9,6 +9,7 @@ import re
 import time
 from pathlib import Path
 
+from condor_hooks.common import inputs
 from condor_hooks.common.errors import Error, os_errors_as
 from condor_hooks.common.state_files import load_state, save_state
 from condor_hooks.monitoring.alarms import Alarms
@@ -57,8 +58,8 @@ def _post(address: str, message: dict[str, object]) -> None:
 
 
 def read_url(path: str) -> str:
-    with os_errors_as(f"HTCondor's user cannot read {path}"), open(path, "rb") as file:
-        mode, url = os.fstat(file.fileno()).st_mode, file.read().decode("utf-8-sig", "replace").strip()
+    with os_errors_as(f"HTCondor's user cannot read {path}"):
+        mode, url = os.stat(path).st_mode, inputs.read_text(path).strip()
     if mode & 0o077:
         raise Error(f"others may read {path}: give it the mode 0600")
     if not re.fullmatch(r"https?://[^\s/]\S*", url, re.IGNORECASE):

@@ -7,10 +7,10 @@ import hashlib
 import re
 from collections.abc import Mapping
 from importlib import resources
-from pathlib import Path
 
 from condor_hooks import __version__
-from condor_hooks.common.text import quoted, text_of
+from condor_hooks.common import inputs
+from condor_hooks.common.text import quoted
 from condor_hooks.condor.config import assignment
 from condor_hooks.gpu.slot import keeps_room
 from condor_hooks.protocol.messages import UNCONFINED
@@ -45,8 +45,16 @@ def attributes(site: str, node_type: NodeType, site_name: str) -> dict[str, str]
 def own_configuration(node_type: NodeType) -> str:
     """The text of the STARTD_CONFIG, if there is one that can be read."""
     with contextlib.suppress(OSError):
-        return text_of(Path(node_type.startd_config).read_bytes())
+        return inputs.read_text(node_type.startd_config)
     return ""
+
+
+def own_include(node_type: NodeType) -> str:
+    """What brings the STARTD_CONFIG into a file on the bridge. HTCondor refuses to include a byte-order mark."""
+    with contextlib.suppress(OSError):
+        if inputs.has_mark(node_type.startd_config):
+            return own_configuration(node_type) + "\n\n"  # Its last line may end in a backslash.
+    return f"include : {node_type.startd_config}\n" if node_type.startd_config else ""
 
 
 def setup(node_type: NodeType) -> str:

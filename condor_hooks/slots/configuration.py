@@ -96,6 +96,6 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         _STAGING if site.staging.storage else "",
         common.configuration(node_type, SPLIT, attributes),
         gpu.configuration(slot.gpus, node_type.gpu_prefix, node_type.gpu_reserved_cpus) if slot.gpus else "",
-        f"include : {node_type.startd_config}\n" if node_type.startd_config else "",
+        common.own_include(node_type),
     ]
     return "".join(parts)

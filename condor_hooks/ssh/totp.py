@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pyotp
 
+from condor_hooks.common import inputs
 from condor_hooks.common.errors import Error
 
 _LAST_SECONDS = 2  # of a code's life, in which it might arrive too late
@@ -22,7 +23,7 @@ _LAST_SECONDS = 2  # of a code's life, in which it might arrive too late
 def read(path: str) -> pyotp.TOTP:
     """The file holds the secret in base32, or the otpauth:// address of the site's QR code."""
     try:
-        text = Path(path).read_text(encoding="utf-8-sig").strip()
+        text = inputs.read_text(path).strip()
         generator = pyotp.parse_uri(text) if "://" in text else pyotp.TOTP(re.sub(r"[\s-]", "", text))
         if not isinstance(generator, pyotp.TOTP) or not generator.byte_secret():
             raise ValueError

@@ -6,7 +6,9 @@ import math
 from pathlib import Path
 from string import Template
 
+from condor_hooks.common import inputs
 from condor_hooks.common.errors import Error
+from condor_hooks.common.text import bytes_of
 from condor_hooks.xrootd.settings import NAMESPACE, PREFIX, Settings
 
 
@@ -42,7 +44,7 @@ def fill(name: str, **values: object) -> str:
 def _extra_config(path: str) -> str:
     """The file is copied and not included, so that a reconfiguration notices a change and can undo a bad one."""
     try:
-        return Path(path).read_text(encoding="utf-8") if path else ""
+        return bytes_of(inputs.read_text(path)).decode() if path else ""
     except (OSError, UnicodeDecodeError) as error:
         why = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
         raise Error(f"{PREFIX}EXTRA_CONFIG = {path!r}: expected a text file that can be read: {why}") from None

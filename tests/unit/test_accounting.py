@@ -4,25 +4,30 @@ import dataclasses
 import json
 import math
 import os
+import random
 import re
 import sqlite3
 from datetime import datetime
 from pathlib import Path
 
+import apel_rules
 import pytest
 from dirq.QueueSimple import QueueSimple
 from samples import KNOBS, SITE, bridge
 
 from condor_hooks import cli
 from condor_hooks.accounting import apel, identity, job_events, settings, spool, usage
+from condor_hooks.bridge import startup
 from condor_hooks.bridge.ledger import FILE, Entry, Ledger
 from condor_hooks.bridge.store import Store
 from condor_hooks.check import FAILED, GOOD, host
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config, knobs
 from condor_hooks.condor.tools import tool
+from condor_hooks.config import loading
 from condor_hooks.install.roles import DROP_INS
 from condor_hooks.provision.records import Charge
+from condor_hooks.workloads.registry import WORKLOADS
 
 HOUR, APRIL = 3600, 1775001600.0  # 2026-04-01, a Wednesday
 SCORED = bridge(SLOT_ATTRS="ApelSpecs = [SI2K = 2800; HEPSPEC = 2 * 7.5]")
@@ -46,7 +51,7 @@ def vo(attempt):
 
 def table(entries, charges=(), period="month", by=("vo",), since=0.0, until=math.inf):
     found = usage.tabulate(entries, dict(charges), vo, usage.UsageQuery(period, by, since, until))
-    return {" ".join(filter(None, key)): dataclasses.astuple(hours) for key, hours in found.items()}
+    return {" ".join(filter(None, key)): dataclasses.astuple(hours)[:5] for key, hours in found.items()}
 
 
 @pytest.fixture
@@ -120,7 +125,12 @@ def run(ledger, tmp_path, monkeypatch, capsys):
     }
     monkeypatch.setattr("condor_hooks.config.accounts.become", lambda _account: None)  # It would change pytest's umask.
     monkeypatch.setattr(config, "read", lambda: given)
-    return lambda *words: (cli.main(words), "".join(capsys.readouterr()))
+
+    def command(*words):
+        return cli.main(words), "".join(capsys.readouterr())
+
+    command.knobs = given
+    return command
 
 
 def test_usage_keeps_a_site_that_is_gone_and_a_vos_name_stays_text(run, ledger):
@@ -134,6 +144,34 @@ def test_usage_keeps_a_site_that_is_gone_and_a_vos_name_stays_text(run, ledger):
     said = "condor-hooks: --since must be earlier than --until\n"
     assert run("usage", "--since=2026-05", "--until=2026-04") == (1, said)
     assert run("usage", "--since", "3000w") == run("usage")
+
+
+@pytest.mark.parametrize(
+    ("by", "rows"),
+    [
+        ("owner", {"alice": (6, 2, 0), "bob": (6, 2, 2), "(idle)": (4, 0, 0)}),
+        ("User,site", {"MN alice": (6, 2, 0), "MN bob": (6, 2, 2), "OLD (idle)": (4, 0, 0)}),
+        ("group subject", {"physics /CN=a": (6, 2, 0), "(unknown) b": (6, 2, 2), "(idle) (idle)": (4, 0, 0)}),
+        ("outcome", {"exited": (6, 2, 0), "hold": (6, 2, 2), "(idle)": (4, 0, 0)}),
+        ("allocation,node", {"0123abcd cn1": (12, 4, 2), "89abcdef (idle)": (4, 0, 0)}),
+    ],
+)
+def test_usage_is_grouped_by_whatever_the_ledger_knows(run, ledger, tmp_path, by, rows):
+    alice = {"Owner": "alice", "AcctGroup": "physics", "x509userproxysubject": "/CN=a"}
+    ledger.write([entry(whose=alice), entry(1, whose={"Owner": "bob", "AuthTokenSubject": "b"}, outcome="hold")])
+    charges = Store(tmp_path / "bridge/state.sqlite").table("MN.charge", Charge)
+    charges["0123abcd"] = Charge("DEFAULT", 12, APRIL, APRIL + HOUR)
+    _, *found = csv.reader(run("usage", "--csv", "--by", by)[1].splitlines())
+    assert {" ".join(row[1:-5]): tuple(float(row[column]) for column in (-5, -4, -2)) for row in found} == rows
+
+
+def test_usage_can_show_what_each_owner_has_cost_the_budget(run, ledger, tmp_path):
+    run.knobs.update({SITE + "BUDGET": "100 node-hours", SITE + "CHARGE_FACTOR": "3"})
+    ledger.write([entry(whose={"Owner": "alice"}), entry(1, whose={"Owner": "bob"}, cpus=4)])
+    charges = Store(tmp_path / "bridge/state.sqlite").table("MN.charge", Charge)
+    charges["0123abcd"] = Charge("DEFAULT", 96, APRIL, APRIL + HOUR)
+    rows = json.loads(run("usage", "MN", "--json", "--by", "owner", "--charged")[1])
+    assert {row["owner"]: row["charged_hours"] for row in rows} == {"alice": 2, "bob": 4}
 
 
 def overwrite_second_page(path):
@@ -185,6 +223,37 @@ def test_a_damaged_row_of_the_ledger_gets_one_line(run, ledger, words, damage):
     assert (code, output.count("\n")) == (1, 1) and "is damaged (the attempt '0000" in output
 
 
+@pytest.mark.parametrize("kind", ["folder", "pipe", "device"])
+@pytest.mark.parametrize(("name", "words"), READERS)
+def test_a_database_that_is_no_file_gets_one_line(run, databases, name, words, kind):
+    (databases / name).unlink()
+    {"folder": os.mkdir, "pipe": os.mkfifo, "device": lambda path: path.symlink_to("/dev/zero")}[kind](databases / name)
+    code, output = run(*words.split())
+    assert (code, output.count("\n")) == (1, 1) and f"{databases / name} is damaged (it is no file)" in output
+
+
+@pytest.mark.parametrize(
+    "change", ["kind = NULL", "kind = X'ff'", "key = NULL", "body = 7", "body = replace(body, '.0}', 'e8}')"]
+)
+def test_a_damaged_row_of_the_store_gets_one_line(run, databases, tmp_path, change):
+    with contextlib.closing(sqlite3.connect(databases / "state.sqlite")) as connection, connection:
+        connection.execute(f"UPDATE records SET {change}")
+    code, output = run("usage")
+    assert (code, output.count("\n")) == (1, 1) and "state.sqlite is damaged" in output
+
+
+@pytest.mark.parametrize("name", ["state.sqlite", FILE])
+def test_no_changed_byte_of_a_database_gives_a_traceback(run, databases, name):
+    whole, chance = (databases / name).read_bytes(), random.Random(1)
+    for place in chance.sample([place for place, byte in enumerate(whole) if byte], 40):
+        for path in databases.glob(f"{name}*"):
+            path.unlink()
+        (databases / name).write_bytes(whole[:place] + bytes([chance.randrange(256)]) + whole[place + 1 :])
+        for words in (words for file, words in READERS if file == name and words != "apel"):
+            code, output = run(*words.split())
+            assert code == 0 or output.count("\n") == 1, (place, words, output)
+
+
 @pytest.mark.parametrize(("name", "words"), [*READERS, (FILE, "trace MN --token /dev/null")])
 def test_a_missing_database_gets_one_line_and_is_not_made(run, databases, name, words):
     (databases / name).unlink()
@@ -211,10 +280,14 @@ def test_check_makes_no_database(tmp_path):
     assert finding.verdict == GOOD and not [*(tmp_path / "bridge").iterdir()]
 
 
+def formatter(site=SCORED, knobs=APEL_SITE):
+    return apel.RecordFormatter(settings.load(knobs), site, lambda _site: {}, APRIL + 9 * HOUR)
+
+
 def records(*entries, site=SCORED):
-    texts = apel.RecordFormatter(settings.load(APEL_SITE), site).records(entries)
+    texts = formatter(site).records(entries)
     assert all(text.count("%%") == 1 and text.endswith("\n%%\n") for text in texts)
-    return [dict(line.split(": ", 1) for line in text.splitlines()[:-1]) for text in texts]
+    return apel_rules.parse(apel.HEADER + "".join(texts))
 
 
 def test_an_apel_record():
@@ -260,9 +333,45 @@ def test_a_removed_node_type_gets_no_other_types_score_unless_all_agree():
         records(entry(), site=bridge(**types, TYPE_B_SLOT_ATTRS="ApelSpecs = [HEPSPEC = 30]"))
 
 
+def queued(folder):
+    messages = [Path(folder, name).read_text() for name in QueueSimple(str(folder))]
+    return {record["MachineName"]: record["ServiceLevel"] for text in messages for record in apel_rules.parse(text)}
+
+
+def test_a_removed_site_or_node_type_keeps_the_score_with_which_it_was_last_served(run, ledger, tmp_path):
+    earlier = {name.replace("_MN_", "_OLD_"): value for name, value in run.knobs.items()} | run.knobs
+    earlier |= {"CONDOR_HOOKS_SITES": "MN, OLD", SITE + "NODE_TYPES": "GONE"}
+    earlier |= {SITE + "SLOT_ATTRS": "Score = 4\nApelSpecs = [HEPSPEC = 2 * Score]"}
+    startup.load(loading.load(earlier), WORKLOADS)
+    ledger.write([entry(node_type="GONE"), entry(1, site="OLD")])
+    assert run("apel") == (0, f"Records put into {tmp_path}: 2\n") and queued(tmp_path) == {"MN": "8", "OLD": "9"}
+
+
+def test_records_that_apel_would_refuse_wait_and_the_others_go_on(run, ledger, tmp_path):
+    routed = entry(3, site="OLD", whose={"RoutedBy": "htcondor-ce"})
+    ledger.write([entry(site="OLD"), entry(1), entry(2, began=10**6), routed])
+    code, output = run("apel")
+    assert code == 0 and queued(tmp_path) == {"MN": "9"}
+    assert "wait: 1, because the site OLD was removed" in output and "wait: 1, because they end in the future" in output
+    run.knobs[settings.PREFIX + "APEL_SPECS"] = "[HEPscore23 = 11]"
+    assert "OLD" not in run("apel")[1] and queued(tmp_path) == {"MN": "9", "OLD": "11"}
+
+
+def test_figures_and_names_fit_apels_columns():
+    knobs = bridge(SLOT_ATTRS="ApelSpecs = [HEPscore23 = 1e9; Si2k = 5]")
+    (record,) = records(entry(memory_kb=2**40, cpu_seconds=1e12, job="j" * 400), site=knobs)
+    assert record["ServiceLevelType"] == "Si2k"
+
+
+@pytest.mark.parametrize(("knob", "text"), [("APEL_SITE", "None"), ("APEL_SPECS", "15"), ("APEL_SPECS", "[HS06 = 9]")])
+def test_a_knob_that_would_spoil_every_record_is_refused(knob, text):
+    with pytest.raises(Error, match=f"{knob} = .*: expected"):
+        formatter(knobs={**APEL_SITE, settings.PREFIX + knob: text})
+
+
 def test_apel_needs_the_sites_name_and_a_score():
     with pytest.raises(Error, match="APEL_SITE is not set"):
-        apel.RecordFormatter(settings.load({}), SCORED)
+        formatter(knobs={})
     with pytest.raises(Error, match=f"{SITE}SLOT_ATTRS gives the node type DEFAULT no score"):
         records(entry(), site=bridge(SLOT_ATTRS='ApelSpecs = [HEPSPEC = "high"]'))
 
@@ -270,9 +379,7 @@ def test_apel_needs_the_sites_name_and_a_score():
 @pytest.mark.parametrize("crash", [None, (spool, "_write"), (Ledger, "mark"), (spool, "_post")])
 def test_every_record_is_queued_once_wherever_a_run_crashes(ledger, tmp_path, monkeypatch, crash):
     def export():
-        return spool.export(
-            ledger, apel.RecordFormatter(settings.load(APEL_SITE), SCORED).records, tmp_path, "bridge", None
-        )
+        return spool.export(ledger, formatter(), tmp_path, "bridge", None)
 
     ledger.write([*map(entry, range(3)), entry(3, outcome="")])
     monkeypatch.setattr(spool, "_RECORDS_A_MESSAGE", 2)

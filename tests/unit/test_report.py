@@ -5,8 +5,10 @@ import csv
 import gzip
 import io
 import itertools
+import os
 import random
 import re
+import subprocess
 import time
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -14,6 +16,7 @@ from xml.etree import ElementTree
 import pytest
 
 from condor_hooks.cli import histories, main
+from condor_hooks.common import inputs
 from condor_hooks.common.tables import visible
 from condor_hooks.condor import ads
 from condor_hooks.reporting import estimates, page, sources, text
@@ -198,6 +201,37 @@ def test_damage_costs_only_the_records_that_it_touches(report, monkeypatch, dama
     monkeypatch.setattr(sources, "_LONGEST_RECORD", 1000)
     assert jobs_by(report, [ad(), damage(ad()), ad(), ad()[:-1]], "where") == {"local": jobs}
     assert "skipped 2 damaged" in report.err
+
+
+@pytest.mark.parametrize("block", [37, 1 << 18])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("line_end", "banner"), [("\r\n", "*** Offset = 0"), ("\r\n", ""), ("\r\r\n", ""), ("\n", "")])
+def test_a_history_from_windows_gives_the_same_report(report, monkeypatch, block, encoding, line_end, banner):
+    monkeypatch.setattr(sources, "_BLOCK", block)
+    history = [ad(Owner='"zoë"', ExitCode=number % 2).replace("*** Offset = 0", banner) for number in range(40)]
+    expected = report(history, "--csv", "--by", "Owner")
+    files = b"".join(one.replace("\n", line_end).encode(encoding) for one in history)  # as `cat` joins them
+    for data in (files, gzip.compress(files)):
+        assert report(data, "--csv", "--by", "Owner") == expected and not report.err
+    assert [(row["Owner"], row["jobs"]) for row in expected] == [("zoë", "40")]
+
+
+@pytest.mark.parametrize("start", ["", ad()], ids=["at once", "after a job"])
+@pytest.mark.parametrize("endless", ["cat /dev/zero", "cat /dev/urandom", "yes", "yes ''", "yes 'a\n'"])
+def test_an_input_without_end_is_refused_at_the_limit(capsys, monkeypatch, endless, start):
+    monkeypatch.setattr(sources, "_LONGEST_RECORD", 1 << 20)
+    monkeypatch.setattr(sources, "_MAX_DAMAGED_BYTES", 1 << 21)
+    with subprocess.Popen(["sh", "-c", f'printf %s "$0"; {endless}', start], stdout=subprocess.PIPE) as source:
+        assert main(["report", "--file", f"/dev/fd/{source.stdout.fileno()}"]) == 1
+    out, err = capsys.readouterr()
+    assert not out and "no whole job ad within the limit of 2 MiB or 100,000 records" in err
+
+
+def test_a_pipe_that_nobody_opens_is_refused_at_the_limit(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(inputs, "PATIENCE", 0)
+    os.mkfifo(tmp_path / "pipe")
+    assert main(["report", "--file", str(tmp_path / "pipe")]) == 1
+    assert "nothing has opened this pipe within the limit" in capsys.readouterr().err
 
 
 def test_a_compressed_file_is_read_up_to_its_cut(report):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from importlib import resources
-from pathlib import Path
 
+from condor_hooks.common import inputs
 from condor_hooks.common.errors import Error
-from condor_hooks.common.text import quoted, text_of
+from condor_hooks.common.text import quoted
 from condor_hooks.condor.config import assignment
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.protocol.messages import Resources, StartdSettings
@@ -27,7 +27,7 @@ def startd(bridge: Bridge, site: Site, node_type: NodeType, allocation: str) -> 
         **dict.fromkeys(_SET_BY_THE_AGENT),
     }
     try:
-        own = text_of(Path(node_type.startd_config).read_bytes()) if node_type.startd_config else ""
+        own = inputs.read_text(node_type.startd_config) if node_type.startd_config else ""
     except OSError as error:
         raise Error(f"cannot read the STARTD_CONFIG {node_type.startd_config}: {error.strerror}") from None
     parts = [
