@@ -8,6 +8,7 @@ from typing import List, Optional
 
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.description import allocation_times
+from condor_hooks.agent.purges import SharedFiles
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Damaged, Refused
 from condor_hooks.common.files import remove_tree
@@ -36,8 +37,7 @@ class RendezvousClient:
         self._orders_seen = self._serial = 0
         self._last_report: Optional[str] = None
         self._note_problem([])
-        for folder in (context.node.orders, context.node.data):
-            os.makedirs(context.shared(folder), 0o700, exist_ok=True)
+        self._files = SharedFiles(context)
 
     @property
     def silence(self) -> float:
@@ -64,6 +64,8 @@ class RendezvousClient:
                 if orders.leave:
                     self.leaving = "the bridge said so"
         except (OSError, Refused) as error:
+            if isinstance(error, FileNotFoundError):
+                self._repair()
             is_overdue = time.monotonic() - self._readable > LATE_HEARTBEATS * self._context.settings.heartbeat_interval
             if is_overdue or not isinstance(error, (OSError, Damaged)):
                 self.unreadable = "the agent cannot read its orders: %s" % (getattr(error, "strerror", "") or error)
@@ -76,6 +78,10 @@ class RendezvousClient:
         for serial in serials:
             remove_tree(os.path.join(folder, str(serial)))
         return orders
+
+    def _repair(self) -> None:
+        if not self._files.repair():
+            self.leaving = self.leaving or "its allocation's folder has been removed from the site's DIRECTORY"
 
     def _note_problem(self, unknown: List[str]) -> None:
         names = ", ".join(sorted({*self._ignored_settings, *unknown}))
@@ -102,6 +108,7 @@ class RendezvousClient:
         """Returns whether the bridge has read the report before, or None if this one could not be written."""
         self.next_report = time.monotonic() + self._context.settings.heartbeat_interval
         self._serial += 1
+        self._repair()
         path = self._context.shared(self._context.node.report(self._serial))
         try:
             codec.write(path, report)

@@ -30,6 +30,7 @@ class Exchange:
         self._failure = "it has not been reached yet"
         self._unwritable = ""
         self._next_probe = 0.0
+        self._placeholder: list[str] = []
         self._doubtful: dict[str, float] = {}  # files that may yet become whole, and when they were first seen
         self.ticks = 0
         self.seconds = 0.0
@@ -144,8 +145,10 @@ class Exchange:
         if self._clock() < self._next_probe:
             return
         name = f"{layout.REPORTS}/probe.{secrets.token_hex(4)}"
-        failure = self._directory.write_files({name: _PROBE}).get(name)
-        self._directory.remove([name])
+        # An empty file stays until the next probe, so that no purge finds the folder empty.
+        earlier, self._placeholder = self._placeholder, [f"{name}.stays"]
+        failure = self._directory.write_files({name: _PROBE, self._placeholder[0]: b""}).get(name)
+        self._directory.remove([name, *earlier])
         problem = f"the shared filesystem is full or cannot be written: {failure}" if failure else ""
         if problem != self._unwritable:
             log.warning("%s: %s", self._site.id, problem or "the shared filesystem can be written again")

@@ -39,6 +39,8 @@ class Node:
         self.epoch = math.inf  # the bridge's time of day at which the node's age was 0
         self.own_problem = self.orders_problem = ""  # both in the node's words
         self.orders_serial, self.orders_time = 0, 0.0
+        self.orders_seen = 0
+        self.deafness = 0.0  # for how long it has taken none of the orders that wait for it, counted like its silence
         self.slot_until = 0.0  # once the node is lost
         self.services: ServiceOrders | None = None
         self.service_problems: dict[str, str] = {}
@@ -140,6 +142,8 @@ class NodeRegistry:
         if (problem := printable(report.orders_problem or "")) not in ("", node.orders_problem):
             log.warning("%s: node %s, with the agent of %s: %s", self._site.id, node.name, node.agent.version, problem)
         node.orders_problem = problem
+        if report.orders_seen != node.orders_seen:
+            node.orders_seen, node.deafness = report.orders_seen, 0.0
         # A report that cannot be stored stays on the shared filesystem, and then only new orders renew the lease.
         needs_orders = report.orders_seen < node.orders_serial or self._state.store.problem
         if node.orders_serial < report.orders_seen < _MAX_SERIAL:  # as after the store was lost or restored
@@ -184,11 +188,14 @@ class NodeRegistry:
         """Give up the nodes that are gone. `listened` is for how long, since the last call, reports could arrive."""
         for node in self.alive():
             node.silence += listened
+            node.deafness += listened * (node.orders_seen < node.orders_serial)
             with contextlib.suppress(StoreError):  # the next call finds the same reason
                 if node.allocation.ended:
                     node.lose(_ended(node))
                 elif node.silence > (timeout := max(self._site.heartbeat_timeout, node.late_after)):
                     node.lose(f"it has been silent for {timeout:g} s")
+                elif node.deafness - node.silence > timeout:
+                    node.lose(f"it reports, but has taken none of its orders for {timeout:g} s")
                 elif reason := node.workload.tend(self._state.clock()):
                     node.lose(reason)
 
