@@ -13,6 +13,7 @@ from condor_hooks.config import access
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import RUNNING, LiveAllocation, ProvisionerStatus, Situation
+from condor_hooks.ssh import sessions
 from condor_hooks.ssh.login import is_listening
 from condor_hooks.status import statistics
 from condor_hooks.status.diagnosis import diagnose
@@ -27,7 +28,9 @@ def read_status(bridge: Bridge, site: Site) -> SiteStatus:
     situation, figures = provisioner.situation, statistics.read(bridge.statistics, site.id)
     # The daemon touches its lock also when a full disk keeps it from renewing the slot list.
     daemon_runs = min(_age(bridge.slot_list), _age(bridge.lock)) < _MAX_SLOT_LIST_AGE
-    login_problem = login.need if site.has_link else ""
+    login_problem, limit = login.need if site.has_link else "", login.shared_limit
+    if limit is not None and limit < (1 if site.mounted_directory else 2):  # The nodes' reports take one for good.
+        login_problem = sessions.shortage(limit)
     if daemon_runs and _age(bridge.statistics) > _MAX_STATISTICS_AGE and not figures.store_problem:
         # A full disk also keeps the daemon from writing that the disk is full.
         figures = figures._replace(store_problem=f"the daemon does not renew {bridge.statistics}: is its disk full?")
@@ -49,6 +52,7 @@ def read_status(bridge: Bridge, site: Site) -> SiteStatus:
         allocations=[_allocation(held, now) for held in situation.held],
         links=[*_links(bridge, site, figures.link_problem)],
         statistics=figures,
+        session_limit=limit,
     )
     return diagnose(status, bridge.alarm_percent)
 

@@ -24,7 +24,7 @@ from condor_hooks.data.storage.mounted import MountedStorage
 from condor_hooks.data.storage.sftp import SftpStorage
 from condor_hooks.provision.settings import NodeType
 from condor_hooks.services import checks
-from condor_hooks.ssh import LinkDown
+from condor_hooks.ssh import LinkDown, sessions
 from condor_hooks.ssh.link import Link, LocalShell, Shell
 from condor_hooks.ssh.login import Login
 from condor_hooks.ssh.site_shell import SiteShell
@@ -99,6 +99,11 @@ class SiteCheck:
                     break
             else:
                 yield Finding(GOOD, subject, "through a person's link" if login.is_shared else host)
+                if (limit := login.shared_limit) is not None:
+                    has_room = limit > (0 if self._site.mounted_directory else 1)  # beside the daemon's own session
+                    yield Finding(DOUBTFUL if has_room else FAILED, subject, sessions.shortage(limit))
+                    if not has_room:
+                        break
                 first = first or link
         return first
 
@@ -134,6 +139,7 @@ class SiteCheck:
         try:
             for failure in files.write_files({_SCRIPT: _SCRIPT_TEXT + f"{mark}\n".encode()}).values():
                 raise failure
+            files.close()  # A person's link may have no second session to spare.
             if mark not in run_command(shell, "tail", "-c", "600", posixpath.join(self._folder, _SCRIPT)):
                 raise Error("the login host sees other contents")
         except (Error, OSError) as error:

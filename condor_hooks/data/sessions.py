@@ -46,6 +46,8 @@ class SessionPool:
                 self._close(number)
             raise
         finally:
+            if number in self._sessions and self._sessions[number].is_in_the_way:
+                self._close(number)
             self._used = time.monotonic()
             self._free.put(number)
 

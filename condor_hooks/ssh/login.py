@@ -20,7 +20,7 @@ from condor_hooks.common import codec
 from condor_hooks.common.backoff import backoff
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.common.files import write_atomically
-from condor_hooks.ssh import LinkDown, Refusal
+from condor_hooks.ssh import LinkDown, Refusal, sessions
 
 _ANSWER_TIME = 60  # for a command that waits for the next one-time password
 _DENIED = re.compile(r"Permission denied \(|Too many authentication failures")
@@ -46,6 +46,8 @@ class Login:
         self.access, self.folder = access, folder
         self.lock = threading.Lock()
         self.shared = self._file("shared")  # the socket of a person's link
+        self.shared_sessions = sessions.Sessions()
+        self.limit: int | None = None  # sshd's MaxSessions, once a link of this process has met it
         self._refusal, self._answered = self._file("refusal"), self._file("answered")
         self._failure = ""
         self._failures = self._current = 0
@@ -55,6 +57,14 @@ class Login:
     def is_shared(self) -> bool:
         """Whether a person has opened a link with `condor-hooks login`."""
         return is_listening(self.shared)
+
+    @property
+    def shared_limit(self) -> int | None:
+        """How many sessions a person's link allows, if there is one and they are fewer than the bridge can use."""
+        with contextlib.suppress(OSError, ValueError):
+            limit = int(self._file("sessions").read_text())
+            return limit if self.is_shared else None
+        return None
 
     @property
     def need(self) -> str:
@@ -119,17 +129,23 @@ class Login:
         reader = () if sys.stdin.isatty() else ("sh", "-c", 'printf %s "$0" >&2; read -r line; echo "$line"')
         # Only a person can replace this link, so it is given ten minutes to come back to life.
         keepalive = ["ServerAliveInterval=30", "ServerAliveCountMax=20"]
-        argv = self._argv(host, self.shared, ["-f", "-oBatchMode=no"], keepalive)
+        aside = self._file("opened")  # The daemon finds the link once its sessions have been counted.
+        aside.unlink(missing_ok=True)
+        argv = self._argv(host, aside, ["-f", "-oBatchMode=no"], keepalive)
         log = _log(self.shared)
         with log.open("w") as errors:  # the link would keep this process's own stderr open
             done = subprocess.run(argv, stdout=errors, stderr=errors, env=self._environment("reader", reader))
-        if done.returncode or not self.is_shared:
+        if done.returncode or not is_listening(aside):
             raise Error(f"ssh to {host} failed: {_last_lines(log)}")
+        limit = sessions.measure(through(aside), self.access.site, self.access.timeout)
+        write_atomically(str(self._file("sessions")), [b"" if limit is None else b"%d" % limit], 0o644)
+        aside.rename(self.shared)
         self.forgive()
 
     def leave(self) -> None:
         """Close a person's link."""
         subprocess.run([*through(self.shared), "-O", "exit", self.access.site], capture_output=True, timeout=30)
+        self.shared.unlink(missing_ok=True)
 
     def _start(self, host: str, control: Path, options: Sequence[str]) -> subprocess.Popen[bytes]:
         control.unlink(missing_ok=True)

@@ -18,8 +18,9 @@ from condor_hooks.common.text import text_of
 from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.channel import Channel
 from condor_hooks.ssh.link import Link
+from condor_hooks.ssh.sessions import SFTP_GREETING
 
-INIT, OPEN, CLOSE, READ, WRITE, LSTAT, SETSTAT = 1, 3, 4, 5, 6, 7, 9
+OPEN, CLOSE, READ, WRITE, LSTAT, SETSTAT = 3, 4, 5, 6, 7, 9
 OPENDIR, READDIR, REMOVE, MKDIR, STAT, RENAME, READLINK, EXTENDED = 11, 12, 13, 14, 17, 18, 19, 200
 FOR_READING, FOR_WRITING, TRUNCATE = 0x01, 0x02 | 0x08, 0x10  # flags of OPEN; writing creates the file
 PERMISSIONS = 0x04  # the flag of attributes that consist of a mode
@@ -46,12 +47,10 @@ class SftpClient:
     """One session, for one thread at a time. Once it has raised LinkDown, it stays closed."""
 
     def __init__(self, link: Link) -> None:
-        self.channel = Channel(link, 2 * link.timeout, "-s", command="sftp")
+        self.channel = Channel(link, 2 * link.timeout, "-s", command="sftp", greeting=SFTP_GREETING)
         self._numbers = itertools.count()
         self._unanswered: dict[int, Reply] = {}
         with self.channel.exchange():
-            with contextlib.suppress(ConnectionError):  # what the server said before it hung up explains more
-                self.channel.socket.sendall(struct.pack(">IBI", 5, INIT, 3))
             self.extensions = self._read_extensions()
         self.block = _OPENSSH_BLOCK if b"@openssh.com" in self.extensions else STANDARD_BLOCK
 

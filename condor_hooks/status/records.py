@@ -74,6 +74,7 @@ class SiteStatus(NamedTuple):
     links: list[LinkStatus]
     statistics: SiteStatistics
     balance: BudgetStatus | None = None
+    session_limit: int | None = None  # sshd's MaxSessions on a person's link, if that slows the bridge down
     # `diagnosis.diagnose` derives these two from the others.
     reason: str = ""  # what is in a new job's way
     alarms: dict[str, str] = {}  # noqa: RUF012 - the text of each, by its name

@@ -23,6 +23,8 @@ def lines(status: SiteStatus, max_allocations: int | None) -> list[str]:
 def _summary(status: SiteStatus) -> Iterator[str]:
     usage, disk, agents = status.statistics.usage, status.statistics.disk, status.statistics.agents
     shared = "; all share a person's link" if status.shared_link else ""
+    if status.session_limit is not None:
+        shared += f", on which sshd's MaxSessions is {status.session_limit}"
     yield f"{status.site}: {status.order}; {budget.headline(status)}{shared}"
     yield f"  New jobs: {status.reason}"
     yield from (f"  ALARM: {text}" for text in status.alarms.values())

@@ -81,6 +81,11 @@ class Storage(ABC):
         """Whether the session is known to have ended."""
         return False
 
+    @property
+    def is_in_the_way(self) -> bool:
+        """Whether the session should end while it is not needed, because the server allows few."""
+        return False
+
     def close(self) -> None:  # noqa: B027 - a local filesystem has no session
         """End the session."""
 

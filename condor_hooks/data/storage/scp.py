@@ -47,7 +47,7 @@ class ScpEndpoint(SftpEndpoint):
                 return storage
             except _NoProgram:
                 if self._runs_program:
-                    raise LinkDown("the server refused a session, as it does beyond its MaxSessions") from None
+                    raise LinkDown("the server has not started python3 this time") from None
                 self._runs_program = False
         return super().open(number)
 
@@ -61,15 +61,12 @@ class ScpStorage(SftpStorage):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self._channel = Channel(link, link.timeout, command=_COMMAND)
-        with self._channel.exchange():
-            # An SFTP server that is forced on every command takes these bytes for a length, and gives up.
-            with contextlib.suppress(ConnectionError):
-                self._channel.socket.sendall(b"hello\n")
-            with contextlib.suppress(ConnectionError):
-                for _, line in zip(range(_MAX_BANNER_LINES), iter(self._line, b"")):
-                    if line.endswith(disk.GREETING):
-                        return
+        # An SFTP server that is forced on every command takes the greeting for a length, and gives up.
+        self._channel = Channel(link, link.timeout, command=_COMMAND, greeting=b"hello\n")
+        with self._channel.exchange(), contextlib.suppress(ConnectionError):
+            for _, line in zip(range(_MAX_BANNER_LINES), iter(self._line, b"")):
+                if line.endswith(disk.GREETING):
+                    return
         self.close()
         raise _NoProgram if link.is_up else LinkDown("the link was lost")
 

@@ -81,6 +81,10 @@ class SftpStorage(Storage):
     def is_lost(self) -> bool:
         return self._client is not None and self._client.channel.is_lost
 
+    @property
+    def is_in_the_way(self) -> bool:
+        return self._link.is_crowded
+
     def close(self) -> None:
         if self._client is not None:
             self._client.channel.close()
