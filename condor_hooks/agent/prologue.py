@@ -25,6 +25,7 @@ _MODULE_SYSTEM = re.compile(
 _OF_LOADED_MODULES = re.compile(r"^_|^LOADEDMODULES$|PATH")
 _HOST_PATHS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PERL5LIB", "PYTHONHOME", "PYTHONPATH")
 _SOURCED = re.compile(r"""(?:^|[\s;&|'"])(?:source|\.|(?:module|ml) +use(?: +-\S+)*) +["']?(/[^\s;&|'"]+)""")
+_OF_BASH = ("_", "PWD", "OLDPWD", "SHLVL")
 _PATIENCE = 300
 
 
@@ -98,6 +99,20 @@ def rehearse(prologue: str, confinement: Confinement, folder: str) -> Dict[str, 
         processes.wait(confinement.start(command, [subprocess.DEVNULL, output, subprocess.DEVNULL]), _PATIENCE)
         output.seek(0)
         return additions(before, parse(output.read()))
+
+
+def exports(before: Mapping[str, str], after: Mapping[str, str]) -> Dict[str, str]:
+    """What the job gets: the variables that the prologue has changed.
+
+    A module that the account's profile had loaded already changes only the job's own PATH. So the job also gets the
+    search paths that lead into the same installations.
+    """
+    found = {name: value for name, value in after.items() if before.get(name) != value and name not in _OF_BASH}
+    prefixes = {os.path.dirname(path) for path in entries(additions(before, after).get("PATH", ""))} - {"/", "/usr"}
+    for name in (name for name in _HOST_PATHS if name not in found):
+        if any(is_within(path, prefix) for path in entries(after.get(name, "")) for prefix in prefixes):
+            found[name] = after[name]
+    return found
 
 
 def for_container(own: Mapping[str, str], variables: Mapping[str, str], bound: Iterable[str]) -> Dict[str, str]:

@@ -13,6 +13,7 @@ from condor_hooks.agent.isolation.account import account_paths
 from condor_hooks.agent.isolation.choice import choose
 from condor_hooks.agent.isolation.confinement import Confinement, Room, Unconfined
 from condor_hooks.agent.isolation.visibility import TEMPORARY, ViewBuilder
+from condor_hooks.common.environment import prepare_further
 from condor_hooks.common.files import read_end, remove_tree
 from condor_hooks.common.text import native
 from condor_hooks.protocol import layout
@@ -35,7 +36,8 @@ def survey(directory: str, node: NodeId, scratch: str, settings: AgentSettings) 
         found = prologue.runtime_among(added)
         has_containers = has_containers or found is not None
         if found is not None and where is Unconfined:
-            os.environ.update(prologue.extended(os.environ, added))
+            for name in added:
+                prepare_further(os.environ, name, prologue.extended(os.environ, added)[name])
             runtime, (mechanism, problem) = found, choose(scratch, private, found)
     trusted = prologue.trusted_paths(read_end(os.path.join(directory, node.allocation, layout.START_SCRIPT)))
     context = NodeContext(directory, node, scratch, settings, runtime, mechanism, private, trusted)

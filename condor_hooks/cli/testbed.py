@@ -21,6 +21,12 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     actions = testbed.add_subparsers(required=True, metavar="ACTION")
     up = actions.add_parser("up", help="start it, unless it runs, and return when the pool is ready")
     add_series(up)
+    up.add_argument(
+        "--profile",
+        choices=("centre", "clean"),
+        type=lambda name: name.replace("center", "centre"),
+        help="give the supercomputer a real centre's habits, or take them away again (default: as it is, or clean)",
+    )
     up.set_defaults(run=_up)
     actions.add_parser("down", help="remove it").set_defaults(run=lambda _: _rig().down())
     run = actions.add_parser("exec", help="run a command on a host", usage="%(prog)s HOST [--user U] -- CMD...")
@@ -69,7 +75,7 @@ def _demo(arguments: argparse.Namespace) -> None:
 
 
 def _up(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed import gateways, services
+    from condor_hooks.testbed import awkward, gateways, services
 
     interrupt_once()
     rig = _rig()
@@ -82,6 +88,11 @@ def _up(arguments: argparse.Namespace) -> None:
         except BaseException:
             rig.down()
             raise
+    if arguments.profile == "centre":
+        awkward.start(rig, progress)
+    elif arguments.profile == "clean":
+        awkward.switch(rig, False)
+        rig["bridge"].run("condor_reconfig")
     print(f"The testbed is up, with HTCondor {rig.series}")
 
 

@@ -2,7 +2,7 @@
 
 import pkgutil
 import shlex
-from typing import Dict, List, Mapping
+from typing import Dict, List, Mapping, MutableMapping
 
 BASH = ("bash", "--noprofile", "-l")  # A profile may ask whether its shell is a login shell.
 # It is read at import, since an upgrade replaces the file while the old daemon still runs.
@@ -18,6 +18,15 @@ def preparation(setup: str) -> str:
 def changed(variables: Mapping[str, str]) -> List[str]:
     """The names of the variables that the preparation has set, changed or removed."""
     return variables.get(_CHANGED, "").split()
+
+
+def prepare_further(variables: MutableMapping[str, str], name: str, value: str) -> None:
+    """Set a variable as if the preparation had done it."""
+    if variables.get(name, "") != variables.get(_SET + name):
+        variables.pop(_WAS + name, None)
+        variables.update({_WAS + name: variables[name]} if name in variables else {})
+    variables[_CHANGED] = " ".join(sorted({*changed(variables), name}))
+    variables[name] = variables[_SET + name] = value
 
 
 def unprepared(variables: Mapping[str, str]) -> Dict[str, str]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 
+from condor_hooks.common.errors import Error
+from condor_hooks.testbed import conda
 from condor_hooks.testbed.boot import CONNECTED_NODE, FILES, NODES
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.rig import Rig, apps
@@ -34,10 +35,12 @@ def switch(rig: Rig, on: bool) -> None:
         rig["bridge"].path(SITE_FILE).unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def switched_on(rig: Rig) -> Iterator[None]:
-    switch(rig, True)
+def start(rig: Rig, progress: Callable[[str], None]) -> None:
+    """For `testbed up`."""
+    progress("Giving the supercomputer a centre's habits")
     try:
-        yield
-    finally:
-        switch(rig, False)
+        conda.install("apptainer", "apptainer")
+    except Error as error:
+        progress(f"There will be no module apptainer, because {error}")
+    switch(rig, True)
+    rig["bridge"].run("condor_reconfig")

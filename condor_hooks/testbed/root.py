@@ -32,7 +32,7 @@ def ensure_root(series: int, progress: Callable[[str], None]) -> Path:
     """Return the root that holds this HTCondor series, building it first if need be."""
     suite = SUITES[series]
     root = cache() / "roots" / f"{suite}-{hashlib.sha256(PACKAGES.encode()).hexdigest()[:8]}"
-    with _locked(root.with_suffix(".lock")):
+    with locked(root.with_suffix(".lock")):
         if not root.exists():
             ensure_tools(progress)
             progress(f"Bootstrapping Debian {suite} into {root} (once, about a minute)")
@@ -41,7 +41,7 @@ def ensure_root(series: int, progress: Callable[[str], None]) -> Path:
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -54,7 +54,7 @@ def can_bootstrap() -> bool:
 
 
 def ensure_tools(progress: Callable[[str], None]) -> None:
-    with _locked(cache() / "roots/tools.lock"):  # a second apt-get would fail, not wait
+    with locked(cache() / "roots/tools.lock"):  # a second apt-get would fail, not wait
         if can_bootstrap():
             return
         if not shutil.which("apt-get"):

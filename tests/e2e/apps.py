@@ -1,13 +1,11 @@
 """Programs that Debian lacks, from conda-forge, where the supercomputer's hosts see them."""
 
-import asyncio
-import fcntl
 import shutil
 import subprocess
 
-import rattler
-
+from condor_hooks.testbed import conda
 from condor_hooks.testbed.rig import apps
+from condor_hooks.testbed.root import locked
 
 SPECS = {
     "python-oldest": "python=3.6",
@@ -23,23 +21,12 @@ MAKE_IMAGE = (
 
 def install(name):
     """Return the program's bin folder."""
-    prefix = apps() / name
-    apps().mkdir(parents=True, exist_ok=True)
-    with open(apps() / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / "installed").exists():
-            shutil.rmtree(prefix, ignore_errors=True)
-            asyncio.run(_install(SPECS[name], prefix))
-            (prefix / "installed").touch()
+    prefix = conda.install(name, SPECS[name])
+    with locked(apps() / "lock"):
         if name.startswith("python") and not (prefix / "compiled").exists():
             _compile(prefix)
             (prefix / "compiled").touch()
     return prefix / "bin"
-
-
-async def _install(spec, prefix):
-    records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
-    await rattler.install(records, prefix, show_progress=False)
 
 
 def _compile(prefix):

@@ -18,11 +18,11 @@ def restart_slurmd(node, *prefix):
 
 
 @contextlib.contextmanager
-def setuid_apptainer(node):
+def setuid_apptainer(node, python="/usr/bin/python3"):
     """Yields that Apptainer's folder, which lies only in the node's own filesystem. New allocations use it."""
     prefix = node.shell((HERE / "setuid-apptainer.sh").read_text(), str(apps.install("apptainer").parent)).strip()
     with contextlib.ExitStack() as undo:
         undo.callback(node.shell, f"rm -r {prefix} /usr/local/bin/{{apptainer,squashfuse_ll,unsquashfs}}")
-        restart_slurmd(node, "/usr/bin/python3", "-c", (HERE / "no-user-namespaces.py").read_text())
+        restart_slurmd(node, python, "-c", (HERE / "no-user-namespaces.py").read_text())
         undo.callback(restart_slurmd, node)
         yield prefix

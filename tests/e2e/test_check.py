@@ -186,7 +186,7 @@ def test_a_file_as_people_type_and_save_it_gives_the_same_settings_or_names_its_
         clean.encode("utf-8-sig"): "/d/90-site.conf starts with a byte-order mark",
         clean.encode("utf-16"): "/d/90-site.conf starts with a byte-order mark",
         clean.replace("\n", "\r").encode(): "/d/90-site.conf has lines that end in a carriage return alone",
-        clean.replace("=long", "=long # ask us").encode(): "SUBMIT_OPTIONS = '--account=grid --qos=long # ask us'",
+        clean.replace("=long", "=long # ask us").encode(): "SUBMIT_OPTIONS = '--account=grid --qos=long # ask us ",
     }
     for content, (status, said) in at_once(lambda content: alone("bridge", content), flawed).items():
         assert status == 1 and flawed[content] in said

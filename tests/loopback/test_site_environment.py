@@ -101,6 +101,13 @@ def test_a_prologue_gives_jobs_the_whole_of_a_module_that_setup_has_loaded_too(c
     assert job.read() == f"{apps}/python,p,\n{apps}/python/sitepython\n"
 
 
+def test_a_prologue_gives_jobs_the_libraries_of_a_module_that_the_account_always_loads(bridge, apps):
+    libraries = f"export LD_LIBRARY_PATH={apps}/python/lib"
+    always = bridge.node_python(libraries, "export PYTHONPATH=/elsewhere")
+    bridge.start(PYTHON=always, PROLOGUE=f"{libraries} PATH={apps}/python/bin:$PATH")
+    assert bridge.submit('echo "$LD_LIBRARY_PATH,$PYTHONPATH"').wait().read() == f"{apps}/python/lib,\n"
+
+
 def test_a_prologue_alone_gives_the_agent_python_and_the_container_runtime(centre, apps):
     # It prints what it would hand to the container.
     runtime = (

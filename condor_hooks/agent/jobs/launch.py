@@ -106,10 +106,7 @@ class JobProcess:
             raise NodeError("The site's prologue failed: %s%s" % (problem, self._hint(problem)))
         after = prologue.parse(printed)
         self._added = prologue.additions(before, after)
-        for name, value in after.items():
-            if before.get(name) != value and name not in ("_", "PWD", "OLDPWD", "SHLVL"):
-                environment[name] = value
-        return environment
+        return {**environment, **prologue.exports(before, after)}
 
     def _in_container(self, command: Command, image: str) -> Command:
         runtime, scratch = self._context.container_runtime, self._sandbox.scratch

@@ -57,6 +57,7 @@ case $1 in
 on)
     install_modules "$2"
     cp centre-profile.sh /etc/profile.d/zz-centre.sh
+    ln -s lmod.sh /etc/profile.d/modules.sh # as most centres call it
     cp centre-job_submit.lua /etc/slurm/job_submit.lua
     sed -i 's/^DefMemPerNode=.*/#&\nDefMemPerCPU=100\nJobSubmitPlugins=lua/' /etc/slurm/slurm.conf
     if [[ $(hostname -s) == login ]]; then
@@ -78,7 +79,7 @@ off)
         mv "/apps/hidden/$program" "/$program"
         rm -f "/usr/local/sbin/${program##*/}"
     done
-    rm -r /apps /etc/profile.d/zz-centre.sh /etc/slurm/job_submit.lua
+    rm -r /apps /etc/profile.d/{modules,zz-centre}.sh /etc/slurm/job_submit.lua
     sed -i -e '/^DefMemPerCPU=100$/d' -e '/^JobSubmitPlugins=/d' -e 's/^#DefMemPerNode=/DefMemPerNode=/' /etc/slurm/slurm.conf
     reload
     ;;
