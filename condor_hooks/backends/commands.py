@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from condor_hooks.common.environment import SETUP_FAILED
 from condor_hooks.common.errors import Error
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ class Commands:
         """What the account's profile gives to a command. It is empty if the key may not run `env`."""
         if self._environment is None:
             done = self._shell.run(["env"])
+            if done.returncode == SETUP_FAILED:  # which may pass, unlike a key's refusal
+                return {}
             # A banner without a line end may stand before the first name.
             found = dict(re.findall(r"(?:^|(?<![A-Z_]))([A-Z][A-Z0-9_]*)=(.*)", done.stdout, re.MULTILINE))
             self._environment, self._read = found if "PATH" in found else {}, time.monotonic()

@@ -5,6 +5,7 @@ import shlex
 from typing import Dict, List, Mapping, MutableMapping
 
 BASH = ("bash", "--noprofile", "-l")  # A profile may ask whether its shell is a login shell.
+SETUP_FAILED = 125  # The exit status then, which no shell gives for a command that it cannot run.
 # It is read at import, since an upgrade replaces the file while the old daemon still runs.
 _SCRIPT = (pkgutil.get_data("condor_hooks.common", "environment.sh") or b"").decode()
 _CHANGED, _WAS, _SET = "HOOKS_CHANGED", "HOOKS_WAS_", "HOOKS_SET_"

@@ -35,7 +35,7 @@ hooks_missing() {
     for folder in "${folders[@]}"; do [[ :$2: == *:"$folder":* || -z $folder ]] || printf %s: "$folder"; done
 }
 
-trap 'echo "The account'\''s login profile has ended the shell" >&2; exit 126' EXIT
+trap 'echo "The account'\''s login profile has ended the shell" >&2; exit 125' EXIT
 for hooks_profile in ~/.bash_profile ~/.bash_login ~/.profile /dev/null; do [[ -r $hooks_profile ]] && break; done
 {
     [[ -r /etc/profile ]] && . /etc/profile
@@ -47,7 +47,7 @@ for hooks_profile in ~/.bash_profile ~/.bash_login ~/.profile /dev/null; do [[ -
 # Some profiles start PATH afresh, which would lose what the batch system has put there.
 PATH=$(hooks_missing "$PATH" "${hooks_before[PATH]-}")${hooks_before[PATH]-/usr/bin:/bin}
 
-trap 'echo "The site'\''s SETUP has failed with the status $?" >&2; exit 126' EXIT
+trap 'echo "The site'\''s SETUP has failed with the status $?" >&2; exit 125' EXIT
 printf %s "${hooks_mark-}" >&2
 set -e
 eval "$hooks_setup" >&2 </dev/null

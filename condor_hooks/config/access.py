@@ -25,6 +25,7 @@ def login(bridge: Bridge, site: Site) -> Login:
         answer=answer,
         attended=site.attended_login,
         retry=site.login_retry,
+        setup=site.setup,
     )
     return Login(access, bridge.links_dir)
 

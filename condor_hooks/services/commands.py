@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -14,7 +15,10 @@ from collections.abc import Iterator, Sequence
 from condor_hooks.common.errors import Error
 from condor_hooks.ssh.link import FAST_CIPHER, Link, LocalShell
 from condor_hooks.ssh.login import Login
+from condor_hooks.ssh.site_shell import streaming_command
 
+# What rsync says when the account's profile prints, or the login host has no rsync on its plain PATH.
+_NEEDS_SHELL = re.compile(r"protocol incompatibility|is your shell clean|[Cc]ommand not found")
 _LONGEST_COMMAND = 1800  # removing a large tree
 
 
@@ -30,6 +34,7 @@ class CopyCommands:
         self._link: Link | None = None
         self._running: subprocess.Popen[bytes] | None = None
         self._closed = False
+        self._needs_shell = False  # Plain rsync comes first, since a key may be allowed nothing else.
 
     def exists(self, path: str) -> bool:
         """This is asked at each interval, so it uses the control link and costs no login."""
@@ -51,7 +56,18 @@ class CopyCommands:
             if link is None:
                 return self.on_bridge([*argv, source, target], stdin)
             with link.command() as ssh:
-                return self.on_bridge([*argv, f"--rsh={shlex.join(ssh)}", source, f"{link.name}:{target}"], stdin)
+                paths = [source, f"{link.name}:{target}"]
+                if not self._needs_shell:
+                    try:
+                        return self.on_bridge([*argv, f"--rsh={shlex.join(ssh)}", *paths], stdin)
+                    except Error as error:
+                        if not _NEEDS_SHELL.search(str(error)):
+                            raise
+                prefix, skipper = streaming_command(self._login.access.setup)
+                rsh = f"--rsh={shlex.join([*skipper, *ssh])}"
+                output = self.on_bridge([*argv, rsh, f"--rsync-path={prefix} rsync", *paths], stdin)
+                self._needs_shell = True
+                return output
 
     def on_bridge(self, argv: Sequence[str], stdin: bytes = b"", holding: Sequence[int] = ()) -> str:
         """Run a program for however long it takes. It inherits the descriptors in `holding`."""

@@ -37,6 +37,7 @@ class Access:
     attended: bool = False  # only a person can log in
     retry: float = 0.0  # how long after a refusal to try again; 0 is never
     role: str = ""  # such as "transfer"; empty for the login hosts, the only ones to which a person can log in
+    setup: str = ""  # Bash lines that prepare the environment there
 
 
 class Login:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import re
+import shlex
 import subprocess
 from collections.abc import Sequence
 
@@ -10,7 +12,6 @@ from condor_hooks.common import environment
 from condor_hooks.common.text import excerpt
 from condor_hooks.ssh.link import Link, LocalShell
 
-SETUP_FAILED = 126
 # Every host has these, so they work whatever is wrong with the site's modules, and cost no login shell.
 _BASIC = frozenset(["chmod", "df", "du", "id", "kill", "ls", "mkdir", "ps", "rm", "tail", "test", "truncate", "uname"])
 _MARK = "\n-- condor-hooks --\n"  # It is written to stderr before the SETUP, and to both streams before the command.
@@ -55,7 +56,19 @@ class SiteShell:
             return True, subprocess.CompletedProcess(argv, done.returncode, output, errors)
         if _MARK not in done.stderr:
             errors = f"no login shell could be started with `{' '.join(environment.BASH)} -s`: {errors}"
-        return False, subprocess.CompletedProcess(argv, SETUP_FAILED, "", excerpt(errors, 300))
+        return False, subprocess.CompletedProcess(argv, environment.SETUP_FAILED, "", excerpt(errors, 300))
+
+
+def streaming_command(setup: str) -> tuple[str, list[str]]:
+    """For a program such as rsync, which needs its standard input and bears no banner on its output.
+
+    Returns what goes before it on the login host, and what goes before ssh here.
+    """
+    script = f'{environment.preparation(setup)}printf %s {shlex.quote(_MARK)}; exec "$@"'
+    packed = base64.b64encode(script.encode()).decode()  # on one line, for tcsh
+    there = [*environment.BASH, "-c", f'eval "$(echo {packed} | base64 -d)"', "bash"]
+    here = f'"$@" | {{ while read -r line && [ "$line" != "{_MARK.strip()}" ]; do :; done; exec cat; }}'
+    return shlex.join(there), ["sh", "-c", here, "sh"]
 
 
 def _not_found(argv: Sequence[str], done: subprocess.CompletedProcess[str]) -> set[str]:

@@ -1,13 +1,18 @@
 """The account's login profile, SETUP, PROLOGUE and SCRATCH. A shell function stands in for Lmod here."""
 
 import contextlib
+import threading
 
 import pytest
 from processes import wait_for, write_program
 
+from condor_hooks.backends.commands import Commands
+from condor_hooks.backends.slurm import Slurm
+from condor_hooks.common.environment import SETUP_FAILED
+from condor_hooks.services.commands import CopyCommands
 from condor_hooks.ssh.link import Link
 from condor_hooks.ssh.login import Access, Login
-from condor_hooks.ssh.site_shell import SETUP_FAILED, SiteShell
+from condor_hooks.ssh.site_shell import SiteShell
 
 # Like Environment Modules, it does nothing for a module that counts as loaded.
 PROFILE = """
@@ -57,6 +62,33 @@ def test_a_command_that_only_a_login_shell_has_runs_once_with_its_own_arguments_
 def test_a_command_that_is_found_gets_no_login_shell_even_if_a_part_of_it_is_not(link, apps, sshd):
     write_program(sshd.bin / "sbatch", f'#!/bin/sh\necho "$MODULEPATH" >>{apps}/runs; absent-notifier\n')
     assert (SiteShell(link, "").run(["sbatch"]).returncode, (apps / "runs").read_text()) == (127, "\n")
+
+
+def test_the_filters_of_a_login_shell_are_removed_once_a_batch_command_needs_that_shell(link, apps, sshd):
+    with (sshd.home / ".bash_profile").open("a") as profile:
+        profile.write("export SCANCEL_PARTITION=other\n")
+    for program in ("squeue", "scancel"):
+        write_program(apps / "default" / program, '#!/bin/sh\necho "$SCANCEL_PARTITION"\n')
+    run = Commands(SiteShell(link, ""), Slurm.environment)
+    run("squeue")
+    run.forget_environment()
+    assert (run("squeue"), run("scancel")) == ("\n", "\n")
+
+
+@pytest.mark.parametrize("habit", ["a banner", "a module"])
+def test_rsync_copies_through_a_banner_and_from_behind_a_module(link, apps, sshd, short_tmp_path, habit):
+    if habit == "a banner":
+        write_program(sshd.bin / "chatty", '#!/bin/sh\necho Welcome; printf 2026; eval "$SSH_ORIGINAL_COMMAND"\n')
+        sshd.configure(f"ForceCommand {sshd.bin}/chatty")
+    else:
+        write_program(sshd.bin / "rsync", "#!/bin/sh\necho 'bash: rsync: command not found' >&2; exit 127\n")
+        (apps / "slurm/rsync").symlink_to("/usr/bin/rsync")
+    login = Login(Access("T", [sshd.host], sshd.options, 30, setup="module load slurm"), short_tmp_path)
+    (apps / "source").write_bytes(bytes(range(256)) * 4000)
+    with contextlib.closing(CopyCommands("copy", login, link, threading.Lock())) as commands:
+        for name in ("first copy", "second"):
+            commands.rsync([], f"{apps}/source", f"{apps}/{name}")
+            assert (apps / name).read_bytes() == (apps / "source").read_bytes()
 
 
 def test_a_command_that_exists_nowhere_is_named(link, apps):
