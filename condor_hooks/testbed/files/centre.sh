@@ -61,6 +61,7 @@ on)
     cp centre-job_submit.lua /etc/slurm/job_submit.lua
     sed -i 's/^DefMemPerNode=.*/#&\nDefMemPerCPU=100\nJobSubmitPlugins=lua/' /etc/slurm/slurm.conf
     if [[ $(hostname -s) == login ]]; then
+        mount -o remount,size=64g /gpfs # so that the default MIN_FREE_SPACE is free
         echo 'Authorised use only. All activity is logged.' >/apps/banner
         printf 'MaxSessions 2\nBanner /apps/banner\n' >/etc/ssh/sshd_config.d/centre.conf
         install -o hpcuser -g hpcuser -m 644 centre-bashrc.sh $home/.bashrc
@@ -72,6 +73,7 @@ on)
     ;;
 off)
     if [[ $(hostname -s) == login ]]; then
+        mount -o remount,size=8g /gpfs
         kill -- "-$(</run/purge.pid)"
         rm /run/purge.pid /etc/ssh/sshd_config.d/centre.conf $home/.{bashrc,bash_profile}
     fi
