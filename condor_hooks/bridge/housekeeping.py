@@ -64,10 +64,11 @@ class Housekeeping:
                     write_atomically(f"{path}.old", [written.read(most)])
                     written.truncate(0)
         # By name, since the folders of busy allocations are slow to list.
-        names = re.findall(r"^[0-9a-f]{8}$", self._shell.run(["ls", "-1", self._root]).stdout, re.MULTILINE)
+        names = re.findall(r"^[0-9a-f]{8}$", self._shell.run(["ls", "-1a", self._root]).stdout, re.MULTILINE)
         for start in range(0, len(names), 200):
             logs = [f"{self._root}/{name}/{layout.LOG}" for name in names[start : start + 200]]
-            sizes = re.findall(r"^(\d{1,20})\t(.*)$", self._shell.run(["du", "-k", *logs]).stdout, re.MULTILINE)
+            listed = self._shell.run(["du", "-k", os.devnull, *logs]).stdout  # A banner may run into the first line.
+            sizes = re.findall(r"^(\d{1,20})\t(.*)$", listed, re.MULTILINE)
             for large in (name for kb, name in sizes if int(kb) << 10 > most and name in logs):
                 self._shell.run(["timeout", str(_PATIENCE), "cp", "--sparse=always", large, f"{large}.old"])
                 self._shell.run(["truncate", "-c", "-s", "0", large])

@@ -180,7 +180,7 @@ class SiteCheck:
         if node_type.prologue:  # It is written for a job, so it is not run on a login host.
             return Finding(DOUBTFUL, "python", f"{text}: the nodes will look for it after the PROLOGUE too")
         alive = any(held.nodes_alive for held in self._status.allocations if held.node_type == node_type.id)
-        alike = node_type.node_arch.lower() in shell.run(["uname", "-m"]).stdout.split()
+        alike = node_type.node_arch.lower() in shell.run(["uname", "-sm"]).stdout.split()
         wrong = alike and not alive and bool(found or done.returncode in _NOT_A_PROGRAM)
         advice = "set it to the full path of Python {}.{} or newer, or load one in SETUP, unless the nodes have that"
         return Finding(FAILED if wrong else DOUBTFUL, "python", f"{text}: {advice.format(*_OLDEST_PYTHON)}")

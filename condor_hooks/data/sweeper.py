@@ -39,7 +39,7 @@ class Sweeper:
     def _sweep_staging_area(self) -> None:
         """A folder has its attempt or its record before it exists, so the listing must come first."""
         area = f"{self._context.root}/{layout.STAGE}"
-        listing = self._shell.run(["ls", "-1", area])
+        listing = self._shell.run(["ls", "-1a", area])  # A banner without a line end runs into "." then.
         present = _FOLDER.findall(listing.stdout)
         listed = self._unowned(present)
         if listing.returncode != 0:  # kept output would seem to have been rescued

@@ -110,7 +110,7 @@ class Mirror:
             raise Error(f"the copy of {self._source} {differences[differences.index(_DIFFERS) :].splitlines()[0]}")
 
         version = time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime(now)) + secrets.token_hex(2)
-        older = _VERSION.findall(commands.on_login_host("ls", "-1", self._versions))
+        older = _VERSION.findall(commands.on_login_host("ls", "-1a", self._versions))
         commands.on_login_host("mv", "-T", incoming, f"{self._versions}/{version}")
         commands.on_login_host("ln", "-sfT", f".{self.name}/{version}{inside}", f"{self._versions}/next")
         commands.on_login_host("mv", "-T", f"{self._versions}/next", self._link)

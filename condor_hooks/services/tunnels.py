@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
+import re
 import shlex
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -125,8 +126,8 @@ class SiteTunnels:
 
         def forward(link: Link) -> TunnelEnd:
             if self._knobs.tunnel_via == VIA_LOGIN:  # LOGIN_HOSTS may name several machines at once
-                return TunnelEnd(_last_word(link, "uname", "-n"), link.forward(relay.path))
-            self._user = _last_word(link, "id", "-un")
+                return TunnelEnd(_answer(link, r"\s(\S+)\s*\Z", "uname", "-sn"), link.forward(relay.path))
+            self._user = _answer(link, r"uid=\d+\(([^)\s]+)\) gid=", "id")
             return TunnelEnd("", 0)
 
         return TunnelLink(
@@ -173,9 +174,10 @@ class _NodeLogin(Login):
         return self.refusal and f"check TUNNEL_SSH_OPTIONS, then run condor_reconfig; {self.refusal}"
 
 
-def _last_word(link: Link, *argv: str) -> str:
-    """What a command prints last, after anything that the account's shell has to say."""
+def _answer(link: Link, pattern: str, *argv: str) -> str:
+    """The pattern sets the answer apart from what the account's shell has printed, perhaps without a line end."""
     done = link.run(argv, 2 * link.timeout)
-    if done.returncode or not done.stdout.split():
+    found = re.search(pattern, done.stdout)
+    if done.returncode or found is None:
         raise Error(f"{argv[0]} failed on the login host: {' '.join(done.stderr.split())[-200:]}")
-    return done.stdout.split()[-1]
+    return found[1]
