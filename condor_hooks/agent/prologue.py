@@ -26,7 +26,7 @@ _OF_LOADED_MODULES = re.compile(r"^_|^LOADEDMODULES$|PATH")
 _HOST_PATHS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PERL5LIB", "PYTHONHOME", "PYTHONPATH")
 _SOURCED = re.compile(r"""(?:^|[\s;&|'"])(?:source|\.|(?:module|ml) +use(?: +-\S+)*) +["']?(/[^\s;&|'"]+)""")
 _OF_BASH = ("_", "PWD", "OLDPWD", "SHLVL")
-_PATIENCE = 300
+_PATIENCE = 60  # The bridge waits only so long for a first report.
 
 
 def starting_variables() -> Dict[str, str]:

@@ -5,7 +5,7 @@ import os
 import tempfile
 from typing import Dict, List, Tuple, Type
 
-from condor_hooks.agent import prologue
+from condor_hooks.agent import processes, prologue
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.description import describe, find_container_runtime
 from condor_hooks.agent.errors import NodeError
@@ -60,5 +60,6 @@ def _rehearse(
             return prologue.rehearse(lines, mechanism(Room(builder.view(), own, 16)), work)
         return {}
     finally:
+        processes.kill_descendants()
         remove_tree(own)
         remove_tree(work)

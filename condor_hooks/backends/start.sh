@@ -18,12 +18,13 @@ if [[ $1 == --launcher ]]; then
     shift
 elif ! hooks_has_python "$1"; then
     # The prologue is written for a job, so it gets a scratch directory, and may fail for want of the job's variables.
-    hooks_folder=$(mktemp -d) && eval "$(
-        exec 3>&1 >&2 </dev/null
-        trap 'declare -p PATH ${LD_LIBRARY_PATH+LD_LIBRARY_PATH} >&3' EXIT
+    hooks_folder=$(mktemp -d) || exit
+    (
+        trap 'declare -p PATH ${LD_LIBRARY_PATH+LD_LIBRARY_PATH} >"$hooks_folder/paths"' EXIT
         export _CONDOR_SCRATCH_DIR=$hooks_folder TMPDIR=$hooks_folder
         cd "$hooks_folder" && eval "$hooks_prologue"
-    )"
+    ) >&2 </dev/null
+    . "$hooks_folder/paths"
     rm -rf "$hooks_folder"
     if ! hooks_has_python "$1"; then
         echo "$HOSTNAME has no Python 3.6 or newer under the name $1: load one in SETUP, or set PYTHON" >&2
