@@ -86,7 +86,7 @@ class Link:
 
         def attempt(ssh: list[str]) -> subprocess.CompletedProcess[str]:
             done = subprocess.run([*ssh, self.name, shlex.join(argv)], input=stdin, timeout=timeout, **_CAPTURED)
-            if done.returncode == 255 and sessions.is_refusal(done.stderr):
+            if done.returncode and sessions.is_refusal(done.stderr):
                 raise SessionRefused
             return done
 
