@@ -40,7 +40,7 @@ class Node:
         self.own_problem = self.orders_problem = ""  # both in the node's words
         self.orders_serial, self.orders_time = 0, 0.0
         self.orders_seen = 0
-        self.deafness = 0.0  # for how long it has taken none of the orders that wait for it, counted like its silence
+        self.deafness = 0.0  # for how long it has gone on reporting, but taken none of the orders that wait
         self.slot_until = 0.0  # once the node is lost
         self.services: ServiceOrders | None = None
         self.service_problems: dict[str, str] = {}
@@ -136,14 +136,16 @@ class NodeRegistry:
         """Returns whether it has a job's result. Raises Refused for a report that makes no sense."""
         reports.check(report)
         node = self.by_name.get(str(node_id)) or self._enrol(node_id, report)
+        if node.orders_seen == report.orders_seen < node.orders_serial and not self._state.outage:
+            node.deafness += min(node.silence, node.late_after)
+        else:
+            node.orders_seen, node.deafness = report.orders_seen, 0.0
         now = node.last_report = self._state.clock()
         node.silence, node.own_problem = 0.0, printable(report.problem)
         node.service_problems = {name[:100]: printable(text) for name, text in (report.services or {}).items()}
         if (problem := printable(report.orders_problem or "")) not in ("", node.orders_problem):
             log.warning("%s: node %s, with the agent of %s: %s", self._site.id, node.name, node.agent.version, problem)
         node.orders_problem = problem
-        if report.orders_seen != node.orders_seen:
-            node.orders_seen, node.deafness = report.orders_seen, 0.0
         # A report that cannot be stored stays on the shared filesystem, and then only new orders renew the lease.
         needs_orders = report.orders_seen < node.orders_serial or self._state.store.problem
         if node.orders_serial < report.orders_seen < _MAX_SERIAL:  # as after the store was lost or restored
@@ -188,13 +190,12 @@ class NodeRegistry:
         """Give up the nodes that are gone. `listened` is for how long, since the last call, reports could arrive."""
         for node in self.alive():
             node.silence += listened
-            node.deafness += listened * (node.orders_seen < node.orders_serial)
             with contextlib.suppress(StoreError):  # the next call finds the same reason
                 if node.allocation.ended:
                     node.lose(_ended(node))
                 elif node.silence > (timeout := max(self._site.heartbeat_timeout, node.late_after)):
                     node.lose(f"it has been silent for {timeout:g} s")
-                elif node.deafness - node.silence > timeout:
+                elif node.deafness > timeout:
                     node.lose(f"it reports, but has taken none of its orders for {timeout:g} s")
                 elif reason := node.workload.tend(self._state.clock()):
                     node.lose(reason)
