@@ -43,6 +43,15 @@ def _submit_options(text: str) -> tuple[str, ...]:
     return words
 
 
+def _script(text: str) -> str:
+    """People put quotes around a whole value. To Bash, that would be the name of one command with spaces in it."""
+    found = re.fullmatch(r""""([^"/$][^"]* [^"]*)"|'([^'/][^']* [^']*)'""", text.strip())
+    return (found[1] or found[2]) if found else text
+
+
+_SCRIPT = KnobType(TEXT.expected, _script, verbatim=True)
+
+
 @dataclass(frozen=True)
 class NodeType:
     id: str
@@ -113,7 +122,7 @@ class NodeType:
     startd_config: str = knob(PATH, "", "A file on the bridge with further HTCondor configuration for the startds.")
 
     setup: str = knob(
-        TEXT,
+        _SCRIPT,
         "",
         "Bash lines, such as module load, that prepare a login shell for the agent. The site's value also prepares "
         "the batch commands and QUOTA_COMMAND on the login host. Jobs get none of it.",
@@ -125,7 +134,7 @@ class NodeType:
         "Where jobs run on a node. It is made if need be, and then removed. If empty, $TMPDIR or else /tmp.",
     )
     prologue: str = knob(
-        TEXT,
+        _SCRIPT,
         "",
         "Bash lines, such as module load, that run on the node before each job, which gets what they export. "
         "On a connected node they run once, before the startd.",
