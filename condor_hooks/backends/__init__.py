@@ -63,6 +63,7 @@ class ListedJob:
     cores: int = 0
     gpus: int = 0
     suspended: bool = False
+    ending: bool = False  # the batch system is clearing up after it
     ran: bool | None = None  # whether one that has ended was ever started
     cancelled: bool = False  # it was ended from outside, as by an operator or by preemption
     hidden: bool = False  # the listing lacks it, and it had to be asked for by its id

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 NAME_START = "condor-"
+_BATCH_LOG = ".batch"
 _MAX_REMOVALS = 10
 _MEMORY_REFUSED = re.compile(r"\bmem(ory)?\b|node configuration is not available|violates queue", re.IGNORECASE)
 
@@ -53,12 +54,18 @@ class BatchJob:
     script: str
     log: str
 
+    @property
+    def batch_log(self) -> str:
+        """For a batch system that delivers a job's output only at the end. It has what preceded the script."""
+        return self.log + _BATCH_LOG
+
 
 class BatchSystem(Protocol):
     """Builds command lines and parses what they print."""
 
     launcher: str  # the shell lines that run "$@" once on every node
     environment: EnvironmentRules
+    queues_the_impossible: bool  # A job that no node can hold waits for ever, and is not refused.
 
     def submit_commands(self, job: BatchJob, request: AllocationRequest) -> list[list[str]]: ...
 
@@ -87,6 +94,7 @@ class BatchBackend:
         self._system, self._shell, self.rendezvous, self._root = system, shell, rendezvous, root
         self._run = Commands(shell, system.environment)
         self._removals: collections.Counter[str] = collections.Counter()
+        self._memories: dict[AllocationRequest, int] = {}
         # It sets this bridge's jobs apart from all others of the account.
         self.prefix = f"{NAME_START}{hashlib.sha256(root.encode()).hexdigest()[:8]}-"
 
@@ -131,8 +139,11 @@ class BatchBackend:
         return self._system.downtimes(self._run, request)
 
     def describe(self, name: str) -> str:
-        done = self._shell.run(["tail", "-c", "600", posixpath.join(self._root, name, layout.LOG)])
-        return NO_LOG if done.returncode else f"Its log ends: {' '.join(done.stdout.split())!r}"
+        for file in (layout.LOG, layout.LOG + _BATCH_LOG):
+            done = self._shell.run(["tail", "-c", "600", posixpath.join(self._root, name, file)])
+            if not done.returncode:
+                return f"Its log ends: {' '.join(done.stdout.split())!r}"
+        return NO_LOG
 
     def withdraw(self, name: str) -> None:
         self._upload_files(name, {layout.WITHDRAWN: b""})
@@ -144,7 +155,7 @@ class BatchBackend:
         job = self._look_up(name.partition(".")[0], batch_id)
         if job is None or job.state is BatchState.ENDED:
             return True
-        if done.returncode:
+        if done.returncode and not job.ending:
             raise failure(argv[0], done)
         return False
 
@@ -163,6 +174,7 @@ class BatchBackend:
     def _submit(self, job: BatchJob, request: AllocationRequest) -> str:
         """Some centres forbid asking for memory, and a node may have a little less than its data sheet says."""
         self._run.forget_environment()
+        request = dataclasses.replace(request, memory_mb=self._possible_memory(request))
         *first, argv = self._system.submit_commands(job, request)
         for command in first:
             self._run(*command)
@@ -174,6 +186,16 @@ class BatchBackend:
         if done.returncode:
             raise failure(argv[0], done)
         return done.stdout
+
+    def _possible_memory(self, request: AllocationRequest) -> int:
+        if not (request.memory_mb and self._system.queues_the_impossible):
+            return request.memory_mb
+        key = dataclasses.replace(request, seconds=0, options=(*request.options,))
+        if key not in self._memories:
+            found = self.partition(request)
+            most = max((group.memory_mb for group in found.groups), default=0) if found else 0
+            self._memories[key] = min(request.memory_mb, most or request.memory_mb)
+        return self._memories[key]
 
     def _look_up(self, name: str, batch_id: BatchId) -> ListedJob | None:
         """The id may have passed to another job, as after the batch system has lost its state."""
@@ -192,11 +214,11 @@ class BatchBackend:
 
 def batch_script(system: BatchSystem, job: BatchJob, request: AllocationRequest, command: Sequence[str]) -> bytes:
     """The script takes no arguments, since not every batch system can pass them."""
-    head = "#!/bin/sh\n"
+    head = f"#!/bin/sh\nNODES={request.nodes}\nGPUS={request.gpus}\nLOG={shlex.quote(job.log)}\n"
+    head += '[ -w "${LOG%/*}" ] && exec >>"$LOG" 2>&1\n'  # A batch system may keep the output until the job has ended.
     if request.setup:  # The launcher may come from a module. Only `local`, which has none, passes an argument.
         again = ["/bin/sh", f"{job.folder}/{layout.START_SCRIPT}", "--launcher", "/bin/sh", job.script, "prepared"]
         head += f"[ $# = 0 ] && exec {shlex.join(again)}\n"
-    head += f"NODES={request.nodes}\nGPUS={request.gpus}\nLOG={shlex.quote(job.log)}\n"
     head += f"set -- {shlex.join(command)}\n"
     return bytes_of(head + (f'exec {request.launcher} "$@"\n' if request.launcher else system.launcher))
 

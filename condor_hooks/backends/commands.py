@@ -6,7 +6,7 @@ import functools
 import re
 import subprocess
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -46,6 +46,14 @@ class Commands:
         """The output of a command that the centre need not allow, or None if it has failed."""
         done = self.attempt(*argv)
         return None if done.returncode else done.stdout
+
+    def either(self, argv: Sequence[str], plainer: Sequence[str]) -> str:
+        """A centre's wrapper may take only some options. If both commands fail, the error is that of the first."""
+        done = self.attempt(*argv)
+        output = self.optional(*plainer) if done.returncode else done.stdout
+        if output is None:
+            raise failure(argv[0], done)
+        return output
 
     def attempt(self, *argv: str) -> subprocess.CompletedProcess[str]:
         if changes := self._changes(argv[0]):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from condor_hooks.backends import AllocationRequest, BatchId, BatchState, Downtime, ListedJob, Partition
-from condor_hooks.backends.batch import BatchJob, read_launcher
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState, Downtime, ListedJob
+from condor_hooks.backends.batch import BatchJob, read_launcher, unanswered
 from condor_hooks.backends.commands import Commands, EnvironmentRules
 
 _PROCESS = re.compile(r"(?<!\d)(\d+) +/bin/sh [^\n]* allocation:([\w-]+):end")
@@ -14,7 +14,8 @@ _PROCESS = re.compile(r"(?<!\d)(\d+) +/bin/sh [^\n]* allocation:([\w-]+):end")
 
 class Local:
     launcher = read_launcher("local.sh")
-    environment = EnvironmentRules()
+    environment = EnvironmentRules({"ps": "CMD_ENV|PS_PERSONALITY"})
+    queues_the_impossible = False
 
     def submit_commands(self, job: BatchJob, request: AllocationRequest) -> list[list[str]]:
         return [["setsid", "--fork", "/bin/sh", job.script, f"allocation:{job.name}:end"]]
@@ -22,22 +23,26 @@ class Local:
     def submitted_id(self, output: str) -> BatchId | None:
         return None
 
+    def conflicts(self, request: AllocationRequest) -> list[str]:
+        return ["no option has any effect without a batch system"] if request.options else []
+
     def listing(self, run: Commands, clusters: Collection[str]) -> list[ListedJob]:
         # The header keeps a banner's last digits from running into the first process id.
-        processes = _PROCESS.findall(run("ps", "-x", "-ww", "-o", "pid,args"))
-        return [ListedJob(BatchId(pid), name, BatchState.RUNNING, "running") for pid, name in processes]
+        return _parse(run("ps", "-x", "-ww", "-o", "pid,args"))
+
+    def look_up(self, run: Commands, name: str, batch_id: BatchId) -> ListedJob | None:
+        output = run.attempt("ps", "-p", batch_id.id, "-ww", "-o", "pid,args").stdout
+        return next(iter(_parse(output)), None) if "PID" in output else unanswered(name, batch_id)
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["kill", batch_id.id]
 
-    def partition(self, run: Commands, request: AllocationRequest) -> Partition | None:
+    def partition(self, run: Commands, request: AllocationRequest) -> None:
         return None
 
-    def downtimes(self, run: Commands, request: AllocationRequest) -> Sequence[Downtime] | None:
-        return None
-
-    def conflicts(self, request: AllocationRequest) -> list[str]:
+    def downtimes(self, run: Commands, request: AllocationRequest) -> list[Downtime]:
         return []
 
-    def look_up(self, run: Commands, name: str, batch_id: BatchId) -> ListedJob | None:
-        return next((job for job in self.listing(run, [""]) if job.batch_id == batch_id), None)
+
+def _parse(output: str) -> list[ListedJob]:
+    return [ListedJob(BatchId(pid), name, BatchState.RUNNING, "running") for pid, name in _PROCESS.findall(output)]

@@ -2,40 +2,42 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from condor_hooks.backends import AllocationRequest, BatchId, BatchState, Downtime, ListedJob, Partition
-from condor_hooks.backends.batch import BatchJob, account_name, read_launcher, states, the_only
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob, pbs_nodes, pbs_options
+from condor_hooks.backends.batch import NAME_START, BatchJob, account_name, read_launcher, states, the_only, unanswered
 from condor_hooks.backends.commands import Commands, EnvironmentRules
 
-# In state E, PBS has yet to deliver the log into the allocation's folder.
-_STATES = states({BatchState.PENDING: "Q H W T", BatchState.RUNNING: "R B E", BatchState.ENDED: "F X"})
+# In state E, PBS has yet to deliver its own log into the allocation's folder.
+_STATES = states({BatchState.PENDING: "Q H W T", BatchState.RUNNING: "R B E S U", BatchState.ENDED: "F X"})
 _ID = re.compile(r"^(\d+\.[A-Za-z][\w.-]*)\s*$", re.MULTILINE)
 _ROW = re.compile(r"^(\d+)\.[A-Za-z]\S* +\S+ +\S+ +\S+ ", re.MULTILINE)
-_JOB = re.compile(r"Job Id: (\d+\.[\w.-]+)\s*\n +Job_Name = (\S+)\s*\n(?:[ \t].*\n)*? +job_state = (\w+)\s*\n")
-# Finished, and unknown. qstat still prints the other jobs.
-_GONE = (35, 153)
+# How qstat exits. It still prints the other jobs.
+_FINISHED, _UNKNOWN = 35, 153
+_DELETED = "91"  # a finished job's substate
 _PER_QUERY = 500
 
 
 class Pbs:
     launcher = read_launcher("pbs.sh")
-    environment = EnvironmentRules()
+    environment = EnvironmentRules(needed={program: {"TZ": "UTC"} for program in ("pbs_rstat", "qstat")})
+    queues_the_impossible = True
+    conflicts = staticmethod(pbs_options.conflicts)
+    partition = staticmethod(pbs_nodes.partition)
+    downtimes = staticmethod(pbs_nodes.downtimes)
 
     def submit_commands(self, job: BatchJob, request: AllocationRequest) -> list[list[str]]:
         seconds = math.ceil(request.seconds)
-        chunk = f"ncpus={request.cpus}" + (f":ngpus={request.gpus}" if request.gpus else "")
-        shape = {"select=": f"{request.nodes}:{chunk}", "place=": "scatter:excl"}
-        ours = [name + value for name, value in shape.items() if not any(name in word for word in request.options)]
         return [
             [
                 *("qsub", "-m", "n"),
-                *(word for resource in ours for word in ("-l", resource)),
-                *request.options,
+                *pbs_options.with_resources(request),
                 *(["-q", request.partition] if request.partition else []),
-                *("-N", job.name, "-r", "n", "-S", "/bin/sh", "-j", "oe", "-o", job.log),
+                # PBS copies this file when the job has ended, over any that has its name.
+                *("-N", job.name, "-r", "n", "-S", "/bin/sh", "-j", "oe", "-o", job.batch_log),
                 *("-l", f"walltime={seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"),
                 job.script,
             ]
@@ -46,24 +48,48 @@ class Pbs:
 
     def listing(self, run: Commands, clusters: Collection[str]) -> list[ListedJob]:
         """The table cuts names short, and the JSON is not valid when a job's environment has a backslash."""
-        ids = _ROW.findall(run("qstat", "-w", "-u", account_name(run)))
+        user = ["-u", account_name(run)]
+        # PBS 18 and 19 refuse -w without -a.
+        ids = _ROW.findall(run.either(["qstat", "-w", "-a", *user], ["qstat", "-w", *user]))
         return [
-            ListedJob(BatchId(number), name, _STATES.get(word, BatchState.UNKNOWN), word)
+            job
             for start in range(0, len(ids), _PER_QUERY)
-            for number, name, word in _JOB.findall(run("qstat", "-f", *ids[start : start + _PER_QUERY], also=_GONE))
+            for job in _parse(run, run("qstat", "-f", *ids[start : start + _PER_QUERY], also=(_FINISHED, _UNKNOWN)))
         ]
+
+    def look_up(self, run: Commands, name: str, batch_id: BatchId) -> ListedJob | None:
+        done = run.attempt("qstat", "-f", batch_id.id)
+        if done.returncode == _UNKNOWN or "Unknown Job Id" in done.stderr:
+            return None
+        if done.returncode == _FINISHED or "Job has finished" in done.stderr:
+            finished = ListedJob(batch_id, name, BatchState.ENDED, "F")
+            return next(iter(_parse(run, run.optional("qstat", "-x", "-f", batch_id.id) or "")), finished)
+        return next(iter(_parse(run, done.stdout)), unanswered(name, batch_id))
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["qdel", batch_id.id]
 
-    def partition(self, run: Commands, request: AllocationRequest) -> Partition | None:
-        return None
 
-    def downtimes(self, run: Commands, request: AllocationRequest) -> Sequence[Downtime] | None:
-        return None
+def _parse(run: Commands, output: str) -> list[ListedJob]:
+    found = pbs_nodes.records(output, r"Job Id: (\d+\.[\w.-]+)")
+    return [_job(run, BatchId(number), attributes) for number, attributes in found.items()]
 
-    def conflicts(self, request: AllocationRequest) -> list[str]:
-        return []
 
-    def look_up(self, run: Commands, name: str, batch_id: BatchId) -> ListedJob | None:
-        return next((job for job in self.listing(run, [""]) if job.batch_id == batch_id), None)
+def _job(run: Commands, batch_id: BatchId, attributes: pbs_nodes.Attributes) -> ListedJob:
+    word = attributes.get("job_state", "")
+    state = _STATES.get(word, BatchState.UNKNOWN)
+    job = ListedJob(batch_id, attributes.get("Job_Name", ""), state, word)
+    if state is BatchState.PENDING:
+        start = attributes.get("estimated.start_time") or attributes.get("Execution_Time", "")
+        reason = attributes.get("comment", "held" if word == "H" else "").removeprefix("Not Running: ")
+        return dataclasses.replace(job, reason=reason, expected_start=pbs_nodes.moment(start) if run.environment else 0)
+    if state is BatchState.ENDED:
+        return dataclasses.replace(job, ran="stime" in attributes, cancelled=attributes.get("substate") == _DELETED)
+    asked = (attributes.get(f"Resource_List.{name}", "") for name in ("nodect", "ncpus", "ngpus"))
+    nodes, cores, gpus = (int(text) if text.isdecimal() else 0 for text in asked)
+    nodes = len({host.partition("/")[0] for host in attributes.get("exec_host", "").split("+") if host}) or nodes
+    if job.name.startswith(NAME_START) and (held := pbs_nodes.held_by(run, attributes)):
+        cores, gpus = held.cpus, held.gpus
+    return dataclasses.replace(
+        job, nodes=nodes, cores=cores, gpus=gpus, suspended=word in ("S", "U"), ending=word == "E"
+    )

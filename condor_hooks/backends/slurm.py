@@ -40,7 +40,7 @@ _FORGOTTEN = "Invalid job id specified"
 _FILTERS = r"(SQUEUE|SCANCEL|SCONTROL|SINFO)_\w+|SLURM_(CLUSTERS|JSON|YAML)"
 # A profile may choose the account, the partition and the like. The others break an allocation, or clash with options.
 _HARMFUL = (
-    r"SBATCH_(ARRAY_INX|ERROR|GPUS_PER_NODE|INPUT|REQUEUE|SIGNAL|WAIT)"
+    r"SBATCH_(ARRAY_INX|GPUS_PER_NODE|INPUT|REQUEUE|SIGNAL|WAIT)"
     r"|SLURM_(CPUS_PER|GPUS|JOB_?ID|MEM_PER|NPROCS|NTASKS|TRES)\w*"
 )
 
@@ -52,6 +52,7 @@ class Slurm:
         # Any other form of a time is in a zone that Slurm does not name.
         {program: {"SLURM_TIME_FORMAT": "%s"} for program in ("scontrol", "squeue")},
     )
+    queues_the_impossible = False
     conflicts = staticmethod(slurm_options.conflicts)
     partition = staticmethod(slurm_nodes.partition)
     downtimes = staticmethod(slurm_nodes.downtimes)
@@ -118,9 +119,8 @@ def _squeue_command(cluster: str, *options: str) -> list[str]:
 
 
 def _squeue(run: Commands, cluster: str, *options: str) -> list[ListedJob]:
-    """A centre's wrapper may take only the common options."""
-    output = run.optional(*_squeue_command(cluster, _FULL, *options))
-    return _parse(run, run(*_squeue_command(cluster, _BRIEF, *options)) if output is None else output, cluster)
+    full, brief = (_squeue_command(cluster, columns, *options) for columns in (_FULL, _BRIEF))
+    return _parse(run, run.either(full, brief), cluster)
 
 
 def _parse(run: Commands, output: str, cluster: str) -> list[ListedJob]:

@@ -9,7 +9,7 @@ from condor_hooks.backends import AllocationRequest
 
 _FLAGS = {"H": "hold", "h": "help", "k": "no-kill", "O": "overcommit", "Q": "quiet", "s": "oversubscribe"}
 _FLAGS |= {"v": "verbose", "V": "version", "W": "wait"}
-_VALUED = {"a": "array", "C": "constraint", "D": "chdir", "e": "error", "G": "gpus", "J": "job-name", "N": "nodes"}
+_VALUED = {"a": "array", "C": "constraint", "D": "chdir", "G": "gpus", "J": "job-name", "N": "nodes"}
 _VALUED |= {"o": "output", "p": "partition", "t": "time", "w": "nodelist", "x": "exclude"}
 MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 # These count a node's GPUs, as --gres does. With --gpus-per-task, --gres still says how many tasks there are.
@@ -24,7 +24,6 @@ _OVERRIDDEN = {
 }
 _HARMFUL = {
     "array": "makes several jobs of one allocation",
-    "error": "takes the agent's messages out of the allocation's log",
     "hold": "keeps each allocation from starting",
     "oversubscribe": "cannot be combined with the --exclusive that the bridge gives",
     "signal": "ends the agent and its jobs before the time limit",

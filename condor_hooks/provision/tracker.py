@@ -99,7 +99,8 @@ class AllocationTracker:
         if history.cancelled is None:
             history.cancelled = now
             return True
-        if now - history.cancelled >= _CANCEL_CYCLES * self._settings.poll_interval:
+        ending = history.listed is not None and history.listed.ending
+        if not ending and now - history.cancelled >= _CANCEL_CYCLES * self._settings.poll_interval:
             batch_id = self._allocations[name].batch_id
             raise Error(f"the batch system accepts the cancellation of its job {batch_id}, but does not end it")
         return False
@@ -138,6 +139,15 @@ class AllocationTracker:
             failure, detail = Failure.REJECTED, history.submit_problem
         consequence = self.streaks.fail(node_type.id, failure, allocation.submitted, now, pause, detail)
         log.warning("%s: node type %s: %s", self._settings.site, node_type.id, consequence)
+
+    def _is_over(self, allocation: Allocation, history: History, nodes: NodeSummary, now: float) -> bool:
+        """For one of which the batch system tells nothing. Its job ends with its agents, or else at its time limit."""
+        if nodes.alive:
+            return False
+        if nodes.seen >= allocation.size and history.cancelled is not None:
+            return now > history.cancelled
+        since = allocation.started or history.cancelled
+        return since is not None and now > since + allocation.lifetime
 
     def _follow(
         self, name: str, listed: ListedJob | None, nodes: NodeSummary, now: float, link_problem: str
@@ -179,8 +189,7 @@ class AllocationTracker:
             history.running_since = now
         # A single answer may be wrong.
         denied = history.absent_since is not None and now - history.absent_since >= self._settings.poll_interval
-        since = allocation.started or history.cancelled
-        expired = not_shown and not nodes.alive and since is not None and now > since + allocation.lifetime
+        expired = not_shown and self._is_over(allocation, history, nodes, now)
         return LiveAllocation(
             name,
             allocation,

@@ -1,17 +1,27 @@
-"""Stand-ins for PBS Professional and Cobalt, which no distribution packages.
+"""Stand-ins for PBS and Cobalt, which no distribution packages.
 
-They are written from those systems' manual pages and refuse any option that those lack. Behind them is the
-testbed's Slurm, so that allocations run on real nodes, where they see none of Slurm's variables.
+Their options, output, refusals and exit statuses follow the source of OpenPBS 14 to 23 and of Cobalt 1.4. Behind them
+is the testbed's Slurm, so that allocations run on real nodes, where they see none of Slurm's variables.
 """
 
 import contextlib
+import json
 import shutil
 from pathlib import Path
 
 from condor_hooks.testbed.boot import NODES
 
-COMMANDS = {"pbs": ["qsub", "qstat", "qdel", "pbsdsh"], "cobalt": ["qsub", "qstat", "qdel", "aprun"]}
+COMMANDS = {
+    "pbs": ["qsub", "qstat", "qdel", "pbsdsh", "pbsnodes", "pbs_rstat"],
+    "cobalt": ["qsub", "qstat", "qdel", "aprun"],
+}
 _FOLDER = "/gpfs/fakes"
+
+
+def configure(pool, **settings):
+    """Replace the settings that `backstage.SETTINGS` lists."""
+    pool.login.write(f"{_FOLDER}/settings.new", json.dumps(settings))
+    pool.login.path(f"{_FOLDER}/settings.new").replace(pool.login.path(f"{_FOLDER}/settings.json"))
 
 
 @contextlib.contextmanager
@@ -23,9 +33,11 @@ def installed(pool, system):
         ignore=shutil.ignore_patterns("__pycache__"),
     )
     pool.login.run("chmod", "-R", "a+rX", _FOLDER)
+    configure(pool)
     paths = [(pool.rig[host], f"/usr/local/bin/{name}") for host in ("login", *NODES) for name in COMMANDS[system]]
     for host, path in paths:
-        host.write(path, f'#!/bin/sh\nexec /usr/bin/python3 -B {_FOLDER}/{system}.py {Path(path).name} "$@"\n', 0o755)
+        script = f'#!/bin/sh\nexec /usr/bin/python3 -BS {_FOLDER}/{system}.py {Path(path).name} "$@"\n'
+        host.write(path, script, 0o755)
     try:
         yield
     finally:
