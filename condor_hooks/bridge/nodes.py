@@ -18,6 +18,7 @@ from condor_hooks.protocol.capabilities import RELEASE_AGENT, AgentInfo, underst
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import UNCONFINED, Orders, Report, Resources, ServiceOrders
 from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary
+from condor_hooks.provision.suspensions import Suspensions
 from condor_hooks.slots.records import Slot
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Node:
         self.id = self.record.id
         self.last_report = self.last_busy = state.clock()
         self.silence = 0.0  # counted only while a report could have arrived
+        self.suspended = False  # by the batch system
         self.epoch = math.inf  # the bridge's time of day at which the node's age was 0
         self.own_problem = self.orders_problem = ""  # both in the node's words
         self.orders_serial, self.orders_time = 0, 0.0
@@ -74,6 +76,7 @@ class Node:
             or (state.slot_problem if self.has_slot else "")
             or self.own_problem
             or self.confinement_problem()
+            or ("the batch system has suspended its allocation" if self.suspended else "")
             or ("the node's report is late" if self.silence > self.late_after else "")
             or (DRAINING if self.allocation.draining else "")
             or state.health.problem(self.name, state.clock())
@@ -186,14 +189,20 @@ class NodeRegistry:
                 node.services = services
                 self._state.outbox.renew(node.name)
 
-    def tend(self, listened: float) -> None:
+    def tend(self, listened: float, suspensions: Suspensions | None = None) -> None:
         """Give up the nodes that are gone. `listened` is for how long, since the last call, reports could arrive."""
         for node in self.alive():
-            node.silence += listened
+            node.suspended = suspensions is not None and node.id.allocation in suspensions.names
+            node.silence = 0.0 if node.suspended else node.silence + listened
+            timeout = max(self._site.heartbeat_timeout, node.late_after)
+            in_doubt = False
+            if suspensions is not None and timeout / 2 < node.silence < 2 * timeout:
+                # A suspension that has silenced the node began less than a heartbeat after its last report.
+                in_doubt = not suspensions.are_newer_than(self._state.clock() - node.last_report - node.late_after / 2)
             with contextlib.suppress(StoreError):  # the next call finds the same reason
                 if node.allocation.ended:
                     node.lose(_ended(node))
-                elif node.silence > (timeout := max(self._site.heartbeat_timeout, node.late_after)):
+                elif node.silence > timeout and not in_doubt:
                     node.lose(f"it has been silent for {timeout:g} s")
                 elif node.deafness > timeout:
                     node.lose(f"it reports, but has taken none of its orders for {timeout:g} s")

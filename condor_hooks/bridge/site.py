@@ -197,7 +197,7 @@ class SiteRuntime:
         with contextlib.suppress(StoreError):
             if state.store.problem:
                 state.store.probe()
-        state.nodes.tend(self._exchange.take_listened())
+        state.nodes.tend(self._exchange.take_listened(), self._provisioner.suspensions)
         state.usage.flush()
         served = {
             node.id: ServedNode(

@@ -34,6 +34,7 @@ from condor_hooks.provision.records import (
     WorkloadKind,
 )
 from condor_hooks.provision.sizes import SizeTracker
+from condor_hooks.provision.suspensions import Suspensions
 from condor_hooks.provision.tracker import AllocationTracker, History, ProvisionerSettings
 from condor_hooks.ssh import LinkDown
 
@@ -85,6 +86,7 @@ class Provisioner:
         self._operator, self._allocations, self._clock = operator, allocations, clock
         self._budget = budget
         self._control = Control()
+        self.suspensions = Suspensions()
         self._swept = self._link_was_down = False
         self._situation = Situation(clock(), self._control.order, [], 0.0, {}, {}, queues.slots())
         self._notes: dict[str, str] = {}
@@ -118,7 +120,8 @@ class Provisioner:
         """Run one cycle and write the status. Returns what kept the cycle from its end."""
         problem = ""
         try:
-            self.cycle()
+            with self.suspensions.asking():
+                self.cycle()
         except Error as error:
             problem = str(error)
         status = ProvisionerStatus(
@@ -153,6 +156,7 @@ class Provisioner:
         clusters = {cluster for node_type in node_types.values() for cluster in node_type.clusters or [""]}
         clusters |= {allocation.cluster for allocation in self._allocations.values() if allocation.batch_id}
         listing = self._backend.list(clusters, self._tracker.known_ids())
+        self.suspensions.names = frozenset(name for name, listed in listing.items() if listed.suspended)
         # The nodes come first, so that a job which starts in between is not counted twice.
         situation = self._situation = self._observe(listing)
         running = {live.name: live.allocation for live in situation.held if live.nodes.rooms}
@@ -161,12 +165,12 @@ class Provisioner:
         self._carry_out(decide(self._settings.limits, node_types, situation, demand), listing)
 
     def _wait(self) -> None:
-        """Wait until the next cycle is due, the operator has given an order, or the link is back."""
+        """Wait until the next cycle is due, the operator has given an order, a node is silent, or the link is back."""
         pause = self._settings.poll_interval
         until = time.monotonic() + pause
         while time.monotonic() < until and not self._has_new_orders():
             time.sleep(min(0.25, pause))
-            if self._link_was_down and not self._nodes.link_problem():
+            if self.suspensions.is_wanted or (self._link_was_down and not self._nodes.link_problem()):
                 return
 
     def _has_new_orders(self) -> bool:

@@ -1,5 +1,6 @@
 """Each batch system end to end, and what sites put in front of one."""
 
+import json
 import os
 import time
 from pathlib import Path
@@ -30,11 +31,18 @@ def fake(request, on_demand):
 
 
 def test_a_two_node_allocation_through_a_banner(fake, empty, faults, banner):
-    empty.configure(**QUICK, BATCH_SYSTEM=fake, NODES=2, CPUS=4)
+    options = {"pbs": "-l select=2:ncpus=8:mpiprocs=4", "cobalt": "-A grid"}[fake]
+    empty.configure(**QUICK, BATCH_SYSTEM=fake, NODES=2, CPUS=4, SUBMIT_OPTIONS=options)
     assert from_zero_to_zero(empty, faults, allocations=1, jobs=2) == {"cn1", "cn2"}
     with queue_stalled(empty):
         job = empty.submit("true")
-        wait_for("an allocation", empty.allocations)
+        (deleted,) = wait_for("an allocation", empty.allocations)
+        empty.login.run("qdel", deleted, user="hpcuser")
+        (waiting,) = wait_for("its replacement", lambda: {*empty.allocations()} - {deleted})
+        assert "tries with allocations" not in json.dumps(empty.status())
+        fakes.configure(empty, unlisted=True)
+        cycles(empty, 2)
+        assert empty.allocations() == [waiting]
         job.command("condor_rm")
         wait_for("its cancellation", lambda: not empty.allocations())
 
@@ -47,6 +55,23 @@ def test_the_jobs_of_an_allocation_that_the_site_deletes_rerun(fake, empty):
     empty.login.run("qdel", slot["CondorHooksBatchId"], user="hpcuser")
     job.running(2)
     job.finish(starts=2)
+
+
+def test_pbs_is_asked_for_memory_and_its_log_and_its_errors_are_read(empty):
+    with fakes.installed(empty, "pbs"):
+        # The launcher outlasts the agent, so PBS has delivered nothing when the bridge gives up.
+        hanging = "sh -c 'echo no such module; exec sleep 100'"
+        quick = {**QUICK, "HEARTBEAT_INTERVAL": "1s", "HEARTBEAT_TIMEOUT": "3s"}
+        empty.configure(**quick, BATCH_SYSTEM="pbs", NODE_MEMORY="12GB", LAUNCHER=hanging)
+        empty.submit("true")
+        (allocation,) = wait_for("an allocation", empty.allocations)
+        assert empty.login.run("squeue", "-h", "-t", "all", "-j", allocation, "-o", "%m").strip() == "12000M"
+        empty.wait_for_note("Its log ends: 'no such module")
+        empty.bridge.run("condor-hooks", "drain", "DEMO")
+        fakes.configure(empty, down=True)
+        wait_for("the server's error", lambda: "cannot connect to server" in json.dumps(empty.status()))
+        fakes.configure(empty)
+        wait_for("the site to drain", lambda: not empty.status()["allocations"])
 
 
 def test_local_runs_the_agent_as_a_plain_process(empty, banner):

@@ -3,6 +3,7 @@
 import json
 import time
 
+from gated import Gated
 from levers import cycles, extra_file, queue_stalled, wrapper
 
 from condor_hooks.backends import AllocationRequest, BatchState, NodeGroup
@@ -119,3 +120,18 @@ def test_an_allocation_that_wrappers_hide_and_do_not_cancel_stays_counted(empty)
                 wait_for("the complaint", lambda: "does not end it" in json.dumps(empty.status()))
                 assert [held["batch_id"] for held in empty.status()["allocations"]] == empty.allocations() == [first]
             wait_for("its cancellation", lambda: not (empty.allocations() or empty.status()["allocations"]))
+
+
+def test_the_job_of_an_allocation_that_is_suspended_for_longer_than_the_heartbeat_timeout_goes_on(empty):
+    empty.configure(HEARTBEAT_INTERVAL="1s", HEARTBEAT_TIMEOUT="6s", BATCH_POLL_INTERVAL="1s")
+    job = Gated(empty, first=None)
+    job.running()
+    (allocation,) = empty.allocations()
+    empty.login.run("scontrol", "suspend", allocation)
+    try:
+        wait_for("the slot to say so", lambda: "suspended its allocation" in json.dumps(empty.slots()))
+        cycles(empty, 9)
+    finally:
+        empty.login.run("scontrol", "resume", allocation)
+    job.finish()
+    assert empty.allocations() == [allocation]
