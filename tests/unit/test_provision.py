@@ -29,7 +29,7 @@ class Site:
     def __init__(self, folder, idle=0, **knobs):
         self.queue, self.cancelled, self.seen, self.evicted, self.withdrawn = {}, [], {}, [], []
         self.squeue = self.sbatch = None  # (status, text) in place of the truth
-        self.unfit = ""
+        self.unfit, self.cancels_it = "", True
         self.queues_it, self.idle, self.unseen, self.slot_samples = True, idle, [], {}
         self.clock, self.allocations, self.charges, self.operator = samples.Clock(), {}, {}, OperatorFiles(folder, "MN")
         self.knobs, self.readings = samples.site(**knobs), {}
@@ -77,7 +77,8 @@ class Site:
             status, text = self.squeue or (0, "".join(lines))
         elif argv[0] == "scancel":
             self.cancelled.append(argv[1])
-            self.queue[[*self.queue][int(argv[1]) - 1]] = "CANCELLED"
+            if self.cancels_it:
+                self.queue[[*self.queue][int(argv[1]) - 1]] = "CANCELLED"
         elif argv[0] == "tail":
             text = "python3: not found"
         return subprocess.CompletedProcess(argv, status, text, "")
@@ -165,6 +166,79 @@ def test_one_failed_or_empty_listing_of_pending_allocations_changes_nothing(make
     site.squeue = None
     site.cycle(3)
     assert (len(site.queue), site.cancelled, site.evicted) == (2, [], [])
+
+
+@pytest.mark.parametrize("running", [False, True])
+def test_allocations_that_a_filter_hides_stay_counted_and_hold_back_new_ones(make, running):
+    site = make(idle=1)
+    site.cycle()
+    if running:
+        site.start_all(busy=True)
+    site.squeue, site.idle = (0, ""), 5
+    site.cycle(100)
+    assert (len(site.queue), site.evicted) == (1, []) and "listing leaves out job 1" in site.note
+
+
+def test_a_hidden_allocation_ends_when_slurm_denies_it_twice_or_its_time_is_over(make):
+    site = make(idle=2, LIFETIME="1h", DRAIN_PERIOD=0)
+    site.cycle()
+    site.queue.update(dict.fromkeys(site.queue, "RUNNING"))
+    site.cycle()
+    plain, site.squeue, site.idle = site.run, (0, ""), 0
+    denial = subprocess.CompletedProcess([], 1, "", "slurm_load_jobs error: Invalid job id specified")
+    site.run = lambda argv: denial if "--jobs=1" in argv else plain(argv)
+    assert [(site.cycle(times), len(site.allocations))[1] for times in (1, 1, 350, 10)] == [2, 1, 1, 0]
+
+
+def test_a_cancellation_that_does_nothing_is_repeated_and_reported_and_frees_no_room(make):
+    site = make(idle=1, IDLE_TIMEOUT=30, MAX_ALLOCATIONS=1)
+    site.cycle()
+    site.idle, site.cancels_it = 0, False
+    site.cycle(4)
+    site.idle = 1
+    assert "job 1, but does not end it" in site.cycle(10)
+    assert (len(site.queue), site.evicted, site.cancelled) == (1, [], ["1"] * 11)
+    site.cancels_it = True
+    assert site.cycle(2) == "" and [*site.queue.values()] == ["CANCELLED", "PENDING"]
+
+
+def test_allocations_that_an_operator_cancels_as_they_wait_are_replaced_and_cost_nothing(make):
+    site = make(idle=1, MAX_FAILURES=2)
+    for count in range(1, 6):
+        site.squeue = None
+        site.cycle()
+        assert len(site.queue) == count and "tries" not in site.note
+        name = [*site.queue][-1]
+        site.queue[name], site.squeue = "CANCELLED", (0, f"allocation:{count}:CANCELLED:{name}:end@5@1@1@@@@@None@end")
+        site.cycle()
+    assert not site.charges
+
+
+def test_allocations_that_are_cancelled_at_their_start_again_and_again_are_failures(make):
+    site, notes = make(idle=1), []
+    for _ in range(3):
+        site.cycle()
+        site.queue[[*site.queue][-1]] = "CANCELLED"
+        site.cycle(2)
+        notes.append([throttle.reason for throttle in site.operator.status().situation.hindrances.values()])
+    assert notes[:2] == [[], []] and "fail at start-up" in notes[2][0]
+
+
+def test_a_suspended_allocation_is_not_overdue(make):
+    site = make(idle=1)
+    site.cycle()
+    site.queue.update(dict.fromkeys(site.queue, "SUSPENDED"))
+    site.cycle(20)
+    assert site.cancelled == [] and site.provisioner.suspensions.names == {*site.allocations}
+
+
+def test_a_second_job_for_one_allocation_is_cancelled(make):
+    site = make(idle=1)
+    site.cycle()
+    (name,) = site.queue
+    site.queue["twin"], site.squeue = "", (0, f"allocation:1:PENDING:{name}:end\nallocation:2:PENDING:{name}:end\n")
+    site.cycle()
+    assert site.cancelled == ["2"] and [allocation.batch_id for allocation in site.allocations.values()] == ["1"]
 
 
 def test_an_unknown_state_counts_against_the_cap_and_a_timeout_is_replaced_but_not_cancelled(make):

@@ -14,6 +14,7 @@ from condor_hooks.hook.calls import Request
 from condor_hooks.protocol.capabilities import AgentInfo
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import Blob, Order, Orders, Outcome, Progress, Report, Resources, ServiceOrders
+from condor_hooks.provision.suspensions import Suspensions
 
 CN1, CN2 = NodeId("0123abcd", "cn1"), NodeId("0123abcd", "cn2")
 UID, ATTEMPT, INPUT = 1900000000, "a" * 24, Blob(1024, 7)
@@ -65,6 +66,29 @@ def test_a_result_from_a_node_that_was_given_up_is_discarded(state):
     with pytest.raises(AttemptLost, match="silent"):
         state.attempts.find(UID, ATTEMPT)
     assert [orders.leave for orders in state.nodes.take_orders()[0].values()] == [True]
+
+
+def test_a_suspended_node_takes_no_jobs_and_is_kept_until_its_lease_is_over(state, clock):
+    suspensions = Suspensions(clock)
+    suspensions.names = frozenset([CN1.allocation])
+    clock.now += 7400
+    state.nodes.tend(7400, suspensions)
+    assert [slot.problem for slot in state.nodes.slots()] == ["the batch system has suspended its allocation"]
+    clock.now += 200
+    state.nodes.tend(200, suspensions)
+    with pytest.raises(AttemptLost, match="longer than its lease"):
+        state.attempts.find(UID, ATTEMPT)
+
+
+def test_a_silent_node_is_given_up_only_once_the_batch_system_has_been_asked(state, clock):
+    suspensions = Suspensions(clock)
+    clock.now += 301
+    state.nodes.tend(301, suspensions)
+    assert state.nodes.alive() and suspensions.is_wanted
+    with suspensions.asking():
+        clock.now += 1
+    state.nodes.tend(1, suspensions)
+    assert not state.nodes.alive() and not suspensions.is_wanted
 
 
 def test_a_result_counts_only_from_the_attempts_own_node(state):
