@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from condor_hooks.ssh import LinkDown, sessions
+from condor_hooks.ssh.exit_status import run_through
 from condor_hooks.ssh.login import Login, through
 
 T = TypeVar("T")
@@ -85,7 +86,7 @@ class Link:
         name = name or argv[0]
 
         def attempt(ssh: list[str]) -> subprocess.CompletedProcess[str]:
-            done = subprocess.run([*ssh, self.name, shlex.join(argv)], input=stdin, timeout=timeout, **_CAPTURED)
+            done = run_through(ssh, self.name, shlex.join(argv), input=stdin, timeout=timeout, **_CAPTURED)
             if done.returncode and sessions.is_refusal(done.stderr):
                 raise SessionRefused
             return done
@@ -97,7 +98,7 @@ class Link:
                 self.give_up()
                 raise LinkDown(f"{name} did not finish in {timeout:g} s") from None
             give_back()
-        if done.returncode == 255 or done.returncode < 0:
+        if done.returncode < 0:
             raise LinkDown(f"the link was lost during {name}")
         return done
 

@@ -3,6 +3,10 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+from processes import wait_for
+
+from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.link import Link
 from condor_hooks.ssh.login import Access, Login
 
@@ -40,3 +44,16 @@ def test_thirty_commands_at_once_queue_on_one_link(sshd, short_tmp_path):
         commands = [*threads.map(link.run, [["sh", "-c", "sleep 0.2; echo $SSH_CLIENT"]] * 30)]
     ((status, client),) = {(done.returncode, done.stdout) for done in commands}
     assert (len(commands), status, sshd.logins()) == (30, 0, 1) and client.startswith("127.0.0.1 ")
+
+
+def test_a_commands_own_exit_255_is_not_a_lost_link(sshd, short_tmp_path):
+    link = Link("test", Login(Access("T", [sshd.host], sshd.options, 30), short_tmp_path))
+    with contextlib.closing(link):
+        done = link.run(["sh", "-c", "printf 'no server' >&2; exit 255"])
+        assert (done.returncode, done.stderr) == (255, "no server")
+        with ThreadPoolExecutor(1) as thread, pytest.raises(LinkDown, match="the link was lost"):
+            started = short_tmp_path / "started"
+            running = thread.submit(link.run, ["sh", "-c", f"echo no server >&2; touch {started}; sleep 5"])
+            wait_for(started.exists, "the command to start")
+            sshd.cut()
+            running.result()
