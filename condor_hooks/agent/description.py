@@ -21,9 +21,10 @@ def describe(scratch: str, containers: bool) -> Description:
     memory_mb = min([memory_mb, *_cgroup_limits_mb()])
     cpus = _granted("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0))
     flags = _fields("/proc/cpuinfo", ":").get("flags", "").split()
+    per_gpu = _granted("SLURM_MEM_PER_GPU") * _granted("SLURM_GPUS_ON_NODE")
     return Description(
         cpus=cpus,
-        memory_mb=_granted("SLURM_MEM_PER_NODE") or _granted("SLURM_MEM_PER_CPU") * cpus or memory_mb,
+        memory_mb=_granted("SLURM_MEM_PER_NODE") or _granted("SLURM_MEM_PER_CPU") * cpus or per_gpu or memory_mb,
         disk_kb=free_bytes(scratch) // 1024,
         arch=os.uname().machine,
         kernel=os.uname().release,

@@ -17,7 +17,7 @@ _ID = re.compile(r"^(\d+\.[A-Za-z][\w.-]*)\s*$", re.MULTILINE)
 _ROW = re.compile(r"^(\d+)\.[A-Za-z]\S* +\S+ +\S+ +\S+ ", re.MULTILINE)
 # How qstat exits. It still prints the other jobs.
 _FINISHED, _UNKNOWN = 35, 153
-_DELETED = "91"  # a finished job's substate
+_DELETED, _COMPLETED = "91", "92"  # a finished job's substates
 _PER_QUERY = 500
 
 
@@ -78,6 +78,8 @@ def _parse(run: Commands, output: str) -> list[ListedJob]:
 def _job(run: Commands, batch_id: BatchId, attributes: pbs_nodes.Attributes) -> ListedJob:
     word = attributes.get("job_state", "")
     state = _STATES.get(word, BatchState.UNKNOWN)
+    if word == "M" and attributes.get("substate") == _COMPLETED:  # at the server to which it was moved
+        return ListedJob(batch_id, attributes.get("Job_Name", ""), BatchState.ENDED, word)
     job = ListedJob(batch_id, attributes.get("Job_Name", ""), state, word)
     if state is BatchState.PENDING:
         start = attributes.get("estimated.start_time") or attributes.get("Execution_Time", "")

@@ -11,6 +11,8 @@ from condor_hooks.backends import AllocationRequest, BatchId, BatchState, Listed
 from condor_hooks.backends.batch import NAME_START, BatchJob, read_launcher, states, the_only, unanswered
 from condor_hooks.backends.commands import Commands, EnvironmentRules
 from condor_hooks.backends.slurm_nodes import fields_of, gpus_in, on
+from condor_hooks.common.errors import Error
+from condor_hooks.ssh import LinkDown
 
 _SUSPENDED, _CANCELLED, _REVOKED = "SUSPENDED S STOPPED ST", "CANCELLED CA PREEMPTED PR", ("REVOKED", "RV")
 _STATES = states(
@@ -81,12 +83,9 @@ class Slurm:
 
     def listing(self, run: Commands, clusters: Collection[str]) -> list[ListedJob]:
         """One cluster at a time, since squeue hides the failure of one among several."""
-        names = {*clusters}
-        if "" in names:  # The profile may send sbatch elsewhere.
-            elsewhere = run.environment.get("SLURM_CLUSTERS") or run.environment.get("SBATCH_CLUSTERS", "")
-            names.update(elsewhere.split(","))
-        # A job that is listed twice keeps its cluster's name.
-        jobs = [job for cluster in sorted(names, reverse=True) for job in _squeue(run, cluster)]
+        # A job that is listed twice keeps the name of its cluster.
+        jobs = [job for cluster in sorted({*clusters} - {""}) for job in _squeue(run, cluster)]
+        jobs += _default_listing(run) if "" in clusters else []
         # In a federation every cluster has a copy of a job, and all are revoked but the one that runs.
         real = [job for job in jobs if job.word not in _REVOKED]
         if {job.name for job in jobs} - {job.name for job in real}:
@@ -112,6 +111,22 @@ class Slurm:
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["scancel", *on(batch_id.cluster), batch_id.id]
+
+
+def _default_listing(run: Commands) -> list[ListedJob]:
+    """The profile may send sbatch to other clusters than the login host's own, which then need not answer."""
+    named = run.environment.get("SLURM_CLUSTERS") or run.environment.get("SBATCH_CLUSTERS", "")
+    clusters, jobs, errors = sorted({"", *named.split(",")} - {"all"}, reverse=True), [], []
+    for cluster in clusters:
+        try:
+            jobs += _squeue(run, cluster)
+        except LinkDown:
+            raise
+        except Error as error:
+            errors.append(error)
+    if len(errors) == len(clusters):
+        raise errors[0]
+    return jobs
 
 
 def _squeue_command(cluster: str, *options: str) -> list[str]:

@@ -59,7 +59,7 @@ class NodeType:
     node_cpus: int = knob(
         count(1, MAX_CPUS), None, "The cores of a node. The caps and the budget count what an allocation really gets."
     )
-    node_memory: int = knob(size("MB", 1 << 20), None, "The memory that jobs can have on a node.")
+    node_memory: int = knob(size("MB", 1 << 20), None, "The memory that jobs can have on a node. It is requested.")
     node_gpus: int = knob(count(0, 64), "0", "The GPUs of a node. They are requested, and the slot advertises them.")
     node_arch: str = knob(one_of("X86_64", "aarch64", "ppc64le"), "X86_64", "The architecture of a node.")
     nodes: int = knob(count(1, 10000), "1", "Whole nodes in each allocation. It is released when all are empty.")

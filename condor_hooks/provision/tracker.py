@@ -14,6 +14,7 @@ from condor_hooks.provision.settings import Limits, NodeType
 
 log = logging.getLogger(__name__)
 _CANCEL_CYCLES = 5  # A batch system may take this many cycles to end a job.
+_ADVICE = "Look for a filter in the account's profile, or in a wrapper of the command"
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class AllocationTracker:
             if (listed := self.histories[live.name].listed) and listed.hidden and listed.state is not BatchState.ENDED:
                 # An allocation whose id got lost on the way would not be found, and would be submitted again.
                 reason = f"the batch system's listing leaves out job {listed.batch_id.id}, so nothing more is "
-                reason += "submitted. Look for a filter in the account's profile, or in a wrapper of the command"
+                reason += f"submitted. {_ADVICE}"
                 return dict.fromkeys(node_types, Throttle(0, reason))
         return throttles
 
@@ -102,7 +103,7 @@ class AllocationTracker:
         ending = history.listed is not None and history.listed.ending
         if not ending and now - history.cancelled >= _CANCEL_CYCLES * self._settings.poll_interval:
             batch_id = self._allocations[name].batch_id
-            raise Error(f"the batch system accepts the cancellation of its job {batch_id}, but does not end it")
+            raise Error(f"the batch system accepts the cancellation of job {batch_id}, but does not end it. {_ADVICE}")
         return False
 
     def start_of(self, live: LiveAllocation) -> float:
