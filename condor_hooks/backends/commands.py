@@ -26,6 +26,7 @@ class EnvironmentRules:
 
     unwanted: Mapping[str, str] = field(default_factory=dict)
     needed: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    clashing: Mapping[str, str] = field(default_factory=dict)  # for a pattern of an option, one of variables
 
 
 class Commands:
@@ -56,7 +57,7 @@ class Commands:
         return output
 
     def attempt(self, *argv: str) -> subprocess.CompletedProcess[str]:
-        if changes := self._changes(argv[0]):
+        if changes := self._changes(*argv):
             done = self._shell.run(["env", *changes, *argv])
             if done.returncode != _NOT_FOUND:  # as it is for a function of the account's shell
                 return done
@@ -78,11 +79,13 @@ class Commands:
         if self._environment or time.monotonic() - self._read > _REFUSAL_PAUSE:
             self._environment = None
 
-    def _changes(self, program: str) -> list[str]:
-        unwanted, needed = self._rules.unwanted.get(program), self._rules.needed.get(program, {})
+    def _changes(self, program: str, *words: str) -> list[str]:
+        rules, needed = self._rules, self._rules.needed.get(program, {})
+        unwanted = [rules.unwanted[program]] if program in rules.unwanted else []
+        unwanted += [names for option, names in rules.clashing.items() if any(re.match(option, word) for word in words)]
         if not (unwanted or needed) or not self.environment:
             return []
-        names = [name for name in sorted(self.environment) if unwanted and re.fullmatch(unwanted, name)]
+        names = [name for name in sorted(self.environment) if any(re.fullmatch(pattern, name) for pattern in unwanted)]
         return [*(word for name in names for word in ("-u", name)), *map("=".join, needed.items())]
 
 

@@ -32,6 +32,7 @@ _DETAILS |= {
     "tres-alloc": "AllocTRES",
     "tres-per-node": "TresPerNode",
     "tres-per-job": "TresPerJob",
+    "tres-per-task": "TresPerTask",
     "Reason": "Reason",
 }
 _FULL = "--Format=UserId:0:allocation:,JobID:0:,State:0:,Name:0:end@," + ":0@,".join(_DETAILS) + ":0@end"
@@ -42,7 +43,7 @@ _FORGOTTEN = "Invalid job id specified"
 _FILTERS = r"(SQUEUE|SCANCEL|SCONTROL|SINFO)_\w+|SLURM_(CLUSTERS|JSON|YAML)"
 # A profile may choose the account, the partition and the like. The others break an allocation, or clash with options.
 _HARMFUL = (
-    r"SBATCH_(ARRAY_INX|GPUS_PER_NODE|INPUT|REQUEUE|SIGNAL|WAIT)"
+    r"SBATCH_(ARRAY_INX|INPUT|REQUEUE|SIGNAL|WAIT)"
     r"|SLURM_(CPUS_PER|GPUS|JOB_?ID|MEM_PER|NPROCS|NTASKS|TRES)\w*"
 )
 
@@ -53,6 +54,7 @@ class Slurm:
         {**dict.fromkeys(["scancel", "scontrol", "sinfo", "squeue"], _FILTERS), "sbatch": _HARMFUL},
         # Any other form of a time is in a zone that Slurm does not name.
         {program: {"SLURM_TIME_FORMAT": "%s"} for program in ("scontrol", "squeue")},
+        {"--gres=.*gpu": r"SBATCH_(GPUS(_PER_\w+)?|TRES_PER_TASK)"},
     )
     queues_the_impossible = False
     conflicts = staticmethod(slurm_options.conflicts)
@@ -165,7 +167,7 @@ def _job(run: Commands, batch_id: BatchId, name: str, word: str, details: Mappin
         return dataclasses.replace(job, ran=True)
     nodes, gpus = number("NumNodes"), gpus_in(details.get("AllocTRES", ""))
     asked = nodes * gpus_in(details.get("TresPerNode", "")) or gpus_in(details.get("TresPerJob", ""))
-    if asked and not gpus and name.startswith(NAME_START):
+    if (asked or "gpu" in details.get("TresPerTask", "")) and not gpus and name.startswith(NAME_START):
         # squeue has the allocated GPUs only where the centre accounts for them. A whole node comes with all of its own.
         shown = run.remembered("scontrol", *on(batch_id.cluster), "--details", "show", "job", batch_id.id)
         gpus = gpus_in(fields_of(shown or "").get("JOB_GRES", ""))

@@ -11,9 +11,11 @@ _FLAGS = {"H": "hold", "h": "help", "k": "no-kill", "O": "overcommit", "Q": "qui
 _FLAGS |= {"v": "verbose", "V": "version", "W": "wait"}
 _VALUED = {"a": "array", "C": "constraint", "D": "chdir", "G": "gpus", "J": "job-name", "N": "nodes"}
 _VALUED |= {"o": "output", "p": "partition", "t": "time", "w": "nodelist", "x": "exclude"}
-MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
-# These count a node's GPUs, as --gres does. With --gpus-per-task, --gres still says how many tasks there are.
-GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket")
+_VALUED |= {"c": "cpus-per-task", "n": "ntasks"}
+_MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
+# Slurm 26.05 refuses --gres=gpu beside these, always or unless the counts happen to agree.
+_GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket")
+_TASK_COUNTS = ("ntasks", "ntasks-per-node", "ntasks-per-socket", "ntasks-per-core", "ntasks-per-gpu")
 _OVERRIDDEN = {
     "nodes": "set NODES instead",
     "time": "set LIFETIME instead",
@@ -31,8 +33,8 @@ _HARMFUL = {
     "wait": "keeps sbatch from returning",
     "wrap": "cannot be combined with the allocation's script",
 }
-_NAMES = {*_FLAGS.values(), *_VALUED.values(), *MEMORY, *GPU_COUNTS, *_OVERRIDDEN, *_HARMFUL}
-_NAMES |= {"exclusive", "gres", "reservation"}
+_NAMES = {*_FLAGS.values(), *_VALUED.values(), *_MEMORY, *_GPU_COUNTS, *_TASK_COUNTS, *_OVERRIDDEN, *_HARMFUL}
+_NAMES |= {"exclusive", "gpus-per-task", "gres", "reservation", "tres-per-task"}
 
 
 def parse(words: Sequence[str]) -> dict[str, str]:
@@ -53,12 +55,18 @@ def parse(words: Sequence[str]) -> dict[str, str]:
 def resources(request: AllocationRequest) -> list[str]:
     """The options for memory and GPUs that the site's own leave to be given."""
     options, ours = parse(request.options), []
-    if request.memory_mb and options.keys().isdisjoint(MEMORY):
+    if request.memory_mb and options.keys().isdisjoint(_MEMORY):
         ours.append(f"--mem={request.memory_mb}M")
     others = [name for name in options.get("gres", "").split(",") if name.lower() not in ("", "none")]
-    if request.gpus and options.keys().isdisjoint(GPU_COUNTS) and not any(map(_is_gpu, others)):
-        ours.append(f"--gres={','.join([*others, f'gpu:{request.gpus}'])}")  # A second --gres replaces the first.
-    return ours
+    if not request.gpus or options.keys() & _GPU_COUNTS or any(map(_is_gpu, others)):
+        return ours
+    for_a_task = [options.get("gpus-per-task", ""), *filter(_is_gpu, options.get("tres-per-task", "").split(","))]
+    if not any(for_a_task):
+        return [*ours, f"--gres={','.join([*others, f'gpu:{request.gpus}'])}"]  # A second --gres replaces the first.
+    # The number of tasks says how many GPUs are asked for. A whole node comes with all of its own in any case.
+    tasks = request.gpus // _count("".join(for_a_task))
+    fits = 0 < tasks * _count(options.get("cpus-per-task", "")) <= request.cpus
+    return [*ours, f"--ntasks-per-node={tasks}"] if fits and options.keys().isdisjoint(_TASK_COUNTS) else ours
 
 
 def conflicts(request: AllocationRequest) -> list[str]:
@@ -72,4 +80,10 @@ def conflicts(request: AllocationRequest) -> list[str]:
 
 
 def _is_gpu(resource: str) -> bool:
-    return bool(re.match(r"(gres[/:])?gpu(:|$)", resource))
+    return bool(re.match(r"(gres[/:])?gpu([:=]|$)", resource))
+
+
+def _count(value: str) -> int:
+    """Of a value such as 2 or a100:2."""
+    found = re.search(r"(?<![^:=])[1-9]\d*$", value)
+    return int(found[0]) if found else 1

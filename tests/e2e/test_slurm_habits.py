@@ -3,6 +3,7 @@
 import json
 import time
 
+import pytest
 from gated import Gated
 from levers import cycles, extra_file, queue_stalled, wrapper
 
@@ -38,22 +39,29 @@ def actions(pool, since):
     return [decision["action"] for decision in pool.decisions(since)]
 
 
+@pytest.mark.both_series  # whose roots have Slurm 24.11 and 26.05
 def test_the_agent_gets_the_whole_node_whatever_the_task_layout(empty):
     layouts = {
         "--ntasks=8 --cpus-per-task=1 --mem-per-cpu=1000": 8000,
         "--gpus-per-task=1": 11000,
+        "--gpus-per-task=1 --ntasks=1 --cpus-per-task=8": 11000,
+        "--tres-per-task=gres/gpu:1": 11000,
+        "--ntasks-per-gpu=2": 11000,
         "--ntasks=2 --gpus-per-task=1 --gpu-bind=single:1 -c 4 --mem=9000": 9000,
         "--gpus-per-node=1 --ntasks-per-node=4 --hint=nomultithread": 11000,
         "--gpus=2 --ntasks-per-gpu=1": 11000,
         "--gres=gpu:1 --cpus-per-gpu=2": 11000,
     }
-    run = commands(empty, "export SRUN_CPUS_PER_TASK=1 SLURM_EXACT=1 SLURM_MEM_PER_CPU=1 SBATCH_GPUS_PER_NODE=1")
+    run = commands(empty, "export SRUN_CPUS_PER_TASK=1 SLURM_EXACT=1 SLURM_MEM_PER_CPU=1")
+    with_default = commands(empty, "export SBATCH_GPUS_PER_NODE=1")
     logs = {options: f"{HOME}/layout-{number}" for number, options in enumerate(layouts)}
     for options, log in logs.items():
         job = BatchJob("layout", HOME, f"{log}.sh", log)
         request = AllocationRequest(1, 60, 8, 2, options=options.split(), memory_mb=11000)
         empty.login.write(job.script, batch_script(Slurm(), job, request, ["sh", "-c", SHOW]).decode())
-        run(*Slurm().submit_commands(job, request)[0])
+        done = (run if "gpu" in options else with_default).attempt(*Slurm().submit_commands(job, request)[0])
+        if done.returncode:
+            empty.login.write(log, done.stderr)
     wait_for("the jobs to end", lambda: not empty.allocations())
     got = {options: empty.login.path(log).read_text().strip() for options, log in logs.items()}
     empty.login.shell(f"rm {HOME}/layout-*")

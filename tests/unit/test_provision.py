@@ -209,7 +209,7 @@ def test_allocations_that_an_operator_cancels_as_they_wait_are_replaced_and_cost
         site.cycle()
         assert len(site.queue) == count and "tries" not in site.note
         name = [*site.queue][-1]
-        site.queue[name], site.squeue = "CANCELLED", (0, f"allocation:{count}:CANCELLED:{name}:end@5@1@1@@@@@None@end")
+        site.queue[name], site.squeue = "CANCELLED", (0, f"allocation:{count}:CANCELLED:{name}:end@5@1@1@@@@@@None@end")
         site.cycle()
     assert not site.charges
 

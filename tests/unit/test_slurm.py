@@ -11,7 +11,7 @@ from condor_hooks.backends.registry import BATCH_SYSTEMS
 from condor_hooks.backends.slurm import Slurm
 from condor_hooks.common.errors import Error
 
-JOB, REQUEST = BatchJob("condor-a", "/d", "/d/script", "/d/log"), AllocationRequest(1, 60, gpus=4, memory_mb=9000)
+JOB, REQUEST = BatchJob("condor-a", "/d", "/d/script", "/d/log"), AllocationRequest(1, 60, 8, 4, memory_mb=9000)
 A = "0000000a"
 SINFO = "".join(
     f"node@{host}@{partition}@{cpus}@2@{memory}@{gres}@{features}@{state}@{limit}@end\n"
@@ -50,7 +50,11 @@ def row(number, state, details=""):
     ("options", "ours"),
     [
         ("", "--mem=9000M --gres=gpu:4"),
-        ("--mem-bind=local --gres-flags=enforce-binding --gpus-per-task=1", "--mem=9000M --gres=gpu:4"),
+        ("--mem-bind=local --gres-flags=enforce-binding --ntasks-per-gpu=1", "--mem=9000M --gres=gpu:4"),
+        ("--gpus-per-task=1 -c 2", "--mem=9000M --ntasks-per-node=4"),
+        ("--tres-per-task=gres/gpu:a100=2", "--mem=9000M --ntasks-per-node=2"),
+        ("--gpus-per-task=1 -n 2", "--mem=9000M"),
+        ("--gpus-per-task=1 -c 8", "--mem=9000M"),
         ("--mem 0 --gpus-per-node 4", ""),
         ("--mem-per-cpu=1G -G4", ""),
         ("--mem-per-g=1G --gpus-per-sock=2", ""),
@@ -153,12 +157,12 @@ def test_a_known_job_is_gone_only_if_slurm_denies_it(answers, word):
 @pytest.mark.parametrize(
     ("state", "details", "expected"),
     [
-        ("PENDING", "N/A@2@2@@cpu=2@N/A@N/A@ReqNodeNotAvail, Nodes:a@b", {"reason": "ReqNodeNotAvail, Nodes:a@b"}),
-        ("PENDING", "Tomorr 14:00@1@1@@cpu=1@N/A@N/A@None", {"reason": "", "expected_start": 0, "cores": 0}),
-        ("RUNNING", "5@2@256@c[1-2]@cpu=256,gres/gpu=8,gres/gpu:a100=8@N/A@N/A@None", {"cores": 256, "gpus": 8}),
-        ("SUSPENDED", "5@2@256@c[1-2]@cpu=256@gres:gpu:4@N/A@None", {"suspended": True, "nodes": 2, "gpus": 8}),
-        ("CANCELLED", "5@1@1@@cpu=1@N/A@N/A@None", {"cancelled": True, "ran": False, "cores": 0}),
-        ("FAILED", "5@1@8@c1@cpu=8@N/A@N/A@NonZeroExitCode", {"cancelled": False, "ran": True}),
+        ("PENDING", "N/A@2@2@@cpu=2@N/A@N/A@N/A@ReqNodeNotAvail, Nodes:a@b", {"reason": "ReqNodeNotAvail, Nodes:a@b"}),
+        ("PENDING", "Tomorr 14:00@1@1@@cpu=1@N/A@N/A@N/A@None", {"reason": "", "expected_start": 0, "cores": 0}),
+        ("RUNNING", "5@2@256@c[1-2]@cpu=256,gres/gpu=8,gres/gpu:a100=8@N/A@N/A@N/A@None", {"cores": 256, "gpus": 8}),
+        ("SUSPENDED", "5@2@256@c[1-2]@cpu=256@gres:gpu:4@N/A@N/A@None", {"suspended": True, "nodes": 2, "gpus": 8}),
+        ("CANCELLED", "5@1@1@@cpu=1@N/A@N/A@N/A@None", {"cancelled": True, "ran": False, "cores": 0}),
+        ("FAILED", "5@1@8@c1@cpu=8@N/A@N/A@N/A@NonZeroExitCode", {"cancelled": False, "ran": True}),
     ],
 )
 def test_the_details_of_a_job(state, details, expected):
