@@ -13,7 +13,7 @@ import logging
 import posixpath
 import re
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import TYPE_CHECKING, Protocol
@@ -43,6 +43,8 @@ NAME_START = "condor-"
 _BATCH_LOG = ".batch"
 _MAX_REMOVALS = 10
 _MEMORY_REFUSED = re.compile(r"\bmem(ory)?\b|node configuration is not available|violates queue", re.IGNORECASE)
+# After these the job may be in the queue, whatever else a profile or a filter has said of memory.
+_UNANSWERED = re.compile(r"time(d )?out|zero bytes|connect|communication|end of file", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -174,22 +176,33 @@ class BatchBackend:
     def _submit(self, job: BatchJob, request: AllocationRequest) -> str:
         """Some centres forbid asking for memory, and a node may have a little less than its data sheet says."""
         self._run.forget_environment()
-        request = dataclasses.replace(request, memory_mb=self._possible_memory(request))
-        *first, argv = self._system.submit_commands(job, request)
-        for command in first:
-            self._run(*command)
-        done = self._run.attempt(*argv)
-        plain = self._system.submit_commands(job, dataclasses.replace(request, memory_mb=0))[-1]
-        if done.returncode and plain != argv and _MEMORY_REFUSED.search(done.stderr):
-            log.warning("%s. The allocation is submitted again without NODE_MEMORY", failure(argv[0], done))
-            done = self._run.attempt(*plain)
-        if done.returncode:
-            raise failure(argv[0], done)
-        return done.stdout
+        refusal, tried = None, []
+        for memory_mb in self._memories_to_try(request):
+            *first, argv = self._system.submit_commands(job, dataclasses.replace(request, memory_mb=memory_mb))
+            if argv in tried:
+                continue
+            if refusal is not None:
+                log.warning("%s. It is tried again with less than NODE_MEMORY, or with no request for memory", refusal)
+            tried.append(argv)
+            for command in first:
+                self._run(*command)
+            done = self._run.attempt(*argv)
+            if not done.returncode:
+                return done.stdout
+            refusal = failure(argv[0], done)
+            if not _MEMORY_REFUSED.search(done.stderr) or _UNANSWERED.search(done.stderr):
+                break
+        assert refusal is not None
+        raise refusal
+
+    def _memories_to_try(self, request: AllocationRequest) -> Iterator[int]:
+        if not self._system.queues_the_impossible:
+            yield request.memory_mb
+        if request.memory_mb:
+            yield self._possible_memory(request)
+        yield 0
 
     def _possible_memory(self, request: AllocationRequest) -> int:
-        if not (request.memory_mb and self._system.queues_the_impossible):
-            return request.memory_mb
         key = dataclasses.replace(request, seconds=0, options=(*request.options,))
         if key not in self._memories:
             found = self.partition(request)

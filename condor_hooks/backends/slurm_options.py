@@ -74,6 +74,8 @@ def conflicts(request: AllocationRequest) -> list[str]:
     overridden = {**_OVERRIDDEN, **({"partition": "PARTITION is set too"} if request.partition else {})}
     found = [f"--{name} has no effect: {overridden[name]}" for name in options if name in overridden]
     found += [f"--{name} {_HARMFUL[name]}" for name in options if name in _HARMFUL]
+    if "ntasks" in options and _count(options["ntasks"]) < request.nodes:
+        found.append(f"--ntasks={options['ntasks']} makes Slurm allocate fewer nodes than NODES")
     if options.get("exclusive") in ("user", "mcs"):
         found.append(f"--exclusive={options['exclusive']} gives an allocation only a part of each node")
     return found

@@ -73,6 +73,7 @@ def test_memory_and_gpus_are_requested_unless_the_options_do_so(options, ours):
         ("sbatch: error: Memory specification can not be satisfied", 2),
         ("sbatch: error: You cannot submit a job requesting memory parameters", 2),
         ("sbatch: error: Batch job submission failed: Socket timed out on send/recv operation", 1),
+        ("Tip: ask for less memory\nsbatch: error: Socket timed out on send/recv operation", 1),
     ],
 )
 def test_only_a_refusal_of_the_memory_is_followed_by_a_submission_without_it(refusal, tries):
@@ -83,6 +84,16 @@ def test_only_a_refusal_of_the_memory_is_followed_by_a_submission_without_it(ref
         with pytest.raises(Error, match="Socket timed out"):
             host.backend.submit(A, REQUEST, {})
     assert sum("sbatch" in command for command in host.asked) == tries
+
+
+def test_more_memory_than_any_node_has_becomes_all_of_a_nodes():
+    host = Host({"--mem=500000M": "7\n", "sbatch": (1, "Memory specification can not be satisfied"), "sinfo": SINFO})
+    assert host.backend.submit(A, replace(REQUEST, memory_mb=512 << 10), {}) == BatchId("7")
+
+
+def test_fewer_tasks_than_nodes_are_named():
+    (found,) = Slurm().conflicts(replace(REQUEST, nodes=2, options=["-n1"]))
+    assert found == "--ntasks=1 makes Slurm allocate fewer nodes than NODES"
 
 
 @pytest.mark.parametrize(
