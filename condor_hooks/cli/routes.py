@@ -7,10 +7,11 @@ import os
 import sys
 import time
 
+from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.install.places import CE_CONFIG
 from condor_hooks.routing import dropins, jobs
-from condor_hooks.routing.checks import file_problems
+from condor_hooks.routing.checks import file_problems, statement_problems
 from condor_hooks.routing.explanation import explain
 from condor_hooks.routing.router import Router
 from condor_hooks.routing.settings import PREFIX, Settings, load
@@ -37,7 +38,10 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 def _settings() -> Settings:
     if CE_CONFIG.exists():  # the CE is an HTCondor of its own, and every tool that is run must see it
         os.environ.setdefault("CONDOR_CONFIG", str(CE_CONFIG))
-    return load(config.read())
+    values = config.read()
+    for problem in filter(None, map(config.encoding_problem, config.sources())):
+        raise Error(problem)
+    return load(values)
 
 
 def _render(arguments: argparse.Namespace) -> None:
@@ -77,12 +81,17 @@ def _explain(arguments: argparse.Namespace) -> None:
         )
     if "RoutedToJobId" in job:
         print(f"The job has been routed to {job['RoutedToJobId']}. This is for the job as it arrived.")
+    with Router().with_file(settings.drop_in, "") as without:
+        for warning in statement_problems(without):
+            print(f"condor-hooks: warning: {warning}", file=sys.stderr)
     found = explain(jobs.on_arrival(job, token, settings.token_users), settings, Router())
     for name, reason in found.declined.items():
         print(f"Not {name}: {reason}")
     print(f"The route {found.route} takes the job, if it has room." if found.route else "No route takes the job.")
     for name, (old, new) in found.changes.items():
         print("\n".join(f"  {sign} {name} = {text}" for sign, text in (("-", old), ("+", new)) if text is not None))
+    for note in found.notes:
+        print(note)
     for failure in found.failures:
         print(f"A step fails: {failure}")
     if found.hold_reason:

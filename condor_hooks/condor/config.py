@@ -6,13 +6,12 @@ of another version, with other defaults, and cannot tell a default from what the
 
 from __future__ import annotations
 
-import codecs
-import contextlib
 import re
 
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import text_of
 from condor_hooks.condor import tools
+from condor_hooks.condor.tools import encoding_problem as encoding_problem
 
 _ENTRY = re.compile(r"^([\w.]+) (?:= ?(.*)$|@=(\w+)\n((?s:.*?))^@\3$)", re.MULTILINE)
 
@@ -32,17 +31,6 @@ def sources() -> list[str]:
     return re.findall(r"^\t(.+)", _config_val("-config"), re.MULTILINE)
 
 
-def encoding_problem(path: str) -> str:
-    """Damage that an editor has done to a configuration file, which HTCondor ignores or does not explain."""
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        content = file.read()
-        if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return f"{path} starts with a byte-order mark: save it as UTF-8 without one"
-        if re.search(rb"\r[^\r\n]", content):
-            return f"{path} has lines that end in a carriage return alone: save it with Unix or Windows line ends"
-    return ""
-
-
 def parse(dump: str) -> dict[str, str]:
     return {
         name.upper(): "\n".join(line.strip() for line in (value or block).strip().splitlines())
@@ -60,8 +48,5 @@ def _config_val(*options: str) -> str:
     done = tools.run(["condor_config_val", *options], {})
     if done.returncode:
         reason = " ".join(done.stderr.decode(errors="replace").split())
-        problems = [
-            problem for path in re.findall(r'source "?(/[^\s",]+)', reason) if (problem := encoding_problem(path))
-        ]
-        raise Error(f"HTCondor cannot read its configuration: {problems[0] if problems else reason}")
+        raise Error(f"HTCondor cannot read its configuration: {reason}")
     return text_of(done.stdout)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import classad2
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.knobs import split_list
-from condor_hooks.routing import conditions, jobs
-from condor_hooks.routing.router import LoadedRoute, Router
+from condor_hooks.routing import conditions, jobs, statements
+from condor_hooks.routing.router import GRID, LoadedRoute, Router
 from condor_hooks.routing.settings import LIST, PREFIX, Route, Settings
 from condor_hooks.routing.tokens import Token, is_exposed
 
 _DEFINITION = "JOB_ROUTER_ROUTE_"
-_PRE_ROUTE = "JOB_ROUTER_PRE_ROUTE_TRANSFORM_NAMES"
+_PRE_ROUTE, _POST_ROUTE = (f"JOB_ROUTER_{when}_ROUTE_TRANSFORM_NAMES" for when in ("PRE", "POST"))
+_OLD_LISTS = ("JOB_ROUTER_ENTRIES", "JOB_ROUTER_ENTRIES_FILE", "JOB_ROUTER_ENTRIES_CMD")
 
 
 def own_route_problems(settings: Settings, router: Router) -> Iterator[str]:
@@ -27,6 +29,8 @@ def own_route_problems(settings: Settings, router: Router) -> Iterator[str]:
     ours = {route.name.upper() for route in settings.routes}
     if missing := [route.name for route in settings.routes if route.name.upper() not in entries]:
         cause = "; ".join(router.problems()) or f"a file after {settings.drop_in} replaces JOB_ROUTER_ROUTE_NAMES"
+        if "JOB_ROUTER.JOB_ROUTER_ROUTE_NAMES" in router.definitions():
+            cause = "set JOB_ROUTER_ROUTE_NAMES without the prefix JOB_ROUTER., so that it can be added to"
         yield f"the router does not have the route {', '.join(missing)}: {cause}"
         return
     for route in settings.routes:
@@ -43,7 +47,9 @@ def own_route_problems(settings: Settings, router: Router) -> Iterator[str]:
         ]:
             yield f"no job can reach the route {route.name}: put {shadowing[0]} after it in JOB_ROUTER_ROUTE_NAMES"
         else:
-            yield from (f"the route {route.name} fails on a job: {failure}" for failure in router.route(samples[0])[1])
+            yield from (
+                f"the route {route.name} fails on a job: {failure}" for failure in router.trial(samples[0]).failures
+            )
     exclusions = " && ".join(conditions.exclusions(settings.routes))
     for entry in table:
         if entry.name.upper() not in ours and not entry.requirements.endswith(exclusions):
@@ -58,6 +64,27 @@ def gate_problems(settings: Settings, knobs: Mapping[str, str]) -> Iterator[str]
     listed = split_list(knobs.get(_PRE_ROUTE, "").upper())
     if any(route.gated for route in settings.routes) and "CONDORHOOKS" not in listed:
         yield f"any job could pass the gate: a file after {settings.drop_in} replaces {_PRE_ROUTE}. Add to it instead"
+
+
+def batch_problems(settings: Settings, knobs: Mapping[str, str]) -> Iterator[str]:
+    """What the drop-in has added for a batch system must still be there after all later files."""
+    added = {
+        _PRE_ROUTE: "CondorHooksSubmitter",
+        _POST_ROUTE: "CondorHooksBatch",
+        "JOB_ROUTER_SOURCE_JOB_CONSTRAINT": "unparse(Cmd)",
+        "SYSTEM_PERIODIC_HOLD_NAMES": "CondorHooksText",
+    }
+    if "SUBMIT_REQUIREMENT_CONDORHOOKSGATE" in knobs:
+        added.update(PROTECTED_JOB_ATTRS="BatchQueue", SUBMIT_REQUIREMENT_NAMES="CondorHooksGate")
+    for knob in (knob for knob, word in added.items() if word not in knobs.get(knob, "")):
+        yield f"jobs could choose their own nodes: a file after {settings.drop_in} replaces {knob}. Add to it instead"
+
+
+def lost_route_problems(names: Iterable[str], router: Router) -> Iterator[str]:
+    """The site's own routes of these names must still be there."""
+    kept = {entry.name for entry in router.table()}
+    for name in (name for name in names if name not in kept):
+        yield f"the router would lose the route {name}: define it in {_DEFINITION}NAME, listed in {_DEFINITION}NAMES"
 
 
 def other_route_problems(router: Router) -> Iterator[str]:
@@ -75,9 +102,44 @@ def other_route_problems(router: Router) -> Iterator[str]:
         yield f"no job can reach {knob}: add it to JOB_ROUTER_ROUTE_NAMES, or set it to nothing"
     for entry in filter(_closed, table):
         yield f"no job can reach the route {entry.name}: MaxJobs or MaxIdleJobs is 0, or REQUIREMENTS is never true"
+    for entry in (entry for entry in table if entry.universe == GRID and not entry.sets_grid_resource):
+        if not entry.edits_in_place and not re.search(r"(?i)\bGridResource\b", _transforms_text(router)):
+            yield f"the route {entry.name} makes grid jobs without a GridResource: set that, or TargetUniverse = 5"
+    if knobs.get("JOB_ROUTER_MAX_JOBS") == "0":
+        yield "the router takes no job: JOB_ROUTER_MAX_JOBS is 0"
+    for knob in (knob for knob in _OLD_LISTS if knobs.get(knob)):
+        if not any(name not in listed or not knobs.get(_DEFINITION + name) for name in accepted):
+            yield f"the router uses no route of {knob}: define each in {_DEFINITION}NAME, and unset that knob"
     job = jobs.minimal_job()
-    if any(jobs.satisfies(job, entry.requirements) for entry in table):
-        yield from (f"a job fails on its route: {failure}" for failure in router.route(job)[1])
+    if hiding := hiding_route(job, table):
+        yield f"the REQUIREMENTS of the route {hiding} is an error for a plain job, which can hide it from every route"
+    yield from (f"a job fails on its route: {failure}" for failure in router.trial(job).failures)
+
+
+def statement_problems(router: Router) -> Iterator[str]:
+    """Lines that the router accepts, but that do not do what they say. `router` must be without our drop-in."""
+    knobs, definitions = router.knobs(), router.definitions()
+    texts = {
+        f"the {what} {name}": definitions.get(f"JOB_ROUTER_{what.upper()}_{name.upper()}", "")
+        for what, lists in (("route", [_DEFINITION + "NAMES"]), ("transform", [_PRE_ROUTE, _POST_ROUTE]))
+        for knob in lists
+        for name in split_list(knobs.get(knob, ""))
+    }
+    macros = statements.macros([*texts.values()])
+    for subject, text in texts.items():
+        yield from (f"{subject} {problem}" for problem in statements.problems(text, macros))
+
+
+def hiding_route(job: classad2.ClassAd, table: Iterable[LoadedRoute]) -> str:
+    """The router looks for jobs with all routes' requirements joined by ||, which an error in one of them spoils."""
+    for entry in (entry for entry in table if entry.requirements and "usermap" not in entry.requirements.lower()):
+        if jobs.satisfies(job, f"isError(({jobs.as_candidate(entry.requirements)}\n) || false)"):
+            return entry.name
+    return ""
+
+
+def _transforms_text(router: Router) -> str:
+    return "\n".join(text for knob, text in router.definitions().items() if knob.startswith("JOB_ROUTER_TRANSFORM_"))
 
 
 def file_problems(settings: Settings, now: float) -> Iterator[str]:

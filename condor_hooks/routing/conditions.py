@@ -6,12 +6,20 @@ where an error in one would hide the job from the others.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from condor_hooks.routing import architectures
+from condor_hooks.routing import architectures, blahp
+from condor_hooks.routing.placement import Plan
 from condor_hooks.routing.settings import Route
 
 _VANILLA = "JobUniverse =?= 5"
+
+
+class Refusal(NamedTuple):
+    name: str
+    condition: str
+    reason: str  # an expression
 
 
 def quoted(text: str) -> str:
@@ -62,11 +70,36 @@ def gate(routes: Sequence[Route]) -> str:
     """The clause of START that reserves each gated route's machines for jobs on routes that are at least as narrow."""
     clauses = []
     for route in (route for route in routes if route.gated):
-        admitted = ",".join(other.name for other in routes if other.has_claims and other.machines >= route.machines)
+        admitted = ",".join(other.name for other in routes if other.passes_gate_of(route))
         clauses.append(
             f'(!({_is_destination(route)}) || stringListMember(TARGET.CondorHooksRoute, "{admitted}") =?= true)'
         )
     return " && ".join(dict.fromkeys(clauses))
+
+
+def batch_jobs(plan: Plan, routes: Sequence[Route]) -> str:
+    """The jobs whose text and options are guarded: all of them behind a gate, and otherwise those of our routes."""
+    if plan.reserved:
+        return "true"
+    return _any(f"({' && '.join(_selection(route))})" for route in routes if route.name in plan.placements)
+
+
+def batch_refusals(plan: Plan, routes: Sequence[Route]) -> Iterator[Refusal]:
+    """The jobs that no route may hand to the batch system."""
+    unsafe = blahp.first_unsafe_attribute()
+    advice = (
+        f" cannot be passed to {plan.batch.system}. Give a plain string of letters, digits and _ . / @ % + : , = ~ -"
+    )
+    reason = f'strcat("The job\'s ", {unsafe}, "{advice}")'
+    yield Refusal("Text", f'{batch_jobs(plan, routes)} && {unsafe} =!= ""', reason)
+    # Our own routes choose the partition, whatever the job has asked for.
+    unrouted = " && ".join(exclusions(routes)) or "true"
+    for name, partitions in plan.reserved.items():
+        if partitions:
+            names = "|".join(partition.replace(".", "[.]").replace("+", "[+]") for partition in partitions)
+            asks = _any(f'regexp("(^|,)({names})(?![^,@])", {queue}, "i") =?= true' for queue in blahp.QUEUES)
+            text = f"Only the route {name} leads to {' and '.join(partitions)}. Submit without that queue"
+            yield Refusal(f"Queue_{name}", f"{asks} && {unrouted}", quoted(text))
 
 
 def token_selection(routes: Sequence[Route]) -> str:
@@ -93,7 +126,7 @@ def _is_destination(route: Route) -> str:
         route.gpu_model and f"({nested}) =?= true || {named('MY.CUDADeviceName')}",
         route.site and f"MY.GLIDEIN_CMSSite == {quoted(route.site)}",
     ]
-    return " && ".join(f"({test}) =?= true" for test in tests if test)
+    return " && ".join(f"({test}) =?= true" for test in tests if test) or "false"
 
 
 def _selection(route: Route) -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from condor_hooks.common.errors import Error, os_errors_as
 from condor_hooks.common.files import remove_tree
-from condor_hooks.routing import checks, templates
+from condor_hooks.routing import batch, checks, templates
 from condor_hooks.routing.conditions import quoted
 from condor_hooks.routing.router import Router
 from condor_hooks.routing.settings import LIST, PREFIX, Settings
@@ -21,12 +21,21 @@ def draft(settings: Settings) -> tuple[dict[str, str], list[str]]:
     with Router().with_file(settings.drop_in, "") as without:
         knobs = without.knobs()
         others = {entry.name: entry.requirements for entry in without.table()}
-        warnings = [*checks.other_route_problems(without)]
+        warnings = [*checks.statement_problems(without)]
+        try:
+            warnings += [*checks.other_route_problems(without), *batch.stranding_problems(settings, without)]
+        except Error as error:  # Where the router's tool exits, so would the router.
+            raise Error("\n".join([*warnings, str(error)])) from None
+        # While Slurm is down, routes that follow its nodes are not replaced by guesses.
+        plan = batch.plan(settings, without, needs_slurm=templates.FROM_SLURM in (_read(settings.drop_in) or ""))
+        warnings += plan.problems if plan else []
     for name in (route.name for route in settings.routes if knobs.get(f"JOB_ROUTER_ROUTE_{route.name.upper()}")):
         raise Error(f"{LIST} names {name}, but the site has its own JOB_ROUTER_ROUTE_{name}: rename one of them")
-    files = {settings.drop_in: templates.router_drop_in(settings, others)}
+    files = {settings.drop_in: templates.router_drop_in(settings, others, plan)}
     with Router().with_file(settings.drop_in, files[settings.drop_in]) as router:
-        if problems := [*checks.own_route_problems(settings, router), *checks.gate_problems(settings, router.knobs())]:
+        problems = [*checks.own_route_problems(settings, router), *checks.gate_problems(settings, router.knobs())]
+        problems += checks.batch_problems(settings, router.knobs()) if plan else []
+        if problems := problems or [*checks.lost_route_problems(others, router)]:
             raise Error("\n".join(dict.fromkeys(problems)))
     if writes_pool_drop_in(settings):
         files[settings.pool_drop_in] = templates.pool_drop_in(settings)
@@ -37,7 +46,7 @@ def draft(settings: Settings) -> tuple[dict[str, str], list[str]]:
 
 def writes_pool_drop_in(settings: Settings) -> bool:
     """Where no route needs the pool's drop-in, it is rewritten only to empty it. It may be another CE's."""
-    if any(route.gated or (route.token_file and settings.has_batch_schedd) for route in settings.routes):
+    if settings.has_batch_schedd and any(route.gated or route.token_file for route in settings.routes):
         return True
     old = _read(settings.pool_drop_in) or ""
     return any(quoted(host).lower() in old.lower() for host in settings.ce_hosts)

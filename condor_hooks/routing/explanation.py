@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import classad2
 
-from condor_hooks.routing import architectures, conditions, jobs
-from condor_hooks.routing.router import Router
+from condor_hooks.condor.knobs import split_list
+from condor_hooks.routing import architectures, checks, conditions, jobs
+from condor_hooks.routing.router import LoadedRoute, Router
 from condor_hooks.routing.settings import Settings
 
 _CONSTRAINT = "JOB_ROUTER_SOURCE_JOB_CONSTRAINT"
@@ -30,30 +32,59 @@ class Explanation:
     changes: dict[str, tuple[str | None, str | None]]  # each attribute before and after
     failures: list[str]
     hold_reason: str | None
+    notes: list[str]
 
 
 def explain(job: classad2.ClassAd, settings: Settings, router: Router) -> Explanation:
-    routed, failures = router.route(job)
-    taken_by = None if routed is None else str(routed["RouteName"])
-    declined, knobs = {}, router.knobs()
-    if not jobs.satisfies(job, constraint := knobs.get(_CONSTRAINT, "")):
-        declined[_CONSTRAINT] = _why_not(job, constraint)
-    elif routed is None and job.get("RoutedBy") == knobs.get("JOB_ROUTER_NAME", "jobrouter"):
+    trial, knobs, table = router.trial(job), router.knobs(), router.table()
+    hold_reason = _hold_reason(job, settings, knobs)
+    declined, notes = {}, []
+    if trial.route is None and not jobs.satisfies(job, constraint := jobs.as_candidate(knobs.get(_CONSTRAINT, ""))):
+        declined = {} if hold_reason else {_CONSTRAINT: _why_not(job, constraint)}
+    elif trial.route is None and job.get("RoutedBy") == knobs.get("JOB_ROUTER_NAME", "jobrouter"):
         declined["the router"] = f"this is a copy that it made. Explain the job {job.get('RoutedFromJobId')}"
     else:
-        for entry in router.table():
-            if entry.name == taken_by:
-                break
-            if not jobs.satisfies(job, entry.requirements):
-                declined[entry.name] = _why_not(job, entry.requirements)
-            elif entry.has_quota:
-                declined[entry.name] = "it matches, but made no job"
-            else:
-                declined[entry.name] = "its MaxJobs or MaxIdleJobs is 0"
-    guarded = [route for route in settings.routes if route.kind == "request" and route.has_claims]
-    refusing = [route for route in guarded if jobs.satisfies(job, conditions.lacks_claims(route))]
-    hold_reason = conditions.hold_reason(refusing[0]) if refusing else None
-    return Explanation(declined, taken_by, {} if routed is None else _changes(job, routed), failures, hold_reason)
+        for entry in itertools.takewhile(lambda entry: entry.name != trial.route, table):
+            declined[entry.name] = _why_not_taken(job, entry, table, knobs)
+    if trial.edited:
+        notes.append("The route edits the job in place, and makes no copy. Another route may take it afterwards.")
+    if knobs.get("JOB_ROUTER_ROUND_ROBIN_SELECTION", "").lower() == "true":
+        names = [entry.name for entry in table if entry.has_quota and jobs.satisfies(job, entry.requirements)]
+        if len(names) > 1:
+            notes.append(
+                f"With JOB_ROUTER_ROUND_ROBIN_SELECTION, the routes {', '.join(names)} take such jobs in turn."
+            )
+    if keyword := job.get("HookKeyword") or knobs.get("JOB_ROUTER_HOOK_KEYWORD"):
+        hook = f"{keyword}_HOOK_TRANSLATE_JOB".upper()
+        notes += [f"The router also runs {hook}, whose changes are not shown."] if knobs.get(hook) else []
+    changes = {} if trial.routed is None else _changes(job, trial.routed)
+    return Explanation(declined, trial.route, changes, trial.failures, hold_reason, notes)
+
+
+def _hold_reason(job: classad2.ClassAd, settings: Settings, knobs: Mapping[str, str]) -> str | None:
+    for route in (route for route in settings.routes if route.kind == "request" and route.has_claims):
+        if jobs.satisfies(job, conditions.lacks_claims(route)):
+            return conditions.hold_reason(route)
+    for name in split_list(knobs.get("SYSTEM_PERIODIC_HOLD_NAMES", "").upper()):
+        knob = f"SYSTEM_PERIODIC_HOLD_{name}"
+        if name.startswith(("CONDORHOOKSTEXT", "CONDORHOOKSQUEUE")) and jobs.satisfies(job, knobs[knob]):
+            return str(jobs.evaluate(job, knobs[f"{knob}_REASON"]))
+    return None
+
+
+def _why_not_taken(
+    job: classad2.ClassAd, entry: LoadedRoute, table: list[LoadedRoute], knobs: Mapping[str, str]
+) -> str:
+    if not jobs.satisfies(job, entry.requirements):
+        undefined = entry.requirements != jobs.as_candidate(entry.requirements)
+        return _why_not(job, entry.requirements) + (". TARGET is undefined in a route" if undefined else "")
+    if not entry.has_quota:
+        return "its MaxJobs or MaxIdleJobs is 0"
+    if knobs.get("JOB_ROUTER_MAX_JOBS") == "0":
+        return "JOB_ROUTER_MAX_JOBS is 0"
+    if hiding := checks.hiding_route(job, table):
+        return f"the REQUIREMENTS of {hiding} is an error for this job, which hides the job from every route"
+    return f"the router finds {entry.requirements or 'its own conditions'} false for this job"
 
 
 def clauses(expression: str) -> Iterator[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import getpass
-import os
 import re
 import tempfile
 from collections.abc import Sequence
@@ -13,10 +12,12 @@ import classad2
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.ads import load_htcondor_functions, parse_ad, parse_ads
-from condor_hooks.condor.tools import tool
+from condor_hooks.condor.tools import run, tool
+from condor_hooks.routing import inputs
 from condor_hooks.routing.settings import TokenRule
 from condor_hooks.routing.tokens import Token
 
+_MOST_JOBS, _SUBMIT_SECONDS = 10_000, 10
 _ON_ARRIVAL = {"ClusterId": 1, "ProcId": 0, "JobUniverse": 5}
 _SET_BY_THE_ROUTER = ("Managed", "ManagedManager", "RoutedToJobId", "StageInStart", "StageInFinish")
 _SET_BY_THE_SCHEDD = re.compile(r"AuthToken.*|x509UserProxy(VOName|FirstFQAN|FQAN|Subject)", re.IGNORECASE)
@@ -37,14 +38,21 @@ def find(given: str) -> classad2.ClassAd:
                 return ads[0]
         raise Error(f"the schedd has no job {given}")
     try:
-        text = Path(given).read_text("utf-8-sig", "replace").lstrip()
+        text, is_whole = inputs.read(given)
     except OSError as error:
         raise Error(f"cannot read {given}: {error.strerror}. Give a job id, a job ad or a submit file") from None
-    if re.search(r"^\s*queue\b(?!\s*=)", text, re.IGNORECASE | re.MULTILINE):
-        return _submitted(given)
+    is_submit_file = re.search(r"^[ \t]*queue\b(?![ \t]*=)", text, re.IGNORECASE | re.MULTILINE)
+    first, separator, _ = text.lstrip().partition("\n\n")
+    # Of a long list of ads, the first is enough.
+    if not is_whole and (is_submit_file or not (separator and re.search(r"(?im)^ClusterId = ", first))):
+        raise Error(
+            f"{given} is longer than {inputs.LIMIT >> 20} MiB, which is the limit for a job ad or a submit file"
+        )
+    if is_submit_file:
+        return _submitted(given, text)
     load_htcondor_functions()
     try:
-        job = classad2.parseOne(text, classad2.ParserType.New) if text.startswith("[") else parse_ads(text)[0]
+        job = classad2.parseOne(text.lstrip(), classad2.ParserType.New) if first.startswith("[") else parse_ad(first)
     except Exception:  # the class differs between versions of the bindings
         job = None
     if not job:
@@ -69,8 +77,22 @@ def on_arrival(job: classad2.ClassAd, token: Token | None, rules: Sequence[Token
 
 
 def satisfies(job: classad2.ClassAd, expression: str) -> bool:
-    test = re.sub(r'("(?:[^"\\]|\\.)*")|\bTARGET\.', r"\1", expression or "true", flags=re.IGNORECASE)
-    return classad2.ExprTree(f"(({test}) ? true : false) =?= true").eval(job) is True
+    """As in a route's REQUIREMENTS, where MY is the job and TARGET is undefined."""
+    return evaluate(job, f"(({expression or 'true'}\n) ? true : false) =?= true") is True
+
+
+def evaluate(job: classad2.ClassAd, expression: str) -> object:
+    load_htcondor_functions()
+    return classad2.ExprTree(_without("MY", expression)).eval(job)
+
+
+def as_candidate(expression: str) -> str:
+    """The expression as the router reads it while it looks for jobs. There, TARGET is the job too."""
+    return _without("TARGET", expression)
+
+
+def _without(scope: str, expression: str) -> str:
+    return re.sub(rf'("(?:[^"\\]|\\.)*")|\b{scope}\.', r"\1", expression, flags=re.IGNORECASE)
 
 
 def references(expression: str) -> list[str]:
@@ -80,12 +102,23 @@ def references(expression: str) -> list[str]:
     return list(dict.fromkeys(word for word in words if word.lower() not in keywords))
 
 
-def _submitted(path: str) -> classad2.ClassAd:
+def _submitted(path: str, text: str) -> classad2.ClassAd:
     with tempfile.TemporaryDirectory() as folder:
-        ads = Path(folder, "ads")
-        tool("condor_submit", "-dry-run", str(ads), "-disable", "-file", os.path.abspath(path))
-        job = next(iter(parse_ads(ads.read_text("utf-8", "replace"))), None)
-    if job is None:
+        ads, copy = Path(folder, "ads"), Path(folder, "job.sub")
+        copy.write_text(text, "utf-8")
+        # condor_submit reads an included file, or a queue statement's list, to its end.
+        limits = ("timeout", str(_SUBMIT_SECONDS), "prlimit", f"--as={512 << 20}", "--core=0")
+        options = ("-maxjobs", str(_MOST_JOBS), "-dry-run", str(ads), "-disable", "-file", str(copy))
+        done = run([*limits, "condor_submit", *options], {})
+        said = " ".join(done.stderr.decode(errors="replace").replace(str(copy), path).split())[:300]
+        if "-maxjobs" in said:
+            raise Error(f"{path} queues more than {_MOST_JOBS} jobs, which is the limit. Queue only the job to explain")
+        if done.returncode not in (0, 1, 127):
+            raise Error(f"condor_submit cannot read {path} within its limits, {_SUBMIT_SECONDS} s and 512 MiB")
+        if done.returncode:
+            raise Error(f"condor_submit failed: {said}")
+        job = parse_ad(inputs.read(str(ads))[0].lstrip().partition("\n\n")[0]) if ads.exists() else None
+    if not job:
         raise Error(f"{path} submits no job")
     for name in ("Owner", *filter(_SET_BY_THE_SCHEDD.fullmatch, list(job.keys()))):
         if name in job:

@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import identity, knobs
+from condor_hooks.condor.ads import is_expression
 from condor_hooks.condor.knobs import BOOLEAN, KnobType, count, duration, knob, list_of, matching, one_of, split_list
+from condor_hooks.routing import blahp
 
 LIST = "CONDOR_HOOKS_ROUTES"
 PREFIX = "CONDOR_HOOKS_ROUTES_"
 ROUTE_PREFIX = "CONDOR_HOOKS_ROUTE_"
 KINDS = ("request", "claim", "site", "federation")  # in the order in which the router tries them
+NO_GATE = "false, since a gate needs a schedd that only the router writes to, in JOB_ROUTER_SCHEDD2_NAME"
 # The pool's and the pilot's drop-ins set these.
 _OTHER_KNOBS = [PREFIX + name for name in ("GATE", "ON_CE", "IO_BOUND")]
 
@@ -29,6 +32,8 @@ _PATH = matching(r"(/[A-Za-z0-9_./@+-]+)?", "an absolute path of letters, digits
 _NAME = matching(r"[A-Za-z0-9_.-]*", "a name of letters, digits and _ . -")
 _ARCH = one_of("X86_64", "aarch64", "ppc64le")
 _ARCH_OR_NONE = KnobType(_ARCH.expected, lambda text: text and _ARCH.parse(text))
+_SYSTEM = one_of(*blahp.SYSTEMS, "condor")
+_FEATURE = r"[A-Za-z0-9_.:+-]+"
 
 
 class TokenRule(NamedTuple):
@@ -42,6 +47,14 @@ def _rules(text: str) -> tuple[TokenRule, ...]:
     if not all(re.fullmatch(f"{_CLAIM} {_CLAIM} {_ACCOUNT}", " ".join(words)) for words in lines):
         raise ValueError(text)
     return tuple(TokenRule(*words) for words in lines)
+
+
+def _constraint(text: str) -> str:
+    joined = re.sub(r"\s*([&|,()])\s*", r"\1", text).replace(",", "&")
+    shape = re.sub(_FEATURE, "0", joined)
+    if text and not (re.fullmatch(r"[0&|()]+", shape) and not re.search("[&|]{2}", shape) and is_expression(shape)):
+        raise ValueError(text)
+    return joined
 
 
 @dataclass(frozen=True)
@@ -65,6 +78,14 @@ class Route:
         BOOLEAN,
         "false",
         "Whether to pick that model among a machine's other GPUs. Then machines with only CUDADeviceName do not match.",
+    )
+    partition: tuple[str, ...] = knob(
+        list_of(matching(r"[A-Za-z0-9_.+-]+", ""), "a list of names of letters, digits and _ . + -"),
+        "",
+        "Destination: the batch system's partition or queue. Slurm's is found from the other destinations.",
+    )
+    constraint: str = knob(
+        KnobType("features joined by &, | and parentheses", _constraint), "", "Destination: the Slurm nodes' features."
     )
     site: str = knob(_NAME, "", "Destination: the slots' GLIDEIN_CMSSite, which is a bridge's SITE_NAME.")
     schedd: str = knob(
@@ -100,11 +121,16 @@ class Route:
     def machines(self) -> frozenset[tuple[str, str]]:
         """What the route demands of a machine."""
         demands = {"arch": self.arch, "gpu_model": self.gpu_model.lower(), "site": self.site.lower()}
+        demands.update(partition=",".join(sorted(self.partition)), constraint=self.constraint)
         return frozenset(demand for demand in demands.items() if demand[1])
 
     @property
     def gated(self) -> bool:
         return self.gate and self.has_claims and not self.schedd
+
+    def passes_gate_of(self, other: Route) -> bool:
+        """A gate admits the routes with claims that are at least as narrow as its own."""
+        return self.has_claims and self.machines >= other.machines
 
     def prefix(self) -> str:
         return f"{ROUTE_PREFIX}{self.name.upper()}_"
@@ -133,6 +159,11 @@ class Settings:
         _PATH,
         "/etc/condor/config.d/zz-condor-hooks-pool.conf",
         "The drop-in for all hosts of the batch pool. Only gates and tokens need one.",
+    )
+    batch_system: str = knob(
+        KnobType(_SYSTEM.expected, lambda text: text and _SYSTEM.parse(text)),
+        "",
+        "What runs the routed jobs, if the site's own routes do not show it.",
     )
     libexec: str = knob(_PATH, "/usr/local/libexec/condor-hooks", "Where the routes' programs are installed.")
     ce_hosts: tuple[str, ...] = knob(
@@ -209,6 +240,12 @@ def _unknown(config: Mapping[str, str], known: list[str]) -> Iterator[str]:
             yield from knobs.unknown({name: value}, ROUTE_PREFIX, known)
 
 
+def _may_have_blahp(config: Mapping[str, str]) -> bool:
+    """Only the router's own tool can say for sure, and the hosts of a batch pool are checked without it."""
+    routes = (text for name, text in config.items() if "JOB_ROUTER_" in name)
+    return bool(config.get(PREFIX + "BATCH_SYSTEM")) or any(re.search("(?i)GridResource", text) for text in routes)
+
+
 def _contradictions(route: Route, routes: list[Route], config: Mapping[str, str]) -> Iterator[str]:
     def wrong(knob: str, expected: str) -> str:
         name = route.prefix() + knob
@@ -228,18 +265,19 @@ def _contradictions(route: Route, routes: list[Route], config: Mapping[str, str]
         needs = {"SCHEDD": "the name of the peer's CE", "TOKEN_FILE": "this site's token for the peer"}
         yield from (wrong(knob, need) for knob, need in needs.items() if not getattr(route, knob.lower()))
     elif not (route.machines or route.schedd):
-        yield wrong("ARCH", "a destination: ARCH, GPU_MODEL, SITE or SCHEDD")
+        yield wrong("ARCH", "a destination: ARCH, GPU_MODEL, PARTITION, CONSTRAINT, SITE or SCHEDD")
     elif not route.schedd and (route.collector or route.token_file):
         yield wrong("SCHEDD", "a schedd with COLLECTOR or TOKEN_FILE")
+    if route.schedd:
+        given = [knob for knob in ("PARTITION", "CONSTRAINT") if config.get(route.prefix() + knob)]
+        yield from (wrong(knob, "nothing with SCHEDD, whose own routes choose the nodes") for knob in given)
     if route.mixed_gpus and not route.gpu_model:
         yield wrong("MIXED_GPUS", "GPU_MODEL with it")
     if route.kind != "federation":
         given = [knob for knob in ("MAX_WAIT", "LEASE") if config.get(route.prefix() + knob)]
         yield from (wrong(knob, "KIND = federation with it") for knob in given)
-    if route.gated and route.machines and not config.get("JOB_ROUTER_SCHEDD2_NAME"):
-        yield wrong(
-            "GATE", "false, since a gate needs a schedd that only the router writes to, in JOB_ROUTER_SCHEDD2_NAME"
-        )
+    if route.gated and route.machines and not (config.get("JOB_ROUTER_SCHEDD2_NAME") or _may_have_blahp(config)):
+        yield wrong("GATE", NO_GATE)
     elif route.gated and route.machines == {("arch", "X86_64")} and not config.get(route.prefix() + "GATE"):
         yield wrong("GATE", "false, or true if every X86_64 machine is to refuse all other jobs")
     if not (route.has_claims or route.schedd):

@@ -6,20 +6,22 @@ import re
 from collections.abc import Iterator, Mapping
 from importlib import resources
 
-from condor_hooks.routing import architectures, conditions
+from condor_hooks.routing import architectures, blahp, conditions
 from condor_hooks.routing.conditions import quoted
+from condor_hooks.routing.placement import Plan
 from condor_hooks.routing.settings import Route, Settings
 
 SIGNATURE = "## Written by `condor-hooks routes render`"
 _HEADER = f"{SIGNATURE}, format 1. Do not edit it: change the knobs and render again.\n## It is for {{}}.\n"
+FROM_SLURM = "Their nodes were chosen from Slurm's own description."
 _TEMPLATES = {"request": "by-request", "claim": "by-claim", "site": "by-site", "federation": "federation"}
 
 
-def router_drop_in(settings: Settings, others: Mapping[str, str]) -> str:
-    """`others` has the requirements of each of the site's own routes."""
+def router_drop_in(settings: Settings, others: Mapping[str, str], plan: Plan | None = None) -> str:
+    """`others` has the requirements of each of the site's own routes. Without a plan, jobs go to an HTCondor pool."""
     routes, parts = settings.routes, [_HEADER.format("the router and the schedd that it takes jobs from")]
     if routes:
-        text = "\n".join(_route(route, settings) for route in routes)
+        text = "\n".join(_route(route, settings, plan) for route in routes)
         parts.append(_fill("router", routes=text, names=" ".join(route.name for route in routes)))
     for route in routes:
         if route.kind == "request" and route.has_claims:
@@ -29,6 +31,8 @@ def router_drop_in(settings: Settings, others: Mapping[str, str]) -> str:
         for name, own in others.items():
             parts.append(_fill("other-route", name=name, requirements=f"({own}) && {declined}" if own else declined))
         parts.append(_fill("ce-waiting", declined=declined))
+    if plan:
+        parts += _batch(plan, settings)
     if not settings.has_batch_schedd and (names := conditions.requestable(routes)):
         asks = f'stringListIMember(MY.WantRoute, "{names}") =?= true'
         parts.append(_fill("own-pool", asks=asks, as_macro=_fill("as-macro")))
@@ -47,7 +51,7 @@ def router_drop_in(settings: Settings, others: Mapping[str, str]) -> str:
 def pool_drop_in(settings: Settings) -> str:
     parts = [_HEADER.format("every host of the batch pool")]
     on_ce = f'member("$(FULL_HOSTNAME)", {{{", ".join(map(quoted, settings.ce_hosts))}}}) ? 1 : 0'
-    if gate := conditions.gate(settings.routes):
+    if settings.has_batch_schedd and (gate := conditions.gate(settings.routes)):
         parts.append(_fill("gate", gate=gate, on_ce=on_ce))
     if settings.has_batch_schedd and any(route.token_file for route in settings.routes):
         parts.append(_token_keeper(settings, on_ce))
@@ -59,20 +63,52 @@ def _token_keeper(settings: Settings, on_ce: str) -> str:
     return _fill("token-keeper", on_ce=on_ce, libexec=settings.libexec, selection=selection)
 
 
-def _route(route: Route, settings: Settings) -> str:
+def _batch(plan: Plan, settings: Settings) -> Iterator[str]:
+    refusals = [*conditions.batch_refusals(plan, settings.routes)]
+    yield _fill(
+        "batch",
+        system=plan.batch.system,
+        basis=FROM_SLURM if plan.from_slurm else "Their nodes were chosen by the knobs alone.",
+        concerned=conditions.batch_jobs(plan, settings.routes),
+        options=quoted(plan.others.options()),
+        resource=quoted(blahp.RESOURCE),
+        mark="CondorHooksSubmitArgs" if plan.reserved else "CondorHooksRoute",
+        arguments="\n".join(blahp.escaping("Arguments", is_environment=False)),
+        environment="\n".join(blahp.escaping("Environment", is_environment=True)),
+        orig_environment="\n".join(blahp.escaping("orig_Environment", is_environment=True)),
+        acceptable=" && ".join(f"!({refusal.condition})" for refusal in refusals),
+    )
+    for refusal in refusals:
+        yield _fill("batch-refusal", name=refusal.name, refused=refusal.condition, reason=refusal.reason)
+    if plan.reserved:
+        yield _fill("batch-gate", attributes=" ".join(blahp.attributes()))
+
+
+def _route(route: Route, settings: Settings, plan: Plan | None) -> str:
     return _fill(
         _TEMPLATES[route.kind],
         name=route.name,
         requirements=conditions.requirements(route, settings.routes),
-        steps="\n".join(_steps(route)),
+        steps="\n".join(_steps(route, plan)),
         origin=quoted(settings.origin),
         max_wait=int(route.max_wait),
         lease=int(route.lease),
     )
 
 
-def _steps(route: Route) -> Iterator[str]:
+def _steps(route: Route, plan: Plan | None) -> Iterator[str]:
     yield _fill("quota", max_jobs=route.max_jobs, max_idle_jobs=route.max_idle_jobs)
+    if plan and (place := plan.placements.get(route.name)):
+        yield _fill(
+            "to-batch",
+            name=route.name,
+            grid_resource=quoted(plan.batch.grid_resource),
+            partition=_set("BatchQueue", place.partition),
+            options=quoted(place.options()),
+        )
+        if route.gpu_model:
+            yield _fill("to-batch-gpu", gpu_type=_set("GPUModel", place.gpu_type))
+        return
     yield _fill(
         "to-schedd" if route.schedd else "to-pool", name=route.name, schedd=route.schedd, collector=route.collector
     )
@@ -85,6 +121,10 @@ def _steps(route: Route) -> Iterator[str]:
         yield _fill("to-gpu", devices=_fill("mixed-gpus" if route.mixed_gpus else "uniform-gpus", **values), **values)
     if route.site:
         yield _fill("to-site", site=quoted(route.site), **values)
+
+
+def _set(attribute: str, text: str) -> str:
+    return f"SET {attribute} {quoted(text)}" if text else f"DELETE {attribute}"
 
 
 def _fill(template: str, /, **values: object) -> str:

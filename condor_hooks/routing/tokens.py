@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from condor_hooks.common.errors import Error, os_errors_as
 from condor_hooks.condor import identity
+from condor_hooks.routing import inputs
 from condor_hooks.routing.settings import TokenRule
 
 
@@ -25,8 +26,8 @@ class Token:
 
     @classmethod
     def read(cls, path: str) -> Token:
-        with os_errors_as(f"cannot read {path}"), open(path, "rb") as file:
-            content = file.read(1 << 16)
+        with os_errors_as(f"cannot read {path}"):
+            content = inputs.read(path)[0].encode()
         try:
             _, payload, _ = content.strip().split(b".")
             claims = json.loads(base64.urlsafe_b64decode(payload + b"=="))

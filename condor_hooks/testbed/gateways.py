@@ -85,12 +85,27 @@ def start(rig: Rig, progress: Callable[[str], None] = lambda step: None) -> list
     return gateways
 
 
+def use_slurm(gateway: Gateway, routes: str) -> None:
+    """Put a Slurm behind this CE, in the place of its batch pool, until the gateways are stopped."""
+    host = gateway.host
+    _stop(host)
+    _step(host, "slurm")
+    wait_for("Slurm's nodes", lambda: set(host.attempt("sinfo", "-h", "-o", "%t").stdout.split()) == {"idle"})
+    host.write("/etc/condor/config.d/60-routes.conf", routes)
+    host.run("condor-hooks", "routes", "render")
+    host.run("condor_master")
+    wait_for("the CE", lambda: host.attempt("condor_status", "-schedd", "-af", "Name").stdout)
+
+
 def stop(rig: Rig) -> None:
-    hosts = [rig[name] for name in _STARTDS]
-    daemons = r"^(\S*/)?condor_"
-    for host in hosts:
-        host.kill("QUIT", host.pids("^condor_master"))
-    wait_for("the gateways to stop", lambda: not any(host.pids(daemons) for host in hosts))
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(_stop, (rig[name] for name in _STARTDS)))
+
+
+def _stop(host: Host) -> None:
+    host.kill("QUIT", host.pids("^condor_master"))
+    host.kill("TERM", host.pids(r"^slurm(ctl)?d\b"))
+    wait_for(f"{host.name} to stop", lambda: not host.pids(r"^(\S*/)?condor_|^slurm(ctl)?d\b"))
 
 
 def _start(host: Host) -> None:

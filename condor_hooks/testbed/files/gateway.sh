@@ -1,7 +1,7 @@
 #!/bin/bash
 # Makes this host a gateway: a CE with a batch pool behind it.
 #
-# usage: gateway.sh credentials | install ISSUER... | start
+# usage: gateway.sh credentials | install ISSUER... | start | slurm
 set -euo pipefail
 cd /opt/testbed
 batch=/etc/condor-batch/condor_config
@@ -27,6 +27,7 @@ install)
     install -d /etc/condor-batch/config.d
     cp pool.conf /etc/condor/config.d/10-testbed-pool.conf
     cp gateway.conf /etc/condor/config.d/15-gateway.conf
+    cp gateway-router.conf /etc/condor/config.d/18-router.conf
     cp gateway-ce.conf /etc/condor/config.d/20-ce.conf
     cp gateway-routes.conf /etc/condor/config.d/60-routes.conf
     cp gateway-batch.conf $batch
@@ -39,5 +40,17 @@ start)
     condor-hooks routes render
     CONDOR_CONFIG=$batch condor_master
     condor_master
+    ;;
+slurm) # a Slurm of the site's own takes the batch pool's place, once the CE has been restarted
+    cp gateway-slurm.conf /etc/condor/config.d/30-ce-slurm.conf
+    sed "s/@host@/$(hostname -s)/" gateway-cluster.conf >/etc/slurm/slurm.conf
+    echo CgroupPlugin=disabled >/etc/slurm/cgroup.conf
+    printf 'NodeName=%s Name=gpu Type=%s File=/dev/%s\n' v1 v100 zero a1 a100 zero a1 a100 full >/etc/slurm/gres.conf
+    install -d -o munge -g munge /run/munge
+    pgrep -x munged || setpriv --reuid=munge --regid=munge --clear-groups munged
+    slurmctld -c
+    for node in x1 arm1 v1 a1; do
+        slurmd -N $node
+    done
     ;;
 esac
