@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from condor_hooks.common.errors import Error
 from condor_hooks.protocol.tunnel import ask_proxy
+from condor_hooks.services import preload
 from condor_hooks.services.mirror import survey
-from condor_hooks.services.replica import published_revision
 from condor_hooks.services.settings import ServiceSettings, Target
 
 _TIMEOUT = 10
@@ -29,11 +29,14 @@ def _all(knobs: ServiceSettings) -> Iterator[tuple[str, str]]:
         yield "FORWARDS", _connect(forward.target, None)
     for repository in knobs.cvmfs_repositories:
         try:
-            published_revision(repository)
+            preload.published_revision(repository)
+            yield "CVMFS_REPOSITORIES", preload.server_problem(repository)
+            yield "CVMFS_PRELOAD", preload.key_problem(knobs.cvmfs_preload, repository)
         except Error as error:
             yield "CVMFS_REPOSITORIES", str(error)
     if knobs.cvmfs_repositories:
         yield "CVMFS_PRELOAD", _program(knobs.cvmfs_preload[0])
+        yield from (("CVMFS_PRELOAD", problem) for problem in preload.option_problems(knobs.cvmfs_preload))
         if not (os.path.isdir(knobs.cvmfs_cache) and os.access(knobs.cvmfs_cache, os.W_OK)):
             yield "CVMFS_CACHE", f"{knobs.cvmfs_cache} is not a folder in which HTCondor's user can write"
         yield "CVMFS_DIRTABS", knobs.cvmfs_dirtabs and _dirtabs(knobs)

@@ -20,6 +20,8 @@ from condor_hooks.ssh.site_shell import streaming_command
 # What rsync says when the account's profile prints, or the login host has no rsync on its plain PATH.
 _NEEDS_SHELL = re.compile(r"protocol incompatibility|is your shell clean|[Cc]ommand not found")
 _LONGEST_COMMAND = 1800  # removing a large tree
+# A tree that is too large for a quick look has no digest.
+_FOLDER_TIMES = r"""t=$(timeout 20 find "$@" -type d -printf '%T@ %p\n'); [ $? = 124 ] || echo "$t" | sort | cksum"""
 
 
 class CopyCommands:
@@ -42,6 +44,11 @@ class CopyCommands:
         if done.returncode not in (0, 1):
             raise Error(f"test exited {done.returncode} on the login host: {_tail(done.stderr)}")
         return not done.returncode
+
+    def folder_digest(self, path: str, *tests: str) -> str:
+        """What changes when a file is removed from one of these folders, or "". This too costs no login."""
+        done = (self._control or LocalShell()).run(["sh", "-c", _FOLDER_TIMES, "sh", path, *tests])
+        return " ".join(done.stdout.split()[-2:])
 
     def on_login_host(self, *argv: str) -> str:
         with self._own_link() as link:

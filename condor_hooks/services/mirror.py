@@ -15,12 +15,11 @@ from collections.abc import Iterator
 from condor_hooks.common.errors import Error
 from condor_hooks.services.commands import CopyCommands
 from condor_hooks.services.records import CopyRecord
-from condor_hooks.services.scheduler import CopyIncomplete, SourceChanging
+from condor_hooks.services.scheduler import SourceChanging
 from condor_hooks.services.settings import Mirrored
 
 _VERSION = re.compile(r"^\d{8}T\d{6}Z-[0-9a-f]{4}$", re.MULTILINE)
 _DIFFERS = "differs: "
-_CHECK_INTERVAL = 3600  # a purge removes single files
 # Versions share their unchanged files, so no job should write to one.
 _OPTIONS = ("--recursive", "--links", "--perms", "--chmod=Du+rwx,Fa-w", "--checksum", "--delete")
 
@@ -50,6 +49,8 @@ def _walk(path: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 class Mirror:
+    check_interval = 3600.0
+
     def __init__(self, mirrored: Mirrored, folder: str, settle: float, keep: float, commands: CopyCommands) -> None:
         """The source must be unchanged for `settle` seconds. A version stays for `keep` after it was replaced."""
         self.name, self._source = mirrored
@@ -70,13 +71,18 @@ class Mirror:
             if abs(now - changed) < self._settle:
                 raise SourceChanging(f"{self._source} has just changed, and is left until it is at rest")
             return self._publish(copy, source, now)
-        if abs(now - (copy.checked or 0)) < _CHECK_INTERVAL:
-            return copy._replace(current=now)
-        if self._lacks_files(copy):
-            raise CopyIncomplete
-        return copy._replace(current=now, checked=now)
+        return self._publish(copy, source, now) if copy.damaged else copy._replace(current=now)
 
-    def _lacks_files(self, copy: CopyRecord) -> bool:
+    def folder_digest(self, copy: CopyRecord) -> str:
+        return self._commands.folder_digest(copy.path)
+
+    def lacks_files(self, copy: CopyRecord) -> bool:
+        try:
+            is_comparable = survey(self._source)[0] == copy.source
+        except Error:
+            is_comparable = False
+        if not is_comparable:  # Nothing but a purge changes a version's folders.
+            return bool(copy.folders) and self.folder_digest(copy) not in ("", copy.folders)
         if not os.path.isdir(self._source):  # then the scheduler has seen its one file
             return False
         options = ["--recursive", "--links", "--ignore-existing", "--dry-run", f"--out-format={_DIFFERS}%n"]

@@ -132,7 +132,7 @@ class ServiceSettings:
         PATH, "", "Where replicas and mirrors lie on the shared filesystem. If empty, in this bridge's own folder."
     )
     cvmfs_repositories: tuple[Repository, ...] = knob(
-        list_of(KnobType("", _repository), "a list of URLs such as http://stratum1.example.org/cvmfs/cms.cern.ch"),
+        list_of(KnobType("", _repository), "a list of URLs such as http://stratum0.example.org/cvmfs/cms.cern.ch"),
         "",
         "The repositories of which a replica is kept.",
     )

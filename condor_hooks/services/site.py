@@ -59,6 +59,7 @@ class SiteServices:
             CopyCommands(f"{self._site}.{job}", access.login, access.control, turn) for job in ("cvmfs", "mirror")
         ]
         self._replica_folder, files = (posixpath.join(access.directory, name) for name in ("cvmfs", "files"))
+        self._mirror_folder = files
         replicas = [
             Replica(repository, knobs, self._replica_folder, access.login.folder, self._commands[0])
             for repository in knobs.cvmfs_repositories
@@ -143,10 +144,23 @@ class SiteServices:
         problems = dict.fromkeys(self._knobs.names, "")
         for scheduler in (self._replicas, self._mirrors):
             for name in scheduler.sources.keys() - scheduler.copies().keys():
-                problems[name] = scheduler.errors.get(name) or "its first copy is being made"
+                error = scheduler.errors.get(name)
+                if scheduler.is_damaged(name):
+                    repair = f"the repair fails: {error}" if error else "are being replaced"
+                    problems[name] = f"files of its copy were purged, and {repair}"
+                else:
+                    problems[name] = error or "its first copy is being made"
         if self._knobs.cvmfsexec and not self._replicas.copies():
             problems[CVMFS] = "no replica is whole yet"
+        for name in filter(self._is_damaged_part_of_cvmfs, self._knobs.names):
+            problems[CVMFS] = f"{name} is being repaired"
         return problems
+
+    def _is_damaged_part_of_cvmfs(self, name: str) -> bool:
+        if name in self._replicas.sources:
+            return bool(self._knobs.cvmfsexec) and self._replicas.is_damaged(name)
+        is_the_tree = f"{self._knobs.cvmfs_tree}/".startswith(f"{self._mirror_folder}/{name}/")
+        return is_the_tree and self._mirrors.is_damaged(name)
 
     def _problems(self, on_bridge: Mapping[str, str], served: ServedNode) -> dict[str, str]:
         asked = {name: name for name in (*self._knobs.ports, CVMFS)}

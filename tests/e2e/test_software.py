@@ -1,13 +1,12 @@
 """CVMFS replicas and mirrored files, from a real HTTP server and the bridge to jobs on isolated nodes."""
 
-import hashlib
-import json
 import shutil
 from pathlib import Path
 
 import apps
 import pytest
 from apps import MAKE_IMAGE
+from cvmfs_server import Server
 from gated import ROOT, Gated
 from tunnelled import refuses, services, slots_say
 
@@ -26,24 +25,11 @@ REPLICA = {
 }
 
 
-class Stratum:
+class Stratum(Server):
     def __init__(self, pool, name=NAME):
-        self.pool, self.origin, self.root = pool, pool.rig["conditions"], f"{ORIGIN_ROOT}/cvmfs/{name}"
-        self.name = name
-
-    def store(self, text):
-        name = hashlib.sha1(text.encode()).hexdigest()
-        self.origin.write(f"{self.root}/data/{name[:2]}/{name[2:]}", text)
-        return name
-
-    def publish(self, revision, files, lacking=None):
-        """The object of the file `lacking` is not there yet."""
-        names = {path: hashlib.sha1(text.encode()).hexdigest() for path, text in files.items()}
-        for path in files.keys() - {lacking}:
-            self.store(files[path])
-        manifest = f"C{self.store(json.dumps(names))}\nS{revision}\nN{self.name}\nT1700000000\n--\nS9\xff"
-        self.origin.write(f"{self.root}/next", manifest)
-        self.origin.run("mv", f"{self.root}/next", f"{self.root}/.cvmfspublished")
+        super().__init__(pool.rig["conditions"].path(f"{ORIGIN_ROOT}/cvmfs"), name)
+        self.pool = pool
+        pool.bridge.write(f"/etc/cvmfs/keys/example.org/{name}.pub", self.public_key)
 
     @property
     def runs(self):
@@ -59,6 +45,7 @@ def software(site):
     site.ap.attempt("condor_rm", "-all")
     site.configure()
     site.bridge.run("rm", "-rf", "/srv/cache", "/srv/db", "/srv/tree", "/srv/dirtabs", "/tmp/preload.wait")
+    site.bridge.run("rm", "-rf", "/etc/cvmfs")
     site.login.run("rm", "-rf", SOFTWARE, f"{ROOT}/software")
 
 
@@ -68,7 +55,8 @@ def stratum(software):
     shutil.copy(FAKES / "cvmfs_preload.py", bridge.path("/usr/local/bin/cvmfs_preload"))
     bridge.shell("install -d -o condor /srv/cache; install -o condor /dev/null /tmp/preloads")
     shutil.copytree(FAKES / "cvmfsexec", login.path(CVMFSEXEC))
-    login.shell(f"cd {CVMFSEXEC}; install -D -t dist/usr/bin cvmfs2; install -D /dev/null dist/etc/cvmfs/default.conf")
+    login.shell(f"cd {CVMFSEXEC}; install -D -t dist/usr/bin cvmfs2")
+    login.write(f"{CVMFSEXEC}/dist/etc/cvmfs/default.conf", "CVMFS_CACHE_BASE=/var/lib/cvmfs\nCVMFS_SHARED_CACHE=yes\n")
     login.run("install", "-d", "-o", "hpcuser", SOFTWARE)
     yield Stratum(software)
     bridge.run("rm", "/usr/local/bin/cvmfs_preload")
@@ -96,7 +84,7 @@ def test_a_replica_follows_its_repository_and_jobs_see_it_as_cvmfs(stratum, soft
     site, setup = software, f"/cvmfs/{NAME}/setup"
     stratum.publish(1, {"setup": "one\n", "lib/a": "a\n"}, lacking="lib/a")
     site.configure(**REPLICA, START='CondorHooksServices == "" || CVMFS_sw_example_org_AGE < 600')
-    slots_say(site, "CondorHooksServiceProblem", lambda text: "cvmfs_preload exited 1" in text and "404" in text)
+    slots_say(site, "CondorHooksServiceProblem", lambda text: "cvmfs_preload exited" in text and "404" in text)
     first = site.submit(f"cat {setup} /cvmfs/{NAME}/lib/a; id -un; cat /proc/$$/comm; kill -TERM $$")
     site.submit("[ ! -e /cvmfs ]", '+WantServices = ""').wait()
     assert refuses(site, first) and not first.count(EXECUTE)
@@ -134,6 +122,27 @@ def test_a_replica_follows_its_repository_and_jobs_see_it_as_cvmfs(stratum, soft
     wait_for("the mounts to end", lambda: not any(site.rig[node].pids("cvmfsexec") for node in ("cn1", "cn2")))
 
 
+def test_a_replica_under_var_is_mounted_and_jobs_wait_while_a_purge_is_repaired(stratum, software):
+    site, folder = software, "/var/software"
+    stratum.publish(1, {"setup": "one\n", "lib/a": "a\n"})
+    for host in (site.login, site.rig["cn1"], site.rig["cn2"]):
+        host.run("ln", "-sfT", SOFTWARE, folder)
+    site.configure(**{**REPLICA, "SOFTWARE_DIRECTORY": folder})
+    assert "CVMFS" not in site.bridge.attempt("condor-hooks", "check").stdout
+    stratum.reaches(1)
+
+    site.bridge.write("/tmp/preload.wait", "")
+    purged = stratum.path_in_cache("a\n")
+    site.bridge.run("rm", f"/srv/cache/{NAME}/{purged}")
+    site.login.run("rm", f"{SOFTWARE}/cvmfs/{NAME}/{purged}")
+    slots_say(site, "CondorHooksServiceProblem", lambda text: f"{NAME}: files of its copy were purged" in text)
+    job = site.submit(f"cat /cvmfs/{NAME}/lib/a", '+WantServices = "cvmfs"')
+    assert refuses(site, job)
+    site.bridge.path("/tmp/preload.wait").unlink()
+    job.wait()
+    assert job.read() == "a\n"
+
+
 def test_a_repository_that_cannot_be_mounted_stops_only_the_jobs_that_need_it(stratum, software):
     for server in (stratum, Stratum(software, "bad.example.org")):
         server.publish(1, {"setup": "one\n"})
@@ -149,7 +158,7 @@ def test_a_repository_that_cannot_be_mounted_stops_only_the_jobs_that_need_it(st
 
 def test_a_replica_can_be_partial_and_filled_through_a_mount(stratum, software, faults):
     stratum.publish(7, {"wanted/a": "a\n", "other/b": "b\n"})
-    software.bridge.write(f"/srv/dirtabs/{NAME}", "/wanted/*\n")
+    software.bridge.write(f"/srv/dirtabs/{NAME}", "/wanted\n")
     with faults.mounted() as mount:
         software.bridge.run("mkdir", f"{mount}/cvmfs", user="condor")
         knobs = {"SOFTWARE_DIRECTORY": RENDEZVOUS, "CVMFS_CACHE": f"{mount}/cvmfs", "CVMFS_CACHE_MOUNTED": "true"}

@@ -97,7 +97,9 @@ class CvmfsMount:
         folder = os.path.join(target, "dist", "etc", "cvmfs", "config.d")
         os.makedirs(folder, exist_ok=True)
         for name in self._orders.repositories:
-            cache = "CVMFS_ALIEN_CACHE=%s\n" % shlex.quote(os.path.join(native(self._orders.replicas), name))
+            # mountrepo moves a path that starts with /var, /etc or /cvmfs into its dist, and drops single backslashes.
+            path = "/." + os.path.join(native(self._orders.replicas), name)
+            cache = "CVMFS_ALIEN_CACHE=%s\n" % shlex.quote(path).replace("\\", "\\\\")
             with open(os.path.join(folder, name + ".local"), "ab") as local:
                 local.writelines([b"\n", bundled("services/cvmfs.conf"), os.fsencode(cache)])
         return os.path.join(target, os.path.basename(script))
