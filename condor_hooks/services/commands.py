@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import re
 import shlex
@@ -20,8 +21,7 @@ from condor_hooks.ssh.site_shell import streaming_command
 # What rsync says when the account's profile prints, or the login host has no rsync on its plain PATH.
 _NEEDS_SHELL = re.compile(r"protocol incompatibility|is your shell clean|[Cc]ommand not found")
 _LONGEST_COMMAND = 1800  # removing a large tree
-# A tree that is too large for a quick look has no digest.
-_FOLDER_TIMES = r"""t=$(timeout 20 find "$@" -type d -printf '%T@ %p\n'); [ $? = 124 ] || echo "$t" | sort | cksum"""
+_LONGEST_GLANCE = "20"  # seconds
 
 
 class CopyCommands:
@@ -46,9 +46,14 @@ class CopyCommands:
         return not done.returncode
 
     def folder_digest(self, path: str, *tests: str) -> str:
-        """What changes when a file is removed from one of these folders, or "". This too costs no login."""
-        done = (self._control or LocalShell()).run(["sh", "-c", _FOLDER_TIMES, "sh", path, *tests])
-        return " ".join(done.stdout.split()[-2:])
+        """What changes when a file is removed from one of these folders. This too costs no login.
+
+        It is empty if the tree is too large for a quick look, or if the site's key may not run find.
+        """
+        argv = ["timeout", _LONGEST_GLANCE, "find", path, *tests, "-type", "d", "-printf", r"folder %T@ %p\n"]
+        done = (self._control or LocalShell()).run(argv)
+        folders = sorted(re.findall(r"folder [\d.]+ /.*", done.stdout))
+        return "" if done.returncode else hashlib.sha256(ascii(folders).encode()).hexdigest()
 
     def on_login_host(self, *argv: str) -> str:
         with self._own_link() as link:

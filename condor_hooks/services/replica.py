@@ -98,10 +98,21 @@ class Replica:
 
     def _count(self) -> int:
         """A mount may show files that are gone. A name with a dot is that of a temporary file."""
-        if not self._knobs.cvmfs_cache_mounted:
-            return sum("." not in name for folder in self._cache.glob(_OBJECT_FOLDERS) for name in os.listdir(folder))
-        script = f'cd "$1" 2>/dev/null && find {_OBJECT_FOLDERS} -type f ! -name "*.*" | wc -l || echo 0'
-        return int(self._commands.on_login_host("sh", "-c", script, "sh", self._path).split()[-1])
+        if self._knobs.cvmfs_cache_mounted:
+            tests = [
+                "-path",
+                f"*/{self.name}/{_OBJECT_FOLDERS}/*",
+                "-type",
+                "f",
+                "!",
+                "-name",
+                "*.*",
+                "-printf",
+                r"\001",
+            ]
+            with contextlib.suppress(Error):  # The folder is gone, or the site's key may not run find.
+                return self._commands.on_login_host("find", self._path, *tests).count("\x01")
+        return sum("." not in name for folder in self._cache.glob(_OBJECT_FOLDERS) for name in os.listdir(folder))
 
     def _forget_catalogues(self) -> None:
         """cvmfs_preload takes a catalogue in its cache for proof that it has all of that catalogue's objects."""

@@ -6,13 +6,16 @@ A rig comes up without their daemons, since few of its users need them.
 from __future__ import annotations
 
 import json
+import os
 import secrets
 import shutil
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
+from condor_hooks.common.errors import Error
 from condor_hooks.testbed import boot
 from condor_hooks.testbed.host import Host, wait_for
 from condor_hooks.testbed.pool import Ad
@@ -22,6 +25,7 @@ VO, OTHER_VO, SITES = ISSUERS = [f"https://{name}.testbed.test" for name in ("vo
 SCOPES = "compute.create compute.read compute.modify compute.cancel"
 BATCH = ("env", "CONDOR_CONFIG=/etc/condor-batch/condor_config")
 ROUTER_LOG = "/var/log/condor/JobRouterLog"
+HTCONDOR_CE = "/opt/htcondor-ce"
 _STARTDS = {"ce": 5, "peer": 1}
 _CREDENTIALS = "/etc/grid-security"
 
@@ -67,6 +71,14 @@ class Gateway:
         return (
             bool(schedds) and count(*BATCH, "condor_status", "-const", "PartitionableSlot") == _STARTDS[self.host.name]
         )
+
+
+def htcondor_ce() -> Path | None:
+    """A checkout of HTCondor-CE, whose own files then take the place of the testbed's model of them."""
+    given = os.environ.get("CONDOR_HOOKS_HTCONDOR_CE")
+    if given and not Path(given, "config/01-ce-router-defaults.conf").exists():
+        raise Error(f"CONDOR_HOOKS_HTCONDOR_CE = {given!r}: expected a checkout of HTCondor-CE")
+    return Path(given) if given else None
 
 
 def start(rig: Rig, progress: Callable[[str], None] = lambda step: None) -> list[Gateway]:
@@ -115,6 +127,10 @@ def _start(host: Host) -> None:
         text = (boot.PACKAGE / "share/job_router_routes" / program).read_text()
         host.write(f"/usr/local/libexec/condor-hooks/{program}", text, 0o755)
     _step(host, "install", *ISSUERS)
+    if checkout := htcondor_ce():
+        shutil.copytree(checkout / "config", host.path(f"{HTCONDOR_CE}/config"), dirs_exist_ok=True)
+        shutil.copy(checkout / "src/condor_ce_router_defaults", host.path(HTCONDOR_CE))
+        _step(host, "real", HTCONDOR_CE)
     _step(host, "start")
 
 

@@ -163,6 +163,81 @@ def test_explain_says_what_is_wrong_with_its_input(router):
     assert "holds no token" in router("explain", "job.ad", "--token", "prose", fails=True)
 
 
+LOCAL = "TargetUniverse = 5\n"
+MAPPED = "JOB_ROUTER_CLASSAD_USER_MAP_NAMES = groups\nCLASSAD_USER_MAPDATA_groups = * alice cms\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "flaw", "verdict"),
+    [
+        (listed("Own", LOCAL + 'Requirements = Owner == "bob"'), "write `REQUIREMENTS Owner ==", "route Own takes"),
+        (listed("Own", LOCAL + 'REQUIREMENTS TARGET.Owner == "alice"'), "has TARGET.", "TARGET is undefined"),
+        (listed("A", LOCAL + "REQUIREMENTS Owner > 5"), "is an error for a plain job", "hides the job"),
+        (listed("Own", "TargetUniverse = vanilla"), "without a GridResource", "+ JobUniverse = 9"),
+        (listed("Own", LOCAL + 'requirements MY.Owner == "alice" && \\\n  true'), None, "route Own takes"),
+        (MAPPED + listed("Own", LOCAL + 'REQUIREMENTS userMap("groups", Owner) =?= "cms"'), None, "route Own takes"),
+        (listed("Own", LOCAL + "EditJobInPlace = true"), None, "edits the job in place"),
+        ("JOB_ROUTER_CREATE_IDTOKEN_NAMES = t\n" + listed("Own", LOCAL + 'SendIDTokens = "t"'), None, "Own takes"),
+        ("JOB_ROUTER.JOB_ROUTER_SOURCE_JOB_CONSTRAINT = JobPrio > 0", None, "it needs JobPrio > 0"),
+        ("JOB_ROUTER_ROUND_ROBIN_SELECTION = true\n" + listed("Own", LOCAL), None, "Own, Local take such jobs in turn"),
+        ("JOB_ROUTER_MAX_JOBS = 0", "takes no job", "JOB_ROUTER_MAX_JOBS is 0"),
+    ],
+    ids=lambda value: "" if value is None or "\n" in value else value[:20],
+)
+def test_check_and_explain_read_a_sites_route_as_the_router_does(router, text, flaw, verdict):
+    router.write("d/60-routes.conf", f"{text}\n")
+    router.write("job.ad", 'Owner = "alice"\n')
+    assert (flaw or "The routes are good") in router("check", fails=bool(flaw))
+    assert verdict in router("explain", "job.ad")
+
+
+SLURM = listed("Slurm_Cluster", 'GridResource = "batch slurm"').replace(" $(JOB_ROUTER_ROUTE_NAMES)", "")
+
+
+@pytest.mark.parametrize(
+    ("site", "knobs", "words"),
+    [
+        (SLURM, {}, '+ BatchExtraSubmitArgs = "--constraint=aarch64"'),
+        (SLURM.replace("slurm", "pbs"), {"PARTITION": "armq"}, '+ BatchQueue = "armq"'),
+        (
+            SLURM.replace("GridResource =", "SET GridResource").replace("slurm", "lsf me@host"),
+            {"PARTITION": "q"},
+            "@host",
+        ),
+        (SLURM.replace("slurm", "sge"), {}, "ARM_PARTITION is not set: expected the sge queue"),
+        (SLURM, {"SITE": "T3_HPC"}, "idle in the CE's own schedd"),
+        (SITE, {}, "idle in the CE's own schedd"),
+    ],
+    ids=["slurm", "pbs", "lsf over ssh", "sge", "a bridge's slots", "no batch system"],
+)
+def test_no_job_is_routed_into_a_ces_own_schedd(router, site, knobs, words):
+    router.write("d/10-site.conf", "JOB_ROUTER_NAME = htcondor-ce\nDAEMON_LIST = MASTER\n")
+    router.write("d/20-site.conf", f"JOB_ROUTER_SOURCE_JOB_CONSTRAINT = true\n{site}")
+    router.write("d/60-routes.conf", routed.knobs(arm={"ARCH": "aarch64", **knobs}))
+    router.write("job.ad", 'WantRoute = "arm"\n')
+    refused = words.startswith(("ARM", "idle"))
+    assert words in router("render", fails=refused) + ("" if refused else router("explain", "job.ad"))
+
+
+def test_every_command_names_a_byte_order_mark(router):
+    router.write("d/60-routes.conf", f"\N{BYTE ORDER MARK}{ROUTES}")
+    environment = ("env", f"CONDOR_CONFIG={router.folder}/root", "condor-hooks")
+    for command in ("check", "routes render", "routes check", "routes explain 1.0", "report", "gpus usage"):
+        done = router.host.attempt(*environment, *command.split())
+        assert done.returncode and "60-routes.conf starts with a byte-order mark" in done.stdout + done.stderr, command
+
+
+def test_explain_refuses_what_has_no_end_and_reads_windows_files(router):
+    router("render")
+    for text, words in (("queue 1000000", "more than 10000 jobs"), ("include : /dev/zero\nqueue", "its limits")):
+        router.write("job.sub", f"executable = /bin/true\n{text}\n")
+        assert words in router("explain", "job.sub", fails=True)
+    assert "longer than 1 MiB" in router("explain", "/dev/zero", fails=True)
+    router.write("job.sub", '\N{BYTE ORDER MARK}executable = /bin/true\r\n+WantRoute = \\\r\n"arm"\r\nqueue\r\n')
+    router.write("job.ads", 'ClusterId = 1\r\nWantRoute = "arm"\r\n\r\n' + 'WantRoute = "power"\r\n\r\n' * 10**5)
+    assert all("The route arm takes" in router("explain", name) for name in ("job.sub", "job.ads"))
+
+
 def test_a_job_that_asks_for_a_route_does_not_run_in_its_schedds_own_pool_first(pool, router):
     router("render")
     drop_in = pool.ap.path("/etc/condor/config.d/zz-routes.conf")

@@ -28,7 +28,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
             return super().do_GET()
         self.send_response(302)
         self.send_header("Location", self.path.removeprefix("/moved"))
-        self.end_headers()
+        return self.end_headers()
 
     def log_message(self, *_):
         pass

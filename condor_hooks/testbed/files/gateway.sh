@@ -1,7 +1,7 @@
 #!/bin/bash
 # Makes this host a gateway: a CE with a batch pool behind it.
 #
-# usage: gateway.sh credentials | install ISSUER... | start | slurm
+# usage: gateway.sh credentials | install ISSUER... | real FOLDER | start | slurm
 set -euo pipefail
 cd /opt/testbed
 batch=/etc/condor-batch/condor_config
@@ -35,6 +35,11 @@ install)
     echo 'SCITOKENS /.*/ PLUGIN:CONDOR_HOOKS' >/etc/condor/mapfile
     python3 issuer.py trust /var/cache/issuers "$@"
     chown -R condor: /var/cache/issuers
+    ;;
+real) # HTCondor-CE's own files, from a copy of its source, take the place of the model
+    printf "include : $2/config/%s.conf\n" 01-ce-router-defaults 01-pilot-env-defaults >/etc/condor/config.d/18-router.conf
+    echo "LOCAL_CONFIG_FILE = /usr/bin/python3 $2/condor_ce_router_defaults|" >>/etc/condor/config.d/18-router.conf
+    echo "include : $2/config/02-ce-slurm.conf" >>gateway-slurm.conf
     ;;
 start)
     condor-hooks routes render
