@@ -54,7 +54,7 @@ def quoted(words):
 
 
 ODD = f"arguments = {quoted(TEXTS)}\nenvironment = {quoted(f'TEXT{n:02}={text}' for n, text in enumerate(TEXTS))}"
-OWN_OPTIONS = """batch_extra_submit_args = --partition=urgent
+OWN_OPTIONS = """+BatchExtraSubmitArgs = "--partition=urgent"
 +remote_BatchExtraSubmitArgs = "-p urgent"
 +REMOTE_Out = "out -q urgent"
 +CondorHooksSubmitArgs = "-p urgent"
@@ -69,18 +69,18 @@ RUNNING = {
     "a100": '+WantRoute = "a100"\nrequest_gpus = 2',
     "urgent": "",
     "open queue": '+remote_queue = "arm"',
-    "shared queue": "batch_queue = gpu\nrequest_gpus = 1",
+    "shared queue": '+BatchQueue = "gpu"\nrequest_gpus = 1',
     "own options": OWN_OPTIONS,
-    "own options on a route": f'+WantRoute = "arm"\nbatch_queue = urgent\n+remote_Queue = "urgent"\n{OWN_OPTIONS}',
+    "own options on a route": f'+WantRoute = "arm"\n+BatchQueue = "urgent"\n+remote_Queue = "urgent"\n{OWN_OPTIONS}',
     "text": ODD,
     "text on a route": f'+WantRoute = "arm"\n{ODD}',
 }
 REFUSED = {
-    "batch_queue = urgent": "Only the route urgent leads to urgent",
+    '+BatchQueue = "urgent"': "Only the route urgent leads to urgent",
     '+remote_queue = "main,urgent"': "Only the route urgent",
     '+Queue = "urgent@site"': "Only the route urgent",
     '+BatchQueue = time() > 0 ? "main" : "urgent"': "The job's BatchQueue cannot be passed to slurm",
-    "batch_project = x -q urgent": "The job's BatchProject cannot",
+    '+BatchProject = "x -q urgent"': "The job's BatchProject cannot",
     "transfer_output_files = a`id`": "The job's TransferOutput cannot",
     '+WantRoute = "a100"': "The route a100 needs a token",
 }
@@ -121,18 +121,18 @@ def test_check_passes(ce):
     ],
 )
 def test_a_job_runs_where_its_route_says(jobs, name, place):
-    result = jobs[name].result()
+    result = jobs[name].result(45)
     assert (result["Partition"], result["Node"], result["GPUs"]) == place
 
 
 @pytest.mark.parametrize("name", ["text", "text on a route"])
 def test_arguments_and_variables_arrive_as_they_were_written(jobs, name):
-    result = jobs[name].result()
+    result = jobs[name].result(45)
     assert (result["Arguments"], result["Texts"], result["GATEWAY"]) == (TEXTS, TEXTS, "ce")
 
 
 def test_arguments_in_the_old_syntax_stay_text(jobs):
-    assert jobs["arm"].result()["Arguments"] == ["one", "$HOME;two"]
+    assert jobs["arm"].result(45)["Arguments"] == ["one", "$HOME;two"]
 
 
 @pytest.mark.parametrize("command", REFUSED)
@@ -145,7 +145,7 @@ def test_a_job_that_would_pass_a_gate_is_held_and_explain_says_so(ce, jobs, comm
 
 
 def test_a_job_that_names_a_guarded_gpu_is_held_with_slurms_reason(ce):
-    job = submit(ce, 'batch_queue = gpu\nrequest_gpus = 1\n+GPUModel = "a100"', ce.token())
+    job = submit(ce, '+BatchQueue = "gpu"\nrequest_gpus = 1\n+GPUModel = "a100"', ce.token())
     assert "node configuration is not available" in wait_for("the hold", lambda: _sbatch_error(job))
 
 

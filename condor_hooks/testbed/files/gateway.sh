@@ -51,6 +51,8 @@ slurm) # a Slurm of the site's own takes the batch pool's place, once the CE has
     sed "s/@host@/$(hostname -s)/" gateway-cluster.conf >/etc/slurm/slurm.conf
     echo CgroupPlugin=disabled >/etc/slurm/cgroup.conf
     printf 'NodeName=%s Name=gpu Type=%s File=/dev/%s\n' v1 v100 zero a1 a100 zero a1 a100 full >/etc/slurm/gres.conf
+    # The blahp keeps Slurm's answers for a minute. That of HTCondor 23 also calls a method that Python 3.12 has lost.
+    sed -i 's/^cache_timeout = 60$/cache_timeout = 1/; s/self\.readfp(/self.read_file(/' /usr/libexec/blahp/{slurm_status,blah}.py
     install -d -o munge -g munge /run/munge
     pgrep -x munged || setpriv --reuid=munge --regid=munge --clear-groups munged
     slurmctld -c
