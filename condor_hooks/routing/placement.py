@@ -101,14 +101,15 @@ def _by_nodes(routes: Sequence[Route], batch: Batch, cluster: Cluster) -> Plan:
         if not choice.nodes:  # Slurm will refuse its jobs, and they are held with that reason.
             placements[route.name] = _by_knobs(replace(route, gate=False), batch)
             continue
-        choice.nodes = choice.nodes.difference(*(nodes[gate] for gate in gates))
+        guarded = {node for gate in gates for node in nodes[gate]}
+        choice.nodes = choice.nodes - guarded
         partitions = route.partition or _partitions(route, choice.nodes, closed, batch, cluster)
         if not (choice.nodes and partitions) or closed.intersection(partitions):
             raise Error(
                 f"the route {route.name} leads to machines that the gate of {' or '.join(gates)} closes to it:"
                 " narrow it, or set that route's GATE to false"
             )
-        placements[route.name] = _place(route, choice, partitions, cluster)
+        placements[route.name] = _place(route, choice, partitions, cluster.members(*partitions), guarded)
     closed = {name for names in reserved.values() for name in names}
     reachable = (node for members in nodes.values() for node in members if node.partitions - closed)
     problems = [choice.problem for choice in choices.values() if choice.problem]
@@ -199,15 +200,16 @@ def _partitions(route: Route, nodes: set[Node], closed: set[str], batch: Batch, 
     return tuple(names)
 
 
-def _place(route: Route, choice: _Choice, partitions: Sequence[str], cluster: Cluster) -> Placement:
+def _place(
+    route: Route, choice: _Choice, partitions: Sequence[str], members: set[Node], guarded: set[Node]
+) -> Placement:
     constraint = route.constraint or "&".join(choice.features)
-    reachable = {
-        node
-        for node in cluster.members(*partitions)
-        if (not constraint or node.meets(constraint))
-        and (not route.gpu_model or (choice.gpu_type in node.gpu_types if choice.gpu_type else node.gpu_types))
-    }
-    return Placement(",".join(partitions), constraint, choice.gpu_type, _names(reachable - choice.nodes))
+    reachable = {node for node in members if not constraint or node.meets(constraint)}
+    if route.gpu_model:
+        # A job has ways to change its --gres, so that option keeps it from no guarded node.
+        typed = {node for node in reachable if choice.gpu_type in node.gpu_types}
+        reachable &= guarded | (typed if choice.gpu_type else {node for node in reachable if node.gpu_types})
+    return Placement(",".join(names), constraint, choice.gpu_type, _names(reachable - choice.nodes))
 
 
 def _names(nodes: Iterable[Node]) -> tuple[str, ...]:

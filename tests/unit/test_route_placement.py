@@ -87,10 +87,15 @@ def test_a_route_that_cannot_be_placed_is_refused(routes, how, words):
 
 def test_a_gate_reserves_whole_partitions_and_keeps_other_jobs_off_shared_nodes():
     found = planned(
-        arm={"ARCH": "aarch64", "ISSUER": VO}, ai={"PARTITION": "ai", "ISSUER": VO}, ib={"PARTITION": "long"}
+        arm={"ARCH": "aarch64", "ISSUER": VO}, ai={"PARTITION": "ai", "ISSUER": VO}, r={"PARTITION": "long"}
     )
     assert found.reserved == {"arm": ("arm",), "ai": ("ai",)}
     assert (found.others.options(), found.placements["r"].options()) == ("--exclude=r1", "--exclude=r1")
+
+
+def test_a_route_to_other_gpus_of_the_same_partition_excludes_the_guarded_ones():
+    found = planned(big={"GPU_MODEL": "A100", **CLAIM}, r={"GPU_MODEL": "V100"})
+    assert found.placements["r"] == Placement("gpu", gpu_type="v100", excluded=("a1", "a2"))
 
 
 def test_the_partition_of_the_sites_own_route_comes_before_slurms_default():
