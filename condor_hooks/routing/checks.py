@@ -71,7 +71,6 @@ def batch_problems(settings: Settings, knobs: Mapping[str, str]) -> Iterator[str
     added = {
         _PRE_ROUTE: "CondorHooksSubmitter",
         _POST_ROUTE: "CondorHooksBatch",
-        "JOB_ROUTER_SOURCE_JOB_CONSTRAINT": "unparse(Cmd)",
         "SYSTEM_PERIODIC_HOLD_NAMES": "CondorHooksText",
     }
     if "SUBMIT_REQUIREMENT_CONDORHOOKSGATE" in knobs:

@@ -102,6 +102,14 @@ def batch_refusals(plan: Plan, routes: Sequence[Route]) -> Iterator[Refusal]:
             yield Refusal(f"Queue_{name}", f"{asks} && {unrouted}", quoted(text))
 
 
+def guards(plan: Plan, routes: Sequence[Route]) -> list[str]:
+    """The clauses that keep a route from taking a job which is about to be held.
+
+    They cannot be in JOB_ROUTER_SOURCE_JOB_CONSTRAINT, where unparse does not find the job's attributes.
+    """
+    return [f"!({refusal.condition})" for refusal in batch_refusals(plan, routes)]
+
+
 def token_selection(routes: Sequence[Route]) -> str:
     """The branches of a choice that tells peer_gridmanager which token a grid job is to have."""
     branches = []

@@ -37,13 +37,13 @@ class Explanation:
 
 def explain(job: classad2.ClassAd, settings: Settings, router: Router) -> Explanation:
     trial, knobs, table = router.trial(job), router.knobs(), router.table()
-    hold_reason = _hold_reason(job, settings, knobs)
+    refusal = _batch_refusal(job, knobs)
     declined, notes = {}, []
     if trial.route is None and not jobs.satisfies(job, constraint := jobs.as_candidate(knobs.get(_CONSTRAINT, ""))):
-        declined = {} if hold_reason else {_CONSTRAINT: _why_not(job, constraint)}
+        declined[_CONSTRAINT] = _why_not(job, constraint)
     elif trial.route is None and job.get("RoutedBy") == knobs.get("JOB_ROUTER_NAME", "jobrouter"):
         declined["the router"] = f"this is a copy that it made. Explain the job {job.get('RoutedFromJobId')}"
-    else:
+    elif not refusal:
         for entry in itertools.takewhile(lambda entry: entry.name != trial.route, table):
             declined[entry.name] = _why_not_taken(job, entry, table, knobs)
     if trial.edited:
@@ -58,13 +58,17 @@ def explain(job: classad2.ClassAd, settings: Settings, router: Router) -> Explan
         hook = f"{keyword}_HOOK_TRANSLATE_JOB".upper()
         notes += [f"The router also runs {hook}, whose changes are not shown."] if knobs.get(hook) else []
     changes = {} if trial.routed is None else _changes(job, trial.routed)
-    return Explanation(declined, trial.route, changes, trial.failures, hold_reason, notes)
+    return Explanation(declined, trial.route, changes, trial.failures, _lacking_claims(job, settings) or refusal, notes)
 
 
-def _hold_reason(job: classad2.ClassAd, settings: Settings, knobs: Mapping[str, str]) -> str | None:
+def _lacking_claims(job: classad2.ClassAd, settings: Settings) -> str | None:
     for route in (route for route in settings.routes if route.kind == "request" and route.has_claims):
         if jobs.satisfies(job, conditions.lacks_claims(route)):
             return conditions.hold_reason(route)
+    return None
+
+
+def _batch_refusal(job: classad2.ClassAd, knobs: Mapping[str, str]) -> str | None:
     for name in split_list(knobs.get("SYSTEM_PERIODIC_HOLD_NAMES", "").upper()):
         knob = f"SYSTEM_PERIODIC_HOLD_{name}"
         if name.startswith(("CONDORHOOKSTEXT", "CONDORHOOKSQUEUE")) and jobs.satisfies(job, knobs[knob]):

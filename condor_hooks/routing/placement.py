@@ -209,7 +209,7 @@ def _place(
         # A job has ways to change its --gres, so that option keeps it from no guarded node.
         typed = {node for node in reachable if choice.gpu_type in node.gpu_types}
         reachable &= guarded | (typed if choice.gpu_type else {node for node in reachable if node.gpu_types})
-    return Placement(",".join(names), constraint, choice.gpu_type, _names(reachable - choice.nodes))
+    return Placement(",".join(partitions), constraint, choice.gpu_type, _names(reachable - choice.nodes))
 
 
 def _names(nodes: Iterable[Node]) -> tuple[str, ...]:

@@ -28,8 +28,10 @@ def router_drop_in(settings: Settings, others: Mapping[str, str], plan: Plan | N
             reason = quoted(conditions.hold_reason(route))
             parts.append(_fill("refusal", name=route.name, refused=conditions.lacks_claims(route), reason=reason))
     if declined := " && ".join(conditions.exclusions(routes)):
+        guards = conditions.guards(plan, routes) if plan and plan.reserved else []
         for name, own in others.items():
-            parts.append(_fill("other-route", name=name, requirements=f"({own}) && {declined}" if own else declined))
+            requirements = " && ".join(filter(None, [own and f"({own})", *guards, declined]))
+            parts.append(_fill("other-route", name=name, requirements=requirements))
         parts.append(_fill("ce-waiting", declined=declined))
     if plan:
         parts += _batch(plan, settings)
@@ -76,7 +78,6 @@ def _batch(plan: Plan, settings: Settings) -> Iterator[str]:
         arguments="\n".join(blahp.escaping("Arguments", is_environment=False)),
         environment="\n".join(blahp.escaping("Environment", is_environment=True)),
         orig_environment="\n".join(blahp.escaping("orig_Environment", is_environment=True)),
-        acceptable=" && ".join(f"!({refusal.condition})" for refusal in refusals),
     )
     for refusal in refusals:
         yield _fill("batch-refusal", name=refusal.name, refused=refusal.condition, reason=refusal.reason)
@@ -85,10 +86,11 @@ def _batch(plan: Plan, settings: Settings) -> Iterator[str]:
 
 
 def _route(route: Route, settings: Settings, plan: Plan | None) -> str:
+    guards = conditions.guards(plan, settings.routes) if plan and route.name in plan.placements else []
     return _fill(
         _TEMPLATES[route.kind],
         name=route.name,
-        requirements=conditions.requirements(route, settings.routes),
+        requirements=" && ".join([conditions.requirements(route, settings.routes), *guards]),
         steps="\n".join(_steps(route, plan)),
         origin=quoted(settings.origin),
         max_wait=int(route.max_wait),

@@ -139,9 +139,8 @@ def test_arguments_in_the_old_syntax_stay_text(jobs):
 def test_a_job_that_would_pass_a_gate_is_held_and_explain_says_so(ce, jobs, command):
     ad = jobs[command].wait(HELD)
     assert REFUSED[command] in ad["HoldReason"] and "RoutedToJobId" not in ad
-    assert f"The schedd holds it: {ad['HoldReason']}" in ce.host.run(
-        "condor-hooks", "routes", "explain", jobs[command].id
-    )
+    said = ce.host.run("condor-hooks", "routes", "explain", jobs[command].id)
+    assert said.endswith(f"No route takes the job.\nThe schedd holds it: {ad['HoldReason']}\n")
 
 
 def test_a_job_that_names_a_guarded_gpu_is_held_with_slurms_reason(ce):
@@ -150,7 +149,7 @@ def test_a_job_that_names_a_guarded_gpu_is_held_with_slurms_reason(ce):
 
 
 def _sbatch_error(job):
-    reason = job.ad.get("HoldReason", "")
+    reason = job.ad.get("HoldReason") or ""
     return "sbatch" in reason and reason
 
 
