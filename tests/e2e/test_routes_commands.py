@@ -167,6 +167,7 @@ LOCAL = "TargetUniverse = 5\n"
 MAPPED = "JOB_ROUTER_CLASSAD_USER_MAP_NAMES = groups\nCLASSAD_USER_MAPDATA_groups = * alice cms\n"
 
 
+@pytest.mark.both_series(release=True)
 @pytest.mark.parametrize(
     ("text", "flaw", "verdict"),
     [
@@ -194,6 +195,7 @@ def test_check_and_explain_read_a_sites_route_as_the_router_does(router, text, f
 SLURM = listed("Slurm_Cluster", 'GridResource = "batch slurm"').replace(" $(JOB_ROUTER_ROUTE_NAMES)", "")
 
 
+@pytest.mark.both_series(release=True)
 @pytest.mark.parametrize(
     ("site", "knobs", "words"),
     [
