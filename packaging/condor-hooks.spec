@@ -39,6 +39,7 @@ Summary:        Makes slots of a supercomputer's nodes
 Requires:       %{name} = %{version}-%{release}
 Requires(preun): %{name}
 Requires:       openssh-clients
+Recommends:     openssh-server
 Recommends:     rsync
 
 %description bridge

@@ -128,6 +128,14 @@ def wait(pid: int, timeout: float) -> Optional[int]:
     return None
 
 
+def reap(wanted: int, known: Optional[int]) -> Optional[int]:
+    """Reap all children that have ended. Returns the wait status of the wanted one, unless that is known already."""
+    with contextlib.suppress(ChildProcessError):
+        for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
+            known = status if pid == wanted and known is None else known
+    return known
+
+
 def wait_for_file(path: str, maker: "subprocess.Popen[bytes]", timeout: float) -> bool:
     """Whether the file has appeared before the timeout, and before the process that should make it has ended."""
     deadline = time.monotonic() + timeout

@@ -7,7 +7,7 @@ import collections
 import logging
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from condor_hooks.bridge.health import PROVEN_AFTER
 from condor_hooks.bridge.nodes import Node
@@ -57,9 +57,20 @@ class Attempt:
     def wake_hook(self) -> None:
         hook_fifo.send(self.hook_folder, [hook_fifo.WAKE])
 
+    @property
+    def streams(self) -> dict[str, str]:
+        return (self.record.order and self.record.order.streams) or {}
+
+    def wake_hook_for_streams(self) -> None:
+        """If the job waits for a stream, its hook starts the process at the bridge's end."""
+        if {*(self.progress.wanted_streams or ())} - {*self.streams.values()}:
+            self.wake_hook()
+
     def relay(self, progress: Progress, tail_bytes: int) -> None:
         """Pass a node's news on to the hook. Only a change in chirped attributes costs it a start of Python."""
-        lines = hook_fifo.lines("ad", calls.usage_attributes(progress.usage).encode())
+        lines = hook_fifo.lines(
+            "ad", (calls.usage_attributes(progress.usage) + calls.state_attributes(progress)).encode()
+        )
         for stream, tail in (("out", progress.stdout), ("err", progress.stderr)):
             if tail is not None:
                 lines += hook_fifo.lines(stream, self._unseen(stream, tail, tail_bytes))
@@ -67,6 +78,7 @@ class Attempt:
             lines.append(hook_fifo.WAKE)
         self.progress = progress._replace(stdout=None, stderr=None, steps=None)
         hook_fifo.send(self.hook_folder, lines)
+        self.wake_hook_for_streams()
 
     def _unseen(self, stream: str, tail: Tail, limit: int) -> bytes:
         try:
@@ -105,6 +117,9 @@ class AttemptRegistry:
             return calls.SENDING if attempt.record.state is AttemptState.SENDING else calls.RUNNING
 
         return collections.Counter(map(phase, self._attempts.values()))
+
+    def with_streams(self) -> list[Attempt]:
+        return [attempt for attempt in self._attempts.values() if attempt.streams]
 
     def any_stopping(self) -> bool:
         """Whether any job has been told to stop, and its hook is still there."""
@@ -155,6 +170,14 @@ class AttemptRegistry:
         if attempt.record.order is not None and not attempt.record.order.stop:
             self._change_order(attempt, attempt.record.order._replace(stop=True))
             self._state.usage.note(name, STOPPING)
+
+    def suspend(self, uid: int, name: str, suspended: bool) -> None:
+        self.amend(self.find(uid, name), suspended=suspended or None)
+
+    def amend(self, attempt: Attempt, **changes: Any) -> None:
+        """Change fields of the order for a job that has been sent."""
+        if attempt.record.order is not None:
+            self._change_order(attempt, attempt.record.order._replace(**changes))
 
     def stage_out(self, uid: int, name: str, requests: Mapping[str, TransferRequest]) -> dict[str, TransferResult]:
         """Put a finished job's output into the transfer queue, and return the results so far."""
@@ -219,7 +242,8 @@ class AttemptRegistry:
         for attempt in [*self._attempts.values()]:
             finished = attempt.record.state is AttemptState.FINISHED
             has_news = not self._state.transfers.waits(attempt.name) if finished else attempt.node.record.lost
-            if not hook_fifo.send(attempt.hook_folder, [hook_fifo.WAKE] if has_news else []):
+            look = [hook_fifo.LOOK] if attempt.record.state is AttemptState.RUNNING else []
+            if not hook_fifo.send(attempt.hook_folder, [hook_fifo.WAKE] if has_news else look):
                 self.end(attempt.record.uid, attempt.name)
 
     def _follow_transfers(self, attempt: Attempt) -> None:

@@ -14,12 +14,12 @@ from condor_hooks.bridge.records import NODE_CHANGES, NodeConfinement, NodeRecor
 from condor_hooks.bridge.store import Table
 from condor_hooks.common.errors import Refused, StoreError
 from condor_hooks.common.text import plain, printable, quoted
-from condor_hooks.protocol.capabilities import RELEASE_AGENT, AgentInfo, understood
+from condor_hooks.protocol.capabilities import RELEASE_AGENT, STREAMS, AgentInfo, understood
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import UNCONFINED, Orders, Report, Resources, ServiceOrders
 from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary
 from condor_hooks.provision.suspensions import Suspensions
-from condor_hooks.slots.records import Slot
+from condor_hooks.slots.records import HAS_STREAMS, Slot
 
 if TYPE_CHECKING:
     from condor_hooks.bridge.state import SiteState
@@ -85,6 +85,7 @@ class Node:
     @property
     def slot(self) -> Slot:
         record, allocation = self.record, self.allocation
+        streams = {HAS_STREAMS: "true"} if STREAMS in self.agent.capabilities else {}
         return Slot(
             site=self._state.site.id,
             node=self.id,
@@ -97,7 +98,7 @@ class Node:
             dies=int(record.dies),
             first_uid=record.first_uid,
             problem=self.problem,
-            attributes={"CondorHooksAgentVersion": quoted(self.agent.version)},
+            attributes={"CondorHooksAgentVersion": quoted(self.agent.version), **streams},
         )
 
     def confinement_problem(self) -> str:

@@ -9,7 +9,7 @@ from condor_hooks.protocol.messages import KINDS, MAX_CONNECTED_JOBS, MAX_JOB_TR
 from condor_hooks.provision.settings import MAX_CPUS
 
 _MAX_ENDINGS = _MAX_SERVICES = 1000
-_MAX_SURVEY, _MAX_AGENT = 100000, 5000
+_MAX_SURVEY, _MAX_AGENT, _MAX_WANTED_STREAMS = 100000, 5000, 200
 _VERSION = re.compile(r"[0-9A-Za-z.+_-]{1,40}")
 
 
@@ -39,6 +39,8 @@ def check(report: Report) -> None:
     for stages in (progress.stages for progress in report.attempts.values() if progress.stages):
         if len(stages) > MAX_JOB_TRANSFERS or any(len(stage.parcels) > 1 for stage in stages.values()):
             raise Refused("it asks for too many transfers")
+    if any(len(repr(progress.wanted_streams)) > _MAX_WANTED_STREAMS for progress in report.attempts.values()):
+        raise Refused("it asks for too many streams")
     jobs = (*report.attempts.values(), *endings, *claims.values())
     if any(job.outcome is not None and job.outcome.kind not in KINDS for job in jobs):
         raise Refused("it has an unknown kind of outcome")

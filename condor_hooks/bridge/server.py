@@ -98,6 +98,8 @@ class _Call(socketserver.StreamRequestHandler):
             transfers.want(ticket, inputs, job_owner, _PLUGIN_LEASE)
             transfers.wait(ticket, min(request.seconds, _LONGEST_POLL))
             return Reply(verdicts=transfers.want(ticket, inputs, job_owner, _PLUGIN_LEASE))
+        if request.verb == "stream":
+            return self._stream(site, request)
         if request.verb == "put":
             self._put(site, request)
         elif request.verb == "get":
@@ -106,6 +108,8 @@ class _Call(socketserver.StreamRequestHandler):
             call(attempts.announce, uid, name, request.serial, request.blob)
         elif request.verb == "stop":
             call(attempts.stop, uid, name)
+        elif request.verb in ("suspend", "continue"):
+            call(attempts.suspend, uid, name, request.verb == "suspend")
         elif request.verb == "end":
             call(attempts.end, uid, name, request.text)
         else:
@@ -114,6 +118,21 @@ class _Call(socketserver.StreamRequestHandler):
 
     def _find(self, site: SiteRuntime, name: str) -> Attempt:
         return site.state.call(site.state.attempts.find, self._uid, name)
+
+    def _stream(self, site: SiteRuntime, request: Request) -> Reply:
+        """After the answer, the connection carries packets both ways until the caller is gone."""
+        kind, _, name = request.text.partition(" ")
+        arguments = self._uid, request.attempt, name, kind, not request.serial, self.connection
+        opened = site.state.call(site.streams.open, *arguments)
+        if opened is None:
+            return Reply(trouble="The job is being sent")
+        try:
+            self.connection.settimeout(None)
+            self._send(codec.dumps(Reply()) + b"\n")
+            site.streams.serve_process(opened)
+        finally:
+            site.state.call(site.streams.close, opened)
+        raise _HookGone
 
     def _put(self, site: SiteRuntime, request: Request) -> None:
         node = self._find(site, request.attempt).node.id

@@ -10,6 +10,7 @@ from condor_hooks.bridge.exchange import Exchange
 from condor_hooks.bridge.housekeeping import Housekeeping
 from condor_hooks.bridge.nodes import Node
 from condor_hooks.bridge.state import SiteState
+from condor_hooks.bridge.streams import StreamRelay
 from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import StoreError
 from condor_hooks.condor.pool import Pool
@@ -52,6 +53,7 @@ class SiteRuntime:
         mount = site.mounted_directory or ("" if site.has_link else site.directory)
         self.backend = BACKENDS[site.batch_system](shell, Rendezvous(control, bulk, root, mount), root)
         self._exchange = Exchange(state, self.backend.rendezvous.listener)
+        self.streams = StreamRelay(state, self.backend.rendezvous)
         self._housekeeping = Housekeeping(site, shell, root, bridge.links_dir, self.link_problem)
         site_access = SiteAccess(
             login,
@@ -59,6 +61,7 @@ class SiteRuntime:
             access.node_options(site),
             site.services.software_directory or f"{root}/{layout.SOFTWARE}",
             max(node_type.lifetime for node_type in site.types.values()),
+            self.streams.tunnel_end,
         )
         self._services = SiteServices(site.services, site_access, state.table("copy", CopyRecord))
         self._provisioner = Provisioner(
@@ -97,6 +100,7 @@ class SiteRuntime:
         self.slots("")  # so that the first orders do not take the nodes' services away
         self._services.start()
         start_thread(f"the exchange with {self.site.id}", self._exchange.run)
+        start_thread(f"the streams of {self.site.id}", self.streams.run)
         start_thread(f"the provisioner of {self.site.id}", self._provisioner.run)
         start_thread(f"the housekeeping of {self.site.id}", lambda: self._housekeeping.run(max_log))
         if self.site.staging.storage:
@@ -211,6 +215,7 @@ class SiteRuntime:
     def _check_hooks(self) -> None:
         with contextlib.suppress(StoreError):
             self.state.attempts.check_hooks()
+        self.streams.tend()
 
     def _has_jobs(self) -> bool:
         state, nodes = self.state, [node for node in self.state.nodes.by_name.values() if node.has_slot]

@@ -36,12 +36,13 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     provision.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     transfer = benchmarks.add_parser("transfer", help="the scp plugin and the transfer queue, beside scp and rsync")
     routes = benchmarks.add_parser("routes", help="the job router's time for 10,000 jobs, beside one stock route")
+    sessions = benchmarks.add_parser("sessions", help="how soon condor_ssh_to_job echoes a key")
     tunnels = benchmarks.add_parser("tunnels", help="how soon killed and frozen tunnels are back")
     gpus = benchmarks.add_parser("gpus", help="the time that the startd's GPU script takes")
     benchmarks.add_parser("report", help="a report on 1,000,000 jobs; needs 4 GB in TMPDIR, and no testbed")
     for name, parser in (("split", split), ("transfer", transfer)):
         parser.add_argument("--only", action="append", choices=_PARTS[name], help="run this part; may be repeated")
-    for parser in (split, chaos, transfer, routes, tunnels, gpus):
+    for parser in (split, chaos, transfer, routes, sessions, tunnels, gpus):
         add_series(parser)
     for name, parser in benchmarks.choices.items():
         parser.set_defaults(run=_measure, benchmark=name)
@@ -55,7 +56,7 @@ def _positive(text: str) -> int:
 
 
 def _measure(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed.bench import chaos, gpus, provision, report, routes, split, transfer, tunnels
+    from condor_hooks.testbed.bench import chaos, gpus, provision, report, routes, sessions, split, transfer, tunnels
     from condor_hooks.testbed.pool import Pool
     from condor_hooks.testbed.rig import Rig
 
@@ -72,6 +73,7 @@ def _measure(arguments: argparse.Namespace) -> None:
         "transfer": functools.partial(in_parts, transfer.PARTS),
         "chaos": with_faults,
         "routes": lambda pool: routes.run(pool.rig),
+        "sessions": sessions.run,
         "tunnels": tunnels.run,
         "gpus": gpus.run,
     }

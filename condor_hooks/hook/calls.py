@@ -18,6 +18,7 @@ from condor_hooks.protocol.messages import (
 )
 
 SENDING, RUNNING, RETURNING, STAGING_OUT = PHASES = ("sending", "running", "returning", "staging out")
+STATE_FILE = "memory"  # In the hook's folder.
 
 
 class Request(NamedTuple):
@@ -69,3 +70,10 @@ def usage_attributes(usage: Usage) -> str:
         + (f"DiskUsage = {usage.disk_kb}\n" if usage.disk_kb else "")
         + ("" if usage.gpus is None else f"GPUsAverageUsage = {usage.gpus:.3f}\n")
     )
+
+
+def state_attributes(progress: Progress) -> str:
+    """More such lines. By these the shadow learns of a suspension, and only then can the job be continued."""
+    if progress.suspended is None:
+        return ""
+    return f'JobState = "{"Suspended" if progress.suspended else "Running"}"\nNumPids = {progress.suspended}\n'

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import socket
 from collections.abc import Mapping
 
-from condor_hooks.protocol.chirp import MAX_ATTRIBUTES, MAX_EXPRESSION, is_allowed
+from condor_hooks.common.text import bytes_of
+from condor_hooks.protocol.chirp import MAX_ATTRIBUTES, MAX_EXPRESSION, MAX_MESSAGE, OFFLINE, is_allowed, join
 from condor_hooks.protocol.messages import Chirp
 
 
@@ -16,34 +16,41 @@ def relay(config: str, chirps: Mapping[str, Chirp], patterns: list[str]) -> None
     lines = [
         assignment(name, chirp.expression, chirp.delayed)
         for name, chirp in list(chirps.items())[:MAX_ATTRIBUTES]
-        # The node has checked this too, but an unconfined job can forge its report.
-        if is_allowed(name, patterns) and 0 < len(chirp.expression) <= MAX_EXPRESSION and chirp.expression.isprintable()
+        if may_set(name, chirp.expression, patterns)
     ]
     if lines:
         send(config, lines)
 
 
+def may_set(name: str, expression: str, patterns: list[str]) -> bool:
+    """The node has checked this too, but an unconfined job can forge what the node sends."""
+    return is_allowed(name, patterns) and 0 < len(expression) <= MAX_EXPRESSION and expression.isprintable()
+
+
 def assignment(name: str, expression: str, delayed: bool = False) -> str:
-    return f"set_job_attr{'_delayed' if delayed else ''} {name} {_escaped(expression)}"
+    return join(["set_job_attr_delayed" if delayed else "set_job_attr", name, expression])
 
 
 def log_event(text: str) -> str:
-    return f"ulog {_escaped(text)}"
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"([\\ ])", r"\\\1", text)
+    return join(["ulog", text])
 
 
 def send(config: str, requests: list[str]) -> bool:
-    """Returns whether all have succeeded."""
+    """Returns whether all have succeeded. Each must be one that is answered with a single line."""
+    lines = b"".join(bytes_of(request) + b"\n" for request in requests)
+    answers = ask(config, lines, timeout=20).split()
+    return len(answers) == len(requests) and all(map(bytes.isdigit, answers))
+
+
+def ask(config: str, requests: bytes, timeout: float = 300) -> bytes:
+    """All that the starter answers, on a connection of its own."""
     with contextlib.suppress(OSError, ValueError):
         with open(config) as source:
             host, port, cookie = source.read().split()
-        with socket.create_connection((host, int(port)), timeout=20) as starter, starter.makefile("rb") as answers:
-            results = []
-            for line in (f"cookie {cookie}", *requests):
-                starter.sendall(line.encode() + b"\n")
-                results.append(int(answers.readline()))
-            return min(results) >= 0
-    return False
+        with socket.create_connection((host, int(port)), timeout) as starter, starter.makefile("rb") as answers:
+            starter.sendall(f"cookie {cookie}\n".encode())
+            if answers.readline() == b"0\n":
+                starter.sendall(requests)
+                starter.shutdown(socket.SHUT_WR)
+                return answers.read(MAX_MESSAGE + 1) or OFFLINE
+    return OFFLINE

@@ -48,12 +48,21 @@ step() {
     exit "$status"
 }
 
+# The starter does not tell us of a suspension. The attribute is among the first of the slot's ad.
+suspension_has_changed() {
+    [ -e "$own/slot" ] || return
+    while read -r name _ value && [ "$name" != Activity ]; do :; done <"$own/slot"
+    if [ -e "$own/suspended" ]; then [ "$value" != '"Suspended"' ]; else [ "$value" = '"Suspended"' ]; fi
+}
+
 # The daemon's lines: "ad TEXT" replaces .job.ad.out, "out TEXT" and "err TEXT" extend what
-# condor_tail shows, and "wake" says that there is work for Python.
+# condor_tail shows, and "wake" says that there is work for Python. A bare "out" comes every few seconds.
 step
 while read -r verb text <&3; do
     case $verb in
-    out | err) printf %b "$text" >>"$own/$verb" ;;
+    out | err)
+        if [ "$text" ]; then printf %b "$text" >>"$own/$verb"; elif suspension_has_changed; then step; fi
+        ;;
     ad)
         printf %b "$text" >"$own/ad"
         for credential in "$own"/credential.*; do

@@ -12,6 +12,7 @@ from pathlib import Path
 from condor_hooks.protocol.layout import NodeId
 
 WAKE = b"wake\n"
+LOOK = b"out\n"  # At the slot's activity. To a hook of version 0.1.0 it means nothing.
 _ESCAPES = [bytes([byte]) if bytes([byte]).isalnum() else b"\\0%03o" % byte for byte in range(256)]
 _PIECE = 800  # Even when escaped, this many bytes fit into one atomic write.
 

@@ -38,13 +38,16 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
     # As prepare.sh has named them for the starter.
     out, err = (job.text(f"Original{name}") or job.text(name) or os.devnull for name in ("Out", "Err"))
     services = _needed_services(job, terms.supplies) if terms.supplies else None
+    stdout = "" if out == os.devnull else "_condor_stdout"
+    stderr = "" if err == os.devnull else "_condor_stdout" if err == out else "_condor_stderr"
+    streamed = [name for name, flag in ((stdout, "StreamOut"), (stderr, "StreamErr")) if name and job.flag(flag, False)]
     return Job(
         executable=_executable(job),
         arguments=jobad.arguments(job),
         environment={**_environment(job, machine, terms, sandbox), **(services.environment if services else {})},
         stdin="" if stdin == os.devnull else os.path.basename(stdin),
-        stdout="" if out == os.devnull else "_condor_stdout",
-        stderr="" if err == os.devnull else "_condor_stdout" if err == out else "_condor_stderr",
+        stdout=stdout,
+        stderr=stderr,
         append=not job.flag("EraseOutputAndErrorOnRestart", True),
         outputs=None if outputs is None else _outputs(outputs),
         output_on_stop=job.text("WhenToTransferOutput") == "ON_EXIT_OR_EVICT",
@@ -59,6 +62,8 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
         supplies=services,
         gpus=_gpus(machine) or None,
         disk_limit_kb=machine.number("Disk") if terms.limits_disk and disk_request.is_stated(job.number) else None,
+        hint_interactive=job.flag("InteractiveJob", False) or None,
+        hint_streamed=streamed or None,
     )
 
 

@@ -29,6 +29,8 @@ exec awk '
         }
         print "PreCmd = undefined\nPostCmd = undefined\nToolDaemonCmd = undefined"
         print "TransferPlugins = undefined\nWantDocker = false\nDockerImage = undefined"
+        # The programs of condor_ssh_to_job would start with these. The hook has them from .job.ad.
+        print "Environment = \"\"\nEnv = \"\""
         # With this one, an input could land in the folder of the hook.
         print "TransferInputRemaps = undefined"
 

@@ -32,6 +32,11 @@ class Sandbox:
         beside = self.file("../user/.chirp.config")
         return beside if os.path.exists(beside) else self.file(".chirp.config")
 
+    @property
+    def slot_ad(self) -> str:
+        """The startd renews it whenever the slot changes."""
+        return self.file("../htcondor/.update.ad" if os.path.isdir(self.file("../htcondor")) else ".update.ad")
+
     def open_to_starter(self, uid: int) -> None:
         """Let the starter read the result, or it reports every job as a success.
 

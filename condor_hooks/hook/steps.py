@@ -17,8 +17,17 @@ from condor_hooks.common.files import write_atomically
 from condor_hooks.common.retry import retry
 from condor_hooks.common.text import printable
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.hook import interruption, manifest, transfer_results
-from condor_hooks.hook.calls import RETURNING, RUNNING, SENDING, STAGING_OUT, Terms, usage_attributes
+from condor_hooks.hook import interruption, manifest, suspension, transfer_results
+from condor_hooks.hook.calls import (
+    RETURNING,
+    RUNNING,
+    SENDING,
+    STAGING_OUT,
+    STATE_FILE,
+    Terms,
+    state_attributes,
+    usage_attributes,
+)
 from condor_hooks.hook.client import Client, Download, Requeue
 from condor_hooks.hook.phase import Phase
 from condor_hooks.hook.sandbox import Sandbox
@@ -39,7 +48,6 @@ DONE, FAILED, WAIT, REQUEUE = 0, 1, 75, 76  # hook.sh acts on these exit statuse
 _BRIDGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.ENFILE)
 _FIRST_POLLS = (0.5,) * 4  # A short job is seen through without a second start of Python.
 _END_TIMEOUT = 3.0
-_STATE_FILE = "memory"
 
 
 class HookState(NamedTuple):
@@ -64,7 +72,7 @@ class HookStep:
         self._phase = Phase(folder, self._sandbox)
         self._state: Optional[HookState] = None
         with contextlib.suppress(FileNotFoundError):
-            self._state = codec.read(HookState, self._path(_STATE_FILE))
+            self._state = codec.read(HookState, self._path(STATE_FILE))
         self._attempt = self._state.attempt if self._state else os.urandom(12).hex()
         self._client = Client(socket, self._attempt, self._check)
         # The starter's first request to stop is passed on to a job that has begun. Any further one ends the step.
@@ -113,6 +121,10 @@ class HookStep:
         terms = self._client.call("begin", text=job_id, share=share, identity=identity, starter=starter).terms
         assert terms is not None
         job = manifest.resolve(job_ad, machine_ad, terms, sandbox.path, inputs)
+        if job.hint_streamed:
+            from condor_hooks.hook import chirp_gateway
+
+            chirp_gateway.create_streamed_files(sandbox.chirp_config, original_ad, job.append)
         write_atomically(self._path("sent"), [])
         try:
             self._client.send(sandbox.input_archive(job, job_ad, machine_ad), 0, terms.lease)
@@ -121,7 +133,7 @@ class HookStep:
         self._tolerated_stops = 1
 
         # What hook.sh writes to and watches.
-        links = {"ad": RESULT, "out": job.stdout, "err": job.stderr}
+        links = {"ad": RESULT, "out": job.stdout, "err": job.stderr, "slot": sandbox.slot_ad}
         links.update((f"credential.{number}", name) for number, name in enumerate(job.credentials))
         for link, name in links.items():
             os.symlink(sandbox.file(name) if name else os.devnull, self._path(link))
@@ -136,8 +148,11 @@ class HookStep:
         for seconds in waits:
             if self._stop_requests():
                 self._client.call("stop")
+            suspension.follow(self._folder, self._client)
             progress = self._client.call("poll", seconds=seconds).progress or Progress()
             state = self._relay_chirps(state, progress)
+            if progress.wanted_streams and progress.outcome is None:
+                self._start_gateway(state)
             if progress.outcome is not None:
                 return self._finish(state, progress, progress.outcome)
         self._refresh_credentials(state)
@@ -145,7 +160,7 @@ class HookStep:
         return WAIT
 
     def _finish(self, state: HookState, progress: Progress, outcome: Outcome) -> int:
-        self._usage = usage_attributes(progress.usage)
+        self._usage = usage_attributes(progress.usage) + state_attributes(progress)
         if outcome.kind == messages.RETRY:
             raise Requeue(outcome.reason or "The node gave no reason")
         if outcome.kind == messages.HOLD:
@@ -221,6 +236,12 @@ class HookStep:
         chirp.relay(self._sandbox.chirp_config, new, state.job.policy.chirp_attributes)
         return self._save(state._replace(chirps=progress.chirps))
 
+    def _start_gateway(self, state: HookState) -> None:
+        from condor_hooks.hook import chirp_gateway
+
+        rights = chirp_gateway.Rights.of(Ad.read(self._path(".job.ad")), state.job.policy.chirp_attributes)
+        chirp_gateway.start(self._socket, self._attempt, self._sandbox.chirp_config, rights)
+
     def _refresh_credentials(self, state: HookState) -> None:
         sent = os.stat(self._path("sent")).st_mtime_ns
         paths = [path for path in map(self._sandbox.file, state.job.credentials) if os.path.exists(path)]
@@ -279,7 +300,7 @@ class HookStep:
         return 2 if requests and interruption.is_fast(self._folder) else requests
 
     def _save(self, state: HookState) -> HookState:
-        codec.write(self._path(_STATE_FILE), state)
+        codec.write(self._path(STATE_FILE), state)
         self._state = state
         return state
 

@@ -13,6 +13,8 @@ CONFINEMENT = "confinement"  # It confines jobs where the node allows, and keeps
 CREDENTIALS = "credentials"  # It replaces the proxy or the tokens of a running job.
 DRAIN = "drain"  # It closes a startd of its own to new jobs, and leaves once that is empty.
 SERVICES = "services"  # It keeps tunnels and tries /cvmfs.
+STREAMS = "streams"  # It serves streams to a running job.
+SUSPENSION = "suspension"  # It stops and continues a running job.
 TUNNEL_PASSWORDS = "tunnel-passwords"  # It keeps its key to itself, and sends frames through its tunnels.
 URL_TRANSFERS = "url-transfers"  # It passes a job's files to and from the bridge's transfer queue.
 
@@ -25,6 +27,8 @@ _ATTEMPT_FIELDS = {
     "cpus": CONFINEMENT,
     "credentials": CREDENTIALS,
     "credentials_serial": CREDENTIALS,
+    "streams": STREAMS,
+    "suspended": SUSPENSION,
     "verdicts": URL_TRANSFERS,
 }
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, Optional, Tuple
 
 REPORTS = "reports"
 STAGE = "stage"
+STREAMS = "streams"
 SOFTWARE = "software"
 AGENT = "agent.pyz"
 BATCH_SCRIPT = "allocation.sh"

@@ -145,6 +145,8 @@ class Order(NamedTuple):
     credentials_serial: int = 0
     verdicts: Optional[Dict[str, TransferResult]] = None  # The results of the `stages` in the last report.
     cpus: Optional[int] = None  # The job is kept to this many cores.
+    streams: Optional[Dict[str, str]] = None  # The kind of each open stream, by its name.
+    suspended: Optional[bool] = None
 
 
 class TunnelEnd(NamedTuple):
@@ -259,6 +261,8 @@ class Progress(NamedTuple):
     outcome: Optional[Outcome] = None
     stages: Optional[Dict[str, TransferRequest]] = None  # The transfers that the running job waits for, by number.
     steps: Optional[Dict[str, float]] = None  # The allocation's age at each of NODE_STEPS.
+    suspended: Optional[int] = None  # How many processes are stopped, once the job has ever been suspended.
+    wanted_streams: Optional[List[str]] = None  # The kinds of stream that the job waits for.
 
 
 class Ending(NamedTuple):
@@ -340,6 +344,8 @@ class Job(NamedTuple):
     supplies: Optional[JobServices] = None
     gpus: Optional[List[str]] = None  # As CUDA_VISIBLE_DEVICES names them.
     disk_limit_kb: Optional[int] = None  # It is set if the job has said how much it needs, and is held to that.
+    hint_interactive: Optional[bool] = None  # Its program only waits for a session of condor_ssh_to_job.
+    hint_streamed: Optional[List[str]] = None  # Those of `stdout` and `stderr` that are shown while it runs.
 
     @property
     def max_output(self) -> int:

@@ -14,6 +14,7 @@ from typing import Callable, Iterator, NamedTuple
 PRIMARY, BACKUP = TUNNEL_NAMES = ("primary", "backup")
 FRONTIER, CVMFS = "frontier", "cvmfs"
 PULSE = "-"  # A node asks for this in place of a service to ping the bridge, which returns each byte.
+STREAM = "+"  # It asks for this to have the packets of one stream carried.
 OK = "ok"
 LOOPBACK = "127.0.0.1"
 _MAX_LINE = 500

@@ -152,6 +152,7 @@ class NodeType:
         "",
         "Whose jobs may run on a node that cannot confine them. They can do all that the HPC account can.",
     )
+    ssh_to_job: bool = knob(knobs.BOOLEAN, "true", "Whether condor_ssh_to_job and condor_submit -interactive work.")
     default_image: str = knob(PATH, "", "Split: the container image, on the nodes, for jobs that name none.")
     node_starter: str = knob(PATH, "", "Split: a condor_starter on the nodes under which jobs run, if any.")
 

@@ -21,6 +21,7 @@ CONFINEMENT = "CondorHooksConfinement"  # The attribute that names the node's me
 # Whether all the services that the job needs work on a split node. The slot must have both of its attributes, as
 # the negotiator of HTCondor 23 makes an error of ?: after a slot's own string.
 SERVED = "stringListISubsetMatch(TARGET.WantServices ?: CondorHooksDefaultServices, CondorHooksServices)"
+NOT_INTERACTIVE = "TARGET.InteractiveJob =!= true"
 _COMMON, _CLAUSES = ((resources.files(__package__) / name).read_text() for name in ("slot.conf", "splittable.conf"))
 # What keeps from a split slot the jobs that cannot run there.
 SPLITTABLE = " && ".join(line for line in _CLAUSES.splitlines() if line and not line.startswith("#"))
@@ -79,10 +80,14 @@ def configuration(node_type: NodeType, workload: WorkloadKind, published: Mappin
         "CondorHooksReady",
         *([SPLITTABLE, SERVED] if workload.slots_on_bridge else []),
         in_time,
+        *([] if node_type.ssh_to_job else [NOT_INTERACTIVE]),
         confined_or_named(node_type),
         f"({node_type.start})",
     ]
+    published = published if node_type.ssh_to_job else {**published, "HasSshd": False}
     knobs = {**published, "STARTD_ATTRS": " ".join(published), "START": " && ".join(clauses)}
+    if not node_type.ssh_to_job:
+        knobs["ENABLE_SSH_TO_JOB"] = False
     if node_type.node_gpus and not workload.slots_on_bridge:  # a split node describes its own
         knobs["START"] = " && ".join([*clauses, keeps_room(node_type.gpu_reserved_cpus)])
         knobs["MACHINE_RESOURCE_GPUs"] = ", ".join(f"CUDA{number}" for number in range(node_type.node_gpus))

@@ -61,6 +61,7 @@ class RelayClient:
 class Relay(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
     request_queue_size = 1024
+    stream_end: Callable[[], socket.socket] | None = None
 
     def __init__(
         self,
@@ -116,6 +117,10 @@ class _Connection(socketserver.BaseRequestHandler):
             elif service == tunnel.PULSE:
                 tunnel.send_line(node, answer)
                 self._echo(client)
+            elif service == tunnel.STREAM and relay.stream_end is not None:
+                with relay.stream_end() as end:
+                    tunnel.send_line(node, answer)
+                    tunnel.splice(end, node, lambda size: self._count(client, size))
             elif service not in relay.targets:
                 tunnel.send_line(node, "the bridge has no such service")
             elif (target := relay.connect(service)) is None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import posixpath
 import secrets
+import socket
 import threading
 import time
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class SiteAccess:
     node_options: Sequence[str]  # for ssh from the bridge to a node
     directory: str  # for replicas and mirrors
     longest_job: float
+    stream_end: Callable[[], socket.socket] | None = None  # where a node's stream through a tunnel leads
 
 
 class ServedNode(NamedTuple):
@@ -51,7 +53,9 @@ class SiteServices:
     def __init__(self, knobs: ServiceSettings, access: SiteAccess, stored: MutableMapping[str, CopyRecord]) -> None:
         self._knobs, self._site = knobs, access.login.access.site
         self._run = secrets.token_hex(4)
-        self._tunnels = SiteTunnels(knobs, access.login, access.node_options) if knobs.ports else None
+        self._tunnels = (
+            SiteTunnels(knobs, access.login, access.node_options, access.stream_end) if knobs.ports else None
+        )
         self._nodes: Mapping[NodeId, ServedNode] = {}
         # A replica can take days, and must not keep the mirrors waiting.
         turn = threading.Lock()

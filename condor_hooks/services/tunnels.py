@@ -7,8 +7,9 @@ import functools
 import logging
 import re
 import shlex
+import socket
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from condor_hooks.common.daemon import start_thread
@@ -39,7 +40,13 @@ class _Node(RelayClient):
 class SiteTunnels:
     """The tunnels are open only while there are nodes. All methods are for one thread."""
 
-    def __init__(self, knobs: ServiceSettings, login: Login, node_options: Sequence[str]) -> None:
+    def __init__(
+        self,
+        knobs: ServiceSettings,
+        login: Login,
+        node_options: Sequence[str],
+        stream_end: Callable[[], socket.socket] | None = None,
+    ) -> None:
         """`node_options` are for ssh from the bridge to a node."""
         self._knobs, self._site, self._node_options = knobs, login.access.site, node_options
         self._folder = login.folder / f"{self._site}.nodes"
@@ -61,6 +68,7 @@ class SiteTunnels:
                 targets[FRONTIER] = [*knobs.squids[number:], *knobs.squids[:number]]
             path = login.folder / f"{self._site}.{tunnel}.relay"
             self._relays[tunnel] = Relay(path, tunnel, targets, self._clients_by_name, knobs.tunnel_timeout)
+            self._relays[tunnel].stream_end = stream_end
             start_thread(f"the {tunnel} relay of {self._site}", self._relays[tunnel].serve_forever)
 
     def serve(self, nodes: Collection[NodeId]) -> None:

@@ -15,7 +15,8 @@ from condor_hooks.gpu import slot as gpu
 from condor_hooks.provision import slot as common
 from condor_hooks.provision.records import SPLIT
 from condor_hooks.slots import description
-from condor_hooks.slots.records import Slot
+from condor_hooks.slots.records import HAS_STREAMS, Slot
+from condor_hooks.slots.ssh_to_job import NO_SESSIONS, SshServer
 
 # The knobs that a slot takes from the bridge's HTCondor. Any other might describe the bridge, or run things on it.
 _INHERITED = re.compile(
@@ -44,6 +45,7 @@ class Host:
     logs: Path
     startd: str
     advertise: str
+    ssh_server: SshServer | None = None
 
     @classmethod
     def of(cls, knobs: Mapping[str, str], customised: Collection[str]) -> Host:
@@ -52,7 +54,7 @@ class Host:
             plugins = re.findall(r"[^,\s]+", inherited["FILETRANSFER_PLUGINS"])
             inherited["FILETRANSFER_PLUGINS"] = ", ".join(path for path in plugins if path != knobs.get(_SCP_PLUGIN))
         logs, advertise = Path(knobs["LOG"], "condor-hooks"), f"{knobs['SBIN']}/condor_advertise"
-        return cls(inherited, knobs["FULL_HOSTNAME"], logs, knobs["STARTD"], advertise)
+        return cls(inherited, knobs["FULL_HOSTNAME"], logs, knobs["STARTD"], advertise, SshServer.of(knobs))
 
 
 def render(bridge: Bridge, host: Host, slot: Slot) -> str:
@@ -88,6 +90,7 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         "CondorHooksAllocation": quoted(slot.node.allocation),
         "CondorHooksBatchId": quoted(slot.batch_id),
     }
+    has_sessions = node_type.ssh_to_job and HAS_STREAMS in (slot.attributes or {})
     parts = [
         "# Written by condor-hooks, which replaces it at any time.\nLOCAL_CONFIG_FILE =\nLOCAL_CONFIG_DIR =\n",
         *(assignment(name, value) for name, value in host.inherited.items()),
@@ -95,6 +98,7 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         *(assignment(name, value) for name, value in knobs.items()),
         _STAGING if site.staging.storage else "",
         common.configuration(node_type, SPLIT, attributes),
+        host.ssh_server.configuration() if host.ssh_server and has_sessions else NO_SESSIONS,
         gpu.configuration(slot.gpus, node_type.gpu_prefix, node_type.gpu_reserved_cpus) if slot.gpus else "",
         common.own_include(node_type),
     ]

@@ -86,10 +86,11 @@ class Supervisor(Daemon):
         self._claim_uids(bridge.job_uids)
         self._bridge, self._host, self._account = bridge, host, account
         log.info("Configuration read")
-        for startd in self._startds.values():
+        for name, startd in self._startds.items():
             if startd.slot and (site := self._bridge.hpc_sites.get(startd.slot.site)):
                 # We cannot see whether the site's own file has changed.
                 has_own_file = bool(site.node_type(startd.slot.node_type).startd_config)
+                self._write_ssh_files(name)
                 startd.configure(self._bridge, self._host, startd.slot, force=has_own_file)
         return False
 
@@ -205,9 +206,14 @@ class Supervisor(Daemon):
         startd = self._startds[name]
         if startd.slot is None:  # it is new, or adopted
             folder.write_scripts(self._bridge.slots_dir / name, self._code, self._bridge.socket)
+            self._write_ssh_files(name)
         elif slot.problem != startd.slot.problem:
             log.info("The slot of %s: %s", name, slot.problem or "ready")
         startd.configure(self._bridge, self._host, slot)
+
+    def _write_ssh_files(self, name: str) -> None:
+        if self._host.ssh_server is not None:
+            self._host.ssh_server.write_files(self._bridge.slots_dir / name, self._bridge.socket)
 
     def _start(self, slot: Slot) -> None:
         """This process is root, so it checks again what it is about to make files and users of."""

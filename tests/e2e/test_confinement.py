@@ -76,15 +76,6 @@ def test_attributes_that_hide_from_start_still_run_nothing_on_the_bridge(idle):
 
 
 @pytest.mark.both_series
-def test_condor_ssh_to_job_gives_no_shell_on_the_bridge(idle):
-    job = Gated(idle)
-    job.running()
-    command = ["condor_ssh_to_job", f"{job.job.id}.0", "touch", "/tmp/ran-here"]
-    wait_for("the starter's refusal", lambda: "ENABLE_SSH_TO_JOB" in idle.ap.attempt(*command, user="alice").stderr)
-    assert not idle.bridge.path("/tmp/ran-here").exists()
-
-
-@pytest.mark.both_series
 def test_no_job_reads_the_bridges_secrets_or_another_users_sandbox(idle):
     bobs = Gated(idle, "transfer_input_files = private", files={"private": "bob's"}, user="bob")
     bobs.running()

@@ -8,6 +8,7 @@ from apps import MAKE_IMAGE
 from gated import ROOT, Gated
 from levers import extra_file
 from probes import HOME, PROBES, open_doors, without_user_namespaces
+from sessions import check_a_terminal, check_file_copies
 from setuid import setuid_apptainer
 
 from condor_hooks.testbed import boot
@@ -48,7 +49,6 @@ def held_node(pool, runtime):
     own = pool.bridge.path(STARTD_CONFIG).read_text() + f"SINGULARITY = {runtime}\n"
     own += "MachineMaxVacateTime = 3\n"  # After a failed upload, the starter of HTCondor 23 waits for so long.
     own += "STARTER_ALLOW_JOB_PRE_AND_POST_CMD = true\n"
-    own += "SSH_TO_JOB_SSHD_CONFIG_TEMPLATE = /usr/lib/condor/condor_ssh_to_job_sshd_config_template\n"
     with contextlib.ExitStack() as stack:
         stack.callback(wait_for, "the node to go", lambda: not slots(pool))
         stack.callback(pool.login.run, "scancel", "--partition=connected")
@@ -148,6 +148,11 @@ echo '[TransferSuccess = true; TransferUrl = "own://thing"; TransferFileName = "
     job.running()
     wait_for("condor_tail", lambda: job.job.tail() == "begun\n")
     assert node.ap.run("condor_ssh_to_job", job.job.id, f"{look}; true", user="alice") == "ran\n"
+    check_a_terminal(job.job)
+    check_file_copies(job.job)
+    job.job.command("condor_suspend")
+    wait_for("the suspension", lambda: job.job.queued()[0]["JobStatus"] == 7)
+    job.job.command("condor_continue")
     job.open()
     job.job.wait()
     assert job.job.read("seen") == "ran\n" * 3

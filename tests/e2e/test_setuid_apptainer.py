@@ -6,6 +6,7 @@ import apps
 import pytest
 from apps import MAKE_IMAGE
 from probes import CLOSED, HOME, open_doors
+from sessions import check_a_session_in_the_image, check_a_terminal, ssh, start
 from setuid import setuid_apptainer
 
 from condor_hooks.testbed.boot import NODES
@@ -177,3 +178,10 @@ def test_an_apptainer_that_does_not_confine_is_not_used(prefix, site, setting, o
             site.rig[name].write(configuration, before)
         site.configure()
         site.renew_allocations()
+
+
+def test_a_session_is_confined_like_its_job_with_and_without_an_image(confined):
+    check_a_session_in_the_image(confined, f"{IMAGES}/folder", "the image")
+    job = start(confined)
+    assert ssh(job, f"cat {KEYS}; ls {RENDEZVOUS}/*/reports; cat ready").stdout == "ready\n"
+    check_a_terminal(job)

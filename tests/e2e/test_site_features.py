@@ -6,6 +6,7 @@ import apps
 import pytest
 from apps import MAKE_IMAGE
 from gated import first_on
+from sessions import check_a_session_in_the_image
 
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import ABORTED, EVICTED, EXECUTE, HELD, ORDINARY, RENDEZVOUS, SPLIT
@@ -191,6 +192,9 @@ class TestContainers:
         job = site.submit("", files={"job.sh": f"#!/bin/sh\ncat /which /conditions/table; [ ! -e {RENDEZVOUS} ]\n"})
         job.wait()
         assert (job.read(), job.history()[0]["ExitCode"]) == ("the site's\nconstants\n", 0)
+
+    def test_a_session_is_in_the_jobs_image(self, runtime, idle):
+        check_a_session_in_the_image(idle, IMAGE, "the site's")
 
     def test_a_job_in_a_container_gets_its_kill_signal(self, runtime, idle):
         script = "#!/bin/sh\n[ -e saved ] && exec cat saved\n"

@@ -225,7 +225,7 @@ class Bridge:
 
     def leftovers(self):
         """Files and processes that remain, on either side, of a site that holds no allocation."""
-        lasting = re.compile(r"reports(/probe\..*)?|(stage|software).*")
+        lasting = re.compile(r"reports(/probe\..*)?|streams|(stage|software).*")
         names = [str(Path(folder, name).relative_to(self.rendezvous)) for folder, name in _walk(self.rendezvous)]
         found = [name for name in names if not lasting.fullmatch(name)]
         found += [*self.scratch.glob("*/*"), *self.pool.nodes, *self.remote_pids("agent.pyz|allocation.sh|job.sh")]

@@ -30,7 +30,22 @@ class _Chirp(socketserver.StreamRequestHandler):
                 self.server.chirps[found[1]] = re.sub(r"\\(.)", r"\1", found[2])
             elif line.startswith(b"ulog "):
                 self.server.notes.append(re.sub(r"\\(.)", r"\1", line.decode()[5:-1]))
-            self.wfile.write(b"0\n")
+            self.wfile.write(self._on_access_point(*line.split()) or b"0\n")
+
+    def _on_access_point(self, verb, *words):
+        """A file's descriptor is its place in a list of names."""
+        opened, job = self.server.opened, self.server.job
+        if verb == b"get_job_attr":
+            value = job.chirps[words[0].decode()].encode()
+            return b"%d\n%s" % (len(value), value)
+        if verb == b"open":
+            opened.append(job.folder / words[0].decode())
+            opened[-1].touch()
+            return b"%d\nstatus\n" % (len(opened) - 1)
+        if verb == b"pwrite":
+            with opened[int(words[0])].open("r+b") as file:
+                return b"%d\n" % os.pwrite(file.fileno(), self.rfile.read(int(words[1])), int(words[2]))
+        return b""
 
 
 class Starter(threading.Thread):
@@ -63,6 +78,7 @@ class Starter(threading.Thread):
         job = self.job
         with socketserver.TCPServer(("127.0.0.1", 0), _Chirp) as self._chirp:
             self._chirp.chirps, self._chirp.notes, self._chirp.timeout = job.chirps, job.notes, 0.02
+            self._chirp.job, self._chirp.opened = job, []
             try:
                 event = self._run_job()
             except _Hold as reason:
@@ -113,9 +129,7 @@ class Starter(threading.Thread):
         self._children.pop()
         if "HookStatusMessage" in changes and "HookStatusCode" not in changes:
             raise _Hold(changes["HookStatusMessage"])
-        ad = {name: value for name, value in {**ad, **changes}.items() if value is not classad2.Value.Undefined}
-        (self.sandbox / ".job.ad").write_text(format_ad(ad))
-        return ad
+        return {name: value for name, value in {**ad, **changes}.items() if value is not classad2.Value.Undefined}
 
     def _run_hook(self):
         shell = self._spawn(STANDINS / "starter.sh", self.node.path, self._path)

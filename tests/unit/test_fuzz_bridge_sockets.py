@@ -19,6 +19,7 @@ from condor_hooks.bridge.uids import UidPool
 from condor_hooks.common import codec
 from condor_hooks.hook.calls import Reply, Request
 from condor_hooks.protocol import tunnel
+from condor_hooks.protocol.capabilities import STREAMS, AgentInfo
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import Blob, OutputFile, Report, Resources, TransferRequest, TunnelEnd
 from condor_hooks.services.relay import Relay, RelayClient
@@ -33,6 +34,8 @@ CALLS = {
     "put": {"size": 10},
     "announce": {"blob": Blob(10, 7)},
     "poll": {},
+    "suspend": {},
+    "stream": {"text": f"shell {NEIGHBOUR}"},
     "stop": {},
     "get": {},
     "deliver": {"stages": {"0": OUTPUT}},
@@ -84,7 +87,7 @@ def test_no_call_of_a_hook_harms_the_daemon_or_reaches_another_uids_attempt(case
     state, data = load(), Path(knobs.rendezvous(site, site.directory), CN1.data)
     data.mkdir(parents=True)
     allocate(state, CN1.allocation)
-    state.nodes.apply_report(CN1, Report(NODE, 0, {}))
+    state.nodes.apply_report(CN1, Report(NODE, 0, {}, agent=AgentInfo("1", [STREAMS])))
     state.attempts.begin(str(CN1), uid + 1, Request("begin", NEIGHBOUR, **CALLS["begin"]))
     (data / f"{NEIGHBOUR}.in").write_text("the neighbour's input")
     neighbour, files = state.attempts.find(uid + 1, NEIGHBOUR).record, survey(tmp_path / "shared")

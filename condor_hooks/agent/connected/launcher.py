@@ -1,6 +1,7 @@
 """Runs where the startd will, after the site's prologue. It finds out how to confine jobs, and becomes the startd."""
 
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -9,9 +10,12 @@ from typing import List
 
 from condor_hooks.agent import processes
 from condor_hooks.agent.connected import setup
+from condor_hooks.agent.context import bundled
 from condor_hooks.agent.isolation import account, choice
-from condor_hooks.common.files import write_atomically
-from condor_hooks.common.text import quoted
+from condor_hooks.agent.streams import sessions
+from condor_hooks.common.files import read_end, write_atomically
+from condor_hooks.common.text import bytes_of, quoted
+from condor_hooks.protocol.stream import SFTP
 
 _START_TIME = 300
 
@@ -22,6 +26,7 @@ def main(arguments: List[str]) -> None:
     os.environ.update(CONDOR_CONFIG=node + "/condor_config", _condor_RELEASE_DIR=release, _condor_LIBEXEC=libexec)
     try:
         _install_programs(node, release)
+        _prepare_sessions(node)
         _complete_setup(node, release)
         _start_shared_port(node, libexec)
         write_atomically(node + "/pid", [b"%d" % os.getpid()])
@@ -36,6 +41,15 @@ def _install_programs(node: str, release: str) -> None:
     setup.write_script(node + "/bin/procd", [release + "/sbin/condor_procd"], 'trap "" TERM')
     # The kernel lets no process of the same uid trace, or read the memory of, a program that the uid cannot read.
     os.chmod(shutil.copy(release + "/sbin/condor_starter", node + "/bin/condor_starter"), 0o111)
+
+
+def _prepare_sessions(node: str) -> None:
+    """For condor_ssh_to_job. sshd insists on giving a terminal to the group tty if it finds one, and no job can."""
+    sftp = setup.write_script(node + "/bin/sftp-server", setup.python(sessions.install(node + "/bin"), SFTP))
+    write_atomically(
+        node + "/bin/sshd.conf", [bundled("connected/sshd.conf"), os.fsencode("Subsystem sftp %s\n" % sftp)]
+    )
+    write_atomically(node + "/group", [bytes_of(re.sub(r"(?m)^tty:.*\n", "", read_end("/etc/group", 1 << 26)))], 0o644)
 
 
 def _complete_setup(node: str, release: str) -> None:

@@ -11,6 +11,7 @@ import sys
 from typing import Dict, List
 
 from condor_hooks.agent.connected import setup
+from condor_hooks.agent.isolation.namespaces import Namespaces
 from condor_hooks.agent.isolation.view import View, is_within
 from condor_hooks.agent.isolation.visibility import TEMPORARY, ViewBuilder
 from condor_hooks.common.files import read_end
@@ -56,6 +57,8 @@ class StarterFolder:
             builder.add(node + name, _NODE + name)
         for path in (node + "/bin", self.path):
             builder.add(path)
+        if settings.confinement == Namespaces.NAME:
+            builder.add(node + "/group", "/etc/group")
         builder.add(self.writable, writable=True)
         # In the place of the original, from which it finds its libraries.
         builder.add(node + "/bin/condor_starter", self.program)

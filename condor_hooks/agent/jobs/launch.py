@@ -59,8 +59,10 @@ class JobProcess:
             outputs = {name: files.enter_context(self._open_stream(name, mode)) for name in {job.stdout, job.stderr}}
             stdin = files.enter_context(self._open_stream(job.stdin, "rb"))
             command = self._command([sandbox.expand(job.executable), *map(native, job.arguments)], self._environment())
+            own_words = len(command.argv)
             if image:
                 command = self._in_container(command, sandbox.expand(image))
+            self.beside = command._replace(argv=command.argv[:-own_words])  # For the shells of condor_ssh_to_job.
             self._program = command.argv[0]
             if self._starter is None:
                 self.pid = self._spawn(command, [stdin, outputs[job.stdout], outputs[job.stderr]])

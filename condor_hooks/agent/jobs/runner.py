@@ -23,6 +23,7 @@ from condor_hooks.agent.jobs.room import room_for
 from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.agent.jobs.stage_server import StageServer
 from condor_hooks.agent.jobs.staging_area import StagingArea
+from condor_hooks.agent.jobs.suspension import Suspension
 from condor_hooks.agent.limits.disk import DiskLimit
 from condor_hooks.agent.limits.memory import MemoryLimit
 from condor_hooks.agent.limits.scratch import FULL, ScratchWatcher
@@ -30,6 +31,9 @@ from condor_hooks.agent.pipe import Pipe, readable
 from condor_hooks.agent.rendezvous import LATE_HEARTBEATS
 from condor_hooks.agent.services import tunnels
 from condor_hooks.agent.services.cvmfs import CvmfsMount
+from condor_hooks.agent.streams.access_point import AccessPoint
+from condor_hooks.agent.streams.job_streams import JobStreams
+from condor_hooks.agent.streams.sessions import Sessions
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Damaged, Refused
 from condor_hooks.common.files import remove_tree, write_atomically
@@ -65,6 +69,11 @@ class _Abandoned(Exception):
     """The attempt is no longer wanted, or the allocation is ending."""
 
 
+def is_urgent(progress: Progress, earlier: Progress) -> bool:
+    """Whether somebody waits for the bridge to hear of the change."""
+    return any(getattr(progress, name) != getattr(earlier, name) for name in ("stages", "suspended", "wanted_streams"))
+
+
 def _job_processes() -> List[processes.Process]:
     return processes.ProcessTable().job(os.getpid())
 
@@ -81,7 +90,7 @@ class JobRunner:
         self._output_path = context.shared(context.node.output(attempt))
         self._heartbeat = context.settings.heartbeat_interval
         self._staging = StagingArea(context, attempt)
-        self._progress = Progress()
+        self._progress, self._suspension = Progress(), Suspension()
         self._steps = {messages.RECEIVED: time.monotonic()}
         self._credentials_serial = 0
         self._sample: Optional[List[int]] = None
@@ -141,8 +150,9 @@ class JobRunner:
 
     def _execute(self, job: Job) -> Tuple[JobProcess, int]:
         """Returns once no process of the job is left, with the wait status of the main one."""
-        stages = StageServer(self._staging, self._sandbox, job.routes, lambda: os.write(self._wakeup_writer, b"\0"))
-        chirp = ChirpServer(job.policy.chirp_attributes, stages.serve)
+        stages = StageServer(self._staging, self._sandbox, job.routes, self._wake)
+        access_point = AccessPoint(self._wake)
+        chirp = ChirpServer(job.policy.chirp_attributes, stages.serve, access_point)
         write_atomically(self._sandbox.path(".chirp.config"), [chirp.config])
         self._stream_starts = {name: self._sandbox.size(name) if job.append else 0 for name in (job.stdout, job.stderr)}
         self._prepare_services(job)
@@ -151,16 +161,19 @@ class JobRunner:
         process = JobProcess(job, self._sandbox, self._context, self._confinement, self._cvmfs, self._share.cpus)
         self._steps[messages.STARTED] = time.monotonic()
         self._gpus_at_start = self._gpu_meter.read(job.gpus or ()) if self._gpu_meter else {}
+        sessions = Sessions(self._context, self._confinement, process.beside, process.pid, self._share.cpus)
+        streams = JobStreams(self._context, job, self._sandbox, access_point, sessions)
         try:
-            return process, self._watch(job, process, chirp, stages)
+            return process, self._watch(job, process, chirp, stages, streams)
         finally:
+            streams.close()
             self._steps[messages.ENDED] = time.monotonic()
             self._end_processes()
             stages.close()
             self._measure(job, chirp)
             used = resource.getrusage(resource.RUSAGE_CHILDREN)
             usage = Usage(used.ru_utime, used.ru_stime, used.ru_maxrss, *self._progress.usage[3:])
-            self._progress = Progress(usage, chirps=self._progress.chirps)
+            self._progress = Progress(usage, chirps=self._progress.chirps, suspended=self._suspension.ended())
 
     def _receive_input(self) -> Job:
         path = self._context.shared(self._context.node.input(self._attempt))
@@ -210,14 +223,18 @@ class JobRunner:
         self._confinement = self._cvmfs = None
         processes.kill_descendants()
 
-    def _watch(self, job: Job, process: JobProcess, chirp: ChirpServer, stages: StageServer) -> int:
-        """Serve the running job until its main process ends, and return the wait status."""
+    def _watch(
+        self, job: Job, process: JobProcess, chirp: ChirpServer, stages: StageServer, streams: JobStreams
+    ) -> int:
+        """Serve the running job until its main process and its sessions have ended, and return the wait status."""
         next_measurement = time.monotonic() + min(1, self._heartbeat)
-        stopped = False
+        stopped, status = False, None
         while True:
-            for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
-                if pid == process.pid:
-                    return status
+            status = processes.reap(process.pid, status)
+            streams.follow(self._order, job_runs=status is None)
+            if status is not None and not streams.delays_end(self._order):
+                return status
+            self._suspension.follow(bool(self._order.suspended) and not self._order.stop)
             if self._order.stop and not stopped:
                 process.stop()
                 stopped = True
@@ -231,8 +248,10 @@ class JobRunner:
                 next_measurement = time.monotonic() + self._heartbeat
                 self._measure(job, chirp)
                 self._disk.check_limit()
-            self._progress = self._progress._replace(stages=stages.requests.copy() or None)
-            if is_due or self._progress.stages != reported.stages:
+            self._progress = self._progress._replace(
+                stages=stages.requests.copy() or None, suspended=self._suspension.count, wanted_streams=streams.wanted
+            )
+            if is_due or is_urgent(self._progress, reported):
                 self._agent.send(self._progress._replace(steps=self._steps))
             self._refresh_credentials()
             for ready in self._wait(next_measurement - time.monotonic(), chirp.sockets):
@@ -292,6 +311,11 @@ class JobRunner:
             return retry(write, (OSError, Damaged), self._context.settings.lease, self._wait, self._heartbeat)
         except (OSError, Damaged) as error:
             raise NodeError("Cannot write the job's output to the shared filesystem: %s" % error) from None
+
+    def _wake(self) -> None:
+        """For other threads."""
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._wakeup_writer, b"\0")
 
     def _unless_abandoned(self, chunk: bytes) -> bytes:
         """Lets a long copy notice after each chunk that the attempt is no longer wanted."""

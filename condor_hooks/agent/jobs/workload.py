@@ -12,12 +12,13 @@ from condor_hooks.agent.description import scratch_problem
 from condor_hooks.agent.gpus.meter import UsageMeter
 from condor_hooks.agent.gpus.probe import GpuMonitor
 from condor_hooks.agent.isolation.account import ssh_keys
-from condor_hooks.agent.jobs.runner import Instruction, JobRunner, Share
+from condor_hooks.agent.jobs.runner import Instruction, JobRunner, Share, is_urgent
 from condor_hooks.agent.limits import cores
 from condor_hooks.agent.limits.scratch import ScratchWatcher
 from condor_hooks.agent.pipe import Pipe, start_child
 from condor_hooks.agent.rendezvous import SLOWEST_POLL, RendezvousClient
 from condor_hooks.agent.services.node_services import NodeServices
+from condor_hooks.agent.streams import sessions
 from condor_hooks.agent.workload import Workload
 from condor_hooks.common.files import remove_tree
 from condor_hooks.common.text import native
@@ -50,6 +51,8 @@ class SplitWorkload(Workload):
         capabilities.CONFINEMENT,
         capabilities.CREDENTIALS,
         capabilities.SERVICES,
+        capabilities.STREAMS,
+        capabilities.SUSPENSION,
         capabilities.TUNNEL_PASSWORDS,
         capabilities.URL_TRANSFERS,
     )
@@ -58,6 +61,7 @@ class SplitWorkload(Workload):
         self._context, self._rendezvous = context, rendezvous
         self._chirp_program = install_program("jobs/condor_chirp.sh", context.bin, "condor_chirp")
         install_program("jobs/condor-hooks-stage.sh", context.bin, "condor-hooks-stage")
+        sessions.install(context.bin)
         self._attempts: Dict[str, _Attempt] = {}
         self._runner_pids: List[int] = []
         self._services = NodeServices(context)
@@ -160,7 +164,7 @@ class SplitWorkload(Workload):
         assert attempt.pipe is not None
         try:
             for progress in attempt.pipe.receive():
-                if progress.stages != attempt.progress.stages:
+                if is_urgent(progress, attempt.progress):
                     self._report_at_once()
                 steps = {step: self._rendezvous.age(when) for step, when in (progress.steps or {}).items()}
                 attempt.record(progress._replace(steps=steps or None))

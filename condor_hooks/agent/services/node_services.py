@@ -11,7 +11,7 @@ from condor_hooks.agent import processes
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.pipe import Pipe, readable, start_child
 from condor_hooks.agent.services import cvmfs
-from condor_hooks.agent.services.tunnels import NodeTunnels, start_thread
+from condor_hooks.agent.services.tunnels import STREAM_SOCKET, NodeTunnels, start_thread
 from condor_hooks.common.files import remove_tree
 from condor_hooks.protocol.messages import ServiceOrders
 from condor_hooks.protocol.tunnel import CVMFS
@@ -92,6 +92,8 @@ def _serve(context: NodeContext, instruction: _Instruction, connection: socket.s
     os.chdir(folder)
     agent, reported, orders = Pipe(connection, _Instruction), None, instruction.orders
     tunnels = NodeTunnels(orders.tunnels, interval) if orders.tunnels else None
+    if tunnels is not None:
+        start_thread(tunnels.serve_streams, os.path.join(os.pardir, STREAM_SOCKET))
     cvmfs_problems: Dict[str, str] = {}
 
     def watch_cvmfs() -> None:

@@ -20,6 +20,7 @@ from condor_hooks.protocol import tunnel as wire
 from condor_hooks.protocol.messages import TunnelEnd, Tunnels
 from condor_hooks.protocol.tunnel import FRONTIER, LOOPBACK, TUNNEL_NAMES
 
+STREAM_SOCKET = "streams"  # In the agent's folder, where no job finds it.
 _DENIED = re.compile(r"Permission denied \(|Too many authentication failures")
 _LONGEST_DELAY = 30.0
 _STEP = 0.1
@@ -245,6 +246,23 @@ class NodeTunnels:
                         tunnel.relay(job, bridge)
                         return
                 time.sleep(_STEP)
+
+    def serve_streams(self, path: str) -> None:
+        """Unlike a job, a stream does not wait for a tunnel, since it has the shared filesystem."""
+        remove_tree(path)
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(path)
+            listener.listen(128)
+            while True:
+                start_thread(self._serve_stream, listener.accept()[0])
+
+    def _serve_stream(self, runner: socket.socket) -> None:
+        with runner, contextlib.suppress(OSError, ServiceUnreachable):
+            for tunnel in [tunnel for tunnel in self._tunnels if not tunnel.problem][:1]:
+                with tunnel.connect(wire.STREAM, self._orders.timeout) as bridge:
+                    if bridge.family == socket.AF_INET:
+                        bridge.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    tunnel.relay(runner, bridge)
 
     def _watch_squid(self) -> None:
         while True:

@@ -27,7 +27,7 @@ boot_host() {
     done
     mkdir "$top/dev/pts"
     mkdir -m 1777 "$top/dev/shm"
-    mount -t devpts -o newinstance,ptmxmode=666 devpts "$top/dev/pts"
+    mount -t devpts -o newinstance,ptmxmode=666,gid=5,mode=620 devpts "$top/dev/pts"
     ln -s pts/ptmx /proc/self/fd "$top/dev/"
     ln -s fd/0 "$top/dev/stdin"
     ln -s fd/1 "$top/dev/stdout"
