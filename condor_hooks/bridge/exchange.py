@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import secrets
+import threading
 import time
 
 from condor_hooks.bridge.state import SiteState
@@ -52,9 +53,11 @@ class Exchange:
         listened, self._listened = self._listened, 0.0
         return listened
 
-    def run(self) -> None:
+    def run(self, turn: threading.Lock) -> None:
+        """`turn` is held while the session is in use."""
         while True:
-            self.tick()
+            with turn:
+                self.tick()
             if self._failure:
                 time.sleep(SLOWEST_TICK)
             else:

@@ -99,7 +99,8 @@ class SiteRuntime:
     def start(self, max_log: int) -> None:
         self.slots("")  # so that the first orders do not take the nodes' services away
         self._services.start()
-        start_thread(f"the exchange with {self.site.id}", self._exchange.run)
+        turn = self.backend.rendezvous.listener_turn
+        start_thread(f"the exchange with {self.site.id}", lambda: self._exchange.run(turn))
         start_thread(f"the streams of {self.site.id}", self.streams.run)
         start_thread(f"the provisioner of {self.site.id}", self._provisioner.run)
         start_thread(f"the housekeeping of {self.site.id}", lambda: self._housekeeping.run(max_log))

@@ -193,7 +193,7 @@ class StreamRelay:
             self._work.wait(delay if self._streams or self._closed else None)
             self._work.clear()
             try:
-                with self._rendezvous.session() as directory:
+                with self._rendezvous.polling_session() as directory:
                     self.tick(directory)
             except (LinkDown, OSError):  # the exchange logs why
                 time.sleep(SLOWEST_TICK)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import posixpath
+import threading
+from collections.abc import Iterator
 
 from condor_hooks.data.sessions import SessionPool
 from condor_hooks.data.storage.base import Storage
@@ -27,11 +29,22 @@ class Rendezvous:
 
         self._small = SessionPool(lambda _: open_session(control), _SMALL_SESSIONS)
         self._large = SessionPool(lambda _: open_session(bulk), _LARGE_SESSIONS)
-        self.listener = open_session(control)  # for orders and reports alone
+        self.listener = open_session(control)  # for orders and reports
+        self.listener_turn = threading.Lock()
 
     @property
     def operations(self) -> int:
         return self.listener.operations + self._small.operations + self._large.operations
+
+    @contextlib.contextmanager
+    def polling_session(self) -> Iterator[Storage]:
+        """A turn that comes many times a second. Where the server allows few sessions, each would start a new one."""
+        if self.listener.is_in_the_way:
+            with self.listener_turn:
+                yield self.listener
+        else:
+            with self.session() as session:
+                yield session
 
     def session(self, size: int = 0) -> contextlib.AbstractContextManager[Storage]:
         """A turn at moving a part of a file of this size."""

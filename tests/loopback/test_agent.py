@@ -137,6 +137,8 @@ def test_each_report_has_the_agents_version_and_capabilities(node):
         capabilities.CONFINEMENT,
         capabilities.CREDENTIALS,
         capabilities.SERVICES,
+        capabilities.STREAMS,
+        capabilities.SUSPENSION,
         capabilities.TUNNEL_PASSWORDS,
         capabilities.URL_TRANSFERS,
     }

@@ -13,6 +13,7 @@ import processes
 import pytest
 from jobs import ABORTED, TERMINATED
 from processes import wait_for
+from test_few_sessions import attended
 from test_node_services import frontier_port, server  # noqa: F401
 
 from condor_hooks.common import codec
@@ -106,6 +107,17 @@ def test_a_session_takes_a_tunnel_and_goes_on_through_files_without_one(bridge, 
             assert echoes(process)
             assert (bridge.rendezvous / "streams").exists()
         assert echoes(process)
+
+
+def test_a_stream_starts_no_sessions_on_a_persons_link_that_allows_few(bridge):
+    def sftp_sessions():
+        return bridge.sshd.log.read_text().count("Starting session: subsystem")
+
+    with attended(bridge, 2), session(running(bridge), "cat") as process:
+        assert echoes(process)
+        before = sftp_sessions()
+        assert all(echoes(process) for _ in range(20))
+        assert before > 0 and sftp_sessions() - before < 10
 
 
 @pytest.mark.parametrize("ending", ["exit", "lost client", "removal", "lost node"])
