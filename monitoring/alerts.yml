@@ -60,6 +60,48 @@ groups:
         annotations:
           summary: "{{ $labels.site }}: no slot takes jobs"
 
+      - alert: CondorHooksNodesUnused
+        expr: condor_hooks_alarm{alarm="nodes"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.site }}: allocated nodes take no jobs"
+
+      - alert: CondorHooksStartersDie
+        expr: condor_hooks_alarm{alarm="starters"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.site }}: starters die again and again"
+
+      - alert: CondorHooksReconfigurationRefused
+        expr: condor_hooks_alarm{alarm="configuration"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.site }}: the last reconfiguration was refused"
+
+      - alert: CondorHooksCredentialExpiring
+        expr: condor_hooks_alarm{alarm=~"(certificate|token):.*"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.site }}: {{ $labels.alarm }} must be renewed"
+
+      - alert: CondorHooksCredentialExpired
+        expr: condor_hooks_alarm{alarm="expired"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.site }}: a certificate or a token has expired"
+
+      - alert: CondorHooksLongWait
+        expr: condor_hooks_alarm{alarm=~"wait:.*"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.site }}: allocations wait too long in the batch queue ({{ $labels.alarm }})"
+
       - alert: CondorHooksLowSlotUse
         expr: >-
           rate(condor_hooks_claimed_core_seconds_total[1h]) / avg_over_time(condor_hooks_allocated_cores[1h]) < 0.5

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from condor_hooks.admin import configuration
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.config import loading
@@ -12,6 +13,13 @@ def load_sites(name: str | None) -> tuple[Bridge, list[Site]]:
     """The settings are those on disk, which the daemon may not have read yet."""
     bridge = loading.load(config.read())
     return bridge, select_sites(bridge, name)
+
+
+def served_sites(name: str | None, prefer_disk: bool = False) -> tuple[Bridge, list[Site]]:
+    """The settings are the daemon's. If those on disk are wrong, the operator is told so."""
+    found = configuration.read(prefer_disk)
+    configuration.warn(found.problem)
+    return found.bridge, select_sites(found.bridge, name)
 
 
 def select_sites(bridge: Bridge, name: str | None) -> list[Site]:

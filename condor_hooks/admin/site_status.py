@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from condor_hooks.admin import configuration, credentials
 from condor_hooks.admin.budget_status import budget_figures
 from condor_hooks.backends import BatchState
-from condor_hooks.config import access
+from condor_hooks.config import access, in_force
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import RUNNING, LiveAllocation, ProvisionerStatus, Situation
 from condor_hooks.ssh import sessions
 from condor_hooks.ssh.login import is_listening
 from condor_hooks.status import statistics
-from condor_hooks.status.diagnosis import diagnose
+from condor_hooks.status.diagnosis import credential_status, diagnose
 from condor_hooks.status.records import AllocationStatus, LinkStatus, NodeTypeStatus, SiteStatus
 
-_MAX_SLOT_LIST_AGE = 5  # A running daemon touches that file more often than this.
 _MAX_STATISTICS_AGE = 20
 
 
 def read_status(bridge: Bridge, site: Site) -> SiteStatus:
     provisioner, login, now = last_cycle(bridge, site), access.login(bridge, site), time.time()
     situation, figures = provisioner.situation, statistics.read(bridge.statistics, site.id)
-    # The daemon touches its lock also when a full disk keeps it from renewing the slot list.
-    daemon_runs = min(_age(bridge.slot_list), _age(bridge.lock)) < _MAX_SLOT_LIST_AGE
+    daemon_runs = configuration.daemon_runs(bridge)
     login_problem, limit = login.need if site.has_link else "", login.shared_limit
     if limit is not None and limit < (1 if site.mounted_directory else 2):  # The nodes' reports take one for good.
         login_problem = sessions.shortage(limit)
-    if daemon_runs and _age(bridge.statistics) > _MAX_STATISTICS_AGE and not figures.store_problem:
+    if daemon_runs and configuration.age(bridge.statistics) > _MAX_STATISTICS_AGE and not figures.store_problem:
         # A full disk also keeps the daemon from writing that the disk is full.
         figures = figures._replace(store_problem=f"the daemon does not renew {bridge.statistics}: is its disk full?")
     throttles = {name: throttle.reason for name, throttle in situation.hindrances.items()}
@@ -53,6 +51,11 @@ def read_status(bridge: Bridge, site: Site) -> SiteStatus:
         links=[*_links(bridge, site, figures.link_problem)],
         statistics=figures,
         session_limit=limit,
+        refusals=in_force.refusals(bridge),
+        credentials=[
+            credential_status(credential, now, site.expiry_warning)
+            for credential in (*figures.certificates, *credentials.tokens(bridge, site, situation))
+        ],
     )
     return diagnose(status, bridge.alarm_percent)
 
@@ -62,12 +65,6 @@ def last_cycle(bridge: Bridge, site: Site) -> ProvisionerStatus:
     now, problem = time.time(), "the provisioner has yet to finish its first cycle"
     published = OperatorFiles(bridge.daemon_dir, site.id).status()
     return published or ProvisionerStatus(now, problem, Situation(now, RUNNING, [], 0.0, {}, {}, {}), {}, [], {})
-
-
-def _age(path: Path) -> float:
-    with contextlib.suppress(OSError):
-        return time.time() - path.stat().st_mtime
-    return float("inf")
 
 
 def _allocation(held: LiveAllocation, now: float) -> AllocationStatus:

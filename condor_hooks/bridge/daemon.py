@@ -9,6 +9,7 @@ import os
 import pwd
 import shutil
 import time
+from collections.abc import Mapping
 
 from condor_hooks import __version__
 from condor_hooks.bridge import startup
@@ -20,7 +21,7 @@ from condor_hooks.common.daemon import Daemon, Signals, claim, expect_unchanged,
 from condor_hooks.condor import config, processes
 from condor_hooks.condor.daemon_log import start_log
 from condor_hooks.condor.master import Shutdown, Stop
-from condor_hooks.config import accounts, loading, pinned
+from condor_hooks.config import accounts, in_force, loading, pinned
 from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.slots.records import SETTLE, SHUTTING_DOWN, WAITING_TO_SHUT_DOWN, SlotList
 from condor_hooks.status import statistics
@@ -44,14 +45,18 @@ class BridgeDaemon(Daemon):
     def __init__(self, signals: Signals, workloads: Workloads) -> None:
         super().__init__(signals)
         _reap()
-        own_log = start_log(config.read(), "CONDOR_HOOKS_BRIDGE", "CondorHooksBridgeLog")
-        self._bridge, account = self.read_configuration()
+        knobs = config.read()
+        own_log = start_log(knobs, "CONDOR_HOOKS_BRIDGE", "CondorHooksBridgeLog")
+        self._bridge, account = self.read_configuration(knobs)
         # This process reads what jobs have written, so it leaves root behind.
         if os.geteuid() == 0:
             os.chown(own_log.path, account.pw_uid, account.pw_gid, follow_symlinks=False)
             os.chmod(own_log.path, 0o600)
         accounts.move_in(account, self._bridge)
         claim(self._bridge.lock)
+        self.note_refusal("")
+        self._unsaved_knobs: Mapping[str, str] | None = knobs
+        self._save_knobs()
 
         uids, states = startup.load_when_possible(self._bridge, workloads, lambda: signals.stop)
         self._sites = {state.site.id: SiteRuntime(state) for state in states}
@@ -66,23 +71,27 @@ class BridgeDaemon(Daemon):
         log.info("Configuration read: condor-hooks %s serves %s", __version__, ", ".join(self._sites) or "no site")
 
     @staticmethod
-    def read_configuration() -> tuple[Bridge, pwd.struct_passwd]:
-        bridge = loading.load(config.read())
+    def read_configuration(knobs: Mapping[str, str]) -> tuple[Bridge, pwd.struct_passwd]:
+        bridge = loading.load(knobs)
         expect_unchanged(f"{PREFIX}STATE_DIR", bridge.state_dir)
         return bridge, accounts.check(bridge)
 
     @staticmethod
     def check_new_configuration() -> None:
-        pinned.expect_kept(BridgeDaemon.read_configuration()[0])
+        pinned.expect_kept(BridgeDaemon.read_configuration(config.read())[0])
 
     def reconfigure(self) -> bool:
         """A restart adopts everything, just as after a crash, so one path serves both."""
         self.check_new_configuration()
         return True
 
+    def note_refusal(self, reason: str) -> None:
+        in_force.note_refusal(self._bridge, in_force.BRIDGE, reason)
+
     def step(self) -> None:
         try:  # The statistics come first, so that they are fresh once the slot list says that the daemon runs.
             if (now := time.monotonic()) >= self._next_hook_check:
+                self._save_knobs()
                 for site in self._sites.values():
                     site.check_hooks()
                 self._next_hook_check = _after(now, _HOOK_CHECK_INTERVAL)
@@ -118,6 +127,12 @@ class BridgeDaemon(Daemon):
             site.close()
         if not restarting:
             log.info("Allocations stay for the next start, or until their lease ends")
+
+    def _save_knobs(self) -> None:
+        with contextlib.suppress(OSError):  # It is tried again once the disk has room.
+            if self._unsaved_knobs is not None:
+                in_force.save_knobs(self._bridge, self._unsaved_knobs)
+                self._unsaved_knobs = None
 
     def _has_jobs(self) -> bool:
         return any(site.has_jobs() for site in self._sites.values())

@@ -40,6 +40,7 @@ class Node:
         self.suspended = False  # by the batch system
         self.epoch = math.inf  # the bridge's time of day at which the node's age was 0
         self.own_problem = self.orders_problem = ""  # both in the node's words
+        self.starter_problem = ""  # in the words of a node that has its own startd
         self.orders_serial, self.orders_time = 0, 0.0
         self.orders_seen = 0
         self.deafness = 0.0  # for how long it has gone on reporting, but taken none of the orders that wait

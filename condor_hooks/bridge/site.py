@@ -11,6 +11,7 @@ from condor_hooks.bridge.housekeeping import Housekeeping
 from condor_hooks.bridge.nodes import Node
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.streams import StreamRelay
+from condor_hooks.bridge.watch import SiteWatch
 from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import StoreError
 from condor_hooks.condor.pool import Pool
@@ -81,6 +82,7 @@ class SiteRuntime:
             Budget(site.limits.terms, site.types, state.table("charge", Charge), state.table("reading", Reading)),
         )
         logins = access.transfer_login(site, login), access.storage_logins(bridge, site)
+        self._watch = SiteWatch(state, access.all_queues(site, self._services.planned_attributes))
         jobs = Jobs(self._is_live, self._run_of, Pool(site.collector, site.query_token_directory).held_jobs)
         self.transfers = SiteTransfers(
             site.staging,
@@ -104,6 +106,7 @@ class SiteRuntime:
         start_thread(f"the streams of {self.site.id}", self.streams.run)
         start_thread(f"the provisioner of {self.site.id}", self._provisioner.run)
         start_thread(f"the housekeeping of {self.site.id}", lambda: self._housekeeping.run(max_log))
+        start_thread(f"the watch over {self.site.id}", self._watch.run)
         if self.site.staging.storage:
             self.transfers.start(self._transfer_ended)
 
@@ -145,6 +148,9 @@ class SiteRuntime:
             operations=self.backend.rendezvous.operations,
             link_problem=self._exchange.problem,
             disk=self._housekeeping.disk,
+            unused_nodes=self._watch.nodes.unused,
+            starter_problems=self._watch.nodes.starter_problems,
+            certificates=self._watch.certificates,
             transfers=self.state.transfers.statistics() if self.site.staging.storage else None,
             services=self._services.statistics() if self.site.services.names else None,
         )

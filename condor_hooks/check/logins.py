@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from condor_hooks.ssh.link import Link
@@ -23,8 +23,8 @@ class _OneHost(Login):
         if self._refusal.exists() and not self.refusal:
             self._refusal = self._file("checked")
 
-    def _credentials(self) -> str:
-        return self._whole._credentials()
+    def _credentials(self, files: Sequence[str]) -> str:
+        return self._whole._credentials(files)
 
 
 def hosts(login: Login) -> list[str]:

@@ -68,7 +68,7 @@ def _keys(text: str) -> list[str]:
 
 
 def _usage(arguments: argparse.Namespace) -> None:
-    from condor_hooks.accounting import identity, settings, usage
+    from condor_hooks.accounting import identity, usage
     from condor_hooks.accounting.reader import LedgerReader
 
     since, until = span(arguments)
@@ -81,7 +81,7 @@ def _usage(arguments: argparse.Namespace) -> None:
     table = usage.tabulate(
         (entry for entry in entries if arguments.site in (None, entry.site)),
         {key: charge for key, charge in charges.items() if arguments.site in (None, key[0])},
-        functools.partial(identity.vo, settings.load(reader.knobs).vo),
+        functools.partial(identity.vo, reader.vo_expression()),
         usage.UsageQuery(arguments.period, by, since, until),
     )
     figures = [*_HOURS, "attempts", *["charged"] * arguments.charged]
@@ -99,7 +99,7 @@ def _apel(arguments: argparse.Namespace) -> None:
     from condor_hooks.accounting.reader import LedgerReader
 
     republish = None if arguments.republish is None else moment("--republish", arguments.republish)
-    reader = LedgerReader()
+    reader = LedgerReader(strict=True)
     knobs = settings.load(reader.knobs)
     formatter = apel.RecordFormatter(knobs, reader.bridge, reader.last_attributes, time.time())
     if arguments.dry_run:

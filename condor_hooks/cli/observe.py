@@ -42,13 +42,16 @@ def register(commands: Commands) -> None:
 
 
 def _status(arguments: argparse.Namespace) -> None:
-    from condor_hooks.admin import load_sites
+    from condor_hooks.admin import configuration, select_sites
     from condor_hooks.admin.site_status import read_status
 
-    bridge, sites = load_sites(arguments.site)
     try:
         while True:
-            _show([read_status(bridge, site) for site in sites], arguments)
+            bridge, _, _, problem = configuration.read()
+            sites = select_sites(bridge, arguments.site)
+            if not (arguments.watch and sites):
+                configuration.warn(problem)
+            _show([read_status(bridge, site)._replace(knob_problem=problem) for site in sites], arguments)
             if not arguments.watch:
                 return
             time.sleep(arguments.interval)

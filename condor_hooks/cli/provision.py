@@ -40,11 +40,11 @@ def register(commands: Commands) -> None:
 
 
 def _decisions(arguments: argparse.Namespace) -> None:
-    from condor_hooks.admin import load_sites
+    from condor_hooks.admin import served_sites
     from condor_hooks.admin.site_status import last_cycle
     from condor_hooks.provision.loop import sentence
 
-    bridge, sites = load_sites(arguments.site)
+    bridge, sites = served_sites(arguments.site)
     decisions = [(site.id, decision) for site in sites for decision in last_cycle(bridge, site).decisions]
     decisions.sort(key=lambda pair: pair[1].time)
     if arguments.json:
@@ -74,11 +74,11 @@ def _preview(arguments: argparse.Namespace) -> None:
             print(visible(f"  {node_type}: {note}"))
 
 
-def _control(arguments: argparse.Namespace) -> SiteControl:
-    from condor_hooks.admin import load_sites
+def _control(arguments: argparse.Namespace, prefer_disk: bool = False) -> SiteControl:
+    from condor_hooks.admin import served_sites
     from condor_hooks.admin.control import SiteControl
 
-    bridge, (site,) = load_sites(arguments.site)
+    bridge, (site,) = served_sites(arguments.site, prefer_disk)
     return SiteControl(bridge, site)
 
 
@@ -88,7 +88,7 @@ def _order(order: str, arguments: argparse.Namespace) -> None:
 
 
 def _login(arguments: argparse.Namespace) -> None:
-    is_new = _control(arguments).log_in(arguments.host)
+    is_new = _control(arguments, prefer_disk=True).log_in(arguments.host)
     print(f"Logged in to {arguments.site.upper()}{'' if is_new else ' already'}")
 
 
@@ -98,5 +98,5 @@ def _logout(arguments: argparse.Namespace) -> None:
 
 
 def _revoke(arguments: argparse.Namespace) -> None:
-    removed = _control(arguments).revoke(arguments.allocation)
+    removed = _control(arguments, prefer_disk=True).revoke(arguments.allocation)
     print(f"The token of {arguments.allocation} is blocked. Startds removed: {removed}")

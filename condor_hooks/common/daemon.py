@@ -61,6 +61,9 @@ class Daemon(abc.ABC):
     def reconfigure(self) -> bool:
         """Take the new configuration, or refuse it with an Error. Returns whether that needs a restart in place."""
 
+    def note_refusal(self, reason: str) -> None:  # noqa: B027
+        """Called with why the last reconfiguration was refused, and with nothing once that no longer holds."""
+
     @abc.abstractmethod
     def step(self) -> None:
         """Do what is due, without waiting."""
@@ -98,6 +101,7 @@ def run(read_configuration: Callable[[], object], start: Callable[[Signals], Dae
         time.sleep(daemon.interval)
     while not _survive(daemon.step_towards_stop, signals.fast):
         time.sleep(daemon.interval)
+    daemon.note_refusal("")
     daemon.close(restarting=False)
     log.info("Stopped")
     os._exit(0)  # a thread may be stuck in a dead mount
@@ -174,10 +178,13 @@ def _reconfigure(daemon: Daemon, name: str) -> bool:
     """Returns whether to restart in place."""
     try:
         if process_name() == name:
-            return daemon.reconfigure()
+            restarts = daemon.reconfigure()
+            daemon.note_refusal("")
+            return restarts
         dry_run(sys.argv[1:])
     except Error as error:
         log.error("ERROR: the new configuration is refused, and the old one stays:\n%s", error)
+        daemon.note_refusal(str(error))
         return False
     log.info("Restarting, since other code has been installed")
     return True

@@ -40,6 +40,11 @@ class Pool:
     def slots(self, constraint: str) -> list[classad2.ClassAd]:
         return parse_ads(self._read("condor_status", "-long", "-constraint", constraint))
 
+    def slot_values(self, constraint: str, *attributes: str) -> list[list[str]]:
+        """These attributes of each matching slot. A slot is left out if one of them is not a single word."""
+        lines = self._read("condor_status", "-constraint", constraint, "-af", *attributes).splitlines()
+        return [words for words in map(str.split, lines) if len(words) == len(attributes)]
+
     def held_jobs(self, schedd: str) -> set[str]:
         """Their GlobalJobIds."""
         query = ["-allusers", "-name", schedd, "-constraint", "JobStatus == 5", "-af", "GlobalJobId"]

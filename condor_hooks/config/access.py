@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.provision.queues import DemandQuery, ScheddQueues
+from condor_hooks.provision.settings import DEMAND
 from condor_hooks.ssh.login import Access, Login
 
 
@@ -79,6 +80,12 @@ def pool(site: Site) -> Pool:
 def queues(site: Site, services: Callable[[], Mapping[str, str]]) -> ScheddQueues:
     survey = DemandQuery(pool(site), site.schedds, site.demand_constraint, site.min_idle_time, site.queue_poll_interval)
     return ScheddQueues(site.id, site.types, survey, bool(site.staging.storage), services)
+
+
+def all_queues(site: Site, services: Callable[[], Mapping[str, str]]) -> ScheddQueues:
+    """Unlike `queues`, these count the idle jobs under any policy."""
+    types = {name: dataclasses.replace(node_type, policy=DEMAND) for name, node_type in site.types.items()}
+    return queues(dataclasses.replace(site, types=types), services)
 
 
 def _options(given: Sequence[str], key: str, known_hosts: str) -> list[str]:

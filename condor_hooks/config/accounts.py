@@ -43,6 +43,22 @@ def acting_as(uid: int) -> Iterator[None]:
         os.seteuid(before)
 
 
+@contextlib.contextmanager
+def reading_as_root() -> Iterator[None]:
+    """For a process that is root only by its real uid, as the monitor is. Unlike seteuid, this spares other threads."""
+    if os.getuid() or not os.geteuid():
+        yield
+        return
+    import ctypes
+
+    setfsuid = ctypes.CDLL(None).setfsuid
+    setfsuid(0)
+    try:
+        yield
+    finally:
+        setfsuid(os.geteuid())
+
+
 def move_in(account: pwd.struct_passwd, bridge: Bridge) -> None:
     """Make the daemon's folders, of which only root can make the first, and become the account."""
     os.umask(0o022)

@@ -58,6 +58,8 @@ def load(config: Mapping[str, str]) -> Bridge:
         thread_variables=tuple(re.findall(r"\w+", config.get("STARTER_NUM_THREADS_ENV_VARS", ""))),
         condor_ids=identity.condor_ids(config),
         own_collector=config.get("COLLECTOR_HOST", ""),
+        own_token_directory=config.get("SEC_TOKEN_SYSTEM_DIRECTORY", ""),
+        log_directory=config.get("LOG", ""),
         **values,
     )
 

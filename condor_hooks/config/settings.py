@@ -71,6 +71,12 @@ class Site:
     )
     attended_login: bool = knob(BOOLEAN, "false", "Whether only a person logs in, with `condor-hooks login`.")
     login_retry: float = knob(duration(0), "0", "How long after a refused login it is tried again. If 0, never.")
+    expiry_warning: float = knob(
+        duration(0),
+        "0",
+        "How long before a certificate or a token expires an alarm is raised. "
+        "If 0, a third of its validity, within 3 h to 7 d.",
+    )
     link_timeout: float = knob(
         duration(2), "60s", "After this long without an answer, a link is replaced and slots take no jobs."
     )
@@ -176,6 +182,8 @@ class Bridge:
     thread_variables: tuple[str, ...]
     condor_ids: str
     own_collector: str
+    own_token_directory: str
+    log_directory: str
 
     sites: tuple[str, ...] = knob(_NAMES, "", "The HPC sites that this bridge serves.")
     command: str = knob(PATH, "/usr/local/bin/condor-hooks", "Where the condor-hooks command is installed.")
@@ -217,6 +225,10 @@ class Bridge:
     @property
     def slots_dir(self) -> Path:
         return Path(self.state_dir, "slots")
+
+    @property
+    def slot_logs(self) -> Path:
+        return Path(self.log_directory, "condor-hooks")
 
     @property
     def lock(self) -> Path:

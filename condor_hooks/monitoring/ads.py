@@ -61,6 +61,8 @@ def _site_fields(status: SiteStatus) -> dict[str, Any]:
         **{name: getattr(status, name) for name in ("order", "reason", "core_hours", "budget", "budget_period")},
         **{f"budget_{name}": value for name, value in (status.balance._asdict() if status.balance else {}).items()},
         "alarms": ",".join(status.alarms),
+        "credential_expires": min((credential.expires for credential in status.credentials), default=None),
+        "unused_nodes": sum(status.statistics.unused_nodes.values()),
         "allocations": len(status.allocations),
         "nodes": status.nodes_alive,
         **(usage._asdict() if usage else {}),

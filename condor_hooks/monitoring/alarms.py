@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from condor_hooks.status.records import SiteStatus
 
 Alarms = dict[tuple[str, str], str]  # the text of each, by site and name
-_SEEN_THROUGH_THE_LINK = ("batch", "slots", "allocations", "transfers", "service", "tunnel", "tunnel_budget")
+_SEEN_THROUGH_THE_LINK = (
+    *("batch", "slots", "allocations", "nodes", "starters", "wait"),
+    *("transfers", "service", "tunnel", "tunnel_budget"),
+)
 
 
 class AlarmTracker:

@@ -7,11 +7,13 @@ root's, which the bridge daemon has left behind. It reads only that daemon's fil
 from __future__ import annotations
 
 import collections
+import contextlib
 import logging
 import os
 import time
 from collections.abc import Sequence
 
+from condor_hooks.admin import configuration
 from condor_hooks.admin.site_status import read_status
 from condor_hooks.common.daemon import Daemon, Signals, run
 from condor_hooks.common.errors import Error
@@ -19,7 +21,7 @@ from condor_hooks.condor import config, processes
 from condor_hooks.condor.daemon_log import start_log
 from condor_hooks.condor.master import Shutdown, Stop
 from condor_hooks.condor.pool import Pool
-from condor_hooks.config import accounts, loading
+from condor_hooks.config import accounts, in_force, loading
 from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.monitoring import ads, advertiser
 from condor_hooks.monitoring.alarms import AlarmTracker
@@ -56,8 +58,11 @@ class Monitor(Daemon):
 
     def __init__(self, signals: Signals) -> None:
         super().__init__(signals)
-        log_path = start_log(config.read(), *_LOG).path
-        bridge = self.read_configuration()
+        with contextlib.suppress(Error):
+            start_log(config.read(), *_LOG)  # for the error, if there are no good knobs at all
+        # Wrong knobs keep the bridge daemon from starting, and then the monitor is needed most.
+        bridge, knobs, _, problem = configuration.read(prefer_disk=True)
+        log_path = start_log(knobs, *_LOG).path
         _act_as_condor(bridge, log_path)
         webhook = Webhook(bridge.daemon_dir / "alarms.json")
         self._alarms = AlarmTracker(webhook.posted)
@@ -66,17 +71,26 @@ class Monitor(Daemon):
         self._exporter: Sender | None = None
         self._problem, self._due = "", 0.0
         self._shutdown = Shutdown()
+        if problem:
+            log.error("ERROR: %s", configuration.warning(problem))
         self._configure(bridge)
+        self.note_refusal(problem)
 
     @staticmethod
     def read_configuration() -> Bridge:
         return loading.load(config.read())
 
     def reconfigure(self) -> bool:
+        """What the bridge daemon refuses is refused here too, or a site that it still serves could go unwatched."""
         bridge = self.read_configuration()
+        if configuration.daemon_runs(self._bridge) and (problem := configuration.refusal(bridge, self._bridge)):
+            raise Error(problem)
         start_log(config.read(), *_LOG)
         self._configure(bridge)
         return False
+
+    def note_refusal(self, reason: str) -> None:
+        in_force.note_refusal(self._bridge, in_force.MONITOR, reason)
 
     def step(self) -> None:
         if time.monotonic() >= self._due:

@@ -24,6 +24,8 @@ HELP = {
     "allocations": "Allocations, by node type and state.",
     "allocation_wait_seconds": "The longest that a pending allocation has waited.",
     "nodes": "Nodes that report.",
+    "unused_nodes": "Of those, the ones that have taken no jobs for too long.",
+    "credential_expiry_timestamp_seconds": "When the first certificate or token of each kind expires.",
     "pending_cores": "Cores of allocations that have yet to start.",
     "allocated_cores": "Cores of allocations that have started, as the budget counts them.",
     "ready_cores": "Cores of slots that take jobs.",
@@ -93,6 +95,10 @@ def _add_status(add: Callable[..., None], status: SiteStatus) -> None:
     waits = [held.seconds_waited for held in status.allocations if not held.started]
     add("allocation_wait_seconds", max(waits, default=0))
     add("nodes", status.nodes_alive)
+    add("unused_nodes", sum(status.statistics.unused_nodes.values()))
+    for kind in sorted({credential.kind for credential in status.credentials}):
+        expiries = (credential.expires for credential in status.credentials if credential.kind == kind)
+        add("credential_expiry_timestamp_seconds", min(expiries), credential=kind)
     for state, cores in status.cores.items():
         add(f"{state}_cores", cores)
     add("budget_used_core_seconds", 3600 * status.core_hours)

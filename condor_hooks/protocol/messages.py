@@ -290,6 +290,7 @@ class StartdLoad(NamedTuple):
     worked: bool  # It has had a job.
     endings: Dict[str, Ending]  # The last jobs that ended by themselves, under serial numbers.
     claims: Optional[Dict[str, ConnectedJob]] = None  # A job that has ended stays until the bridge has read it.
+    starter_problem: Optional[str] = None  # How its starters die, if they do so again and again.
 
 
 class Report(NamedTuple):

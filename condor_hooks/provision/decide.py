@@ -124,7 +124,7 @@ def _keep(
             plan.add(DRAIN, live, uncovered[live.name])
         elif live.nodes.seen and situation.now >= live.nodes.dies - allocation.drain:
             plan.add(DRAIN, live, "its DRAIN_PERIOD has begun")
-        elif allocation.workload.has_token and _waited(live, situation.now) > node_type.max_queue_wait:
+        elif allocation.workload.has_token and _outwaits_its_token(live, node_type, situation.now):
             plan.add(DRAIN, live, "it has waited for longer than MAX_QUEUE_WAIT, so its token would expire")
         else:
             active.append(live)
@@ -139,8 +139,11 @@ def _keep(
     return [live for live in active if live.name not in surplus]
 
 
-def _waited(live: LiveAllocation, now: float) -> float:
-    return now - live.allocation.submitted if live.state == BatchState.PENDING else 0.0
+def _outwaits_its_token(live: LiveAllocation, node_type: NodeType, now: float) -> bool:
+    """The token was made under the MAX_QUEUE_WAIT of its time, which may have been shorter."""
+    allocation = live.allocation
+    too_late = allocation.token_expires is not None and now + allocation.lifetime > allocation.token_expires
+    return live.state == BatchState.PENDING and (too_late or now - allocation.submitted > node_type.max_queue_wait)
 
 
 def _release(

@@ -275,6 +275,7 @@ class Provisioner:
             submitted=now,
             heartbeat_interval=self._settings.heartbeat_interval,
             setup=slot.setup(node_type),
+            token_expires=now + node_type.max_queue_wait + decision.lifetime if node_type.workload.has_token else None,
         )
         # Recorded first: whatever happens to the link or this process, the allocation is found by its name.
         allocation = self._allocations[name] = self._sizes.planned(allocation)

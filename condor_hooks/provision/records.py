@@ -96,6 +96,7 @@ class Allocation(NamedTuple):
         return Charge(self.node_type, self.cores, started, ended, self.nodes or self.size, self.gpus, self.price)
 
     setup: Optional[str] = None  # a hash of what shaped its slots
+    token_expires: Optional[float] = None
 
     @property
     def workload(self) -> WorkloadKind:

@@ -24,7 +24,7 @@ from condor_hooks.common.files import remove_tree
 from condor_hooks.condor import config, processes
 from condor_hooks.condor.daemon_log import start_log
 from condor_hooks.condor.master import Shutdown
-from condor_hooks.config import accounts, loading, pinned
+from condor_hooks.config import accounts, in_force, loading, pinned
 from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.protocol import layout
 from condor_hooks.slots import folder
@@ -65,6 +65,7 @@ class Supervisor(Daemon):
         self._list_version = None if self._startds else self._stat_list()
         self._next_log_sweep = 0.0
         self._shutdown, self._is_retiring = Shutdown(), False
+        self.note_refusal("")
         log.info("Configuration read")
 
     @staticmethod
@@ -93,6 +94,9 @@ class Supervisor(Daemon):
                 self._write_ssh_files(name)
                 startd.configure(self._bridge, self._host, startd.slot, force=has_own_file)
         return False
+
+    def note_refusal(self, reason: str) -> None:
+        in_force.note_refusal(self._bridge, in_force.SLOTS, reason)
 
     def step(self) -> None:
         self._step_startds()

@@ -1,6 +1,6 @@
 """Supervised links to a login host, over the system's own OpenSSH client."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from condor_hooks.common.errors import Error
 
@@ -17,3 +17,4 @@ class Refusal(NamedTuple):
     credentials: str  # a digest of those that were refused
     time: float
     reason: str
+    files: Optional[list[str]] = None  # the keys and certificates that the digest covers

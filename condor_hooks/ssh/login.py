@@ -20,7 +20,7 @@ from condor_hooks.common import codec
 from condor_hooks.common.backoff import backoff
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.common.files import write_atomically
-from condor_hooks.ssh import LinkDown, Refusal, sessions
+from condor_hooks.ssh import LinkDown, Refusal, certificates, sessions
 
 _ANSWER_TIME = 60  # for a command that waits for the next one-time password
 _DENIED = re.compile(r"Permission denied \(|Too many authentication failures")
@@ -86,7 +86,8 @@ class Login:
             refusal = codec.read(Refusal, str(self._refusal))
         except (OSError, Refused):
             return ""
-        if refusal.credentials != self._credentials() or 0 < self.access.retry <= time.time() - refusal.time:
+        has_changed = refusal.credentials != self._credentials(refusal.files or ())
+        if has_changed or 0 < self.access.retry <= time.time() - refusal.time:
             return ""
         return refusal.reason
 
@@ -105,6 +106,7 @@ class Login:
         for _ in self.access.hosts:
             host = self.access.hosts[self._current]
             self._answered.unlink(missing_ok=True)
+            began = time.time()
             try:
                 master = self._start(host, control, options)
             except LinkDown as error:
@@ -117,7 +119,7 @@ class Login:
             # A few failures get an address blocked or an account locked. Some servers hang up without a word.
             if self._answered.exists() or _DENIED.search(_log(control).read_text(errors="replace")):
                 self._not_before = float("inf")  # in case the file cannot be written
-                codec.write(str(self._refusal), Refusal(self._credentials(), time.time(), self._failure))
+                codec.write(str(self._refusal), self._new_refusal(began))
                 self._not_before = 0.0
                 raise LinkDown(self.need or self._failure)
         self._failures += 1
@@ -199,11 +201,19 @@ class Login:
     def _file(self, kind: str) -> Path:
         return self.folder / ".".join(filter(None, (self.access.site, self.access.role, kind)))
 
-    def _credentials(self) -> str:
+    def _new_refusal(self, began: float) -> Refusal:
+        """A key or a certificate that was replaced during the login may not be the one that was refused."""
+        files = certificates.credential_files(self.access.hosts, self.access.options)
+        digest = "" if certificates.changed_since(files, began) else self._credentials(files)
+        return Refusal(digest, time.time(), self._failure, files)
+
+    def _credentials(self, files: Sequence[str]) -> str:
         digest = hashlib.sha256(repr((self.access.hosts, self.access.options, self.access.answer)).encode())
-        for path in self.access.secrets:
+        for path in (*self.access.secrets, *files):
             with contextlib.suppress(OSError):
                 digest.update(Path(path).read_bytes())
+        # A certificate from an authority whose clock is ahead is worth another try once it has become valid.
+        digest.update(bytes(sum(found.valid_from > time.time() for found in certificates.among(files))))
         return digest.hexdigest()
 
 

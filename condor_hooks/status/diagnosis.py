@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from condor_hooks.common.durations import format_duration
+from condor_hooks.common.times import format_time
 from condor_hooks.status import budget
-from condor_hooks.status.records import AllocationStatus, SiteStatus
-from condor_hooks.status.statistics import Confinement, SiteStatistics
+from condor_hooks.status.records import AllocationStatus, CredentialStatus, SiteStatus
+from condor_hooks.status.statistics import Confinement, Credential, SiteStatistics
 
 
 def diagnose(status: SiteStatus, alarm_percent: int) -> SiteStatus:
     alarms = {name: text for name, text in _alarms(status, alarm_percent / 100) if text}
     return status._replace(reason=_reason(status), alarms=alarms)
+
+
+def credential_status(credential: Credential, now: float, warning: float) -> CredentialStatus:
+    """Without a `warning`, one that is valid for a day raises no alarm if it is renewed twice a day."""
+    warning = warning or min(max((credential.expires - credential.valid_from) / 3, 3 * 3600), 7 * 86400)
+    state = "expired" if now >= credential.expires else "expiring" if now >= credential.expires - warning else "valid"
+    return CredentialStatus(credential.kind, credential.name, round(credential.expires), state)
 
 
 def site_obstacle(status: SiteStatus) -> str:
@@ -61,7 +69,7 @@ def _node_reasons(status: SiteStatus) -> Iterator[str]:
         yield f"all {ready} cores that take jobs are claimed"
     elif status.nodes_alive and not problems:
         yield "no node takes jobs: see CondorHooksProblem in their slots"
-    for problem, nodes in problems.items():
+    for problem, nodes in {**status.statistics.unused_nodes, **problems}.items():
         yield f"{_count(nodes, 'node takes', 'nodes take')} no jobs: {problem}"
 
 
@@ -95,6 +103,9 @@ def _alarms(status: SiteStatus, share: float) -> Iterator[tuple[str, str]]:
     statistics = status.statistics
     if not status.daemon_runs:
         yield "daemon", "the bridge daemon is not running"
+    yield "configuration", _refusal(status.refusals)
+    yield from _expiry_alarms(status.credentials)
+    if not status.daemon_runs:
         return
     yield "store", statistics.store_problem
     if status.login_problem:
@@ -110,6 +121,7 @@ def _alarms(status: SiteStatus, share: float) -> Iterator[tuple[str, str]]:
         for name, found in statistics.confinement.items():
             if found.problem and not found.unconfined_owners:
                 yield f"confinement:{name}", confinement_advice(name, found)
+        yield from _node_alarms(statistics)
         yield from _transfer_and_service_alarms(statistics)
     yield "budget", budget.alarm(status, share)
     if disk := statistics.disk:
@@ -118,6 +130,32 @@ def _alarms(status: SiteStatus, share: float) -> Iterator[tuple[str, str]]:
         for unit, used, limit in quotas:
             if used and limit and used >= share * limit:
                 yield f"disk:{unit}", f"{used / limit:.0%} of the {unit} allowed on the shared filesystem are used"
+
+
+def _refusal(refusals: Mapping[str, str]) -> str:
+    reasons = "; ".join(dict.fromkeys(line for reason in refusals.values() for line in reason.splitlines()))
+    return reasons and f"the last reconfiguration was refused by {' and '.join(refusals)}: {reasons[:2000]}"
+
+
+def _expiry_alarms(credentials: Sequence[CredentialStatus]) -> Iterator[tuple[str, str]]:
+    """The expiry itself has an alarm of its own, so that a webhook that has had the warning is told again."""
+
+    def text(chosen: Iterable[CredentialStatus]) -> str:
+        verbs = {"expiring": "expires", "expired": "has expired"}
+        return "; ".join(f"{item.name} {verbs[item.state]} at {format_time(item.expires)}" for item in chosen)
+
+    due = [credential for credential in credentials if credential.state != "valid"]
+    for kind in dict.fromkeys(credential.kind for credential in due):
+        yield kind, text(credential for credential in due if credential.kind == kind)
+    yield "expired", text(credential for credential in due if credential.state == "expired")
+
+
+def _node_alarms(statistics: SiteStatistics) -> Iterator[tuple[str, str]]:
+    unused = statistics.unused_nodes.items()
+    yield "nodes", "; ".join(f"{_count(count, 'node takes', 'nodes take')} no jobs: {why}" for why, count in unused)
+    for host, problem in [*statistics.starter_problems.items()][:1]:
+        nodes = _count(len(statistics.starter_problems), "node", "nodes")
+        yield "starters", f"starters die again and again for {nodes}. For {host}, {problem}"
 
 
 def _transfer_and_service_alarms(statistics: SiteStatistics) -> Iterator[tuple[str, str]]:

@@ -57,6 +57,13 @@ class BudgetStatus(NamedTuple):
     ended: bool = False
 
 
+class CredentialStatus(NamedTuple):
+    kind: str
+    name: str
+    expires: int
+    state: str  # valid, expiring or expired
+
+
 class SiteStatus(NamedTuple):
     site: str
     bridge: str
@@ -78,6 +85,9 @@ class SiteStatus(NamedTuple):
     # `diagnosis.diagnose` derives these two from the others.
     reason: str = ""  # what is in a new job's way
     alarms: dict[str, str] = {}  # noqa: RUF012 - the text of each, by its name
+    refusals: dict[str, str] = {}  # noqa: RUF012 - why the last reconfiguration was refused, by daemon
+    credentials: list[CredentialStatus] = []  # noqa: RUF012
+    knob_problem: str = ""  # what is wrong with the knobs on disk. Only the command looks, and not the monitor
 
     @property
     def cores(self) -> dict[str, int]:

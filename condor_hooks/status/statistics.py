@@ -79,6 +79,15 @@ class Confinement(NamedTuple):
     unconfined_owners: list[str]
 
 
+class Credential(NamedTuple):
+    """A certificate or a token that has an expiry."""
+
+    kind: str  # the name of its alarm, such as certificate:login
+    name: str
+    valid_from: float  # 0 if that is not known
+    expires: float
+
+
 class SiteStatistics(NamedTuple):
     """The defaults describe a site about which nothing is known."""
 
@@ -95,6 +104,9 @@ class SiteStatistics(NamedTuple):
     agents: dict[str, int] = {}  # noqa: RUF012 - live nodes, by the version of their agent
     store_problem: str = ""  # why the state database or the ledger cannot be written now
     confinement: dict[str, Confinement] = {}  # noqa: RUF012 - by node type
+    unused_nodes: dict[str, int] = {}  # noqa: RUF012 - how many have taken no jobs for too long, by reason
+    starter_problems: dict[str, str] = {}  # noqa: RUF012 - how starters keep dying, by host
+    certificates: list[Credential] = []  # noqa: RUF012
 
     @property
     def directions(self) -> dict[str, DirectionStatistics]:

@@ -27,7 +27,9 @@ def _summary(status: SiteStatus) -> Iterator[str]:
         shared += f", on which sshd's MaxSessions is {status.session_limit}"
     yield f"{status.site}: {status.order}; {budget.headline(status)}{shared}"
     yield f"  New jobs: {status.reason}"
-    yield from (f"  ALARM: {text}" for text in status.alarms.values())
+    yield from (f"  ALARM: {text}" for text in dict.fromkeys(status.alarms.values()))
+    if status.knob_problem and not status.refusals:
+        yield "  The knobs on disk are wrong: `condor-hooks check --knobs` says how."
     if status.problem:
         yield f"  What follows is {status.seconds_ago} s old."
     yield from budget.lines(status.balance)

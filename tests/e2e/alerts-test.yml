@@ -99,6 +99,78 @@ tests:
           - exp_labels: {site: BAD, severity: warning, alarm: slots}
             exp_annotations: {summary: "BAD: no slot takes jobs"}
 
+  - name: NodesUnused
+    input_series:
+      - {series: 'condor_hooks_alarm{site="BAD",alarm="nodes"}', values: 1x16}
+      - {series: 'condor_hooks_alarm{site="GOOD",alarm="tunnel_budget"}', values: 1x16}
+    alert_rule_test:
+      - {alertname: CondorHooksNodesUnused, eval_time: 14m}
+      - alertname: CondorHooksNodesUnused
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {site: BAD, severity: warning, alarm: "nodes"}
+            exp_annotations: {summary: "BAD: allocated nodes take no jobs"}
+
+  - name: StartersDie
+    input_series:
+      - {series: 'condor_hooks_alarm{site="BAD",alarm="starters"}', values: 1x6}
+      - {series: 'condor_hooks_alarm{site="GOOD",alarm="tunnel_budget"}', values: 1x6}
+    alert_rule_test:
+      - {alertname: CondorHooksStartersDie, eval_time: 4m}
+      - alertname: CondorHooksStartersDie
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {site: BAD, severity: warning, alarm: "starters"}
+            exp_annotations: {summary: "BAD: starters die again and again"}
+
+  - name: ReconfigurationRefused
+    input_series:
+      - {series: 'condor_hooks_alarm{site="BAD",alarm="configuration"}', values: 1x6}
+      - {series: 'condor_hooks_alarm{site="GOOD",alarm="tunnel_budget"}', values: 1x6}
+    alert_rule_test:
+      - {alertname: CondorHooksReconfigurationRefused, eval_time: 4m}
+      - alertname: CondorHooksReconfigurationRefused
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {site: BAD, severity: warning, alarm: "configuration"}
+            exp_annotations: {summary: "BAD: the last reconfiguration was refused"}
+
+  - name: CredentialExpiring
+    input_series:
+      - {series: 'condor_hooks_alarm{site="BAD",alarm="token:pool"}', values: 1x6}
+      - {series: 'condor_hooks_alarm{site="GOOD",alarm="tunnel_budget"}', values: 1x6}
+    alert_rule_test:
+      - {alertname: CondorHooksCredentialExpiring, eval_time: 4m}
+      - alertname: CondorHooksCredentialExpiring
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {site: BAD, severity: warning, alarm: "token:pool"}
+            exp_annotations: {summary: "BAD: token:pool must be renewed"}
+
+  - name: CredentialExpired
+    input_series:
+      - {series: 'condor_hooks_alarm{site="BAD",alarm="expired"}', values: 1x6}
+      - {series: 'condor_hooks_alarm{site="GOOD",alarm="tunnel_budget"}', values: 1x6}
+    alert_rule_test:
+      - {alertname: CondorHooksCredentialExpired, eval_time: 4m}
+      - alertname: CondorHooksCredentialExpired
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {site: BAD, severity: critical, alarm: "expired"}
+            exp_annotations: {summary: "BAD: a certificate or a token has expired"}
+
+  - name: LongWait
+    input_series:
+      - {series: 'condor_hooks_alarm{site="BAD",alarm="wait:CPU"}', values: 1x6}
+      - {series: 'condor_hooks_alarm{site="GOOD",alarm="tunnel_budget"}', values: 1x6}
+    alert_rule_test:
+      - {alertname: CondorHooksLongWait, eval_time: 4m}
+      - alertname: CondorHooksLongWait
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {site: BAD, severity: warning, alarm: "wait:CPU"}
+            exp_annotations: {summary: "BAD: allocations wait too long in the batch queue (wait:CPU)"}
+
   - name: LowSlotUse
     input_series:
       - {series: 'condor_hooks_allocated_cores{site="BAD"}', values: 100x180}

@@ -119,7 +119,7 @@ def test_ctrl_c_is_the_usual_end_of_a_watch(monkeypatch, capsys):
     def interrupt(_seconds):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("condor_hooks.admin.load_sites", lambda _name: (bridge(), []))
+    monkeypatch.setattr("condor_hooks.condor.config.read", lambda: {"CONDOR_HOOKS_STATE_DIR": "/nonexistent"})
     monkeypatch.setattr("time.sleep", interrupt)
     assert main(["status", "--watch", "--json"]) == 0 and capsys.readouterr() == ("[]\n", "")
 

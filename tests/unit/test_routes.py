@@ -318,8 +318,15 @@ def test_a_site_token_that_will_not_work_is_reported(tmp_path, claims, by_check,
     given = settings({**HOST, f"{PREFIX}LIBEXEC": str(PROGRAMS)}, peer={**PEER, "TOKEN_FILE": path})
     problems = "".join(checks.file_problems(given, time.time()))
     said = subprocess.run([PROGRAMS / "peer_cron", path], capture_output=True, text=True, check=True).stdout
-    published = classad2.ClassAd(f"[ {said} ]")["CondorHooksTokenProblem"]
+    published = classad2.parseOne(said)["CondorHooksTokenProblem"]
     assert (by_check in problems and by_cron in published) if by_check else not (problems or published)
+
+
+@pytest.mark.parametrize(("age", "left", "warned"), [(1, 23, False), (17, 7, True), (9000, 200, False), (0, 2, True)])
+def test_a_site_token_is_announced_in_the_last_third_of_its_hours(tmp_path, age, left, warned):
+    path = token(tmp_path / "token", iat=int(time.time()) - 3600 * age, exp=int(time.time()) + 3600 * left)
+    published = classad2.parseOne(subprocess.check_output([PROGRAMS / "peer_cron", path], text=True))
+    assert (f"{path} expires at" in published["CondorHooksTokenWarning"]) == warned
 
 
 @pytest.mark.parametrize(

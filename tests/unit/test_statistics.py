@@ -48,7 +48,8 @@ def test_format_1_is_read_and_written_whole(tmp_path, site):
     path = tmp_path / "statistics.json"
     path.write_text(json.dumps(stored(site)))
     statistics.write(path, {"MN": statistics.read(path, "MN")}, 5.0)
-    assert json.loads(path.read_text()) == stored({**site, "agents": {}, "store_problem": "", "confinement": {}})
+    added = {name: value for name, value in statistics.SiteStatistics()._asdict().items() if value is not None}
+    assert json.loads(path.read_text()) == stored({**added, **site})
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The agent's main loop on a connected node. It keeps a real startd, and tells the bridge how busy that is."""
 
 import logging
+import os
 import time
 from typing import Dict, List
 
@@ -15,6 +16,7 @@ from condor_hooks.agent.rendezvous import SLOWEST_POLL, RendezvousClient
 from condor_hooks.agent.workload import Workload
 from condor_hooks.protocol import capabilities
 from condor_hooks.protocol.messages import Ending, Orders, Resources, StartdLoad
+from condor_hooks.protocol.starter_deaths import StarterDeaths
 
 log = logging.getLogger(__name__)
 _STEP = 0.2
@@ -31,6 +33,7 @@ class ConnectedWorkload(Workload):
         self._context, self._rendezvous, self._settings = context, rendezvous, context.settings.startd
         self._scratch = ScratchWatcher(context.scratch, attachable=True)
         self._startd = Startd(context, self._settings, rendezvous.description, rendezvous.time_left)
+        self._deaths = StarterDeaths(os.path.join(context.scratch, "log"))
         self._jobs = JobTracker(self._startd.notes, rendezvous.age)
         self._reported_as_ended: List[str] = []
         self._orders = Orders({})
@@ -120,6 +123,7 @@ class ConnectedWorkload(Workload):
         self._record_endings(self._jobs.measure())
         jobs, idle = self._jobs.to_report(), round(time.monotonic() - self._last_busy, 1)
         load = StartdLoad(self._used, idle, self._has_worked, self._endings, jobs or None)
+        load = load._replace(starter_problem=self._deaths.problem(time.monotonic()) or None)
         was_read = self._rendezvous.send(self._rendezvous.new_report(self._own_problem())._replace(load=load))
         if was_read:
             self._jobs.forget(self._reported_as_ended)

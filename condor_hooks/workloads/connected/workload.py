@@ -56,7 +56,7 @@ class ConnectedWorkload(Workload):
                 self._state.health.record(
                     node.name, printable(job_id), outcome._replace(reason=printable(outcome.reason)), now
                 )
-            self._endings = {*load.endings}
+            self._endings, node.starter_problem = {*load.endings}, printable(load.starter_problem or "")
         return False
 
     def tend(self, now: float) -> str:

@@ -1,0 +1,63 @@
+"""A site's thread for what only raises alarms: nodes that go unused, and certificates that run out."""
+
+from __future__ import annotations
+
+import time
+
+from condor_hooks.bridge.node_watch import NodeWatch, WatchedNode
+from condor_hooks.bridge.nodes import Node
+from condor_hooks.bridge.state import SiteState
+from condor_hooks.condor.pool import Pool
+from condor_hooks.config import access
+from condor_hooks.provision.loop import Queues
+from condor_hooks.ssh import certificates
+from condor_hooks.status.statistics import Credential
+
+_INTERVAL = 2.0
+_RESOLVE_INTERVAL = 600.0  # for a change in one of ssh's own configuration files
+
+
+class SiteWatch:
+    def __init__(self, state: SiteState, queues: Queues) -> None:
+        site = state.site
+        self._state = state
+        self.nodes = NodeWatch(site, Pool(site.collector, site.query_token_directory), queues, state.bridge.slot_logs)
+        self.certificates: list[Credential] = []
+
+    def run(self) -> None:
+        state, files, resolved = self._state, {}, float("-inf")
+        while True:
+            if state.clock() - resolved > _RESOLVE_INTERVAL:
+                files, resolved = self._credential_files(), state.clock()
+            self.certificates = [
+                Credential(files[found.path], f"the SSH certificate {found.path}", found.valid_from, found.expires)
+                for found in certificates.among(files)
+                if found.expires is not None
+            ]
+            nodes = state.call(lambda: [*map(self._watched, state.nodes.alive())])
+            self.nodes.update(nodes, state.clock(), state.time_of_day())
+            time.sleep(_INTERVAL)
+
+    def _credential_files(self) -> dict[str, str]:
+        """Each with the kind of credential that it would be."""
+        bridge, site = self._state.bridge, self._state.site
+        files: dict[str, str] = {}
+        for login in {*access.link_logins(bridge, site, access.login(bridge, site)).values()}:
+            kind = "certificate:storage" if login.access.role.startswith("storage") else "certificate:login"
+            for path in certificates.credential_files(login.access.hosts, login.access.options):
+                files[path] = min(kind, files.get(path, kind))
+        return dict(sorted(files.items()))
+
+    def _watched(self, node: Node) -> WatchedNode:
+        state, allocation = self._state, node.allocation
+        has_other_alarm = bool(node.has_slot and state.slot_problem) or bool(node.confinement_problem())
+        return WatchedNode(
+            id=node.id,
+            allocation=allocation,
+            size=node.capacity.total,
+            left=node.slot.dies - state.time_of_day(),
+            is_empty=not node.workload.is_busy(),
+            is_excused=has_other_alarm or bool(allocation.draining) or state.time_of_day() >= node.slot.retires,
+            problem=node.problem,
+            starter_problem=None if node.has_slot else node.starter_problem,
+        )
