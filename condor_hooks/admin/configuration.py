@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from condor_hooks.common.errors import Error
-from condor_hooks.condor import config
+from condor_hooks.condor import ads, config
 from condor_hooks.config import accounts, in_force, loading, pinned
 from condor_hooks.config.in_force import STATE_DIR
 from condor_hooks.config.settings import PREFIX, Bridge
@@ -36,6 +36,8 @@ def read(prefer_disk: bool = False) -> Configuration:
         disk = loading.load(knobs)
     except Error as error:
         problem = str(error)
+    if knobs is None:
+        ads.do_without_configuration()
     daemon_knobs, daemon = in_force.load_knobs(_state_dir(knobs)), None
     with contextlib.suppress(Error):  # Other code may have recorded them.
         daemon = loading.load(daemon_knobs) if daemon_knobs else None

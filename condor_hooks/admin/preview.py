@@ -7,9 +7,11 @@ import time
 from condor_hooks.admin.site_status import last_cycle
 from condor_hooks.config import access
 from condor_hooks.config.settings import Bridge, Site
-from condor_hooks.provision.decide import Plan, decide
+from condor_hooks.provision import drains
+from condor_hooks.provision.decide import decide
 from condor_hooks.provision.demand import Demand, kind_of
 from condor_hooks.provision.operator_files import OperatorFiles
+from condor_hooks.provision.plan import Plan
 from condor_hooks.services.attributes import of_services
 from condor_hooks.status import statistics
 
@@ -24,7 +26,7 @@ class Outlook:
         last, self._site = last_cycle(bridge, site), site
         self.queues = access.queues(site, lambda: services)
         self.queues.slot_samples.update(last.specimens)
-        self.situation = last.situation._replace(now=time.time(), order=files.control().order)
+        self.situation = drains.applied(last.situation._replace(now=time.time()), files.control())
 
     def decide(self, demand: Demand | None) -> Plan:
         return decide(self._site.limits, self._site.types, self.situation._replace(slots=self.queues.slots()), demand)

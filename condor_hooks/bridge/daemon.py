@@ -19,6 +19,7 @@ from condor_hooks.bridge.workload import Workloads
 from condor_hooks.common import codec
 from condor_hooks.common.daemon import Daemon, Signals, claim, expect_unchanged, run, start_thread
 from condor_hooks.condor import config, processes
+from condor_hooks.condor.ads import load_htcondor_functions
 from condor_hooks.condor.daemon_log import start_log
 from condor_hooks.condor.master import Shutdown, Stop
 from condor_hooks.config import accounts, in_force, loading, pinned
@@ -48,6 +49,7 @@ class BridgeDaemon(Daemon):
         knobs = config.read()
         own_log = start_log(knobs, "CONDOR_HOOKS_BRIDGE", "CondorHooksBridgeLog")
         self._bridge, account = self.read_configuration(knobs)
+        load_htcondor_functions()  # Later, a syntax error that has come into the configuration would end this process.
         # This process reads what jobs have written, so it leaves root behind.
         if os.geteuid() == 0:
             os.chown(own_log.path, account.pw_uid, account.pw_gid, follow_symlinks=False)

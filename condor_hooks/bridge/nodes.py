@@ -17,6 +17,7 @@ from condor_hooks.common.text import plain, printable, quoted
 from condor_hooks.protocol.capabilities import RELEASE_AGENT, STREAMS, AgentInfo, understood
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import UNCONFINED, Orders, Report, Resources, ServiceOrders
+from condor_hooks.provision import drains
 from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary
 from condor_hooks.provision.suspensions import Suspensions
 from condor_hooks.slots.records import HAS_STREAMS, Slot
@@ -59,6 +60,14 @@ class Node:
         return self.record.agent or RELEASE_AGENT
 
     @property
+    def terms(self) -> drains.Terms:
+        return drains.terms(self._state.control, self._state.time_of_day(), self.id.allocation, self.id.host)
+
+    @property
+    def is_draining(self) -> bool:
+        return bool(self.allocation.draining) or self.terms.is_draining
+
+    @property
     def late_after(self) -> float:
         """Three of the node's own heartbeats, which are slower than the site's if the knob has been shortened."""
         return 3 * max(self._state.site.heartbeat_interval, self.allocation.heartbeat_interval or 0)
@@ -79,13 +88,13 @@ class Node:
             or self.confinement_problem()
             or ("the batch system has suspended its allocation" if self.suspended else "")
             or ("the node's report is late" if self.silence > self.late_after else "")
-            or (DRAINING if self.allocation.draining else "")
+            or (DRAINING if self.is_draining else "")
             or state.health.problem(self.name, state.clock())
         )
 
     @property
     def slot(self) -> Slot:
-        record, allocation = self.record, self.allocation
+        record, allocation, terms = self.record, self.allocation, self.terms
         streams = {HAS_STREAMS: "true"} if STREAMS in self.agent.capabilities else {}
         return Slot(
             site=self._state.site.id,
@@ -95,8 +104,8 @@ class Node:
             batch_id=allocation.batch_id,
             description=record.description,
             gpus=record.survey,
-            retires=int(record.dies - allocation.drain),
-            dies=int(record.dies),
+            retires=int(min(record.dies - allocation.drain, terms.starts)),
+            dies=int(min(record.dies, terms.deadline)),
             first_uid=record.first_uid,
             problem=self.problem,
             attributes={"CondorHooksAgentVersion": quoted(self.agent.version), **streams},
@@ -204,6 +213,8 @@ class NodeRegistry:
             with contextlib.suppress(StoreError):  # the next call finds the same reason
                 if node.allocation.ended:
                     node.lose(_ended(node))
+                elif ending := node.terms.ending:
+                    node.lose(f"its allocation is ending: {ending}" if ending == drains.CANCELLED else ending)
                 elif node.silence > timeout and not in_doubt:
                     node.lose(f"it has been silent for {timeout:g} s")
                 elif node.deafness > timeout:

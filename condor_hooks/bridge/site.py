@@ -13,7 +13,7 @@ from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.streams import StreamRelay
 from condor_hooks.bridge.watch import SiteWatch
 from condor_hooks.common.daemon import start_thread
-from condor_hooks.common.errors import StoreError
+from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config import access, pinned
 from condor_hooks.data import prefixes
@@ -65,6 +65,7 @@ class SiteRuntime:
             self.streams.tunnel_end,
         )
         self._services = SiteServices(site.services, site_access, state.table("copy", CopyRecord))
+        self._operator = OperatorFiles(bridge.daemon_dir, site.id)
         self._provisioner = Provisioner(
             ProvisionerSettings(
                 site.id,
@@ -77,7 +78,7 @@ class SiteRuntime:
             self.backend,
             self,
             access.queues(site, self._services.planned_attributes),
-            OperatorFiles(bridge.daemon_dir, site.id),
+            self._operator,
             state.allocations,
             Budget(site.limits.terms, site.types, state.table("charge", Charge), state.table("reading", Reading)),
         )
@@ -203,6 +204,8 @@ class SiteRuntime:
 
     def _refresh(self, bridge_problem: str) -> tuple[list[Slot], dict[NodeId, ServedNode]]:
         state = self.state
+        with contextlib.suppress(Error):  # The provisioner reports a file that cannot be read.
+            state.control = self._operator.control()
         state.outage = self._exchange.problem or bridge_problem or state.store.problem
         state.slot_problem = state.outage or state.closing or state.transfers.problem
         with contextlib.suppress(StoreError):
@@ -239,7 +242,11 @@ class SiteRuntime:
     def _state_statistics(self) -> SiteStatistics:
         state = self.state
         problems = collections.Counter(slot.problem for slot in state.nodes.slots() if slot.problem)
+        hosts = collections.defaultdict(list)
+        for node in state.nodes.alive():
+            hosts[node.id.allocation].append(node.id.host)
         return SiteStatistics(
+            hosts=dict(hosts),
             slot_problem=state.slot_problem,
             node_problems=dict(problems.most_common(_MAX_PROBLEMS)),
             usage=state.job_usage(),

@@ -23,7 +23,7 @@ from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.data.records import TransferTotals
 from condor_hooks.data.transfer_queue import TransferQueue
 from condor_hooks.hook.calls import PHASES, RUNNING
-from condor_hooks.provision.records import ALLOCATION_CHANGES, Allocation
+from condor_hooks.provision.records import ALLOCATION_CHANGES, Allocation, Control
 from condor_hooks.status.statistics import JobUsage
 
 T = TypeVar("T")
@@ -50,6 +50,7 @@ class SiteState:
         self._asked: dict[object, futures.Future[Any]] = {}
         self._answers: dict[object, Any] = {}
         self.outage = ""  # why no job can come through the bridge now
+        self.control = Control()  # the operator's orders, as they were last read
         self.closing = ""  # how the bridge is shutting down, which the main thread sets
         self.slot_problem = ""  # one of those, or why the transfer queue wants no more jobs
         # Three parts serve other threads too: the provisioner alone writes the allocations, and the others have locks.

@@ -13,7 +13,7 @@ from condor_hooks.provision.loop import Queues
 from condor_hooks.ssh import certificates
 from condor_hooks.status.statistics import Credential
 
-_INTERVAL = 2.0
+_INTERVAL, _LONGEST_INTERVAL = 2.0, 10.0
 _RESOLVE_INTERVAL = 600.0  # for a change in one of ssh's own configuration files
 
 
@@ -34,9 +34,11 @@ class SiteWatch:
                 for found in certificates.among(files)
                 if found.expires is not None
             ]
+            began = time.monotonic()
             nodes = state.call(lambda: [*map(self._watched, state.nodes.alive())])
+            pause = min(50 * (time.monotonic() - began), _LONGEST_INTERVAL)  # Jobs need the state thread more.
             self.nodes.update(nodes, state.clock(), state.time_of_day())
-            time.sleep(_INTERVAL)
+            time.sleep(max(_INTERVAL, pause))
 
     def _credential_files(self) -> dict[str, str]:
         """Each with the kind of credential that it would be."""
@@ -49,15 +51,15 @@ class SiteWatch:
         return dict(sorted(files.items()))
 
     def _watched(self, node: Node) -> WatchedNode:
-        state, allocation = self._state, node.allocation
+        state, slot = self._state, node.slot
         has_other_alarm = bool(node.has_slot and state.slot_problem) or bool(node.confinement_problem())
         return WatchedNode(
             id=node.id,
-            allocation=allocation,
+            allocation=node.allocation,
             size=node.capacity.total,
-            left=node.slot.dies - state.time_of_day(),
+            left=slot.dies - state.time_of_day(),
             is_empty=not node.workload.is_busy(),
-            is_excused=has_other_alarm or bool(allocation.draining) or state.time_of_day() >= node.slot.retires,
-            problem=node.problem,
+            is_excused=has_other_alarm or node.is_draining or state.time_of_day() >= slot.retires,
+            problem=slot.problem,
             starter_problem=None if node.has_slot else node.starter_problem,
         )

@@ -16,7 +16,8 @@ from condor_hooks.common.errors import Error
 # The commands that each module registers. Only the module of the chosen command is imported.
 COMMANDS = {
     "bridge": ["daemon"],
-    "provision": ["decisions", "preview", "pause", "drain", "resume", "login", "logout", "revoke"],
+    "provision": ["decisions", "preview", "login", "logout", "revoke"],
+    "steer": ["pause", "drain", "cancel", "resume"],
     "transfer": ["scp-plugin"],
     "routes": ["routes"],
     "gpus": ["gpus"],

@@ -1,4 +1,4 @@
-"""Commands with which an operator follows and steers a site's allocations."""
+"""Commands with which an operator follows a site's decisions, logs in to it, and revokes a token."""
 
 from __future__ import annotations
 
@@ -9,17 +9,11 @@ import time
 from typing import TYPE_CHECKING
 
 from condor_hooks.cli.options import add_command
+from condor_hooks.cli.steer import site_control
 from condor_hooks.common.tables import visible
 
 if TYPE_CHECKING:
-    from condor_hooks.admin.control import SiteControl
     from condor_hooks.cli.options import Commands
-
-_ORDERS = {
-    "pause": ("paused", "submit no more allocations; those that exist go on"),
-    "drain": ("draining", "submit none, start no jobs, and end each allocation once it is empty"),
-    "resume": ("running", "undo a pause or a drain, and try again after failures or a refused login"),
-}
 
 
 def register(commands: Commands) -> None:
@@ -29,11 +23,10 @@ def register(commands: Commands) -> None:
     for parser in (decisions, preview):
         parser.add_argument("site", metavar="SITE", nargs="?")
         parser.add_argument("--json", action="store_true", help="print JSON")
-    orders = [add(verb, functools.partial(_order, order), text) for verb, (order, text) in _ORDERS.items()]
     login = add("login", _login, "type a one-time password, and open the link that all will share")
     logout = add("logout", _logout, "close that link")
     revoke = add("revoke", _revoke, "block a connected allocation's token, and remove its startds")
-    for parser in (*orders, login, logout, revoke):
+    for parser in (login, logout, revoke):
         parser.add_argument("site", metavar="SITE")
     login.add_argument("--host", help="one of LOGIN_HOSTS (default: the first)")
     revoke.add_argument("allocation", metavar="ALLOCATION", help="its name, which is CondorHooksAllocation in a slot")
@@ -42,7 +35,7 @@ def register(commands: Commands) -> None:
 def _decisions(arguments: argparse.Namespace) -> None:
     from condor_hooks.admin import served_sites
     from condor_hooks.admin.site_status import last_cycle
-    from condor_hooks.provision.loop import sentence
+    from condor_hooks.provision.plan import sentence
 
     bridge, sites = served_sites(arguments.site)
     decisions = [(site.id, decision) for site in sites for decision in last_cycle(bridge, site).decisions]
@@ -58,7 +51,7 @@ def _decisions(arguments: argparse.Namespace) -> None:
 def _preview(arguments: argparse.Namespace) -> None:
     from condor_hooks.admin import load_sites
     from condor_hooks.admin.preview import preview
-    from condor_hooks.provision.loop import sentence
+    from condor_hooks.provision.plan import sentence
     from condor_hooks.status.statistics import as_json
 
     bridge, sites = load_sites(arguments.site)
@@ -74,29 +67,16 @@ def _preview(arguments: argparse.Namespace) -> None:
             print(visible(f"  {node_type}: {note}"))
 
 
-def _control(arguments: argparse.Namespace, prefer_disk: bool = False) -> SiteControl:
-    from condor_hooks.admin import served_sites
-    from condor_hooks.admin.control import SiteControl
-
-    bridge, (site,) = served_sites(arguments.site, prefer_disk)
-    return SiteControl(bridge, site)
-
-
-def _order(order: str, arguments: argparse.Namespace) -> None:
-    _control(arguments).set_order(order)
-    print(f"{arguments.site.upper()} is {order}")
-
-
 def _login(arguments: argparse.Namespace) -> None:
-    is_new = _control(arguments, prefer_disk=True).log_in(arguments.host)
+    is_new = site_control(arguments.site, prefer_disk=True).log_in(arguments.host)
     print(f"Logged in to {arguments.site.upper()}{'' if is_new else ' already'}")
 
 
 def _logout(arguments: argparse.Namespace) -> None:
-    _control(arguments).log_out()
+    site_control(arguments.site).log_out()
     print(f"Logged out of {arguments.site.upper()}")
 
 
 def _revoke(arguments: argparse.Namespace) -> None:
-    removed = _control(arguments, prefer_disk=True).revoke(arguments.allocation)
+    removed = site_control(arguments.site, prefer_disk=True).revoke(arguments.allocation)
     print(f"The token of {arguments.allocation} is blocked. Startds removed: {removed}")

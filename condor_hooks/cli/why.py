@@ -24,11 +24,11 @@ def register(commands: Commands) -> None:
 
 
 def _why(arguments: argparse.Namespace) -> None:
-    from condor_hooks.admin import load_sites
+    from condor_hooks.admin import served_sites
     from condor_hooks.admin.why import why
 
     job = JobId.parse(arguments.job)
-    bridge, sites = load_sites(arguments.site)
+    bridge, sites = served_sites(arguments.site)
     if not sites:
         raise Error("this host serves no site: run this on the bridge")
     answers = why(bridge, sites, job._replace(schedd=arguments.schedd or job.schedd))

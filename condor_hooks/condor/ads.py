@@ -7,6 +7,7 @@ constructor of ClassAd does not leak, but takes only the bracketed syntax, so th
 from __future__ import annotations
 
 import functools
+import os
 import re
 from typing import Any
 
@@ -24,6 +25,11 @@ def load_htcondor_functions() -> None:
     This is not done on import, because newer bindings then read the host's configuration, and warn if it has none.
     """
     classad2.parseOne("Any = 1", classad2.ParserType.Old)
+
+
+def do_without_configuration() -> None:
+    """The bindings would end this process when they first read a configuration that has a syntax error."""
+    os.putenv("CONDOR_CONFIG", "ONLY_ENV")  # Tools get os.environ, which this leaves alone.
 
 
 def parse_ad(text: str) -> classad2.ClassAd:

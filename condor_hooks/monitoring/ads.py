@@ -57,10 +57,14 @@ def text(ad: Mapping[str, Any]) -> str:
 
 def _site_fields(status: SiteStatus) -> dict[str, Any]:
     usage, disk = status.statistics.usage, status.statistics.disk
+    drains = [drain for drain in status.drains if not drain.allocation]
     return {
         **{name: getattr(status, name) for name in ("order", "reason", "core_hours", "budget", "budget_period")},
         **{f"budget_{name}": value for name, value in (status.balance._asdict() if status.balance else {}).items()},
         "alarms": ",".join(status.alarms),
+        "drain_start": min((drain.start for drain in drains), default=None),
+        "drain_deadline": min((drain.deadline for drain in drains if drain.deadline), default=None),
+        "shortened_until": min(filter(None, (kind.shortened_until for kind in status.node_types)), default=None),
         "credential_expires": min((credential.expires for credential in status.credentials), default=None),
         "unused_nodes": sum(status.statistics.unused_nodes.values()),
         "allocations": len(status.allocations),

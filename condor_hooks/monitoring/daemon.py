@@ -7,7 +7,6 @@ root's, which the bridge daemon has left behind. It reads only that daemon's fil
 from __future__ import annotations
 
 import collections
-import contextlib
 import logging
 import os
 import time
@@ -58,10 +57,13 @@ class Monitor(Daemon):
 
     def __init__(self, signals: Signals) -> None:
         super().__init__(signals)
-        with contextlib.suppress(Error):
-            start_log(config.read(), *_LOG)  # for the error, if there are no good knobs at all
-        # Wrong knobs keep the bridge daemon from starting, and then the monitor is needed most.
-        bridge, knobs, _, problem = configuration.read(prefer_disk=True)
+        try:
+            knobs, problem = config.read(), ""
+            start_log(knobs, *_LOG)
+            bridge = loading.load(knobs)
+        except Error:  # Wrong knobs keep the bridge daemon from starting, and then the monitor is needed most.
+            bridge, in_use, _, problem = configuration.read()
+            knobs = {**in_use}
         log_path = start_log(knobs, *_LOG).path
         _act_as_condor(bridge, log_path)
         webhook = Webhook(bridge.daemon_dir / "alarms.json")

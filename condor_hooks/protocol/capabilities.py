@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 CONFINEMENT = "confinement"  # It confines jobs where the node allows, and keeps each to its cores and its disk.
 CREDENTIALS = "credentials"  # It replaces the proxy or the tokens of a running job.
+DEADLINES = "deadlines"  # It has a startd of its own advertise the times of a drain.
 DRAIN = "drain"  # It closes a startd of its own to new jobs, and leaves once that is empty.
 SERVICES = "services"  # It keeps tunnels and tries /cvmfs.
 STREAMS = "streams"  # It serves streams to a running job.
@@ -22,7 +23,7 @@ URL_TRANSFERS = "url-transfers"  # It passes a job's files to and from the bridg
 HINT_PREFIX = "hint_"
 
 # The capability that a field needs, for the fields of Orders and for those of each Order in them.
-_NODE_FIELDS = {"problem": DRAIN, "drain": DRAIN, "services": SERVICES}
+_NODE_FIELDS = {"problem": DRAIN, "drain": DRAIN, "retires": DEADLINES, "dies": DEADLINES, "services": SERVICES}
 _ATTEMPT_FIELDS = {
     "cpus": CONFINEMENT,
     "credentials": CREDENTIALS,

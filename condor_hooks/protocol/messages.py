@@ -207,6 +207,8 @@ class Orders(NamedTuple):
     problem: str = ""  # Why a connected node should take no jobs.
     drain: bool = False  # It should leave once it is empty.
     services: Optional[ServiceOrders] = None
+    retires: Optional[float] = None  # The age from which a drain lets no job start on a connected node.
+    dies: Optional[float] = None  # The age at that drain's deadline.
 
 
 class Description(NamedTuple):

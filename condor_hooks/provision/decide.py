@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 from condor_hooks.backends import BatchState
 from condor_hooks.provision import demand as packer
-from condor_hooks.provision import vacuum
+from condor_hooks.provision import downtime, vacuum
 from condor_hooks.provision.allowance import Allowance, outlasts_grant, over_budget
 from condor_hooks.provision.demand import Demand, SlotKind, kind_of
-from condor_hooks.provision.records import CANCEL, DRAIN, DRAINING, END, SUBMIT, Decision, LiveAllocation, Situation
+from condor_hooks.provision.plan import Plan
+from condor_hooks.provision.records import CANCEL, DRAIN, DRAINING, END, RUNNING, LiveAllocation, Situation, Throttle
 from condor_hooks.provision.settings import DEMAND, FIXED, VACUUM, Limits, NodeType
-
-
-@dataclass
-class Plan:
-    decisions: list[Decision] = field(default_factory=list)
-    notes: dict[str, str] = field(default_factory=dict)  # by node type, why no more is submitted
-    refusals: dict[str, str] = field(default_factory=dict)  # the same, where a cap, the budget or a failure is why
-    spare: set[str] | None = None  # allocations that no idle job needs, if the queues were read
-    expired: set[str] = field(default_factory=set)  # node types of which one goes for want of jobs
-    futile: set[str] = field(default_factory=set)  # allocations that go unused, though jobs seem to match them
-    trusted: bool = True  # the listing made sense
-
-    def add(self, action: str, live: LiveAllocation, reason: str) -> None:
-        self.decisions.append(Decision(action, live.allocation.node_type, live.name, reason))
-
-    def submit(self, node_type: NodeType, lifetime: float, reason: str) -> None:
-        short = f"; the budget cuts it to {lifetime / 3600:.1f} h" if lifetime < node_type.lifetime else ""
-        self.decisions.append(Decision(SUBMIT, node_type.id, "", reason + short, lifetime))
 
 
 def decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situation, demand: Demand | None) -> Plan:
     """`demand` is None in a cycle that has not read the queues."""
+    gaps = {name: gap for name, gap in (situation.gaps or {}).items() if name in node_types}
+    closed = {name: Throttle(0, downtime.note(gap)) for name, gap in gaps.items() if not gap.lifetime}
+    situation = situation._replace(hindrances={**situation.hindrances, **closed})
+    plan = _decide(limits, downtime.shortened(node_types, gaps), situation, demand)
+    for name, gap in gaps.items():
+        if gap.lifetime:
+            plan.explain(name, downtime.note(gap))
+    return plan
+
+
+def _decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situation, demand: Demand | None) -> Plan:
     plan = Plan()
     if any(live.nodes.beating and live.state == BatchState.ABSENT for live in situation.held):
         for live in (live for live in situation.held if live.state == BatchState.ENDED):
@@ -50,6 +43,7 @@ def decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situat
     ended = {decision.allocation for decision in plan.decisions if decision.action == END}
     counted = [live.allocation for live in situation.held if live.name not in ended]
     active = _keep(plan, limits, node_types, situation, [live for live in held if not live.allocation.draining])
+    active = _unstick(plan, node_types, situation, active, demand)
     allowance = Allowance(limits, node_types, situation, counted)
     plan.refusals = allowance.refusals
     kept: list[LiveAllocation] = []
@@ -83,6 +77,8 @@ def _ends(plan: Plan, live: LiveAllocation, demand: Demand | None) -> bool:
     nodes, draining = live.nodes, live.allocation.draining
     if live.state == BatchState.ENDED or live.missing:
         plan.add(END, live, _ending(live))
+    elif live.ending and live.state != BatchState.ABSENT:
+        plan.add(CANCEL, live, live.ending)
     elif live.state == BatchState.ABSENT or nodes.alive:
         return False
     elif live.overdue or nodes.seen >= live.allocation.size:
@@ -137,6 +133,26 @@ def _keep(
             allowance.give_back(live.allocation)
             surplus.add(live.name)
     return [live for live in active if live.name not in surplus]
+
+
+def _unstick(
+    plan: Plan,
+    node_types: Mapping[str, NodeType],
+    situation: Situation,
+    active: Sequence[LiveAllocation],
+    demand: Demand | None,
+) -> list[LiveAllocation]:
+    """Withdraw those that wait behind a downtime, and return the rest. One stays if nothing would follow it."""
+    withdrawn = set()
+    for live, gap in downtime.stuck(situation._replace(held=[*active])):
+        node_type, throttle = node_types[live.allocation.node_type], situation.hindrances.get(live.allocation.node_type)
+        is_wanted = node_type.policy != DEMAND or node_type.allocations
+        if not is_wanted and demand is not None:
+            is_wanted = demand.count(kind_of(live), longest=packer.longest_job(gap.lifetime))
+        if is_wanted and situation.order == RUNNING and (throttle is None or throttle.submissions):
+            plan.add(DRAIN, live, f"it cannot end {downtime.before(gap)}, so a shorter one replaces it")
+            withdrawn.add(live.name)
+    return [live for live in active if live.name not in withdrawn]
 
 
 def _outwaits_its_token(live: LiveAllocation, node_type: NodeType, now: float) -> bool:
@@ -234,9 +250,20 @@ def _follow_demand(
         note = _matching(idle[node_type.id])
         if packing.unplaced[node_type.id]:
             note += f", and there is no room for {packing.unplaced[node_type.id]}: {allowance.refusals[node_type.id]}"
-        elif idle[node_type.id]:
+        if too_long := _too_long(demand, node_type, situation):
+            note += f", of which {too_long} would not end in time"
+            plan.refusals.setdefault(node_type.id, downtime.note((situation.gaps or {})[node_type.id]))
+        elif idle[node_type.id] and not packing.unplaced[node_type.id]:
             note += ", and the nodes that run or are awaited have room"
         plan.notes[node_type.id] = "; ".join([note, *demand.unseen, *demand.left_out])
+
+
+def _too_long(demand: Demand, node_type: NodeType, situation: Situation) -> int:
+    """The idle jobs that only a downtime keeps out of a new allocation."""
+    if node_type.id not in (situation.gaps or {}):
+        return 0
+    kind = SlotKind(node_type.id, node_type.site_name)
+    return demand.count(kind) - demand.count(kind, longest=packer.longest_job(node_type.lifetime))
 
 
 def _uses_gpus(live: LiveAllocation) -> bool:

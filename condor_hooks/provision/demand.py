@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -33,8 +34,8 @@ class Demand:
     unseen: Sequence[str] = ()  # why there may be more
     left_out: Sequence[str] = ()  # the same, where it has been so for too long to wait
 
-    def count(self, kind: SlotKind) -> int:
-        return sum(number for shape, number in self.jobs.items() if kind in shape.kinds)
+    def count(self, kind: SlotKind, longest: float = math.inf) -> int:
+        return sum(number for shape, number in self.jobs.items() if kind in shape.kinds and shape.run_time <= longest)
 
 
 @dataclass
@@ -102,6 +103,7 @@ def bins(
     running, coming = [], []
     for live in active:
         left = live.nodes.dies - now if live.nodes.seen else longest_job(live.allocation.lifetime)
+        left = left if live.deadline is None else min(left, live.deadline - now)
         reserved = gpu_reserve(node_types[live.allocation.node_type], slots[live.allocation.node_type])
         for room in live.nodes.rooms:
             running.append(Bin(live.name, kind_of(live), [total - used for total, used in zip(*room)], left, reserved))

@@ -13,11 +13,12 @@ from typing import Protocol
 from condor_hooks.backends import Backend, BatchState, ListedJob
 from condor_hooks.common.errors import Error
 from condor_hooks.protocol.messages import Resources
-from condor_hooks.provision import slot
+from condor_hooks.provision import downtime, drains, slot
 from condor_hooks.provision.budget import Budget
-from condor_hooks.provision.decide import Plan, decide
+from condor_hooks.provision.decide import decide
 from condor_hooks.provision.demand import Demand, SlotKind, kind_of
 from condor_hooks.provision.operator_files import OperatorFiles
+from condor_hooks.provision.plan import Plan, sentence
 from condor_hooks.provision.records import (
     CANCEL,
     END,
@@ -85,6 +86,7 @@ class Provisioner:
         self._settings, self._backend, self._nodes, self._queues = settings, backend, nodes, queues
         self._operator, self._allocations, self._clock = operator, allocations, clock
         self._budget = budget
+        self._calendar = downtime.Calendar(settings.node_types, backend.downtimes, settings.poll_interval)
         self._control = Control()
         self.suspensions = Suspensions()
         self._swept = self._link_was_down = False
@@ -110,11 +112,12 @@ class Provisioner:
     def run(self) -> None:
         logged = ""
         while True:
+            began = self._clock()
             problem = self.step()
             if problem and problem != logged:
                 log.warning("%s: cannot tend the allocations: %s", self._settings.site, problem)
             logged = problem
-            self._wait()
+            self._wait(began)
 
     def step(self) -> str:
         """Run one cycle and write the status. Returns what kept the cycle from its end."""
@@ -157,16 +160,18 @@ class Provisioner:
         clusters |= {allocation.cluster for allocation in self._allocations.values() if allocation.batch_id}
         listing = self._backend.list(clusters, self._tracker.known_ids())
         self.suspensions.names = frozenset(name for name, listed in listing.items() if listed.suspended)
+        self._take_orders()  # The nodes may have obeyed one meanwhile, and must not seem to have failed.
         # The nodes come first, so that a job which starts in between is not counted twice.
-        situation = self._situation = self._observe(listing)
+        situation = self._situation = drains.applied(self._observe(listing), self._control)
         running = {live.name: live.allocation for live in situation.held if live.nodes.rooms}
         demand = self._queues.look(situation.now, {*map(kind_of, situation.held)}, running)
-        situation = self._situation = situation._replace(slots=self._queues.slots())
+        gaps = self._calendar.gaps(situation, self._control)
+        situation = self._situation = situation._replace(slots=self._queues.slots(), gaps=gaps or None)
         self._carry_out(decide(self._settings.limits, node_types, situation, demand), listing)
 
-    def _wait(self) -> None:
-        """Wait until the next cycle is due, the operator has given an order, a node is silent, or the link is back."""
-        pause = self._settings.poll_interval
+    def _wait(self, last_cycle: float) -> None:
+        """Wait until the next cycle is due, an order comes or falls due, a node is silent, or the link is back."""
+        pause = min(self._settings.poll_interval, drains.next_change(self._control, last_cycle) - self._clock())
         until = time.monotonic() + pause
         while time.monotonic() < until and not self._has_new_orders():
             time.sleep(min(0.25, pause))
@@ -184,7 +189,7 @@ class Provisioner:
             self._tracker.streaks.clear()
             self._expired = {name: when for name, when in self._expired.items() if when > control.resumed}
         self._control = control
-        self._situation = self._situation._replace(order=control.order)
+        self._situation = self._situation._replace(order=drains.order(control, self._clock()))
 
     def _observe(self, listing: Mapping[str, ListedJob]) -> Situation:
         nodes, now, link_problem = self._nodes.summaries(), self._clock(), self._nodes.link_problem()
@@ -194,7 +199,7 @@ class Provisioner:
             if reason := link_problem or self._nodes.slot_problem(node_type.workload):
                 throttles[name] = Throttle(0, reason)
         situation = Situation(now, self._control.order, held, 0.0, throttles, {**self._expired}, self._situation.slots)
-        return self._with_budget(situation)
+        return self._with_budget(situation._replace(gaps=self._situation.gaps))
 
     def _with_budget(self, situation: Situation) -> Situation:
         (spent, tally), self._period = self._budget.count(self._clock()), self._settings.limits.terms.period
@@ -271,7 +276,7 @@ class Provisioner:
             size=node_type.nodes,
             cores=node_type.cores,
             lifetime=decision.lifetime,
-            drain=node_type.drain_period,
+            drain=downtime.drain_period(node_type, decision.lifetime),
             submitted=now,
             heartbeat_interval=self._settings.heartbeat_interval,
             setup=slot.setup(node_type),
@@ -294,8 +299,3 @@ class Provisioner:
     def _record(self, decision: Decision) -> None:
         self._decisions.append(decision._replace(time=self._clock()))
         log.info("%s: %s", self._settings.site, sentence(decision))
-
-
-def sentence(decision: Decision) -> str:
-    words = [decision.action, "allocation", decision.allocation, decision.node_type and f"of {decision.node_type}"]
-    return f"{' '.join(filter(None, words))}: {decision.reason}"

@@ -213,6 +213,18 @@ class LiveAllocation(NamedTuple):
     allocated_cores: int = 0
     allocated_gpus: int = 0
     suspended: bool = False
+    # By the operator's drains:
+    deadline: Optional[float] = None
+    ending: Optional[str] = None  # why it is to be cancelled now
+
+
+class Gap(NamedTuple):
+    """The next time in which a node type's allocations can run, if that is shorter than their LIFETIME."""
+
+    opens: float
+    closes: float
+    lifetime: float  # the longest that fits. If 0, none is submitted.
+    cause: str  # what closes it
 
 
 class Throttle(NamedTuple):
@@ -235,6 +247,7 @@ class Situation(NamedTuple):
     slots: dict[str, Resources]  # what a node's slot has
     tally: Optional[Tally] = None
     sizes: Optional[dict[str, Size]] = None  # what the last allocation really had, by its `request`
+    gaps: Optional[dict[str, Gap]] = None
 
 
 class Decision(NamedTuple):
@@ -255,12 +268,24 @@ class SlotSample(NamedTuple):
     setup: Optional[str] = None  # that of its allocation
 
 
+class Drain(NamedTuple):
+    """An operator's drain of a site, or of one allocation, or of one node of that."""
+
+    start: float  # no job starts from then on
+    deadline: Optional[float] = None  # what still runs then is ended
+    until: Optional[float] = None  # when it lapses by itself
+    allocation: str = ""
+    host: str = ""
+    cancels: bool = False  # it is a cancellation, which cannot be withdrawn
+
+
 class Control(NamedTuple):
     """From the operator to the provisioner."""
 
     order: str = RUNNING
     resumed: float = 0.0
     revoked: Optional[list[str]] = None
+    drains: Optional[list[Drain]] = None  # A plain drain of the whole site is the order instead.
 
 
 class ProvisionerStatus(NamedTuple):

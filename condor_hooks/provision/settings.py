@@ -81,6 +81,10 @@ class NodeType:
     )
     lifetime: float = knob(duration(60), "24h", "The time limit of an allocation.")
     drain_period: float = knob(duration(0), "2h", "For this last part of its life an allocation starts no job.")
+    min_lifetime: float = knob(
+        duration(60), "5m", "Before a downtime, allocations are shortened to fit, but not below this."
+    )
+    queue_wait_alarm: float = knob(duration(0), "6h", "A longer wait in the batch queue is an alarm. If 0, none is.")
 
     policy: str = knob(
         one_of(DEMAND, VACUUM, FIXED), DEMAND, "Whether idle jobs, the slots' use, or nothing asks for allocations."

@@ -76,9 +76,8 @@ def _node_reasons(status: SiteStatus) -> Iterator[str]:
 def waiting(allocations: Sequence[AllocationStatus]) -> Iterator[str]:
     """What has become of those that have yet to bring a node."""
     awaited = [held for held in allocations if not held.nodes_alive and held.state != "draining"]
-    if waits := [held.seconds_waited for held in awaited if not held.started]:
-        queued = _count(len(waits), "allocation waits", "allocations wait")
-        yield f"{queued} in the batch queue, for up to {format_duration(max(waits))}"
+    if waits := [held for held in awaited if not held.started]:
+        yield _waits(waits)
     if silent := len(awaited) - len(waits):
         yield f"{_count(silent, 'allocation has', 'allocations have')} started, with no node that reports"
 
@@ -92,6 +91,26 @@ def _allocation_reasons(status: SiteStatus) -> Iterator[str]:
     else:
         for node_type in status.node_types:
             yield f"{node_type.name}: {node_type.hindrance or node_type.note or 'the idle jobs have yet to be counted'}"
+
+
+def prospect(held: AllocationStatus) -> str:
+    """What the batch system says of a pending allocation."""
+    start = f"expected start {format_time(held.expected_start)}" if held.expected_start else ""
+    return ", ".join(filter(None, (held.wait_reason, start)))
+
+
+def _waits(pending: Sequence[AllocationStatus]) -> str:
+    oldest = max(pending, key=lambda held: held.seconds_waited)
+    count, said = _count(len(pending), "allocation waits", "allocations wait"), prospect(oldest)
+    return f"{count} in the batch queue, for up to {format_duration(oldest.seconds_waited)}{said and f' ({said})'}"
+
+
+def _long_waits(status: SiteStatus) -> Iterator[tuple[str, str]]:
+    pending = [held for held in status.allocations if not held.started and held.state != "draining"]
+    for node_type in status.node_types:
+        own = (held for held in pending if held.node_type == node_type.name)
+        if late := [held for held in own if 0 < node_type.wait_alarm <= held.seconds_waited]:
+            yield f"wait:{node_type.name}", f"{node_type.name}: {_waits(late)}"
 
 
 def _count(number: int, singular: str, plural: str) -> str:
@@ -121,6 +140,7 @@ def _alarms(status: SiteStatus, share: float) -> Iterator[tuple[str, str]]:
         for name, found in statistics.confinement.items():
             if found.problem and not found.unconfined_owners:
                 yield f"confinement:{name}", confinement_advice(name, found)
+        yield from _long_waits(status)
         yield from _node_alarms(statistics)
         yield from _transfer_and_service_alarms(statistics)
     yield "budget", budget.alarm(status, share)

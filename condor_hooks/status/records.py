@@ -15,6 +15,8 @@ class NodeTypeStatus(NamedTuple):
     policy: str
     note: str  # why no more allocations are submitted
     hindrance: str  # the problem that limits submissions, such as allocations that keep failing
+    wait_alarm: float = 0.0  # the longest wait in the batch queue that is no alarm, or 0
+    shortened_until: int | None = None  # the start of the downtime that limits its allocations
 
 
 class AllocationStatus(NamedTuple):
@@ -32,6 +34,16 @@ class AllocationStatus(NamedTuple):
     seconds_waited: int
     seconds_left: int | None
     reason: str  # why it is draining
+    wait_reason: str = ""  # why it is pending, in the batch system's words
+    expected_start: int | None = None
+
+
+class DrainStatus(NamedTuple):
+    allocation: str  # empty for the whole site
+    node: str  # empty for a whole allocation
+    start: int
+    deadline: int | None
+    until: int | None
 
 
 class LinkStatus(NamedTuple):
@@ -87,6 +99,7 @@ class SiteStatus(NamedTuple):
     alarms: dict[str, str] = {}  # noqa: RUF012 - the text of each, by its name
     refusals: dict[str, str] = {}  # noqa: RUF012 - why the last reconfiguration was refused, by daemon
     credentials: list[CredentialStatus] = []  # noqa: RUF012
+    drains: list[DrainStatus] = []  # noqa: RUF012 - those that have times, or an allocation
     knob_problem: str = ""  # what is wrong with the knobs on disk. Only the command looks, and not the monitor
 
     @property

@@ -107,6 +107,7 @@ class SiteStatistics(NamedTuple):
     unused_nodes: dict[str, int] = {}  # noqa: RUF012 - how many have taken no jobs for too long, by reason
     starter_problems: dict[str, str] = {}  # noqa: RUF012 - how starters keep dying, by host
     certificates: list[Credential] = []  # noqa: RUF012
+    hosts: dict[str, list[str]] = {}  # noqa: RUF012 - the live nodes, by allocation
 
     @property
     def directions(self) -> dict[str, DirectionStatistics]:

@@ -6,8 +6,10 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from condor_hooks.common.tables import table, visible
+from condor_hooks.common.times import format_time
 from condor_hooks.status import budget
-from condor_hooks.status.records import AllocationStatus, SiteStatus
+from condor_hooks.status.diagnosis import prospect
+from condor_hooks.status.records import AllocationStatus, DrainStatus, SiteStatus
 from condor_hooks.status.statistics import SiteStatistics
 
 
@@ -18,6 +20,13 @@ def lines(status: SiteStatus, max_allocations: int | None) -> list[str]:
         body.append("  Links: " + ", ".join(f"{link.name} {link.state}" for link in status.links))
     body += [*_transfers(status.statistics), *_services(status.statistics)]
     return [visible(line.replace("\n", " ")) for line in body]
+
+
+def drain_in_words(drain: DrainStatus) -> str:
+    whom = f"the allocation {drain.allocation}" if drain.allocation else "the site"
+    times = (("no job starts from", drain.start), ("jobs are ended at", drain.deadline), ("it lapses at", drain.until))
+    said = ", ".join(f"{words} {format_time(time)}" for words, time in times if time is not None)
+    return f"{f'the node {drain.node} of ' if drain.node else ''}{whom}: {said}"
 
 
 def _summary(status: SiteStatus) -> Iterator[str]:
@@ -33,6 +42,7 @@ def _summary(status: SiteStatus) -> Iterator[str]:
     if status.problem:
         yield f"  What follows is {status.seconds_ago} s old."
     yield from budget.lines(status.balance)
+    yield from (f"  Drain of {drain_in_words(drain)}" for drain in status.drains)
     yield "  Cores: " + ", ".join(f"{cores} {state}" for state, cores in status.cores.items())
     if usage and any(usage.jobs.values()):
         yield "  Jobs: " + ", ".join(f"{jobs} {phase}" for phase, jobs in usage.jobs.items() if jobs)
@@ -52,7 +62,9 @@ def _allocations(allocations: Sequence[AllocationStatus], limit: int | None) -> 
     for held in shown:
         left = "" if held.seconds_left is None else "{}:{:02}".format(*divmod(held.seconds_left // 60, 60))
         nodes, jobs = f"{held.nodes_alive}/{held.nodes}", "yes" if held.busy else "no"
-        rows.append([held.name, held.node_type, held.batch_id, held.state, nodes, jobs, left, held.reason])
+        rows.append(
+            [held.name, held.node_type, held.batch_id, held.state, nodes, jobs, left, held.reason or prospect(held)]
+        )
     yield from _table(rows)
     if others := collections.Counter(held.state for held in allocations[len(shown) :]):
         counts = ", ".join(f"{count} {state}" for state, count in others.most_common())

@@ -72,7 +72,7 @@ class SplitWorkload(Workload):
 
     def tend(self, now: float) -> str:
         node, site = self._node, self._state.site
-        if not node.allocation.draining:
+        if not node.is_draining:
             self._last_open = now
         if self._state.outage:  # no job could have come, so this is not idleness
             node.last_busy = now

@@ -13,6 +13,7 @@ WARNING = "the knobs on disk are wrong"
 def break_the_syntax(bridge):
     """The stand-in for condor_config_val fails without its file."""
     (bridge.folder / "condor_config").unlink()
+    (bridge.folder / "own_config").write_text("if\n")  # for the bindings
 
 
 @pytest.fixture

@@ -83,6 +83,15 @@ def test_each_cause_has_its_reason_and_one_alarm(changes, reason, alarms):
     assert found.reason.startswith(reason) and [*found.alarms] == alarms
 
 
+def test_a_long_wait_is_an_alarm_with_the_batch_systems_words():
+    held = allocation(wait_reason="Priority", expected_start=86400)
+    said = "Priority, expected start 1970-01-02 00:00 UTC"
+    for limit, alarms in ((0, []), (601, []), (600, ["wait:CPU"])):
+        found = status(node_types=[NodeTypeStatus("CPU", "demand", "", "", limit)], allocations=[held, running()])
+        assert [*found.alarms] == alarms and said in found.reason and lines(found, None)[-2].endswith(said)
+    assert found.alarms["wait:CPU"] == f"CPU: 1 allocation waits in the batch queue, for up to 10 min ({said})"
+
+
 def test_an_alarm_needs_the_delay_both_ways_and_stays_while_it_cannot_be_seen():
     alarms, key = AlarmTracker({}), ("MN", "batch")
     bad, good, blind = status(problem="x"), status(), status(link_problem="cut")

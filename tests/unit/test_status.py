@@ -61,8 +61,13 @@ def rewrite_statistics(bridge, age=0, **figures):
 
 
 def test_the_json_keeps_every_key(show):
+    def without_new_keys(found, old):
+        if isinstance(old, list):
+            return [without_new_keys(*pair) for pair in zip(found, old)] + found[len(old) :]
+        return {key: without_new_keys(found[key], old[key]) for key in old} if isinstance(old, dict) and old else found
+
     (site,) = json.loads(show("--json"))
-    assert {key: site[key] for key in EXPECTED["json"]} == EXPECTED["json"]
+    assert without_new_keys(site, EXPECTED["json"]) == EXPECTED["json"]
 
 
 def test_the_text_keeps_every_line(show):

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import math
 import os
 import re
 import select
@@ -47,7 +48,8 @@ class Startd:
             os.mkdir(self._path(name), 0o755 if name == "execute" else 0o700)
         with open(os.path.join(context.directory, context.node.allocation, layout.TOKEN), "rb") as token:
             write_atomically(self._path("tokens", "allocation"), [token.read()])
-        dies = int(time.time() + time_left)
+        self._dies = int(time.time() + time_left)
+        self._retires = int(self._dies - settings.drain)
         knobs = {
             "NUM_CPUS": settings.slot.cpus or node.cpus,
             "MEMORY": settings.slot.memory_mb or node.memory_mb,
@@ -55,8 +57,8 @@ class Startd:
             "CONDOR_HOOKS_NODE_DIR": self._folder,
             "CondorHooksNode": quoted(context.node.host),
             "CondorHooksBatchId": quoted(next(filter(None, map(os.environ.get, _BATCH_IDS)), "")),
-            "GLIDEIN_ToDie": dies,
-            "GLIDEIN_ToRetire": int(dies - settings.drain),
+            "GLIDEIN_ToDie": self._dies,
+            "GLIDEIN_ToRetire": self._retires,
         }
         head = "".join("%s = %s\n" % knob for knob in knobs.items())
         write_atomically(self._path("condor_config"), [os.fsencode(head), bytes_of(settings.configuration)])
@@ -81,8 +83,10 @@ class Startd:
         # The kernel then reaps a job's orphans. For each starter that leaves a zombie, the startd stands still for 3 s.
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
-    def set_problem(self, problem: str) -> None:
-        readiness.publish(self._readiness, problem)
+    def set_problem(self, problem: str, retires: float = math.inf, dies: float = math.inf) -> None:
+        """The times are those of a drain. What comes down the pipe takes the place of the configured attributes."""
+        times = {"GLIDEIN_ToRetire": min(self._retires, retires), "GLIDEIN_ToDie": min(self._dies, dies)}
+        readiness.publish(self._readiness, problem, {name: "%d" % value for name, value in times.items()})
 
     def is_up(self) -> bool:
         """The startd reads the pipe once it has set its slots up."""

@@ -1,9 +1,10 @@
 """The agent's main loop on a connected node. It keeps a real startd, and tells the bridge how busy that is."""
 
 import logging
+import math
 import os
 import time
-from typing import Dict, List
+from typing import Dict, List, Optional, Tuple
 
 from condor_hooks.agent.connected import setup
 from condor_hooks.agent.connected.job_tracker import JobTracker
@@ -26,7 +27,7 @@ _KEPT_ENDINGS = 100
 
 
 class ConnectedWorkload(Workload):
-    CAPABILITIES = (capabilities.CONFINEMENT, capabilities.DRAIN)
+    CAPABILITIES = (capabilities.CONFINEMENT, capabilities.DEADLINES, capabilities.DRAIN)
 
     def __init__(self, context: NodeContext, rendezvous: RendezvousClient) -> None:
         assert context.settings.startd is not None
@@ -37,7 +38,7 @@ class ConnectedWorkload(Workload):
         self._jobs = JobTracker(self._startd.notes, rendezvous.age)
         self._reported_as_ended: List[str] = []
         self._orders = Orders({})
-        self._problem = ""
+        self._published: Tuple[str, Optional[float], Optional[float]] = ("", None, None)
         self._used = Resources()
         self._is_up = self._has_worked = False
         self._endings: Dict[str, Ending] = {}
@@ -77,17 +78,23 @@ class ConnectedWorkload(Workload):
         if not draining:
             self._last_open = now
         problem = self._orders.problem or ("its allocation is draining" if draining else self._own_problem())
-        if problem != self._problem:
-            self._problem = problem
-            self._startd.set_problem(problem)
+        state = problem, self._orders.retires, self._orders.dies
+        if state != self._published:
+            self._published = state
+            self._startd.set_problem(problem, self._time_at(self._orders.retires), self._time_at(self._orders.dies))
         if now >= rendezvous.next_report:
             self._report()
 
         idle, heartbeat = now - self._last_busy, self._context.settings.heartbeat_interval
         if min(idle, now - self._last_open) > _SETTLE:
             rendezvous.leaving = "it has drained"
+        elif time.time() > self._time_at(self._orders.dies) + 2 * heartbeat:  # The bridge cannot be heard.
+            rendezvous.leaving = "the deadline of a drain has passed"
         elif min(idle, rendezvous.silence) > self._settings.idle_timeout + 2 * heartbeat:
             rendezvous.leaving = rendezvous.unreadable or "it is empty, and nothing is heard from the bridge"
+
+    def _time_at(self, age: Optional[float]) -> float:
+        return math.inf if age is None else time.time() + age - self._rendezvous.age(time.monotonic())
 
     def _pass_on_shortage(self) -> None:
         try:

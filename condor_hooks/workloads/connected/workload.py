@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from condor_hooks.bridge.nodes import DRAINING, Node
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.usage import closed, grown
@@ -28,7 +30,11 @@ class ConnectedWorkload(Workload):
         bridge: Bridge, site: Site, name: str, allocation: Allocation, settings: AgentSettings
     ) -> dict[str, bytes]:
         node_type = site.node_type(allocation.node_type)
-        files = bundle.files(settings._replace(startd=startd_settings.startd(bridge, site, node_type, name)))
+        files = bundle.files(
+            settings._replace(
+                startd=startd_settings.startd(bridge, site, node_type, name)._replace(drain=allocation.drain)
+            )
+        )
         return {**files, layout.TOKEN: tokens.issue(site, name, node_type.max_queue_wait + allocation.lifetime)}
 
     def used(self) -> Resources:
@@ -61,9 +67,11 @@ class ConnectedWorkload(Workload):
 
     def tend(self, now: float) -> str:
         """The node needs no link, and sees for itself when it has drained."""
-        node, drains = self._node, bool(self._node.allocation.draining)
+        node, drains, terms = self._node, self._node.is_draining, self._node.terms
         problem = DRAINING if drains else node.confinement_problem() or self._state.health.problem(node.name, now)
-        orders = Orders({}, problem=problem, drain=drains)
+        orders = Orders(
+            {}, problem=problem, drain=drains, retires=self._age(terms.starts), dies=self._age(terms.deadline)
+        )
         if orders != self._orders:
             self._orders = orders
             self._state.outbox.renew(node.name)
@@ -74,6 +82,12 @@ class ConnectedWorkload(Workload):
         usage = self._state.usage
         for entry in [entry for entry in usage.running.values() if (entry.allocation, entry.host) == self._node.id]:
             usage.record(closed(entry, None, self._node.record.lost), at_once=True)
+
+    def _age(self, time: float) -> float | None:
+        """The node's own age at this time, or up to a heartbeat less: no time of day crosses to a node."""
+        if time == math.inf:
+            return None
+        return max(0.0, round(time - self._node.record.began - self._state.site.heartbeat_interval, 1))
 
     def _record_usage(self, name: str, job: ConnectedJob, written: float) -> None:
         """A report can be forged, so all its jobs together are believed only as far as the node has cores."""
