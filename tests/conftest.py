@@ -12,7 +12,8 @@ LONGEST_FIRST = """bench connected connected_isolation provisioning batch_system
     faults site_features routes_live tunnels scp_plugin software transfer_queue split_gpus differential federation
     gpus_live report_live maintenance monitoring_live accounting_live install_live lost_links lost_nodes
     queued_transfers interrupted_uploads setuid_apptainer logins storage_for_two_users shared_filesystem upkeep
-    centre routes_slurm allocations store damaged_archives few_sessions purges site_environment streams ssh_to_job"""
+    centre routes_slurm allocations store damaged_archives few_sessions purges site_environment streams ssh_to_job
+    alarms_live downtimes drains"""
 
 
 def pytest_addoption(parser):

@@ -179,7 +179,7 @@ class SiteRuntime:
         with contextlib.suppress(StoreError):  # the node's next report asks for the result again
             self.state.call(self.state.attempts.transfer_ended, requester)
 
-    # For the provisioner's thread: see provision.loop.SiteNodes.
+    # For the provisioner's thread: see provision.actions.SiteNodes.
 
     def link_problem(self) -> str:
         return self._exchange.link_problem

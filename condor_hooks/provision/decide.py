@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from condor_hooks.backends import BatchState
 from condor_hooks.provision import demand as packer
-from condor_hooks.provision import downtime, vacuum
+from condor_hooks.provision import downtime, policies
 from condor_hooks.provision.allowance import Allowance, outlasts_grant, over_budget
-from condor_hooks.provision.demand import Demand, SlotKind, kind_of
+from condor_hooks.provision.demand import Demand, kind_of
 from condor_hooks.provision.plan import Plan
 from condor_hooks.provision.records import CANCEL, DRAIN, DRAINING, END, RUNNING, LiveAllocation, Situation, Throttle
-from condor_hooks.provision.settings import DEMAND, FIXED, VACUUM, Limits, NodeType
+from condor_hooks.provision.settings import DEMAND, Limits, NodeType
 
 
 def decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situation, demand: Demand | None) -> Plan:
@@ -46,26 +46,7 @@ def _decide(limits: Limits, node_types: Mapping[str, NodeType], situation: Situa
     active = _unstick(plan, node_types, situation, active, demand)
     allowance = Allowance(limits, node_types, situation, counted)
     plan.refusals = allowance.refusals
-    kept: list[LiveAllocation] = []
-    new: list[packer.Bin] = []
-    for node_type in node_types.values():
-        own = sorted((live for live in active if live.allocation.node_type == node_type.id), key=_worth)
-        own = own[: node_type.allocations] + _release(plan, node_type, own[node_type.allocations :], demand)
-        kept += own
-        reason = f"ALLOCATIONS is {node_type.allocations}"
-        lifetimes = _submit(plan, allowance, node_type, node_type.allocations - len(own), reason)
-        for lifetime in lifetimes:
-            new += packer.new_bins(node_type, situation.slots[node_type.id], lifetime)
-        if node_type.policy == VACUUM:
-            only_gpus = packer.is_for_gpu_jobs(node_type, node_types.values())
-            _follow_use(plan, allowance, node_type, situation, held, own, len(lifetimes), only_gpus)
-        elif node_type.policy == FIXED:
-            plan.notes[node_type.id] = allowance.refusals.get(node_type.id, reason)
-    if demand is not None:
-        names = {live.name for live in kept}
-        _follow_demand(
-            plan, allowance, node_types, situation, [live for live in held if live.name in names], new, demand
-        )
+    policies.follow(plan, allowance, node_types, situation, held, active, demand)
     return plan
 
 
@@ -89,17 +70,8 @@ def _ends(plan: Plan, live: LiveAllocation, demand: Demand | None) -> bool:
     else:
         return False
     if not draining:
-        _note_futility(plan, live, demand)
+        plan.note_futility(live, demand)
     return True
-
-
-def _note_futility(plan: Plan, live: LiveAllocation, demand: Demand | None) -> None:
-    if live.nodes.seen and not live.nodes.worked and demand is not None and demand.count(kind_of(live)):
-        plan.futile.add(live.name)
-
-
-def _worth(live: LiveAllocation) -> tuple[bool, bool]:
-    return not live.nodes.busy, not live.nodes.alive
 
 
 def _keep(
@@ -127,7 +99,7 @@ def _keep(
 
     # A cap can have been lowered.
     allowance, surplus = Allowance(limits, node_types, situation, [live.allocation for live in active]), set()
-    for live in sorted(active, key=_worth)[::-1]:
+    for live in sorted(active, key=policies.worth)[::-1]:
         if cap := allowance.exceeded(node_types[live.allocation.node_type]):
             plan.add(DRAIN, live, cap)
             allowance.give_back(live.allocation)
@@ -160,117 +132,3 @@ def _outwaits_its_token(live: LiveAllocation, node_type: NodeType, now: float) -
     allocation = live.allocation
     too_late = allocation.token_expires is not None and now + allocation.lifetime > allocation.token_expires
     return live.state == BatchState.PENDING and (too_late or now - allocation.submitted > node_type.max_queue_wait)
-
-
-def _release(
-    plan: Plan, node_type: NodeType, held: Sequence[LiveAllocation], demand: Demand | None
-) -> list[LiveAllocation]:
-    """Of the allocations beyond ALLOCATIONS, drain the empty ones, and return the rest."""
-    kept = []
-    for live in held:
-        if node_type.policy == FIXED:
-            plan.add(DRAIN, live, f"ALLOCATIONS is {node_type.allocations}")
-        # Whether it was futile shows only in a cycle that has read the queues.
-        elif (
-            live.nodes.alive
-            and not live.nodes.busy
-            and live.nodes.idle_for >= node_type.idle_timeout
-            and (live.nodes.worked or demand is not None or node_type.policy != DEMAND)
-        ):
-            plan.add(DRAIN, live, f"it has had no job for {live.nodes.idle_for:.0f} s")
-            plan.expired.add(node_type.id)
-            _note_futility(plan, live, demand)
-        else:
-            kept.append(live)
-    return kept
-
-
-def _submit(plan: Plan, allowance: Allowance, node_type: NodeType, count: int, reason: str) -> list[float]:
-    lifetimes: list[float] = []
-    while len(lifetimes) < count and (lifetime := allowance.take(node_type)):
-        plan.submit(node_type, lifetime, reason)
-        lifetimes.append(lifetime)
-    return lifetimes
-
-
-def _follow_use(
-    plan: Plan,
-    allowance: Allowance,
-    node_type: NodeType,
-    situation: Situation,
-    held: Sequence[LiveAllocation],
-    active: Sequence[LiveAllocation],
-    submitted: int,
-    only_gpus: bool,
-) -> None:
-    names = {live.name for live in active}
-    retiring = sum(
-        live.allocation.node_type == node_type.id and live.name not in names and live.nodes.busy for live in held
-    )
-    expired = situation.now if node_type.id in plan.expired else situation.expired.get(node_type.id, float("-inf"))
-    count, reason = vacuum.awaited(node_type, active, retiring, situation.now - expired, only_gpus)
-    if node_type.id in plan.expired and not count:
-        for live in (live for live in active[node_type.allocations :] if not live.nodes.seen):
-            plan.add(DRAIN, live, "another allocation has found no work")
-    waiting = submitted + sum(not live.nodes.seen for live in active)
-    _submit(plan, allowance, node_type, count - waiting, reason)
-    enough = f"{max(count, waiting)} wait in the batch queue" if count else reason
-    plan.notes[node_type.id] = allowance.refusals.get(node_type.id, enough)
-
-
-def _follow_demand(
-    plan: Plan,
-    allowance: Allowance,
-    node_types: Mapping[str, NodeType],
-    situation: Situation,
-    active: Sequence[LiveAllocation],
-    new: Sequence[packer.Bin],
-    demand: Demand,
-) -> None:
-    followers = [node_type for node_type in node_types.values() if node_type.policy == DEMAND]
-    bins = [*packer.bins(active, node_types, situation.slots, situation.now), *new]
-    packing = packer.pack(demand, bins, followers, situation.slots, allowance.take)
-    idle = {node_type.id: demand.count(SlotKind(node_type.id, node_type.site_name)) for node_type in followers}
-    for node_type, lifetime, shape in packing.wanted:
-        size = "Cpus {}, Memory {}".format(*shape.size) + (f", GPUs {shape.size.gpus}" if shape.size.gpus else "")
-        plan.submit(node_type, lifetime, f"{_matching(idle[node_type.id])}, and no node has room for {size}")
-
-    plan.spare = set() if demand.unseen else {live.name for live in active if not _uses_gpus(live)} - packing.needed
-    for node_type in followers:
-        own = sorted((live for live in active if live.allocation.node_type == node_type.id), key=_worth)
-        for_gpu_jobs = packer.is_for_gpu_jobs(node_type, node_types.values())
-        for live in own[node_type.allocations :]:
-            if live.name not in plan.spare or live.spare_for < node_type.idle_timeout:
-                continue
-            if not live.nodes.worked and not live.nodes.busy:
-                plan.add(DRAIN, live, f"no idle job has needed it for {live.spare_for:.0f} s")
-                _note_futility(plan, live, demand)
-            elif for_gpu_jobs and live.nodes.busy and not idle[node_type.id]:
-                plan.add(DRAIN, live, f"no job has needed its GPUs for {live.spare_for:.0f} s")
-        note = _matching(idle[node_type.id])
-        if packing.unplaced[node_type.id]:
-            note += f", and there is no room for {packing.unplaced[node_type.id]}: {allowance.refusals[node_type.id]}"
-        if too_long := _too_long(demand, node_type, situation):
-            note += f", of which {too_long} would not end in time"
-            plan.refusals.setdefault(node_type.id, downtime.note((situation.gaps or {})[node_type.id]))
-        elif idle[node_type.id] and not packing.unplaced[node_type.id]:
-            note += ", and the nodes that run or are awaited have room"
-        plan.notes[node_type.id] = "; ".join([note, *demand.unseen, *demand.left_out])
-
-
-def _too_long(demand: Demand, node_type: NodeType, situation: Situation) -> int:
-    """The idle jobs that only a downtime keeps out of a new allocation."""
-    if node_type.id not in (situation.gaps or {}):
-        return 0
-    kind = SlotKind(node_type.id, node_type.site_name)
-    return demand.count(kind) - demand.count(kind, longest=packer.longest_job(node_type.lifetime))
-
-
-def _uses_gpus(live: LiveAllocation) -> bool:
-    """A node that takes no jobs just now does not show what its jobs use."""
-    unknown = live.nodes.busy and len(live.nodes.rooms) < live.nodes.alive
-    return unknown or any(used.gpus for _, used in live.nodes.rooms)
-
-
-def _matching(jobs: int) -> str:
-    return "1 idle job matches" if jobs == 1 else f"{jobs} idle jobs match"

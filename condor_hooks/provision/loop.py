@@ -2,64 +2,27 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import logging
-import secrets
 import time
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Protocol
 
-from condor_hooks.backends import Backend, BatchState, ListedJob
+from condor_hooks.backends import Backend, ListedJob
 from condor_hooks.common.errors import Error
 from condor_hooks.protocol.messages import Resources
-from condor_hooks.provision import downtime, drains, slot
+from condor_hooks.provision import downtime, drains
+from condor_hooks.provision.actions import Actions, SiteNodes
 from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.decide import decide
 from condor_hooks.provision.demand import Demand, SlotKind, kind_of
 from condor_hooks.provision.operator_files import OperatorFiles
-from condor_hooks.provision.plan import Plan, sentence
-from condor_hooks.provision.records import (
-    CANCEL,
-    END,
-    SUBMIT,
-    Allocation,
-    Control,
-    Decision,
-    LiveAllocation,
-    NodeSummary,
-    ProvisionerStatus,
-    Situation,
-    SlotSample,
-    Throttle,
-    WorkloadKind,
-)
+from condor_hooks.provision.records import Allocation, Control, ProvisionerStatus, Situation, SlotSample, Throttle
 from condor_hooks.provision.sizes import SizeTracker
 from condor_hooks.provision.suspensions import Suspensions
-from condor_hooks.provision.tracker import AllocationTracker, History, ProvisionerSettings
-from condor_hooks.ssh import LinkDown
+from condor_hooks.provision.tracker import AllocationTracker, ProvisionerSettings
 
 log = logging.getLogger(__name__)
-_KEPT_DECISIONS = 500
-
-
-class SiteNodes(Protocol):
-    """The rest of the bridge daemon. It starts no job in an allocation whose record says that it drains."""
-
-    def link_problem(self) -> str:
-        """Why a node's report would not arrive now."""
-
-    def slot_problem(self, workload: WorkloadKind) -> str:
-        """Why a node that started now could take no job."""
-
-    def summaries(self) -> Mapping[str, NodeSummary]:
-        """Each allocation's nodes, once any has reported."""
-
-    def files(self, name: str, allocation: Allocation) -> Mapping[str, bytes]:
-        """What the nodes of a new allocation need."""
-
-    def release(self, name: str) -> bool:
-        """Give up the nodes of an allocation that has ended. Returns False while results are still being fetched."""
 
 
 class Queues(Protocol):
@@ -92,9 +55,8 @@ class Provisioner:
         self._swept = self._link_was_down = False
         self._situation = Situation(clock(), self._control.order, [], 0.0, {}, {}, queues.slots())
         self._notes: dict[str, str] = {}
-        self._decisions: collections.deque[Decision] = collections.deque(maxlen=_KEPT_DECISIONS)
         self._period: str | None = None  # that of the budget when the situation was observed
-        last_listing = 0.0
+        last_listing, decisions = 0.0, []
         with contextlib.suppress(Error):
             if (status := operator.status()) is not None:
                 self._situation, self._period, last_listing = (
@@ -102,12 +64,14 @@ class Provisioner:
                     status.budget_period,
                     status.situation.now,
                 )
-                self._decisions.extend(status.decisions)
+                decisions = status.decisions
                 queues.slot_samples.update(status.specimens)
         self._expired = {**self._situation.expired}
         self._tracker = AllocationTracker(settings, allocations, last_listing)
         terms, learnt = settings.limits.terms, self._situation.sizes
         self._sizes = SizeTracker(settings.site, terms, settings.node_types, allocations, learnt)
+        self._actions = Actions(settings, backend, nodes, allocations, budget, self._tracker, self._sizes, clock)
+        self._actions.decisions.extend(decisions)
 
     def run(self) -> None:
         logged = ""
@@ -132,7 +96,7 @@ class Provisioner:
             problem,
             self._situation,
             self._notes,
-            [*self._decisions],
+            [*self._actions.decisions],
             {**self._queues.slot_samples},
             self._period,
         )
@@ -167,7 +131,10 @@ class Provisioner:
         demand = self._queues.look(situation.now, {*map(kind_of, situation.held)}, running)
         gaps = self._calendar.gaps(situation, self._control)
         situation = self._situation = situation._replace(slots=self._queues.slots(), gaps=gaps or None)
-        self._carry_out(decide(self._settings.limits, node_types, situation, demand), listing)
+        plan = decide(self._settings.limits, node_types, situation, demand)
+        self._notes = {name: plan.notes.get(name) or self._notes.get(name, "") for name in node_types}
+        self._expired.update(dict.fromkeys(plan.expired, situation.now))
+        self._actions.carry_out(plan, situation, listing, self._control.revoked or ())
 
     def _wait(self, last_cycle: float) -> None:
         """Wait until the next cycle is due, an order comes or falls due, a node is silent, or the link is back."""
@@ -204,98 +171,3 @@ class Provisioner:
     def _with_budget(self, situation: Situation) -> Situation:
         (spent, tally), self._period = self._budget.count(self._clock()), self._settings.limits.terms.period
         return situation._replace(spent=spent, tally=tally, sizes={**self._sizes.learnt})
-
-    def _carry_out(self, plan: Plan, listing: Mapping[str, ListedJob]) -> None:
-        now, held = self._situation.now, {live.name: live for live in self._situation.held}
-        self._notes = {name: plan.notes.get(name) or self._notes.get(name, "") for name in self._settings.node_types}
-        self._expired.update(dict.fromkeys(plan.expired, now))
-        for name in held.keys() - plan.spare if plan.spare is not None else ():
-            self._tracker.histories[name].needed = now
-        queued = [name for name, listed in listing.items() if listed.state is not BatchState.ENDED]
-        revoked = [
-            Decision(CANCEL, held[name].allocation.node_type, name, "its token is revoked")
-            for name in self._control.revoked or ()
-            if name in held and name in queued
-        ]
-        unknown = [name for name in queued if plan.trusted and name not in held]
-        strangers = [Decision(CANCEL, "", name, "this bridge has no record of it") for name in unknown]
-        problems, rejected = [], set()
-        for decision in [*revoked, *strangers, *plan.decisions]:
-            try:
-                if decision.action != SUBMIT:
-                    self._act(decision, held.get(decision.allocation), listing, plan)
-                elif decision.node_type not in rejected:
-                    self._submit(decision)
-            except LinkDown:
-                raise
-            except Error as error:  # a problem with one allocation must not keep the others from ending
-                problems.append(error)
-                if decision.action == SUBMIT:
-                    rejected.add(decision.node_type)
-        for name, allocation in [*self._allocations.items()]:
-            if allocation.ended and self._nodes.release(name) and self._backend.remove(name):
-                del self._allocations[name]
-                self._tracker.histories.pop(name, None)
-        if problems:
-            raise problems[0]
-
-    def _act(
-        self, decision: Decision, live: LiveAllocation | None, listing: Mapping[str, ListedJob], plan: Plan
-    ) -> None:
-        name = decision.allocation
-        if live is not None and self._allocations[name].ended:
-            return
-        lingers = decision.action == CANCEL and not self._backend.cancel(name, listing[name].batch_id)
-        if live is None:
-            self._record(decision)
-            return
-        if lingers and not self._tracker.note_lingering(name, self._clock()):
-            return
-        if decision.action in (CANCEL, END) and not lingers:
-            self._end(live, decision.reason)
-        else:  # One that outlasts its cancellation is held, and counted, until the batch system says that it has ended.
-            if live.nodes.seen < live.allocation.size:
-                self._backend.withdraw(name)
-            self._allocations[name] = self._allocations[name]._replace(draining=decision.reason)
-        self._record(decision)
-        if name not in (self._control.revoked or ()):
-            futile = name in plan.futile
-            self._tracker.note_departure(live, decision.action, futile, self._clock(), self._backend.describe)
-
-    def _end(self, live: LiveAllocation, reason: str) -> None:
-        if started := self._tracker.start_of(live):
-            self._budget.add(live.name, live.allocation.charge(started, self._clock()))
-        self._allocations[live.name] = self._allocations[live.name]._replace(ended=reason)
-
-    def _submit(self, decision: Decision) -> None:
-        node_type, name, now = self._settings.node_types[decision.node_type], secrets.token_hex(4), self._clock()
-        allocation = Allocation(
-            node_type=node_type.id,
-            site_name=node_type.site_name,
-            connected=node_type.connected,
-            size=node_type.nodes,
-            cores=node_type.cores,
-            lifetime=decision.lifetime,
-            drain=downtime.drain_period(node_type, decision.lifetime),
-            submitted=now,
-            heartbeat_interval=self._settings.heartbeat_interval,
-            setup=slot.setup(node_type),
-            token_expires=now + node_type.max_queue_wait + decision.lifetime if node_type.workload.has_token else None,
-        )
-        # Recorded first: whatever happens to the link or this process, the allocation is found by its name.
-        allocation = self._allocations[name] = self._sizes.planned(allocation)
-        history = self._tracker.histories[name] = History(now, now)
-        self._record(decision._replace(allocation=name))
-        try:
-            batch_id = self._backend.submit(
-                name, node_type.request(decision.lifetime), self._nodes.files(name, allocation)
-            )
-        except Error as error:
-            history.submit_problem = str(error)
-            raise
-        self._tracker.note_accepted(name)
-        self._allocations[name] = allocation._replace(batch_id=batch_id.id, cluster=batch_id.cluster)
-
-    def _record(self, decision: Decision) -> None:
-        self._decisions.append(decision._replace(time=self._clock()))
-        log.info("%s: %s", self._settings.site, sentence(decision))

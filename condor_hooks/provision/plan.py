@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from condor_hooks.provision.demand import Demand, kind_of
 from condor_hooks.provision.records import SUBMIT, Decision, LiveAllocation
 from condor_hooks.provision.settings import NodeType
 
@@ -24,6 +25,11 @@ class Plan:
     def submit(self, node_type: NodeType, lifetime: float, reason: str) -> None:
         short = f"; the budget cuts it to {lifetime / 3600:.1f} h" if lifetime < node_type.lifetime else ""
         self.decisions.append(Decision(SUBMIT, node_type.id, "", reason + short, lifetime))
+
+    def note_futility(self, live: LiveAllocation, demand: Demand | None) -> None:
+        """For an allocation that goes."""
+        if live.nodes.seen and not live.nodes.worked and demand is not None and demand.count(kind_of(live)):
+            self.futile.add(live.name)
 
     def explain(self, node_type: str, sentence: str) -> None:
         """Add this to the node type's note, and to the reason of each of its submissions."""

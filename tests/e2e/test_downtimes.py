@@ -36,7 +36,7 @@ def test_an_allocation_that_waits_behind_a_window_is_replaced_by_one_that_fits(e
             long = empty.submit("true", "+MaxWallTimeMins = 120")
             (first,) = wait_for("an allocation", empty.allocations)
             window = stack.enter_context(maintenance(empty, 60))
-        empty.wait_for_note("of which 1 would not end in time")
+        empty.wait_for_note("and 1 would not end in time")
         wait_for("Slurm's reason", lambda: "ReqNodeNotAvail" in empty.bridge.run("condor-hooks", "status"))
         assert empty.allocations() == [first]
 
@@ -99,11 +99,11 @@ def test_split_and_connected_slots_follow_a_timed_drain(empty):
         assert {*before}.isdisjoint(empty.allocations()) and not hindrances(empty)
 
         # A connected node tells of its own starters, here of three that an out-of-memory killer takes at once.
-        for job in jobs:
-            job.command("condor_rm")
-            job.history()
-        # Without a lease, a shadow does not wait for its dead starter to come back.
-        empty.submit("sleep 600", "job_lease_duration = 0", site="T3_DEMO_NET", jobs=3).wait(EXECUTE, times=3)
+        more = empty.submit("sleep 600", site="T3_DEMO_NET", jobs=2)
+        more.wait(EXECUTE, times=2)
         assert "starters" not in empty.status()["alarms"]
         empty.rig["cn3"].kill("KILL", empty.rig["cn3"].run("pgrep", "-x", "condor_starter").split())
         assert "For cn3" in wait_for("the alarm", lambda: empty.status()["alarms"].get("starters"))
+        # A shadow that is still looking for its starter would keep a removed job in the queue.
+        jobs[1].wait(EXECUTE, times=3, reruns=True)
+        more.wait(EXECUTE, times=4, reruns=True)

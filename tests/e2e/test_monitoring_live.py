@@ -85,9 +85,8 @@ def watched(pool):
     pool.ap.shell((HERE / "other-pool.sh").read_text())
     bridge.run("install", "-d", "-o", "condor", FOLDER)
     bridge.run("install", "-d", "-m", "700", f"{FOLDER}/tokens")
-    bridge.write(
-        f"{FOLDER}/tokens/t", pool.ap.run(*OTHER, "condor_token_create", "-identity", "condor@other.test"), 0o600
-    )
+    token = pool.ap.run(*OTHER, "condor_token_create", "-identity", "condor@other.test", "-lifetime", "86400")
+    bridge.write(f"{FOLDER}/tokens/t", token, 0o600)
     bridge.write(f"{FOLDER}/url", "http://127.0.0.1:9099/secret-path\n", 0o600)
     bridge.run("chown", "condor", f"{FOLDER}/url")
     bridge.write(f"{FOLDER}/messages", "")
