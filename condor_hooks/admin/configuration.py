@@ -77,11 +77,12 @@ def age(path: Path) -> float:
 
 
 def _state_dir(knobs: Mapping[str, str] | None) -> str:
-    given = os.environ.get(_OVERRIDE) or (knobs or {}).get(STATE_DIR, "")
+    override = next((value for name, value in os.environ.items() if name.upper() == _OVERRIDE), "")
+    given = override or (knobs or {}).get(STATE_DIR, "")
     named = None
     with contextlib.suppress(Error):
         named = loading.load({STATE_DIR: given})
-    if named is not None and (_OVERRIDE in os.environ or (knobs is not None and daemon_runs(named))):
+    if named is not None and (override or (knobs is not None and daemon_runs(named))):
         return named.state_dir
     return in_force.running_state_dir() or (named or loading.load({})).state_dir
 
