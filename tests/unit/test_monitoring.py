@@ -210,12 +210,13 @@ def test_a_dead_webhook_and_an_open_secret_lose_no_alarm_and_show_no_url(tmp_pat
             assert "hush" not in str(raised.value) and not hook.posted
 
 
-@pytest.mark.parametrize("content", [b"", b"hooks.example/hush", "https://hooks.example/hush".encode("utf-16")])
+@pytest.mark.parametrize("content", [b"", b"hooks.example/hush", b"https://hooks.example/hush now"])
 def test_a_webhooks_file_must_hold_a_url(tmp_path, content):
     secret = tmp_path / "url"
     secret.touch(0o600)
-    secret.write_text("https://hooks.example/hush\r\n", "utf-8-sig")
-    assert webhook.read_url(str(secret)) == "https://hooks.example/hush"
+    for encoding in ("utf-8-sig", "utf-16"):
+        secret.write_text("https://hooks.example/hush\r\n", encoding)
+        assert webhook.read_url(str(secret)) == "https://hooks.example/hush"
     secret.write_bytes(content)
     with pytest.raises(Error, match=r"url must hold one http or https URL, and nothing else$"):
         webhook.read_url(str(secret))
