@@ -35,7 +35,7 @@ def test_a_two_node_allocation_through_a_banner(fake, empty, faults, banner):
     empty.configure(**QUICK, BATCH_SYSTEM=fake, NODES=2, CPUS=4, SUBMIT_OPTIONS=options)
     assert from_zero_to_zero(empty, faults, allocations=1, jobs=2) == {"cn1", "cn2"}
     with queue_stalled(empty):
-        job = empty.submit("true")
+        empty.submit("true")
         (deleted,) = wait_for("an allocation", empty.allocations)
         empty.login.run("qdel", deleted, user="hpcuser")
         (waiting,) = wait_for("its replacement", lambda: {*empty.allocations()} - {deleted})
@@ -43,7 +43,7 @@ def test_a_two_node_allocation_through_a_banner(fake, empty, faults, banner):
         fakes.configure(empty, unlisted=True)
         cycles(empty, 2)
         assert empty.allocations() == [waiting]
-        job.command("condor_rm")
+        empty.bridge.run("condor-hooks", "drain", "DEMO")
         wait_for("its cancellation", lambda: not empty.allocations())
 
 
