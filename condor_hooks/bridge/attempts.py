@@ -271,6 +271,7 @@ class AttemptRegistry:
     def _drop(self, attempt: Attempt, outcome: Outcome | None) -> None:
         """Forget an attempt, have its node kill the job, and have its files removed."""
         state, name, node, order = self._state, attempt.name, attempt.node, attempt.record.order
+        state.late_holds.watch(name, node, attempt.record.uid)
         state.usage.close(name, node, outcome)  # first, so that a crash in between cannot lose the outcome
         del self._records[name], self._attempts[name], self._by_node[node.name][name]
         if not self._by_node[node.name]:

@@ -74,7 +74,7 @@ class Ledger(Database):
     format, schema = 1, _SCHEMA
 
     def write(self, entries: Iterable[Entry]) -> None:
-        """All or none. An entry that has an outcome never changes again, so none can count twice."""
+        """All or none. This never changes an entry that has an outcome, so none can count twice."""
         marks = ", ".join("?" * len(Entry._fields))
         with self._errors(), self._connection:
             self._connection.executemany(
@@ -82,6 +82,11 @@ class Ledger(Database):
                 f"ON CONFLICT (attempt) DO UPDATE SET {_CHANGING} WHERE outcome = ''",
                 entries,
             )
+
+    def change_outcome(self, entry: Entry) -> None:
+        with self._errors(), self._connection:
+            values = entry.outcome, entry.ending, entry.attempt
+            self._connection.execute("UPDATE entries SET outcome = ?, ending = ? WHERE attempt = ?", values)
 
     def forget(self, before: float) -> None:
         with self._errors(), self._connection:

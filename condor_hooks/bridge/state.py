@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from condor_hooks.bridge import file_owners, ledger
 from condor_hooks.bridge.attempts import AttemptRegistry
 from condor_hooks.bridge.health import NodeHealth
+from condor_hooks.bridge.late_holds import LateHolds
 from condor_hooks.bridge.nodes import NodeRegistry
 from condor_hooks.bridge.outbox import Outbox
 from condor_hooks.bridge.store import Changes, Store, Table
@@ -62,6 +63,7 @@ class SiteState:
         entries = ledger.Ledger(store.path.with_name(ledger.FILE), timeout=_LEDGER_PATIENCE)
         budgets = [other.limits.terms for other in bridge.hpc_sites.values()]
         self.usage = UsageRecorder(site, entries, self.table("entry", ledger.Entry), time_of_day, budgets)
+        self.late_holds = LateHolds(bridge.slot_logs, self.usage)
         try:
             self.nodes = NodeRegistry(self)
             self.attempts = AttemptRegistry(self)

@@ -16,7 +16,7 @@ from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.common.text import printable
 from condor_hooks.config.settings import Site
 from condor_hooks.protocol.layout import NodeId
-from condor_hooks.protocol.messages import IDENTITY, Outcome, Usage
+from condor_hooks.protocol.messages import HOLD, IDENTITY, Outcome, Usage
 from condor_hooks.provision.budget import keep_since
 from condor_hooks.provision.records import Terms
 
@@ -92,6 +92,16 @@ class UsageRecorder:
                 entry = grown(entry, min(now, entry.ended + self._site.heartbeat_timeout), Usage())
             entry = closed(reached(entry, {CLOSED: now}), outcome, node.record.lost or "its starter has left it")
             self.record(entry, at_once=True)
+
+    def note_hold(self, name: str, reason: str) -> None:
+        """An attempt that was closed as finished, or as stopped, has ended in a hold after all."""
+        entry = self.find(name)
+        if entry is not None and entry.outcome not in ("", HOLD):
+            held = closed(entry, Outcome(HOLD, reason=reason), "")
+            if name in self._unsaved:
+                self.record(held, at_once=True)
+            else:
+                self._ledger.change_outcome(held)
 
     def flush(self) -> None:
         """Once in a heartbeat interval, write what running jobs have added and what could not be written before."""

@@ -252,7 +252,7 @@ class Outcome(NamedTuple):
     reason: str = ""
     seconds: float = 0.0
     output: Optional[Blob] = None
-    service: Optional[str] = None  # The service whose failure kept the job from starting.
+    service: Optional[str] = None  # The service whose failure is the cause, so that the node is not to blame.
 
 
 class Progress(NamedTuple):

@@ -1,6 +1,8 @@
 """What tests of provisioning do to the supercomputer, each undone at the end of its block."""
 
 import contextlib
+import json
+import re
 import time
 
 from condor_hooks.testbed.host import wait_for
@@ -56,3 +58,23 @@ def from_zero_to_zero(pool, faults, allocations, commands="", **options):
 def trace_command(pool):
     pool.bridge.write("/root/alice.token", pool.ap.run("condor_token_fetch", "-lifetime", "600", user="alice"), 0o600)
     return ["condor-hooks", "trace", "DEMO", "--token", "/root/alice.token"]
+
+
+def held_attempts(pool, cases, site):
+    """Run a job that is held for each set of submit commands. Gives the end of each one's story, and their usage."""
+
+    def ending(job):
+        story = pool.bridge.attempt("condor-hooks", "logs", job.id).stdout
+        found = re.search("the attempt is over, .*?: (hold .*)", story)
+        return found and found[1]
+
+    group = f"held{time.time_ns()}"
+    script = "head -c 3000000 /dev/zero >result"
+    jobs = [pool.submit(script, f"accounting_group = {group}\n{commands}", site=site) for commands in cases]
+    for job in jobs:
+        wait_for("the hold", lambda job=job: job.command("condor_q", "-af", "JobStatus").strip() == "5")
+    endings = [wait_for("the story to end in a hold", lambda job=job: ending(job)) for job in jobs]
+    rows = json.loads(pool.bridge.run("condor-hooks", "usage", "--json", "--period=year", "--by=owner,group"))
+    for job in jobs:
+        job.command("condor_rm")
+    return endings, [row for row in rows if row["group"] == group]

@@ -8,10 +8,11 @@ import time
 import pytest
 from dirq.QueueSimple import QueueSimple
 from gated import Gated
-from levers import trace_command
+from levers import held_attempts, trace_command
 
 from condor_hooks.accounting.apel import HEADER
 from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import SPLIT
 
 both_series = pytest.mark.both_series
 QUEUE = "/var/spool/apel/outgoing"
@@ -128,6 +129,21 @@ def test_logs_tells_each_attempt_from_both_sides_in_order(pool, jobs):
 def test_a_mistake_gets_one_line(pool, words, user, problem):
     done = pool.bridge.attempt("runuser", "-u", user, "--", "condor-hooks", *words.split())
     assert (done.returncode, done.stderr.count("\n")) == (1, 1) and problem in done.stderr
+
+
+@both_series
+def test_an_attempt_that_ends_in_a_hold_is_wasted_and_its_story_says_why(idle):
+    idle.rig["storage"].run("install", "-d", "-m", "555", "/data/closed")
+    cases = {
+        "transfer_output_files = absent": "absent",
+        "transfer_output_files = result\noutput_destination = scp://storage/data/closed/x": "closed",
+        'transfer_output_files = result\ntransfer_output_remaps = "result=/root/result"': "Permission denied",
+        "max_transfer_output_mb = 1": "output failed",
+        "executable = /nonexistent/program\ntransfer_executable = false": "/nonexistent/program",
+    }
+    endings, (row,) = held_attempts(idle, cases, SPLIT)
+    assert [said in ending for said, ending in zip(cases.values(), endings)] == [True] * 5, endings
+    assert (row["owner"], row["attempts"]) == ("alice", 5) and row["wasted_core_hours"] == row["claimed_core_hours"] > 0
 
 
 def traces(pool):

@@ -9,7 +9,7 @@ from pathlib import Path
 import apps
 import pytest
 from gated import ROOT, Gated
-from levers import cycles, extra_file, from_zero_to_zero, queue_stalled, trace_command
+from levers import cycles, extra_file, from_zero_to_zero, held_attempts, queue_stalled, trace_command
 
 from condor_hooks.testbed import boot
 from condor_hooks.testbed.host import wait_for
@@ -252,3 +252,18 @@ def test_the_provisioner_runs_unprivileged_on_a_login_host_with_no_ssh(empty):
     finally:
         host.shell("kill $(cat /tmp/provisioner/pid)")
         wait_for("it to end", lambda: not host.pids("condor_master"))
+
+
+@pytest.mark.both_series
+def test_an_attempt_that_ends_in_a_hold_is_wasted_and_its_story_says_why(empty):
+    empty.configure(HEARTBEAT_INTERVAL="1s")
+    cases = {
+        "transfer_output_files = absent": "output failed: .*absent",
+        "max_transfer_output_mb = 1": "output failed",
+        'transfer_output_files = result\ntransfer_output_remaps = "result=/root/result"': "output failed",
+        "transfer_input_files = file:///nonexistent/input": "input failed",
+        "executable = /nonexistent/program\ntransfer_executable = false": "Failed to execute",
+    }
+    endings, (row,) = held_attempts(empty, cases, NET)
+    assert [bool(re.match(f"hold .*{said}", end)) for said, end in zip(cases.values(), endings)] == [True] * 5, endings
+    assert (row["owner"], row["attempts"]) == ("alice", 5) and row["wasted_core_hours"] == row["claimed_core_hours"] > 0

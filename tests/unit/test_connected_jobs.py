@@ -93,6 +93,22 @@ def test_a_job_ends_as_it_would_without_the_wrapper_and_is_noted(node, script, s
     assert not os.listdir(node.path / "notes") and not read_waiting(node.holds)
 
 
+@pytest.mark.parametrize(
+    ("line", "kind", "reason"),
+    [
+        ("DoUpload: (Condor error code 12, subcode 2) no file", "hold", "The transfer of the output failed: no file"),
+        ("Failed to transfer files: no such URL", "hold", "The transfer of the input failed: no such URL"),
+        ("DoUpload: STARTER failed to send file(s), and will try again", "exited", ""),
+        ("DoUpload: (Condor error code 12, subcode -1000) the node is at fault", "exited", ""),
+    ],
+)
+def test_a_transfer_that_holds_the_job_is_its_outcome_and_no_fault_of_the_node(node, line, kind, reason):
+    with node.start("/bin/true") as process:
+        (node.writable / "StarterLog.slot1_2").write_text(f"12/29/26 12:00:00 (pid:7) {line}\nAll jobs have exited\n")
+        _, job = node.wait(process)
+    assert (job.outcome.kind, job.outcome.reason, bool(job.outcome.service)) == (kind, reason, kind == "hold")
+
+
 def test_a_running_job_is_measured_and_keeps_its_figures_if_its_starters_wrapper_is_killed(tmp_path):
     burn = "import time\nwhile time.process_time() < 0.1: pass\nprint(flush=True); input()"
     tracker, began = JobTracker(str(tmp_path), float), time.monotonic()

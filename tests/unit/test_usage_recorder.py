@@ -1,10 +1,12 @@
 """What the bridge daemon writes into the ledger."""
 
 import sqlite3
+import subprocess
 
 import pytest
 from samples import NODE, Clock, allocate, change_allocation, site_state
 
+from condor_hooks.bridge.late_holds import LateHolds
 from condor_hooks.bridge.ledger import FILE, Entry, Ledger
 from condor_hooks.common.errors import Error
 from condor_hooks.hook.calls import Request
@@ -70,6 +72,32 @@ def test_an_attempt_counts_once_and_in_full_however_often_the_daemon_restarts(sp
     assert (entry.claimed, entry.cpu_seconds, entry.memory_kb, entry.outcome) == (400, 150, 2048, "exited")
     assert (entry.identity, entry.times["started"]) == ('{"Owner": "alice"}', 1001.5)
     assert split.state.job_usage()[:2] == (400, 150)
+
+
+@pytest.mark.parametrize("ledger_is_busy", [False, True])
+@pytest.mark.parametrize(("writer", "outcome"), [("own", "hold"), ("other", "exited")])
+def test_a_hold_that_only_the_starters_log_shows_is_recorded_once_the_starter_has_ended(
+    split, tmp_path, writer, outcome, ledger_is_busy
+):
+    state = split.state
+    state.late_holds = LateHolds(tmp_path, state.usage)
+    log = tmp_path / str(CN1) / f"StarterLog.slot1_{UID - state.nodes.by_name[str(CN1)].record.first_uid + 1}"
+    log.parent.mkdir()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as starter, sqlite3.connect(tmp_path / FILE) as other:
+        split.report(10, Progress(outcome=EXITED))
+        if ledger_is_busy:
+            other.execute("BEGIN IMMEDIATE")
+        state.usage.running[ATTEMPT] = state.usage.running[ATTEMPT]._replace(starter=starter.pid)
+        state.attempts.end(UID, ATTEMPT, "")
+        state.late_holds.check()
+        pid = starter.pid + (writer == "other")
+        log.write_text(f"12/29/26 12:00:00.1 (pid:{pid}) DoUpload: (Condor error code 12, subcode 13) no room\n")
+        starter.communicate()
+        state.late_holds.check()
+    split.clock.now += 100
+    state.usage.flush()
+    (entry,) = split.entries()
+    assert (entry.outcome, entry.claimed, "output failed: no room" in entry.ending) == (outcome, 20, outcome == "hold")
 
 
 def test_a_claim_ends_with_its_nodes_last_sign_of_life(split):

@@ -19,9 +19,10 @@ from condor_hooks.agent.limits.scratch import ScratchGauge
 from condor_hooks.common import codec
 from condor_hooks.common.files import remove_tree, write_atomically
 from condor_hooks.common.text import bytes_of, plain, quoted
-from condor_hooks.protocol import disk_request
+from condor_hooks.protocol import disk_request, starter_log
 from condor_hooks.protocol.messages import (
     EXITED,
+    HOLD,
     IDENTITY,
     RETRY,
     SIGNALLED,
@@ -114,7 +115,8 @@ class Claim:
     def close(self, events: Sequence[str]) -> None:
         if "evicted" in events:
             self._apply("evicted")
-        outcome = self._verdict or self._ending or Outcome(STOPPED, reason="its starter has ended without a result")
+        outcome = self._verdict or self._failed_transfer() or self._ending
+        outcome = outcome or Outcome(STOPPED, reason="its starter has ended without a result")
         used = resource.getrusage(resource.RUSAGE_CHILDREN)
         usage = Usage(used.ru_utime, used.ru_stime, used.ru_maxrss, self._disk.peak_kb)
         seconds = round(time.monotonic() - self._record.began, 3)
@@ -126,6 +128,10 @@ class Claim:
         remove_tree(self._notes + ".samples")
         if self._verdict is not None:
             self._tell_startd("undefined")
+
+    def _failed_transfer(self) -> Optional[Outcome]:
+        reason = starter_log.hold_reason(self._folder.log()[1])
+        return Outcome(HOLD, reason=reason, service="file transfer") if reason else None
 
     def _has_result(self) -> bool:
         """The job's output is then whole, and on its way."""

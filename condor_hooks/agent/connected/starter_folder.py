@@ -8,7 +8,7 @@ import contextlib
 import os
 import re
 import sys
-from typing import Dict, List
+from typing import Dict, List, Tuple
 
 from condor_hooks.agent.connected import setup
 from condor_hooks.agent.isolation.namespaces import Namespaces
@@ -23,6 +23,7 @@ _NODE = "/.condor-hooks/node"
 # A release's folder may also hold the keys of a personal pool.
 _OF_A_RELEASE = ("bin", "sbin", "lib", "lib64", "libexec", "share", "include")
 _NEEDED = re.compile(r"(?i)(PATH|LD_LIBRARY_PATH|LANG|LC_\w+|TZ|\w+_PROXY|SSL_CERT_\w+|X509_CERT_DIR)\Z")
+_LOG, _KEPT_LOG = re.compile(r"StarterLog\.slot1_[0-9]{1,3}\Z"), 1 << 16
 _WITHHELD = re.compile(r"(?i)(X509_USER_PROXY|CONDOR_PROCD_\w+|_CONDOR_\w+_AFFINITY)\Z")
 
 
@@ -107,6 +108,13 @@ class StarterFolder:
             finally:
                 os.close(pinned)
         return ""
+
+    def log(self) -> Tuple[str, str]:
+        """The name and the end of the starter's log. Both are empty if it has written none."""
+        with contextlib.suppress(OSError):
+            for name in filter(_LOG.match, os.listdir(self.writable)):
+                return name, self.read(name, _KEPT_LOG)
+        return "", ""
 
     def read_events(self) -> List[str]:
         """Each is a line. Once the job has begun, it can send whatever it likes."""

@@ -32,7 +32,6 @@ from condor_hooks.common.text import bytes_of
 _PASSED_ON = (signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _EXCEPTION = 4  # The exit code of an HTCondor daemon that fails.
 _TICK = 2.0
-_LOG, _KEPT_LOG = re.compile(r"StarterLog\.slot1_[0-9]{1,3}\Z"), 1 << 16
 
 
 def main(arguments: List[str]) -> None:
@@ -128,9 +127,10 @@ class StarterWrapper:
         """No process of the job is left."""
         if self._claim is not None:
             self._claim.close(folder.read_events())
-        with contextlib.suppress(OSError):
-            for name in [*filter(_LOG.match, os.listdir(folder.writable))][:1]:
-                write_atomically(os.path.join(self._node, "log", name), [bytes_of(folder.read(name, _KEPT_LOG))])
+        name, text = folder.log()
+        if name:
+            with contextlib.suppress(OSError):
+                write_atomically(os.path.join(self._node, "log", name), [bytes_of(text)])
 
 
 def _describe(confinement: Confinement, command: Command) -> int:
