@@ -55,7 +55,9 @@ def _serve(directory: str, node: NodeId, scratch: str, settings: AgentSettings, 
     context, description = survey(directory, node, scratch, settings)
     logging.info("started: %s", description)
     workload = SplitWorkload if settings.startd is None else ConnectedWorkload
-    rendezvous = RendezvousClient(context, description, AgentInfo(__version__, [*workload.CAPABILITIES]), unknown)
+    python = "%s at %s" % (sys.version.split()[0], sys.executable[-500:])
+    agent = AgentInfo(__version__, [*workload.CAPABILITIES], python, os.path.dirname(scratch)[-500:])
+    rendezvous = RendezvousClient(context, description, agent, unknown)
     for number in processes.ENDING_SIGNALS:
         signal.signal(number, lambda *_: setattr(rendezvous, "leaving", "the allocation is ending"))
     _run(workload(context, rendezvous), rendezvous)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import re
 import shlex
@@ -90,13 +91,15 @@ def runtime_among(added: Mapping[str, str]) -> Optional[str]:
     return next(filter(None, (shutil.which(name, path=added.get("PATH", "")) for name in RUNTIMES)), None)
 
 
-def rehearse(prologue: str, confinement: Confinement, folder: str) -> Dict[str, str]:
+def rehearse(prologue: str, confinement: Confinement, folder: str, patience: float) -> Dict[str, str]:
     """Run it without a job, in this empty folder, and return its `additions`. It may fail for want of the job."""
     before = {**starting_variables(), "_CONDOR_SCRATCH_DIR": folder, "TMPDIR": folder}
     lines = "exec 3>&1 >&2; trap '/usr/bin/env -0 >&3' EXIT\n" + script(prologue)
     with tempfile.TemporaryFile(dir=folder) as output, contextlib.closing(confinement):
         command = Command(["/bin/bash", "-c", lines], before, folder)
-        processes.wait(confinement.start(command, [subprocess.DEVNULL, output, subprocess.DEVNULL]), _PATIENCE)
+        pid = confinement.start(command, [subprocess.DEVNULL, output, subprocess.DEVNULL])
+        if processes.wait(pid, patience) is None:
+            logging.warning("the PROLOGUE has not ended within %g s", patience)
         output.seek(0)
         return additions(before, parse(output.read()))
 

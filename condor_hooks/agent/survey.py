@@ -5,7 +5,7 @@ import os
 import tempfile
 from typing import Dict, List, Tuple, Type
 
-from condor_hooks.agent import processes, prologue
+from condor_hooks.agent import processes, prologue, self_test
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.description import describe, find_container_runtime
 from condor_hooks.agent.errors import NodeError
@@ -20,6 +20,8 @@ from condor_hooks.protocol import layout
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import AgentSettings, Description
 
+_REHEARSAL_TIME = 120  # The node must still report in time. Its self-test then names a prologue that hangs.
+
 
 def survey(directory: str, node: NodeId, scratch: str, settings: AgentSettings) -> Tuple[NodeContext, Description]:
     """The caller must adopt orphans."""
@@ -32,7 +34,9 @@ def survey(directory: str, node: NodeId, scratch: str, settings: AgentSettings) 
     if lines and not settings.container_runtime and (runtime is None or mechanism is Unconfined):
         # Jobs may have changed what the prologue reads. So it runs outside a confinement only if it does so anyway.
         where = mechanism if settings.startd is None else Unconfined
-        added = _rehearse(lines, where, scratch, private, settings.binds or [])
+        test = self_test.shipped(os.path.join(directory, node.allocation))
+        patience = min(_REHEARSAL_TIME, test.timeout) if test else _REHEARSAL_TIME
+        added = _rehearse(lines, where, scratch, private, settings.binds or [], patience)
         found = prologue.runtime_among(added)
         has_containers = has_containers or found is not None
         if found is not None and where is Unconfined:
@@ -47,7 +51,7 @@ def survey(directory: str, node: NodeId, scratch: str, settings: AgentSettings) 
 
 
 def _rehearse(
-    lines: str, mechanism: Type[Confinement], scratch: str, private: List[str], binds: List[str]
+    lines: str, mechanism: Type[Confinement], scratch: str, private: List[str], binds: List[str], patience: float
 ) -> Dict[str, str]:
     own, work = tempfile.mkdtemp(dir=scratch), tempfile.mkdtemp(dir=scratch)
     try:
@@ -57,7 +61,7 @@ def _rehearse(
                 builder.add(tempfile.mkdtemp(dir=work), target, writable=True)
             builder.add_binds(map(native, binds), at_targets=True)
             builder.add(work, writable=True)
-            return prologue.rehearse(lines, mechanism(Room(builder.view(), own, 16)), work)
+            return prologue.rehearse(lines, mechanism(Room(builder.view(), own, 16)), work, patience)
         return {}
     finally:
         processes.kill_descendants()

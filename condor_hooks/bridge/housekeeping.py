@@ -39,18 +39,10 @@ class Housekeeping:
             time.sleep(self._site.quota_interval)
 
     def measure(self) -> None:
-        command, stated = self._site.quota_command, self._site.quota
-        done = self._shell.run(["timeout", str(_PATIENCE), *command] if command else ["df", "-Pk", self._root])
-        found = quota.parse(done.stdout)  # whatever the exit code: `quota` fails for a user who is over
-        if found is not None:
-            limit = min(filter(None, (found.limit_bytes, stated)), default=0)
-            self.disk = DiskUsage(*found._replace(limit_bytes=limit))
-            return
-        said = printable(" ".join((done.stderr or done.stdout).split())[-200:])
-        problem = f"{'QUOTA_COMMAND' if command else 'df'} exited {done.returncode} and printed no figures: {said!r}"
-        if self.disk is None or self.disk.problem != problem:
-            log.warning("%s: %s", self._site.id, problem)
-        self.disk = DiskUsage(None, None, None, None, problem)
+        disk = disk_usage(self._site, self._shell, self._root)
+        if disk.problem and (self.disk is None or self.disk.problem != disk.problem):
+            log.warning("%s: %s", self._site.id, disk.problem)
+        self.disk = disk
 
     def rotate(self, most: int) -> None:
         """Their writers keep them open, so they are copied and truncated.
@@ -72,3 +64,14 @@ class Housekeeping:
             for large in (name for kb, name in sizes if int(kb) << 10 > most and name in logs):
                 self._shell.run(["timeout", str(_PATIENCE), "cp", "--sparse=always", large, f"{large}.old"])
                 self._shell.run(["truncate", "-c", "-s", "0", large])
+
+
+def disk_usage(site: Site, shell: Shell, folder: str) -> DiskUsage:
+    command = site.quota_command
+    done = shell.run(["timeout", str(_PATIENCE), *command] if command else ["df", "-Pk", folder])
+    found = quota.parse(done.stdout)  # whatever the exit code: `quota` fails for a user who is over
+    if found is not None:
+        return DiskUsage(*found._replace(limit_bytes=min(filter(None, (found.limit_bytes, site.quota)), default=0)))
+    said = printable(" ".join((done.stderr or done.stdout).split())[-200:])
+    problem = f"{'QUOTA_COMMAND' if command else 'df'} exited {done.returncode} and printed no figures: {said!r}"
+    return DiskUsage(None, None, None, None, problem)

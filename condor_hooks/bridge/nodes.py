@@ -11,12 +11,22 @@ from typing import TYPE_CHECKING
 
 from condor_hooks.bridge import reports
 from condor_hooks.bridge.records import NODE_CHANGES, NodeConfinement, NodeRecord
+from condor_hooks.bridge.self_tests import NodeSelfTest
 from condor_hooks.bridge.store import Table
 from condor_hooks.common.errors import Refused, StoreError
 from condor_hooks.common.text import plain, printable, quoted
 from condor_hooks.protocol.capabilities import RELEASE_AGENT, STREAMS, AgentInfo, understood
 from condor_hooks.protocol.layout import NodeId
-from condor_hooks.protocol.messages import UNCONFINED, Orders, Report, Resources, ServiceOrders
+from condor_hooks.protocol.messages import (
+    TESTING,
+    UNCONFINED,
+    JobServices,
+    Orders,
+    Report,
+    Resources,
+    SelfTestResult,
+    ServiceOrders,
+)
 from condor_hooks.provision import drains
 from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary
 from condor_hooks.provision.suspensions import Suspensions
@@ -49,6 +59,7 @@ class Node:
         self.services: ServiceOrders | None = None
         self.service_problems: dict[str, str] = {}
         self.has_slot = self.allocation.workload.slots_on_bridge
+        self.self_test = NodeSelfTest(self, state)
         self.workload = state.workloads[self.allocation.workload](self, state)
 
     @property
@@ -89,6 +100,7 @@ class Node:
             or ("the batch system has suspended its allocation" if self.suspended else "")
             or ("the node's report is late" if self.silence > self.late_after else "")
             or (DRAINING if self.is_draining else "")
+            or self.self_test.problem
             or state.health.problem(self.name, state.clock())
         )
 
@@ -137,6 +149,7 @@ class NodeRegistry:
         self._state, self._site = state, state.site
         self._records = state.table("node", NodeRecord, NODE_CHANGES)
         self.confinements = state.table("confinement", NodeConfinement)  # by node type
+        self.passed = state.table("passed", SelfTestResult)  # each type's latest, for `condor-hooks check`
         self.by_name = {name: Node(state, self._records, name) for name in self._records}
         for name, node in self.by_name.items():
             state.outbox.renew(name)
@@ -171,6 +184,7 @@ class NodeRegistry:
         today, began = self._state.time_of_day(), node.record.began
         node.epoch = max(began, min(node.epoch, began + self._site.heartbeat_interval, today - report.age))
         has_result = node.workload.apply_report(report, min(today, node.epoch + report.age))
+        node.self_test.apply_result(report.self_test)
         if report.leaving:
             node.lose(node.own_problem)
         return has_result
@@ -200,6 +214,12 @@ class NodeRegistry:
                 node.services = services
                 self._state.outbox.renew(node.name)
 
+    def supply_self_tests(self, services: Mapping[NodeId, tuple[JobServices, str]]) -> None:
+        """For each node, what the services give its jobs, and which of them does not work there."""
+        for node in self.alive():
+            if node.id in services:
+                node.self_test.supply(*services[node.id])
+
     def tend(self, listened: float, suspensions: Suspensions | None = None) -> None:
         """Give up the nodes that are gone. `listened` is for how long, since the last call, reports could arrive."""
         for node in self.alive():
@@ -210,6 +230,7 @@ class NodeRegistry:
             if suspensions is not None and timeout / 2 < node.silence < 2 * timeout:
                 # A suspension that has silenced the node began less than a heartbeat after its last report.
                 in_doubt = not suspensions.are_newer_than(self._state.clock() - node.last_report - node.late_after / 2)
+            now = self._state.clock()
             with contextlib.suppress(StoreError):  # the next call finds the same reason
                 if node.allocation.ended:
                     node.lose(_ended(node))
@@ -219,7 +240,7 @@ class NodeRegistry:
                     node.lose(f"it has been silent for {timeout:g} s")
                 elif node.deafness > timeout:
                     node.lose(f"it reports, but has taken none of its orders for {timeout:g} s")
-                elif reason := node.workload.tend(self._state.clock()):
+                elif reason := node.workload.tend(now) or node.self_test.tend(now):
                     node.lose(reason)
 
     def slots(self) -> list[Slot]:
@@ -257,8 +278,9 @@ class NodeRegistry:
     def _summary(self, nodes: Sequence[Node], now: float) -> NodeSummary:
         alive = [node for node in nodes if not node.record.lost]
         last_busy = max((node.last_busy for node in alive), default=now)
+        failures = [node.self_test.failure for node in nodes]
         return NodeSummary(
-            rooms=[node.capacity for node in alive if not node.problem],
+            rooms=[node.capacity for node in alive if not node.problem or _is_retesting(node)],
             seen=len(nodes),
             alive=len(alive),
             beating=any(now - node.last_report < 2 * self._site.heartbeat_interval for node in alive),
@@ -269,6 +291,8 @@ class NodeRegistry:
             dies=min(node.record.dies for node in nodes),
             outdated=any(node.record.description.confinement is None for node in nodes) or None,
             cores=sum(node.record.cores or 0 for node in nodes) * all(node.record.cores for node in nodes) or None,
+            untested=not any(node.self_test.is_fit for node in nodes) or None,
+            failure=failures[0] if all(failures) else None,
         )
 
     def _enrol(self, node_id: NodeId, report: Report) -> Node:
@@ -303,6 +327,11 @@ class NodeRegistry:
         node = self.by_name[name] = Node(state, self._records, name)
         log.info("%s: node %s has %d cores and %d MB", site.id, name, cpus, memory_mb)
         return node
+
+
+def _is_retesting(node: Node) -> bool:
+    """It tries changed knobs, and will soon take jobs again, so no allocation is needed in its place."""
+    return node.record.worked and node.problem == TESTING
 
 
 def _ended(node: Node) -> str:

@@ -55,6 +55,7 @@ class NodeRecord(NamedTuple):
     survey: Optional[Survey] = None
     agent: Optional[AgentInfo] = None
     cores: Optional[int] = None  # that the batch system gave it. The description has those that its slot advertises
+    tested: Optional[str] = None  # the key of the self-test that it has passed
 
     @property
     def state(self) -> NodeState:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 
-from condor_hooks.backends.registry import BACKENDS
 from condor_hooks.bridge.exchange import Exchange
 from condor_hooks.bridge.housekeeping import Housekeeping
 from condor_hooks.bridge.nodes import Node
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.streams import StreamRelay
+from condor_hooks.bridge.trial_allocations import TrialAllocations
 from condor_hooks.bridge.watch import SiteWatch
+from condor_hooks.bridge.workload import allocation_files
 from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.condor.pool import Pool
@@ -19,12 +21,10 @@ from condor_hooks.config import access, pinned
 from condor_hooks.data import prefixes
 from condor_hooks.data.kept_output import Run
 from condor_hooks.data.owners import Owner
-from condor_hooks.data.rendezvous import Rendezvous
 from condor_hooks.data.site import Jobs, SiteTransfers
 from condor_hooks.hook.calls import Terms
-from condor_hooks.protocol import capabilities, layout
+from condor_hooks.protocol import capabilities
 from condor_hooks.protocol.layout import NodeId
-from condor_hooks.protocol.messages import AgentSettings
 from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.loop import Provisioner
 from condor_hooks.provision.operator_files import OperatorFiles
@@ -51,8 +51,9 @@ class SiteRuntime:
         # A login host kills a busy link for its CPU time, and that must not take the heartbeats along.
         control, bulk = self._links = Link(f"{site.id}.control", login), Link(f"{site.id}.bulk", login, [FAST_CIPHER])
         shell = SiteShell(control if site.has_link else LocalShell(), site.setup)
-        mount = site.mounted_directory or ("" if site.has_link else site.directory)
-        self.backend = BACKENDS[site.batch_system](shell, Rendezvous(control, bulk, root, mount), root)
+        backend_at = functools.partial(access.backend, site, shell, control, bulk)
+        self.backend = backend_at(root)
+        budget = Budget(site.limits.terms, site.types, state.table("charge", Charge), state.table("reading", Reading))
         self._exchange = Exchange(state, self.backend.rendezvous.listener)
         self.streams = StreamRelay(state, self.backend.rendezvous)
         self._housekeeping = Housekeeping(site, shell, root, bridge.links_dir, self.link_problem)
@@ -60,7 +61,7 @@ class SiteRuntime:
             login,
             control if site.has_link else None,
             access.node_options(site),
-            site.services.software_directory or f"{root}/{layout.SOFTWARE}",
+            access.software_directory(bridge, site),
             max(node_type.lifetime for node_type in site.types.values()),
             self.streams.tunnel_end,
         )
@@ -80,7 +81,8 @@ class SiteRuntime:
             access.queues(site, self._services.planned_attributes),
             self._operator,
             state.allocations,
-            Budget(site.limits.terms, site.types, state.table("charge", Charge), state.table("reading", Reading)),
+            budget,
+            chores=functools.partial(TrialAllocations(bridge, site).settle, backend_at, shell, budget.add),
         )
         logins = access.transfer_login(site, login), access.storage_logins(bridge, site)
         self._watch = SiteWatch(state, access.all_queues(site, self._services.planned_attributes))
@@ -123,7 +125,9 @@ class SiteRuntime:
         attributes = {}
         if self.site.services.names:
             self.state.peek(self.state.nodes.order_services, self._services.serve(served))
-            attributes = self._services.slot_attributes()
+            self.state.peek(self.state.nodes.supply_self_tests, self._services.supplies_by_node())
+            # A service that has come up may have to be tested with, before jobs match it.
+            slots, attributes = self.state.peek(self.state.nodes.slots), self._services.slot_attributes()
         return [
             slot._replace(attributes={**attributes.get(slot.node, _NO_SERVICES), **(slot.attributes or {})})
             for slot in slots
@@ -191,11 +195,7 @@ class SiteRuntime:
         return self.state.call(self.state.nodes.summaries)
 
     def files(self, name: str, allocation: Allocation) -> dict[str, bytes]:
-        site, node_type = self.site, self.site.node_type(allocation.node_type)
-        settings = AgentSettings(
-            site.heartbeat_interval, site.lease, node_type.scratch, node_type.container_runtime, allocation.lifetime
-        )
-        return self.state.workloads[allocation.workload].files(self.state.bridge, site, name, allocation, settings)
+        return allocation_files(self.state.workloads, self.state.bridge, self.site, name, allocation)
 
     def release(self, name: str) -> bool:
         return self.state.call(self.state.nodes.release, name)
@@ -256,6 +256,11 @@ class SiteRuntime:
                 name: Confinement(*found, [*self.site.types[name].unconfined_owners])
                 for name, found in state.nodes.confinements.items()
                 if name in self.site.types
+            },
+            self_tests={
+                node.allocation.node_type: node.self_test.failure
+                for node in state.nodes.by_name.values()
+                if node.self_test.failure
             },
             store_problem=state.store.problem or state.usage.problem,
         )

@@ -6,7 +6,10 @@ import abc
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from condor_hooks.bridge.self_tests import feasible_test
+from condor_hooks.common import codec
 from condor_hooks.config.settings import Bridge, Site
+from condor_hooks.protocol import layout
 from condor_hooks.protocol.messages import AgentSettings, Orders, Report, Resources
 from condor_hooks.provision.records import Allocation, WorkloadKind
 
@@ -56,3 +59,15 @@ class Workload(abc.ABC):
 
 
 Workloads = Mapping[WorkloadKind, type[Workload]]
+
+
+def allocation_files(
+    workloads: Workloads, bridge: Bridge, site: Site, name: str, allocation: Allocation
+) -> dict[str, bytes]:
+    """All that the nodes of a new allocation need."""
+    node_type = site.node_type(allocation.node_type)
+    settings = AgentSettings(
+        site.heartbeat_interval, site.lease, node_type.scratch, node_type.container_runtime, allocation.lifetime
+    )
+    files = workloads[allocation.workload].files(bridge, site, name, allocation, settings)
+    return {**files, layout.SELF_TEST: codec.seal(feasible_test(site, node_type))}

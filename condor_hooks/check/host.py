@@ -17,12 +17,21 @@ from condor_hooks.bridge import file_owners, ledger, store
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, verdicts
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.tools import tool
-from condor_hooks.config.settings import PREFIX, Bridge
+from condor_hooks.config.settings import PREFIX, Bridge, site_prefix
 from condor_hooks.install import stamp
 from condor_hooks.install.roles import ROLES, Role
 from condor_hooks.monitoring import webhook
 
 _OLDEST, _NEWEST_SERIES = (23, 9), 25
+_READ_BY_THE_DAEMON = (
+    "ssh_key",
+    "ssh_known_hosts",
+    "totp_secret",
+    "signing_key",
+    "query_token_directory",
+    "storage_key",
+    "storage_known_hosts",
+)
 
 
 def version() -> Finding:
@@ -81,6 +90,20 @@ def databases(bridge: Bridge) -> Iterator[Finding]:
         except Error as error:
             problems.append(str(error))
     yield from verdicts("state", problems, ", and ".join(whole) or "the daemon has yet to make its databases")
+
+
+def readable_files(bridge: Bridge) -> Iterator[Finding]:
+    """This process must be HTCondor's user. Root has found the files, but a folder above one may be closed."""
+    for site in bridge.hpc_sites.values():
+        knobs = {**vars(site), **vars(site.staging)}
+        paths = {site_prefix(site.id) + name.upper(): knobs[name] for name in _READ_BY_THE_DAEMON}
+        for node_type in (kind for kind in site.types.values() if not kind.workload.slots_on_bridge):
+            paths[site.knob_name(node_type, "STARTD_CONFIG")] = node_type.startd_config
+        for knob, path in paths.items():
+            if path and not os.access(path, os.R_OK):
+                yield Finding(
+                    FAILED, "files", f"{knob} = {path!r}: HTCondor's user cannot read it, or enter a folder above it"
+                )
 
 
 def monitor_needs(bridge: Bridge) -> Iterator[Finding]:

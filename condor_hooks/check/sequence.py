@@ -6,7 +6,7 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 
 from condor_hooks.admin import select_sites
-from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, daemons, host, knobs, verdicts
+from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, NodeCheck, daemons, host, knobs, verdicts
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.config import accounts
@@ -15,7 +15,7 @@ from condor_hooks.install.places import CE_CONFIG
 from condor_hooks.install.roles import CE, ROLES, Role
 
 
-def findings(site: str | None, knobs_alone: bool) -> Iterator[Finding]:
+def findings(site: str | None, knobs_alone: bool, on_node: NodeCheck | None = None) -> Generator[Finding, None, None]:
     has_ce = "CONDOR_CONFIG" not in os.environ and CE_CONFIG.with_name("config.d").joinpath(CE.drop_in).exists()
     if not knobs_alone:
         yield host.version()
@@ -29,10 +29,12 @@ def findings(site: str | None, knobs_alone: bool) -> Iterator[Finding]:
     bridge = yield from _configuration(knobs_alone, expected=not has_ce)
     if site is not None and bridge is None:
         raise Error(f"the site {site!r} was not tried: that takes a bridge whose knobs are right")
+    if on_node and not (bridge and (site or len(bridge.sites) == 1)):
+        raise Error("no node was tried: that takes a bridge whose knobs are right, and the name of one of its sites")
     if bridge:
         sites = select_sites(bridge, site)
         if not knobs_alone:
-            yield from _sites(bridge, sites)
+            yield from _sites(bridge, sites, on_node)
 
 
 def _configuration(knobs_alone: bool, expected: bool) -> Generator[Finding, None, Bridge | None]:
@@ -79,13 +81,15 @@ def _region(values: Mapping[str, str]) -> Iterator[Finding]:
         yield from verdicts("xrootd", problems, f"{region.redirector} and {region.federation} answer")
 
 
-def _sites(bridge: Bridge, sites: Sequence[Site]) -> Iterator[Finding]:
-    from condor_hooks.check import pool  # These import libraries that a check of the knobs does not need.
+def _sites(bridge: Bridge, sites: Sequence[Site], on_node: NodeCheck | None) -> Iterator[Finding]:
+    from condor_hooks.check import node, pool  # These import libraries that a check of the knobs does not need.
     from condor_hooks.check.site import SiteCheck
 
     if not sites:
         yield Finding(DOUBTFUL, "bridge", f"it serves no site yet: set {PREFIX}SITES in the site file")
         return
+    if on_node:
+        node.node_types(sites[0], on_node)  # A wrong name is refused before any login.
     yield from host.bridge_needs(bridge)
     for site in sites:
         yield from _within(site.id, pool.admission(site))
@@ -93,12 +97,25 @@ def _sites(bridge: Bridge, sites: Sequence[Site]) -> Iterator[Finding]:
         accounts.move_in(accounts.find(bridge), bridge)
     except OSError as error:
         raise Error(f"cannot write in {bridge.daemon_dir}: {error.strerror}; run this as root") from None
+    yield from host.readable_files(bridge)
     yield from host.databases(bridge)
     yield from daemons.refusals(bridge)
     yield from host.monitor_needs(bridge)
     for site in sites:
-        yield from _within(site.id, SiteCheck(bridge, site).findings())
+        checked = SiteCheck(bridge, site)
+        if on_node is None:
+            yield from _within(site.id, checked.findings())
+        else:
+            yield from _within(site.id, _with_nodes(checked.findings(), node.findings(bridge, site, checked, on_node)))
+
+
+def _with_nodes(from_login_host: Iterator[Finding], from_nodes: Iterator[Finding]) -> Iterator[Finding]:
+    """What the login host can only guess of the nodes is then no failure, since they answer for themselves."""
+    for finding in from_login_host:
+        yield finding._replace(verdict=DOUBTFUL) if finding.is_guess and finding.verdict == FAILED else finding
+    yield from from_nodes
 
 
 def _within(name: str, found: Iterator[Finding]) -> Iterator[Finding]:
-    return (finding._replace(subject=f"{name} {finding.subject}") for finding in found)
+    for finding in found:
+        yield finding._replace(subject=f"{name} {finding.subject}")

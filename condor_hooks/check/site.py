@@ -8,27 +8,45 @@ import os
 import posixpath
 import re
 import secrets
+import time
 from collections.abc import Generator, Iterator
 
-from condor_hooks.admin.site_status import read_status
+from condor_hooks.admin.site_status import last_cycle, read_status
+from condor_hooks.backends import Backend
 from condor_hooks.backends.batch import BatchJob
-from condor_hooks.backends.commands import Commands, run_command
-from condor_hooks.backends.registry import BATCH_SYSTEMS
-from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, logins, pool, verdicts
+from condor_hooks.backends.commands import run_command
+from condor_hooks.bridge.housekeeping import disk_usage
+from condor_hooks.bridge.trial_allocations import TrialAllocations, has_ended
+from condor_hooks.check import (
+    DOUBTFUL,
+    FAILED,
+    GOOD,
+    Finding,
+    batch,
+    budget,
+    logins,
+    node_software,
+    pool,
+    proofs,
+    running,
+    sentences,
+    verdicts,
+)
+from condor_hooks.check.node_software import NodeSoftware
 from condor_hooks.common.errors import Error
 from condor_hooks.config import access
-from condor_hooks.config.settings import Bridge, Site, site_prefix, type_prefix
+from condor_hooks.config.settings import NO_HOST, Bridge, Site, site_prefix
 from condor_hooks.data.storage import urls
 from condor_hooks.data.storage.base import Storage
 from condor_hooks.data.storage.mounted import MountedStorage
 from condor_hooks.data.storage.sftp import SftpStorage
+from condor_hooks.protocol.capabilities import RELEASE_AGENT
 from condor_hooks.provision.settings import NodeType
 from condor_hooks.services import checks
 from condor_hooks.ssh import LinkDown, sessions
 from condor_hooks.ssh.link import Link, LocalShell, Shell
 from condor_hooks.ssh.login import Login
 from condor_hooks.ssh.site_shell import SiteShell
-from condor_hooks.status.diagnosis import confinement_advice, order_advice
 
 _OLDEST_PYTHON = (3, 6)
 _NOT_A_PROGRAM = (126, 127)
@@ -46,13 +64,27 @@ class SiteCheck:
         # The check's folder lies beside the daemon's folder, in which the daemon expects only its own files.
         self._name = f"{posixpath.basename(bridge.rendezvous(site, '/'))}.check{os.getpid()}"
         self._folder = posixpath.join(site.directory, self._name)
+        # What a check on a node starts from: a login host that answers, and the requests that the batch system takes.
+        self.host = site.login_hosts[0]
+        self.requests: dict[str, NodeType] = {}
 
     def findings(self) -> Iterator[Finding]:
+        """Node types that share a knob would say the same of it."""
+        seen: set[Finding] = set()
+        for finding in self._findings():
+            if finding not in seen or finding.subject == "storage":
+                yield finding
+            seen.add(finding)
+
+    def _findings(self) -> Iterator[Finding]:
+        site = self._site
+        yield from batch.options(site)
+        yield from node_software.syntax(site)
         with self._opened:
             link = None
-            if self._site.has_link:
+            if site.has_link:
                 link = yield from self._ssh("ssh", self._login, "LOGIN_HOSTS")
-            if link or not self._site.has_link:
+            if link or not site.has_link:
                 try:
                     yield from self._on_login_host(link)
                 except LinkDown as error:
@@ -60,31 +92,14 @@ class SiteCheck:
             else:
                 yield Finding(DOUBTFUL, "directory", "not tried without a link, nor are the batch system and Python")
             yield from self._storage()
-        yield from pool.signing(self._site)
-        yield from pool.demand(self._site)
+        situation = last_cycle(self._bridge, site).situation._replace(now=time.time())
+        yield from budget.findings(site, {**site.types, **self.requests}, situation)
+        yield from pool.signing(site)
+        yield from pool.demand(site)
         yield from self._services()
-        yield from self._confinement()
-        yield self._daemon()
-
-    def _confinement(self) -> Iterator[Finding]:
-        """Only a node can try it, so this repeats what the newest of each type has found."""
-        for name, found in self._status.statistics.confinement.items():
-            if name in self._site.types and not found.problem:
-                yield Finding(GOOD, "confinement", f"nodes of the type {name} confine jobs by {found.mechanism}")
-            elif name in self._site.types:
-                owners, knob = self._site.types[name].unconfined_owners, self._knob(self._site.types[name], "")
-                advice = f"Ask the centre for user namespaces, or set {knob}CONTAINER_RUNTIME to a set-uid Apptainer"
-                text = _sentences(confinement_advice(name, found._replace(unconfined_owners=[*owners])), advice)
-                yield Finding(DOUBTFUL if owners else FAILED, "confinement", text)
-
-    def _daemon(self) -> Finding:
-        if not self._status.daemon_runs:
-            text = "it does not serve this site yet: run condor_reconfig, or else read CondorHooksBridgeLog"
-            return Finding(DOUBTFUL, "daemon", text)
-        problem = self._status.statistics.store_problem or self._status.problem
-        if self._status.order != "running":
-            problem = problem or order_advice(self._status)
-        return Finding(DOUBTFUL if problem else GOOD, "daemon", problem or "the site is running")
+        yield from running.confinement(site, self._status)
+        yield from running.self_tests(self._status)
+        yield running.daemon(self._status)
 
     def _ssh(self, subject: str, login: Login, knob: str) -> Generator[Finding, None, Link | None]:
         """Returns the first link that works."""
@@ -104,21 +119,57 @@ class SiteCheck:
                     yield Finding(DOUBTFUL if has_room else FAILED, subject, sessions.shortage(limit))
                     if not has_room:
                         break
+                if first is None and login is self._login:
+                    self.host = host
                 first = first or link
         return first
 
     def _on_login_host(self, link: Link | None) -> Iterator[Finding]:
-        shell = SiteShell(link or LocalShell(), self._site.setup)
+        site, plain = self._site, link or LocalShell()
+        shell = SiteShell(plain, site.setup)
         try:
             directory = self._directory(shell, link)
             yield directory
-            yield from self._batch(shell, test_submit=directory.verdict == GOOD)
+            job = BatchJob("condor-check", self._folder, f"{self._folder}/{_SCRIPT}", f"{self._folder}/log")
+            requests = yield from batch.findings(site, shell, job if directory.verdict == GOOD else None)
         finally:
             with contextlib.suppress(LinkDown):
-                shell.run(["rm", "-rf", "--", self._folder])
-        pythons = {(kind.python, kind.node_arch, kind.setup, kind.prologue): kind for kind in self._site.types.values()}
+                shell.run(["rm", "-rf", "--", self._folder, *self._left_by_killed_checks(shell)])
+        self.requests = requests if directory.verdict == GOOD else {}
+        TrialAllocations(self._bridge, site).settle(lambda root: self._backend(shell, link, root), shell)
+        pythons = {(kind.python, kind.node_arch, kind.setup, kind.prologue): kind for kind in site.types.values()}
         for node_type in pythons.values():
-            yield self._python(SiteShell(link or LocalShell(), node_type.setup), node_type)
+            yield self._python(SiteShell(plain, node_type.setup), node_type)
+        is_proven = {name: self._is_proven(node_type) for name, node_type in site.types.items()}
+        if directory.verdict == GOOD and not any(is_proven.values()):
+            yield from node_software.directory(site, shell)
+        software = access.software_directory(self._bridge, site)
+        for name, node_type in site.types.items():
+            yield from NodeSoftware(site, node_type, plain, software, is_proven[name]).findings()
+        if site.quota_command:
+            yield self._quota(shell)
+
+    def _left_by_killed_checks(self, shell: Shell) -> list[str]:
+        stem, listing = self._name.rstrip("0123456789"), shell.run(["ls", "-1a", "--", self._site.directory]).stdout
+        pids = re.findall(rf"^{re.escape(stem)}(\d+)$", listing, re.MULTILINE)
+        return [posixpath.join(self._site.directory, stem + pid) for pid in pids if has_ended(pid)]
+
+    def _backend(self, shell: Shell, link: Link | None, root: str) -> Backend:
+        link = link or self._link(self._login, NO_HOST)  # which is never opened
+        return access.backend(self._site, shell, link, link, root)
+
+    def _is_proven(self, node_type: NodeType) -> bool:
+        """The nodes of version 0.1.0 have no self-test, but an upgrade should not be held up by what they run with."""
+        agents = self._status.statistics.agents
+        is_old = RELEASE_AGENT.version in agents or (self._status.nodes_alive and not agents)
+        return bool(is_old) or proofs.exists(self._bridge, self._site, node_type)
+
+    def _quota(self, shell: Shell) -> Finding:
+        disk = disk_usage(self._site, shell, self._site.directory)
+        if disk.problem:
+            return Finding(FAILED, "quota", f"{disk.problem}. Correct {self._prefix}QUOTA_COMMAND")
+        limit = f"{disk.limit_bytes / 2**30:.1f} GB" if disk.limit_bytes else "no limit"
+        return Finding(GOOD, "quota", f"{(disk.used_bytes or 0) / 2**30:.1f} GB are used, of {limit}")
 
     def _directory(self, shell: Shell, link: Link | None) -> Finding:
         site, knob = self._site, f"{self._prefix}DIRECTORY"
@@ -143,31 +194,8 @@ class SiteCheck:
             if mark not in run_command(shell, "tail", "-c", "600", posixpath.join(self._folder, _SCRIPT)):
                 raise Error("the login host sees other contents")
         except (Error, OSError) as error:
-            return Finding(FAILED, "directory", _sentences(f"cannot pass a file through {way}: {error}", advice))
+            return Finding(FAILED, "directory", sentences(f"cannot pass a file through {way}: {error}", advice))
         return Finding(GOOD, "directory", f"{site.directory}, through {way}")
-
-    def _batch(self, shell: Shell, test_submit: bool) -> Iterator[Finding]:
-        site, system = self._site, BATCH_SYSTEMS[self._site.batch_system]
-        run = Commands(shell, system.environment)
-        clusters = {name for node_type in site.types.values() for name in node_type.clusters or [""]}
-        try:
-            listed = system.listing(run, clusters)
-        except Error as error:
-            advice = f"Correct {self._prefix}BATCH_SYSTEM or CLUSTERS, or load its commands in SETUP"
-            yield Finding(FAILED, "batch", f"{error}. {advice}")
-            return
-        yield Finding(GOOD, "batch", f"{site.batch_system} lists {len(listed)} of the account's jobs")
-        job = BatchJob("condor-check", self._folder, f"{self._folder}/{_SCRIPT}", f"{self._folder}/log")
-        # Only Slurm can judge a request without queueing it.
-        for node_type in site.types.values() if test_submit and site.batch_system == "slurm" else ():
-            ((program, *options),) = system.submit_commands(job, node_type.request(node_type.lifetime))
-            try:
-                run(program, "--test-only", *options)
-            except Error as error:
-                knobs = f"{self._knob(node_type, 'SUBMIT_OPTIONS')}, PARTITION, NODES, NODE_GPUS or LIFETIME"
-                yield Finding(FAILED, "batch", f"{error}. Correct {knobs}")
-            else:
-                yield Finding(GOOD, "batch", f"sbatch would take an allocation of the type {node_type.id}")
 
     def _python(self, shell: Shell, node_type: NodeType) -> Finding:
         """A node cannot be tried without an allocation, so Python is tried on the login host."""
@@ -176,14 +204,16 @@ class SiteCheck:
         if found and (int(found[1]), int(found[2])) >= _OLDEST_PYTHON:
             return Finding(GOOD, "python", f"{node_type.python} is {found[0]} on the login host")
         output = found[0] if found else " ".join((done.stderr or done.stdout).split())[-200:]
-        text = f"{self._knob(node_type, 'PYTHON')} = {node_type.python!r} gives {output!r} on the login host"
+        text = f"{self._site.knob_name(node_type, 'PYTHON')} = {node_type.python!r} gives {output!r} on the login host"
         if node_type.prologue:  # It is written for a job, so it is not run on a login host.
             return Finding(DOUBTFUL, "python", f"{text}: the nodes will look for it after the PROLOGUE too")
         alive = any(held.nodes_alive for held in self._status.allocations if held.node_type == node_type.id)
         alike = node_type.node_arch.lower() in shell.run(["uname", "-sm"]).stdout.split()
         wrong = alike and not alive and bool(found or done.returncode in _NOT_A_PROGRAM)
         advice = "set it to the full path of Python {}.{} or newer, or load one in SETUP, unless the nodes have that"
-        return Finding(FAILED if wrong else DOUBTFUL, "python", f"{text}: {advice.format(*_OLDEST_PYTHON)}")
+        return Finding(
+            FAILED if wrong else DOUBTFUL, "python", f"{text}: {advice.format(*_OLDEST_PYTHON)}", is_guess=True
+        )
 
     def _storage(self) -> Iterator[Finding]:
         staging = self._site.staging
@@ -206,35 +236,14 @@ class SiteCheck:
                     yield Finding(GOOD, "storage", prefix)
 
     def _services(self) -> Iterator[Finding]:
-        knobs, seen = self._site.services, self._status.statistics.services
-        if not knobs.names:
-            return
-        problems = [f"{self._prefix}{knob}: {problem}" for knob, problem in checks.problems(knobs)]
-        yield from verdicts("services", problems, f"the bridge has its part of {', '.join(knobs.names)}")
-        if not (seen and seen.nodes):
-            yield Finding(DOUBTFUL, "services", "no node has tried them yet: check again when an allocation runs")
-            return
-        for name, service in seen.services.items():
-            text = f"{name} works on {service.nodes_up} of {seen.nodes} nodes"
-            yield Finding(DOUBTFUL if service.problem else GOOD, "services", f"{text}: {service.problem}".rstrip(": "))
-        for name, tunnel in seen.tunnels.items():
-            text = f"the {name} reaches {tunnel.nodes_up} of {seen.nodes} nodes"
-            if tunnel.nodes_up:
-                yield Finding(GOOD if tunnel.nodes_up == seen.nodes else DOUBTFUL, "tunnels", text)
-            else:
-                advice = f"Correct {self._prefix}TUNNEL_VIA or TUNNEL_SSH_OPTIONS"
-                yield Finding(FAILED, "tunnels", _sentences(text, tunnel.problem, advice))
+        if names := self._site.services.names:
+            problems = [f"{self._prefix}{knob}: {problem}" for knob, problem in checks.problems(self._site.services)]
+            yield from verdicts("services", problems, f"the bridge has its part of {', '.join(names)}")
+            yield from running.services(self._site, self._status)
 
     def _link(self, login: Login, host: str) -> Link:
         return self._opened.enter_context(logins.link(login, host, next(self._numbers)))
 
     def _unreachable(self, subject: str, error: LinkDown, hosts: str, key: str, known_hosts: str) -> Finding:
         advice = logins.advice(str(error), self._prefix, hosts, key, known_hosts)
-        return Finding(FAILED, subject, _sentences(str(error), advice))
-
-    def _knob(self, node_type: NodeType, name: str) -> str:
-        return (type_prefix(self._site.id, node_type.id) if len(self._site.types) > 1 else self._prefix) + name
-
-
-def _sentences(*parts: str) -> str:
-    return ". ".join(part.rstrip(".") for part in parts if part).replace("?. ", "? ")
+        return Finding(FAILED, subject, sentences(str(error), advice))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import signal
 import sys
 import time
 from collections.abc import Sequence
 
-from condor_hooks.cli.options import add_command
+from condor_hooks.cli.options import add_command, duration
 from condor_hooks.common.errors import Error
 from condor_hooks.common.tables import visible
 from condor_hooks.install import contents, disk, places, plan, roles
@@ -37,7 +39,23 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
     check = add_command(commands, "check", _check, "try all that this host's roles need, and say what to change")
     check.add_argument("site", metavar="SITE", nargs="?", help="of a bridge's sites, try only this one")
-    check.add_argument("--knobs", action="store_true", help="check the knobs alone, and connect to nothing")
+    depth = check.add_mutually_exclusive_group()
+    depth.add_argument("--knobs", action="store_true", help="check the knobs alone, and connect to nothing")
+    depth.add_argument("--node", action="store_true", help="also try the site's nodes, in a short allocation")
+    add = check.add_argument_group("with --node").add_argument
+    add("--type", metavar="TYPE", help="try only this node type (default: each in turn)")
+    add(
+        "--timeout",
+        metavar="TIME",
+        type=duration("of at least 1 s", 1),
+        help="give an allocation up after this long, with its wait in the queue (default: 1h)",
+    )
+    add(
+        "--lifetime",
+        metavar="TIME",
+        type=duration("of at least 2 min", 120),
+        help="the time limit to ask for (default: 10m)",
+    )
 
     knobs = commands.add_parser("knobs", help="print the reference of all knobs, or of some")
     knobs.add_argument("word", metavar="WORD", nargs="?", help="a part of their names")
@@ -116,14 +134,26 @@ def _apply(steps: Sequence[Step], where: Places, dry_run: bool) -> list[Step]:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from condor_hooks.check import FAILED, sequence
+    from condor_hooks.check import FAILED, NodeCheck, sequence
 
-    failures = 0
-    for finding in sequence.findings(arguments.site, arguments.knobs):
-        failures += finding.verdict == FAILED
-        text = visible(finding.text.replace("\n", " "))
-        stream = sys.stderr if finding.verdict == FAILED else sys.stdout
-        print(f"{finding.verdict:5} {finding.subject:15} {text}", file=stream, flush=True)
+    if not arguments.node and (arguments.type or arguments.timeout or arguments.lifetime):
+        raise Error("--type, --timeout and --lifetime go with --node")
+    asked = NodeCheck(arguments.type or "", arguments.timeout or 3600, arguments.lifetime or 600)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that it removes what it has made
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    findings = sequence.findings(arguments.site, arguments.knobs, asked if arguments.node else None)
+    failures, changes = 0, {}
+    with contextlib.closing(findings):
+        for finding in findings:
+            failures += finding.verdict == FAILED
+            for line in finding.change.splitlines():  # A node's own word comes last, and so counts.
+                changes[line.partition(" = ")[0]] = line
+            text = visible(finding.text.replace("\n", " "))
+            stream = sys.stderr if finding.verdict == FAILED else sys.stdout
+            print(f"{finding.verdict:5} {finding.subject:15} {text}", file=stream, flush=True)
+    if changes:
+        print("\n# Put these lines at the end of the site file:", *changes.values(), sep="\n", flush=True)
     if failures:
         raise Error(f"{failures} {'check has' if failures == 1 else 'checks have'} failed")
 

@@ -6,11 +6,26 @@ import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+from condor_hooks.backends import Backend
+from condor_hooks.backends.registry import BACKENDS
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config.settings import Bridge, Site
+from condor_hooks.data.rendezvous import Rendezvous
+from condor_hooks.protocol import layout
 from condor_hooks.provision.queues import DemandQuery, ScheddQueues
 from condor_hooks.provision.settings import DEMAND
+from condor_hooks.ssh.link import Link, Shell
 from condor_hooks.ssh.login import Access, Login
+
+
+def backend(site: Site, shell: Shell, control: Link, bulk: Link, root: str) -> Backend:
+    """`root` is the rendezvous directory of the allocations that it is to see."""
+    mount = site.mounted_directory or ("" if site.has_link else site.directory)
+    return BACKENDS[site.batch_system](shell, Rendezvous(control, bulk, root, mount), root)
+
+
+def software_directory(bridge: Bridge, site: Site) -> str:
+    return site.services.software_directory or f"{bridge.rendezvous(site, site.directory)}/{layout.SOFTWARE}"
 
 
 def login(bridge: Bridge, site: Site) -> Login:

@@ -7,6 +7,7 @@ import grp
 import os
 import pwd
 import shutil
+import stat
 from collections.abc import Iterator
 
 from condor_hooks.common.errors import Error
@@ -82,8 +83,7 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
         prefix = site_prefix(site.id)
         for name in ("ssh_key", "totp_secret", "signing_key", "query_token_directory", "storage_key"):
             path, what = {**vars(site), **vars(site.staging)}[name], "folder" if name.endswith("directory") else "file"
-            if path and not _private(path, {account.pw_uid}):
-                expected = f"a {what} that only {account.pw_name} can read"
+            if path and (expected := _absence(path, what) or _exposure(path, what, account)):
                 problems.append(f"{prefix}{name.upper()} = {path!r}: expected {expected}")
         if site.totp_secret and os.path.exists(site.totp_secret):
             from condor_hooks.ssh import totp  # Only a site with one-time passwords needs pyotp.
@@ -94,8 +94,9 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
                 problems.append(f"{prefix}TOTP_SECRET: {error}")
         if site.login_command and not shutil.which(site.login_command[0]):
             problems.append(f"{prefix}LOGIN_COMMAND = {site.login_command[0]!r}: expected a program that exists")
-        if site.token_directory and not _private(site.token_directory, {0, account.pw_uid}):
-            problems.append(f"{prefix}TOKEN_DIRECTORY = {site.token_directory!r}: expected a folder of mode 0700")
+        if (path := site.token_directory) and (_absence(path, "folder") or not _private(path, {0, account.pw_uid})):
+            expected = _absence(path, "folder") or "a folder of mode 0700"
+            problems.append(f"{prefix}TOKEN_DIRECTORY = {path!r}: expected {expected}")
         configurations = sorted({("STARTD_CONFIG", node_type.startd_config) for node_type in site.types.values()})
         hosts = ("SSH_KNOWN_HOSTS", site.ssh_known_hosts), ("STORAGE_KNOWN_HOSTS", site.staging.storage_known_hosts)
         for name, path in (*hosts, *configurations):
@@ -104,6 +105,21 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
     if problems:
         raise Error("\n".join(problems))
     return account
+
+
+def _absence(path: str, what: str) -> str:
+    """What was expected, unless there is a "file" or a "folder" at this path. One out of our sight may be there."""
+    try:
+        is_folder = stat.S_ISDIR(os.stat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return f"a {what} that exists, but there is no such {what}"
+    except OSError:
+        return ""
+    return "" if is_folder == (what == "folder") else f"a {what}, but it is a {'folder' if is_folder else 'file'}"
+
+
+def _exposure(path: str, what: str, account: pwd.struct_passwd) -> str:
+    return "" if _private(path, {account.pw_uid}) else f"a {what} that only {account.pw_name} can read"
 
 
 def _private(path: str, owners: set[int]) -> bool:

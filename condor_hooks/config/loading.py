@@ -6,7 +6,6 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from condor_hooks.common.errors import Error
@@ -103,6 +102,7 @@ def _site(name: str, config: Mapping[str, str], known: list[str], problems: list
         staging=TransferSettings(**staging),
         services=ServiceSettings(**services),
         setup=shared["setup"],
+        type_knobs=tuple(sorted(knob for knob in config if knob.startswith(prefix + "TYPE_"))),
         **values,
     )
 

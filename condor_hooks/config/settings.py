@@ -52,6 +52,7 @@ class Site:
     staging: TransferSettings
     services: ServiceSettings
     setup: str  # the site's own value of a node type's knob
+    type_knobs: tuple[str, ...]  # the names of those that are set for a single node type
 
     login_hosts: tuple[str, ...] = knob(
         list_of(_HOST, "a list of [user@]host[:port]", least=1),
@@ -157,6 +158,15 @@ class Site:
     def node_type(self, name: str) -> NodeType:
         """An allocation can outlast its node type, and then drains under the knobs of the first."""
         return self.types.get(name) or next(iter(self.types.values()))
+
+    def knob_name(self, node_type: NodeType, name: str) -> str:
+        """The full name of the knob from which a node type has this value."""
+        own = type_prefix(self.id, node_type.id) + name
+        return own if own in self.type_knobs else site_prefix(self.id) + name
+
+    def own_knob(self, node_type: NodeType, name: str) -> str:
+        """The full name of the knob that changes this value for this node type alone."""
+        return type_prefix(self.id, node_type.id) + name if len(self.types) > 1 else self.knob_name(node_type, name)
 
     def starter_updates(self, node_type: NodeType) -> int:
         """The most in one job's life. Each costs the starter a file descriptor, which it never closes."""

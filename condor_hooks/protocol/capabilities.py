@@ -4,7 +4,7 @@ To add a feature, name its capability here, give its field the default None, and
 A field that is None is not written at all, so an agent that lacks the capability never meets it.
 """
 
-from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple
+from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional
 
 if TYPE_CHECKING:
     from condor_hooks.protocol.messages import Orders
@@ -13,6 +13,7 @@ CONFINEMENT = "confinement"  # It confines jobs where the node allows, and keeps
 CREDENTIALS = "credentials"  # It replaces the proxy or the tokens of a running job.
 DEADLINES = "deadlines"  # It has a startd of its own advertise the times of a drain.
 DRAIN = "drain"  # It closes a startd of its own to new jobs, and leaves once that is empty.
+SELF_TEST = "self-test"  # It runs a trial job before it takes any other, and reports the result.
 SERVICES = "services"  # It keeps tunnels and tries /cvmfs.
 STREAMS = "streams"  # It serves streams to a running job.
 SUSPENSION = "suspension"  # It stops and continues a running job.
@@ -23,7 +24,14 @@ URL_TRANSFERS = "url-transfers"  # It passes a job's files to and from the bridg
 HINT_PREFIX = "hint_"
 
 # The capability that a field needs, for the fields of Orders and for those of each Order in them.
-_NODE_FIELDS = {"problem": DRAIN, "drain": DRAIN, "retires": DEADLINES, "dies": DEADLINES, "services": SERVICES}
+_NODE_FIELDS = {
+    "problem": DRAIN,
+    "drain": DRAIN,
+    "retires": DEADLINES,
+    "dies": DEADLINES,
+    "self_test": SELF_TEST,
+    "services": SERVICES,
+}
 _ATTEMPT_FIELDS = {
     "cpus": CONFINEMENT,
     "credentials": CREDENTIALS,
@@ -39,6 +47,8 @@ class AgentInfo(NamedTuple):
 
     version: str  # The version of condor-hooks that shipped it.
     capabilities: List[str]
+    python: Optional[str] = None  # The version and the path of the one that runs it.
+    scratch: Optional[str] = None  # The folder in which it has made its own.
 
 
 # The agent of the first release does not describe itself. It refuses any orders with a field that it does not know.

@@ -51,6 +51,7 @@ IDENTITY = (
     "orig_AuthTokenGroups",
 )
 
+TESTING = "the node is testing itself"  # Why it takes no jobs yet.
 UNCONFINED = "none"  # In place of the name of a node's way to confine its jobs.
 
 CHECKSUMS = ("adler32", "sha256")
@@ -199,6 +200,41 @@ class JobServices(NamedTuple):
     cvmfs: Optional[Cvmfs]
 
 
+class Policy(NamedTuple):
+    """The site's part in how a job runs."""
+
+    prologue: str
+    default_image: str
+    binds: List[str]
+    starter: str
+    enforce_memory: bool
+    output_allowance: int
+    max_files: int
+    tail_bytes: int
+    chirp_attributes: List[str]
+
+
+class SelfTest(NamedTuple):
+    """What a node tries before it takes jobs."""
+
+    key: str  # It changes with the knobs that the result depends on.
+    policy: Policy
+    script: str
+    timeout: float
+    supplies: Optional[JobServices] = None
+    lacking: str = ""  # Which service does not work on the node. The prologue or the image may need it.
+
+
+class SelfTestResult(NamedTuple):
+    key: str
+    problem: str = ""
+    conclusive: bool = True  # No missing service can be the cause.
+
+    @property
+    def reason(self) -> str:
+        return self.problem and "the node failed its self-test: " + self.problem
+
+
 class Orders(NamedTuple):
     """All that a node should be running. An attempt that is absent is killed and forgotten."""
 
@@ -209,6 +245,7 @@ class Orders(NamedTuple):
     services: Optional[ServiceOrders] = None
     retires: Optional[float] = None  # The age from which a drain lets no job start on a connected node.
     dies: Optional[float] = None  # The age at that drain's deadline.
+    self_test: Optional[SelfTest] = None
 
 
 class Description(NamedTuple):
@@ -308,20 +345,7 @@ class Report(NamedTuple):
     gpus: Optional[Survey] = None
     agent: Optional[AgentInfo] = None  # None stands for RELEASE_AGENT.
     orders_problem: Optional[str] = None  # What the agent has ignored of its orders or settings, or could not read.
-
-
-class Policy(NamedTuple):
-    """The site's part in how a job runs."""
-
-    prologue: str
-    default_image: str
-    binds: List[str]
-    starter: str
-    enforce_memory: bool
-    output_allowance: int
-    max_files: int
-    tail_bytes: int
-    chirp_attributes: List[str]
+    self_test: Optional[SelfTestResult] = None  # None while the first trial runs.
 
 
 class Job(NamedTuple):

@@ -60,6 +60,11 @@ def outlasts_grant(limits: Limits, live: LiveAllocation, now: float) -> bool:
     return live.state == BatchState.RUNNING and live.allocation.submitted < limits.budget_end <= now
 
 
+def shortest_lifetime(node_type: NodeType) -> float:
+    """One that is cut short must still take jobs for as long as it drains."""
+    return min(max(2 * node_type.drain_period, 60), node_type.lifetime)
+
+
 class Allowance:
     """Every allocation counts as if it ran to its time limit, so the budget holds even if the bridge is lost."""
 
@@ -91,8 +96,7 @@ class Allowance:
         lifetime = self._affordable(rate, in_time)
 
         def too_short(seconds: float) -> bool:
-            """One that is cut short must still take jobs for as long as it drains."""
-            unfit = seconds < max(2 * node_type.drain_period, 60) or longest_job(seconds) < run_time
+            unfit = seconds < shortest_lifetime(node_type) or longest_job(seconds) < run_time
             return unfit and seconds < node_type.lifetime
 
         refusal = self._refusal(node_type, size.cores)

@@ -45,10 +45,12 @@ class Provisioner:
         allocations: MutableMapping[str, Allocation],
         budget: Budget,
         clock: Callable[[], float] = time.time,
+        chores: Callable[[], None] = lambda: None,
     ) -> None:
+        """`chores` are done at the start of each cycle, and may charge the budget."""
         self._settings, self._backend, self._nodes, self._queues = settings, backend, nodes, queues
         self._operator, self._allocations, self._clock = operator, allocations, clock
-        self._budget = budget
+        self._budget, self._chores = budget, chores
         self._calendar = downtime.Calendar(settings.node_types, backend.downtimes, settings.poll_interval)
         self._control = Control()
         self.suspensions = Suspensions()
@@ -109,6 +111,7 @@ class Provisioner:
     def cycle(self) -> None:
         self._link_was_down = bool(self._nodes.link_problem())
         self._take_orders()
+        self._chores()
         if self._situation.tally is None or self._situation.tally.terms != self._settings.limits.terms:
             self._situation = self._with_budget(self._situation)  # so that new knobs show even without a link
         if not self._swept:

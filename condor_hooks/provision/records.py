@@ -193,6 +193,8 @@ class NodeSummary(NamedTuple):
     dies: float = 0.0
     outdated: Optional[bool] = None  # true if its agent is from before jobs were confined
     cores: Optional[int] = None  # that those which were seen have found, whatever their slots advertise
+    untested: Optional[bool] = None  # true if none of them has passed its self-test
+    failure: Optional[str] = None  # what one has found in its self-test, if none has passed or is still trying
 
 
 class LiveAllocation(NamedTuple):

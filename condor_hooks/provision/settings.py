@@ -143,6 +143,12 @@ class NodeType:
         "Bash lines, such as module load, that run on the node before each job, which gets what they export. "
         "On a connected node they run once, before the startd.",
     )
+    self_test: str = knob(
+        _SCRIPT,
+        "",
+        "Shell lines, or a script's path on the nodes, that each node runs as a job before it takes any other.",
+    )
+    self_test_timeout: float = knob(duration(1), "5m", "A node whose self-test lasts longer than this has failed it.")
     container_runtime: str = knob(
         PATH, "", "Apptainer or Singularity on the nodes. If empty, it is sought on the PATH, after SETUP and PROLOGUE."
     )

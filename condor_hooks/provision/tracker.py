@@ -36,7 +36,8 @@ class History:
     absent_since: float | None = None
     running_since: float | None = None
     accepted: bool = False  # by the batch system
-    seen: bool = False
+    seen: bool = False  # a node has reported, and passed its self-test
+    failed: bool = False  # its nodes' failure in their self-test has been counted
     worked: bool = False
     submit_problem: str = ""
     allocated: tuple[int, int, int] = (0, 0, 0)  # nodes, cores and GPUs
@@ -119,7 +120,7 @@ class AllocationTracker:
         """Count it against its node type if an allocation goes without having been of any use."""
         history, allocation, pause = self.histories[live.name], live.allocation, self._settings.poll_interval
         node_type = self._settings.node_types.get(allocation.node_type)
-        if node_type is None or allocation.draining:
+        if node_type is None or allocation.draining or history.failed:
             return
         cancelled = history.listed is not None and history.listed.cancelled
         if cancelled and (live.nodes.seen or not self.start_of(live)):
@@ -138,8 +139,11 @@ class AllocationTracker:
                 return
         else:
             failure, detail = Failure.REJECTED, history.submit_problem
-        consequence = self.streaks.fail(node_type.id, failure, allocation.submitted, now, pause, detail)
-        log.warning("%s: node type %s: %s", self._settings.site, node_type.id, consequence)
+        self._fail(allocation, failure, now, pause, detail)
+
+    def _fail(self, allocation: Allocation, failure: Failure, now: float, pause: float, detail: str) -> None:
+        consequence = self.streaks.fail(allocation.node_type, failure, allocation.submitted, now, pause, detail)
+        log.warning("%s: node type %s: %s", self._settings.site, allocation.node_type, consequence)
 
     def _is_over(self, allocation: Allocation, history: History, nodes: NodeSummary, now: float) -> bool:
         """For one of which the batch system tells nothing. Its job ends with its agents, or else at its time limit."""
@@ -154,9 +158,10 @@ class AllocationTracker:
         self, name: str, listed: ListedJob | None, nodes: NodeSummary, now: float, link_problem: str
     ) -> LiveAllocation:
         before = allocation = self._allocations[name]
+        is_fit = bool(nodes.seen) and not nodes.untested
         if name not in self.histories:  # it is from before this daemon's start
             pending = max(before.submitted, self._last_listing)
-            self.histories[name] = History(now, pending, accepted=bool(before.batch_id), seen=bool(nodes.seen))
+            self.histories[name] = History(now, pending, accepted=bool(before.batch_id), seen=is_fit)
         history = self.histories[name]
         history.listed, state = listed, listed.state if listed else BatchState.ABSENT
         not_shown = listed is not None and listed.word == NOT_SHOWN
@@ -170,11 +175,14 @@ class AllocationTracker:
                 history.allocated = listed.nodes, listed.cores, listed.gpus
         elif history.absent_since is None:
             history.absent_since = now
-        if nodes.seen and not history.seen:
+        if is_fit and not history.seen:
             self.streaks.succeed(allocation.node_type, [Failure.REJECTED, Failure.BROKEN])
         if nodes.worked and not history.worked:
             self.streaks.succeed(allocation.node_type, [Failure.FUTILE])
-        history.seen, history.worked = bool(nodes.seen), nodes.worked
+        if nodes.failure and not history.failed and allocation.node_type in self._settings.node_types:
+            self._fail(allocation, Failure.BROKEN, now, self._settings.poll_interval, nodes.failure)
+        history.seen, history.worked = is_fit, nodes.worked
+        history.failed = not is_fit and (history.failed or bool(nodes.failure))
 
         if state is BatchState.PENDING:
             history.pending = now

@@ -40,6 +40,7 @@ class SiteAccess:
     directory: str  # for replicas and mirrors
     longest_job: float
     stream_end: Callable[[], socket.socket] | None = None  # where a node's stream through a tunnel leads
+    tunnels_name: str = ""  # if they are not the daemon's
 
 
 class ServedNode(NamedTuple):
@@ -54,7 +55,9 @@ class SiteServices:
         self._knobs, self._site = knobs, access.login.access.site
         self._run = secrets.token_hex(4)
         self._tunnels = (
-            SiteTunnels(knobs, access.login, access.node_options, access.stream_end) if knobs.ports else None
+            SiteTunnels(knobs, access.login, access.node_options, access.stream_end, access.tunnels_name)
+            if knobs.ports
+            else None
         )
         self._nodes: Mapping[NodeId, ServedNode] = {}
         # A replica can take days, and must not keep the mirrors waiting.
@@ -125,6 +128,24 @@ class SiteServices:
             probe_url=knobs.probe_url,
             cvmfs=self._cvmfs(contained),
         )
+
+    def problems_by_node(self) -> dict[NodeId, dict[str, str]]:
+        """For each node that was last given to `serve`, each service's problem, which is empty if it works."""
+        on_bridge = self._bridge_problems()
+        return {node: self._problems(on_bridge, served) for node, served in self._nodes.items()}
+
+    def supplies_by_node(self) -> dict[NodeId, tuple[JobServices, str]]:
+        """For each node that was last given to `serve`, the supplies that work there, and a service that does not."""
+        problems, found = self.problems_by_node(), {}
+        supplies = {contained: self.supplies(contained) for contained in (False, True)}
+        for node, served in self._nodes.items():
+            down = [name for name, problem in problems[node].items() if problem]
+            cvmfs, own = supplies[served.contained].cvmfs, supplies[served.contained]
+            if cvmfs is not None and CVMFS in down:
+                working = cvmfs.only([name.lower() for name in cvmfs.repositories if name not in down])
+                own = own._replace(cvmfs=working if {*cvmfs.repositories} - {*down} else None)
+            found[node] = own, f"the service {down[0]} does not work there" if down else ""
+        return found
 
     def statistics(self) -> SiteServicesStatistics:
         on_bridge, tunnels = self._bridge_problems(), self._tunnels

@@ -14,6 +14,7 @@ from condor_hooks.common.errors import Error
 from condor_hooks.protocol.messages import TunnelEnd
 from condor_hooks.ssh.link import Link
 from condor_hooks.ssh.login import Login
+from condor_hooks.status.statistics import OPENING
 
 log = logging.getLogger(__name__)
 _STEP = 0.5
@@ -34,7 +35,8 @@ class TunnelLink:
         self._last_heartbeat, self._longest_delay = last_heartbeat, longest_delay
         self.link: Link | None = None
         self.end: TunnelEnd | None = None
-        self.problem = "it is being opened"
+        self.problem = OPENING
+        self.first_opened: float | None = None
         self._closed = threading.Event()
         start_thread(name, self._run)
 
@@ -50,7 +52,7 @@ class TunnelLink:
                 end = self._forward(link)
                 if self.end is None or end != self.end._replace(salt=None):
                     self.end = end._replace(salt=secrets.token_hex(8))
-                self.problem, failures = "", 0
+                self.problem, failures, self.first_opened = "", 0, self.first_opened or time.monotonic()
                 self._watch(link)
             except (Error, OSError) as error:
                 if str(error) != self.problem and not self._closed.is_set():

@@ -23,18 +23,19 @@ from condor_hooks.services.settings import VIA_LOGIN, ServiceSettings
 from condor_hooks.services.tunnel_link import TunnelLink
 from condor_hooks.ssh.link import Link
 from condor_hooks.ssh.login import Access, Login, through
-from condor_hooks.status.statistics import TunnelStatistics
+from condor_hooks.status.statistics import OPENING, TunnelStatistics
 
 log = logging.getLogger(__name__)
 _NODE_RETRY = 30.0
 _FORGET_FAILURE = 600.0
+_OPENING_TIME = 10.0  # for a node to get its orders and to log in, beside the tunnel's own timeout
 
 
 class _Node(RelayClient):
     def __init__(self, login_links: Mapping[str, TunnelLink]) -> None:
         super().__init__(lambda tunnel: link.end if (link := (self.links or login_links).get(tunnel)) else None)
         self.links: dict[str, TunnelLink] = {}  # by tunnel, if the tunnels end on the node's own sshd
-        self.alarm = ""
+        self.alarm, self.added = "", time.monotonic()
 
 
 class SiteTunnels:
@@ -46,9 +47,10 @@ class SiteTunnels:
         login: Login,
         node_options: Sequence[str],
         stream_end: Callable[[], socket.socket] | None = None,
+        name: str = "",
     ) -> None:
-        """`node_options` are for ssh from the bridge to a node."""
-        self._knobs, self._site, self._node_options = knobs, login.access.site, node_options
+        """`node_options` are for ssh from the bridge to a node. A `name` sets these apart from the daemon's own."""
+        self._knobs, self._site, self._node_options = knobs, name or login.access.site, node_options
         self._folder = login.folder / f"{self._site}.nodes"
         self._nodes: dict[NodeId, _Node] = {}
         self._clients_by_name: dict[str, RelayClient] = {}
@@ -118,6 +120,10 @@ class SiteTunnels:
             links = [self._login_links.get(tunnel), *(client.links.get(tunnel) for client in self._nodes.values())]
             problem = next((link.problem for link in links if link and link.problem), "")
             nodes_up = sum(tunnel in self.up(node) for node in self._nodes)
+            since = [min(node.added for node in self._nodes.values())] if self._nodes else []
+            since += [link.first_opened for link in links[:1] if link and link.first_opened]
+            is_new = since and time.monotonic() - max(since) < _OPENING_TIME + self._knobs.tunnel_timeout
+            problem = problem or (OPENING if is_new and not nodes_up else "")
             found[tunnel] = TunnelStatistics(nodes_up, relay.carried, problem)
         return found
 

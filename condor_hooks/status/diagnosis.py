@@ -142,6 +142,8 @@ def _alarms(status: SiteStatus, share: float) -> Iterator[tuple[str, str]]:
                 yield f"confinement:{name}", confinement_advice(name, found)
         yield from _long_waits(status)
         yield from _node_alarms(statistics)
+        for name, failure in statistics.self_tests.items():
+            yield f"self_test:{name}", failure
         yield from _transfer_and_service_alarms(statistics)
     yield "budget", budget.alarm(status, share)
     if disk := statistics.disk:

@@ -57,6 +57,9 @@ class ServiceStatistics(NamedTuple):
     age: Optional[int]  # seconds since that copy was last known to equal its source
 
 
+OPENING = "it is being opened"  # in place of a tunnel's problem
+
+
 class TunnelStatistics(NamedTuple):
     nodes_up: int
     bytes: int
@@ -108,6 +111,7 @@ class SiteStatistics(NamedTuple):
     starter_problems: dict[str, str] = {}  # noqa: RUF012 - how starters keep dying, by host
     certificates: list[Credential] = []  # noqa: RUF012
     hosts: dict[str, list[str]] = {}  # noqa: RUF012 - the live nodes, by allocation
+    self_tests: dict[str, str] = {}  # noqa: RUF012 - by node type, how a node of a present allocation has failed
 
     @property
     def directions(self) -> dict[str, DirectionStatistics]:

@@ -55,7 +55,8 @@ class SplitWorkload(Workload):
         attempts = self._state.attempts.on(self._node)
         records = {name: attempt.record for name, attempt in attempts.items()}
         return Orders(
-            {name: record.order._replace(cpus=record.share.cpus) for name, record in records.items() if record.order}
+            {name: record.order._replace(cpus=record.share.cpus) for name, record in records.items() if record.order},
+            self_test=self._node.self_test.wanted,
         )
 
     def apply_report(self, report: Report, written: float) -> bool:

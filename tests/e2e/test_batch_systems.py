@@ -7,6 +7,7 @@ from pathlib import Path
 
 import fakes
 import pytest
+from checking import check, failures
 from gated import Gated
 from levers import cycles, end_idle_timeout, extra_file, from_zero_to_zero, queue_stalled, wrapper
 
@@ -45,6 +46,16 @@ def test_a_two_node_allocation_through_a_banner(fake, empty, faults, banner):
         assert empty.allocations() == [waiting]
         empty.bridge.run("condor-hooks", "drain", "DEMO")
         wait_for("its cancellation", lambda: not empty.allocations())
+
+
+def test_a_check_on_two_nodes_names_the_one_that_fails(fake, empty, banner):
+    lines = check(empty, "--node", batch_system=fake, nodes=2, self_test="[ `hostname -s` = cn1 ]")
+    assert [failure.partition(".")[0] for failure in failures(lines)] == [
+        "DEMO self-test cn2: The site's SELF_TEST exited 1"
+    ], lines
+    assert "ok DEMO cores cn1: 8 cores" in lines
+    wait_for("the allocation to go", lambda: not empty.allocations())
+    assert not empty.login.find("/gpfs/projects/demo", "-name", "*.check*")
 
 
 def test_the_jobs_of_an_allocation_that_the_site_deletes_rerun(fake, empty):

@@ -1,41 +1,22 @@
 """`condor-hooks check` on the bridge, under knobs that its daemon never reads."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from checking import SITE, at_once, check, failures
 from levers import extra_file
 
 from condor_hooks.install.roles import DROP_INS, ROLES
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
-SITE = "CONDOR_HOOKS_SITE_DEMO_"
-
-
-def check(pool, *words, **knobs):
-    """Each line is a verdict, a subject and a text."""
-    environment = [f"_condor_{name if name.isupper() else SITE + name.upper()}={knobs[name]}" for name in knobs]
-    done = pool.bridge.attempt("env", *environment, "condor-hooks", "check", *words)
-    lines = [" ".join(line.split()) for line in (done.stdout + done.stderr).splitlines()]
-    assert "Traceback" not in done.stderr
-    assert done.returncode == any(line.startswith("FAIL") for line in lines), lines
-    return lines
-
-
-def failures(lines):
-    return [line.removeprefix("FAIL ") for line in lines if line.startswith("FAIL")]
-
-
-def at_once(function, cases):
-    with ThreadPoolExecutor(3) as threads:
-        return dict(zip(cases, threads.map(function, cases)))
 
 
 @pytest.mark.both_series
 def test_a_good_bridge_passes_every_step_and_nothing_is_left_behind(idle):
     allocations, lines = idle.allocations(), check(idle, policy="demand")
-    steps = ["ssh", "directory", "batch", "batch", "python", "storage", "storage", "pool", "confinement", "daemon"]
+    steps = ["ssh", "directory", "batch", "batch", "nodes", "python", "paths", "storage", "storage", "pool"]
+    steps += ["confinement", "daemon"]
     subjects = ["HTCondor", "knobs", "files", "bridge", "DEMO collector", "state", *(f"DEMO {step}" for step in steps)]
     assert [re.match(r"ok ((DEMO )?\w+)|", line)[1] for line in lines] == subjects, lines
     assert idle.allocations() == allocations

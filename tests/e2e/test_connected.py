@@ -214,6 +214,17 @@ def test_a_node_that_fails_job_after_job_stops_matching_and_says_why(empty):
     )
 
 
+def test_a_node_that_fails_its_confined_self_test_takes_no_job_says_why_and_is_given_back(empty):
+    script = f"sleep 3; touch still-here; echo $TOOL sees `ls {ROOT} 2>/dev/null || echo nothing`; exit 3"
+    empty.configure(SELF_TEST=script, PROLOGUE="export TOOL=gcc", MAX_FAILURES=1, HEARTBEAT_INTERVAL="2s")
+    job, reason = empty.submit("true", site=NET), "The site's SELF_TEST exited 3: gcc sees nothing"
+    closed = f'PartitionableSlot && CondorHooksProblem == "the node failed its self-test: {reason}"'
+    wait_for("the slot to say why", lambda: empty.slots(closed))
+    assert f"cn3 failed its self-test: {reason}" in empty.wait_for_note("condor-hooks resume DEMO", "NET")
+    wait_for("the allocation to go", lambda: not empty.allocations())
+    assert job.count(EXECUTE) == 0
+
+
 @pytest.mark.both_series(release=True)
 def test_the_startd_runs_in_an_image_on_a_node_without_htcondor(empty):
     node = empty.rig["cn3"]

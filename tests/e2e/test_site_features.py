@@ -255,7 +255,7 @@ class TestUnderHTCondorsOwnStarter:
 
 def test_a_prologue_prepares_the_environment_and_its_failure_is_the_nodes(site):
     prologue = (
-        "[ $(hostname -s) = cn2 ] || { echo no such module >&2; exit 1; }\n"
+        '[ $(hostname -s) = cn2 -o -z "$WHO" ] || { echo no such module >&2; exit 1; }\n'
         'export TOOL="v1 for $WHO"\nHIDDEN=1\necho noise'
     )
     site.configure(

@@ -99,6 +99,7 @@ class Bridge:
         """Change knobs on disk. A name is the site's unless it begins with CONDOR_HOOKS_, and None removes it."""
         self.knobs = {name: value for name, value in {**self.knobs, **changes}.items() if value is not None}
         lines = [f"LOG = {self.folder / 'log'}", f"CONDOR_IDS = {os.geteuid()}.{os.getegid()}"]
+        lines += ["CONDOR_HOOKS_BRIDGE = condor-hooks", "DAEMON_LIST = CONDOR_HOOKS_SLOTS"]  # as the drop-in has them
         for name, value in self.knobs.items():
             name = name if name.startswith("CONDOR_HOOKS_") else f"CONDOR_HOOKS_SITE_DEMO_{name}"
             lines.append(f"{name} @=end\n{value}\n@end" if "\n" in str(value) else f"{name} = {value}")
@@ -157,6 +158,14 @@ class Bridge:
         done = self.attempt(*words, stdin=stdin)
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    def check(self, *words, **changes):
+        """Change knobs on disk, and return the lines of `condor-hooks check`, without the site's name."""
+        self.write_knobs(**changes)
+        self.folder.chmod(0o711)  # On a real bridge, other users need the way to STATE_DIR.
+        done = self.attempt("check", *words)
+        assert "Traceback" not in done.stderr and done.returncode == ("FAIL" in done.stderr), done.stderr
+        return [" ".join(line.replace(" DEMO ", " ", 1).split()) for line in (done.stdout + done.stderr).splitlines()]
 
     # What can be seen.
 

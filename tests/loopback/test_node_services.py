@@ -178,3 +178,31 @@ def test_a_running_job_keeps_its_version_of_a_mirror_while_the_next_is_switched_
     shell("mv db away")
     wait_for(lambda: problem().endswith("No such file or directory; check MIRRORS"), "the missing source to show")
     assert bridge.submit(read).wait().read() == later.read()
+
+
+def test_a_check_on_a_node_has_tunnels_of_its_own_beside_a_daemon_that_leaves_it_alone(
+    bridge, sshd, squid, frontier_port
+):
+    job, tree = bridge.start().gated(), bridge.folder / "jobs" / "tree"
+    job.running()
+    tree.mkdir()
+    (tree / "setup").write_text("true\n")
+    tunnels = {"SQUIDS": f"127.0.0.1:{squid.server_port}", "FRONTIER_PORT": frontier_port, "PROBE_URL": PROBE_URL}
+    lines = bridge.check(
+        "--node", **tunnels, TUNNEL_SSH_OPTIONS=to_login_host(sshd), CVMFS_TREE=tree, PROLOGUE=". /cvmfs/setup"
+    )
+    assert {
+        "ok services cn2: cvmfs works",
+        "ok services cn2: frontier works",
+        "ok prologue cn2: the PROLOGUE works",
+    } < {*lines}, "\n".join(lines)
+    assert "no record of it" not in bridge.log() and not [*bridge.state.glob("links/check*")]
+    bridge.wait_for_log("of a check is charged")
+    job.finish()
+
+
+def test_tunnels_that_are_still_being_opened_fail_no_check(bridge, sshd, server):
+    with bridge.frozen_node():
+        bridge.configure()
+        wait_for(lambda: not bridge.status()["services"]["tunnels"]["primary"]["nodes_up"], "the new daemon's figures")
+        assert "warn tunnels the primary is still being opened: check again in a minute" in bridge.check()

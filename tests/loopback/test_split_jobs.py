@@ -23,9 +23,8 @@ def test_urls_are_fetched_from_the_sites_storage_and_stored_there(bridge):
 
 
 def test_a_prologue_prepares_the_environment_and_its_failure_is_the_nodes(bridge):
-    prologue = (
-        '[ $NODE = cn2 ] || { echo no such module >&2; exit 1; }\nexport TOOL="v1 for $WHO"\nHIDDEN=1\necho noise'
-    )
+    prologue = '[ $NODE = cn2 -o -z "$WHO" ] || { echo no such module >&2; exit 1; }\n'  # The self-test passes.
+    prologue += 'export TOOL="v1 for $WHO"\nHIDDEN=1\necho noise'
     prologue = "NODE=${PWD#*/scratch/}; NODE=${NODE%%/*}\n" + prologue
     bridge.start(
         ALLOCATIONS=2, PROLOGUE=prologue, MAX_NODE_FAILURES=1, PYTHON=bridge.node_python("export SLURM_JOB_ID=7")

@@ -10,6 +10,7 @@ from samples import NODE, SITE, Clock, allocate, bridge
 
 from condor_hooks.bridge import ledger
 from condor_hooks.bridge.exchange import Exchange
+from condor_hooks.bridge.self_tests import self_test
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.store import Store
 from condor_hooks.bridge.uids import UidPool
@@ -20,7 +21,7 @@ from condor_hooks.gpu import ads
 from condor_hooks.hook import hook_fifo
 from condor_hooks.hook.calls import Reply, Request
 from condor_hooks.protocol import messages
-from condor_hooks.protocol.capabilities import RELEASE_AGENT
+from condor_hooks.protocol.capabilities import RELEASE_AGENT, SELF_TEST, AgentInfo
 from condor_hooks.protocol.gpus import Device, Findings, Survey
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import Blob, Outcome, Progress, Report, Resources, TransferRequest
@@ -45,7 +46,12 @@ CLAIM = messages.ConnectedJob(JOB, {"Owner": "alice"}, 2, 1.0, 5.0)
 LOAD = messages.StartdLoad(Resources(2, 100), 0.0, True, {"1": messages.Ending(JOB, EXITED)}, {"1": CLAIM})
 GPUS = Survey([Device("GPU-1", "A100", 8000, 40000, 108, 1, True, "", Findings({"12.4": True}, 12080, 1.0))], 12040)
 IDLE = Report(NODE, 0, {}, age=10.0, left=3600.0, services={"frontier": ""}, agent=RELEASE_AGENT)
+TESTED = IDLE._replace(agent=AgentInfo("0.2.0", [SELF_TEST], "3.6.8 at /usr/bin/python3", "/tmp"))
+KEY = self_test(bridge().hpc_sites["MN"], bridge().hpc_sites["MN"].node_type("")).key
 REPORTS = [
+    (NEW, TESTED._replace(self_test=messages.SelfTestResult(KEY))),
+    (NEW, TESTED._replace(self_test=messages.SelfTestResult(KEY, "The site's prologue failed"))),
+    (CONNECTED, TESTED._replace(load=LOAD, self_test=messages.SelfTestResult(KEY, "why", conclusive=False))),
     (BUSY, IDLE._replace(attempts={ATTEMPT: RUNNING})),
     (BUSY, IDLE._replace(attempts={ATTEMPT: RUNNING._replace(outcome=EXITED)})),
     (NEW, IDLE._replace(gpus=GPUS)),
@@ -100,15 +106,16 @@ def test_no_report_harms_the_daemon_its_records_its_slots_or_its_hooks(cases, tm
         if site.attempt.progress.outcome:
             cases.reach("result")
         site.state.attempts.end(site.uid, ATTEMPT)
-        for name in site.state.nodes.by_name:
+        for name, node in site.state.nodes.by_name.items():
             cases.reach(name)
+            cases.reach("unfit" if node.self_test.failure else "tested" if node.record.tested else "untested")
         check_what_is_stored(site)
-    cases.expect("result", str(NEW), str(CONNECTED))
+    cases.expect("result", "unfit", "tested", str(NEW), str(CONNECTED))
 
 
 def check_what_others_are_told(site):
     state = site.state
-    state.nodes.summaries()
+    assert all((summary.failure or "").isprintable() for summary in state.nodes.summaries().values())
     codec.dumps(state.job_usage())
     for slot in codec.unseal(SlotList, codec.seal(SlotList(state.nodes.slots()))).slots:
         text = configuration.render(site.knobs, HOST, slot)

@@ -28,6 +28,8 @@ def main(arguments: List[str]) -> None:
         _install_programs(node, release)
         _prepare_sessions(node)
         _complete_setup(node, release)
+        if setup.read(node).self_test is not None:
+            subprocess.Popen(setup.python(node + "/lib", "trial", node), preexec_fn=processes.quit_with_parent)
         _start_shared_port(node, libexec)
         write_atomically(node + "/pid", [b"%d" % os.getpid()])
         os.execv(release + "/sbin/condor_startd", [release + "/sbin/condor_startd", "-f"])

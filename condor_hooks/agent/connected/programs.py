@@ -1,6 +1,6 @@
 """The main module of the agent's unpacked copy, which the startd's side of a connected node runs.
 
-usage: python3 FOLDER launcher|starter_wrapper [ARGUMENT]...
+usage: python3 FOLDER launcher|starter_wrapper|trial [ARGUMENT]...
 """
 
 import importlib

@@ -7,6 +7,7 @@ from typing import Dict, List, NamedTuple, Optional
 
 from condor_hooks.common import codec
 from condor_hooks.common.files import write_atomically
+from condor_hooks.protocol.messages import SelfTest
 
 
 class Setup(NamedTuple):
@@ -28,6 +29,7 @@ class Setup(NamedTuple):
     hook_keyword: str = ""
     site_hook: str = ""  # What STARTD_CONFIG has put where ours go, and what ours therefore call.
     site_wrapper: str = ""
+    self_test: Optional[SelfTest] = None  # This one is the agent's, too.
 
 
 def read(node: str) -> Setup:

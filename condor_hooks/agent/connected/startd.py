@@ -12,7 +12,7 @@ import time
 import zipfile
 from typing import Dict
 
-from condor_hooks.agent import processes, prologue
+from condor_hooks.agent import processes, prologue, self_test
 from condor_hooks.agent.connected import setup
 from condor_hooks.agent.connected.starter_folder import open_fifo
 from condor_hooks.agent.context import NodeContext, bundled, install_program
@@ -21,7 +21,7 @@ from condor_hooks.common.environment import unprepared
 from condor_hooks.common.files import read_end, write_atomically
 from condor_hooks.common.text import bytes_of, native, quoted
 from condor_hooks.protocol import layout, readiness
-from condor_hooks.protocol.messages import Description, Resources, StartdSettings
+from condor_hooks.protocol.messages import TESTING, Description, Resources, StartdSettings
 
 _BATCH_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "COBALT_JOBID")
 _STOP_TIME = 20
@@ -63,7 +63,8 @@ class Startd:
         head = "".join("%s = %s\n" % knob for knob in knobs.items())
         write_atomically(self._path("condor_config"), [os.fsencode(head), bytes_of(settings.configuration)])
         self._readiness, self._holds = open_fifo(self._path("readiness")), open_fifo(self._path("holds"))
-        self.set_problem("")
+        self.self_test = self_test.shipped(context.shared(context.node.allocation))
+        self.set_problem(TESTING if self.self_test else "")
 
         argv = ["/bin/sh", self.launcher, self._folder, native(settings.condor_dir)]
         if settings.image:
@@ -76,7 +77,7 @@ class Startd:
             searched = {name: variables[name] for name in prologue.SEARCH_PATHS if name in variables}
             variables = {**unprepared(variables), **prologue.module_system(), **searched}
         environment = {name: value for name, value in variables.items() if "CONDOR_" not in name.upper()}
-        setup.write(self._folder, _setup(context, settings, node, environment))
+        setup.write(self._folder, _setup(context, settings, node, environment)._replace(self_test=self.self_test))
         self._process = subprocess.Popen(
             argv, env=environment, stdin=subprocess.DEVNULL, preexec_fn=processes.quit_with_parent
         )
@@ -91,6 +92,10 @@ class Startd:
     def is_up(self) -> bool:
         """The startd reads the pipe once it has set its slots up."""
         return not select.select([self._readiness], [], [], 0)[0]
+
+    def is_launched(self) -> bool:
+        """Whether the prologue, the image and the search for HTCondor are behind it."""
+        return os.path.exists(self._path("bin", "starter"))
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None

@@ -66,7 +66,7 @@ class StarterWrapper:
             stack.callback(remove_tree, path)
             folder = StarterFolder(self._node, self._settings, path)
             stack.callback(self._finish, folder)
-            confinement = self._confine(folder, stack)
+            confinement = confine(self._node, self._settings, folder, stack)
             command = Command(
                 [folder.program, *_with_own_name(arguments)], folder.environment(), folder.writable, inherited
             )
@@ -80,17 +80,6 @@ class StarterWrapper:
             for number in inherited:  # The shadow and the startd must notice when the starter closes them.
                 os.close(number)
             return self._supervise(folder, starter)
-
-    def _confine(self, folder: StarterFolder, stack: contextlib.ExitStack) -> Confinement:
-        settings = self._settings
-        mechanism = {known.NAME: known for known in (*MECHANISMS, Unconfined)}[settings.confinement]
-        view = WHOLE_NODE if mechanism is Unconfined else folder.view()
-        own = tempfile.mkdtemp(dir=self._node)
-        stack.callback(remove_tree, own)
-        stack.callback(processes.kill_descendants)
-        confinement = mechanism(Room(view, own, settings.memory_mb, settings.container_runtime))
-        stack.callback(confinement.close)
-        return confinement
 
     def _supervise(self, folder: StarterFolder, starter: int) -> int:
         while True:
@@ -131,6 +120,18 @@ class StarterWrapper:
         if name:
             with contextlib.suppress(OSError):
                 write_atomically(os.path.join(self._node, "log", name), [bytes_of(text)])
+
+
+def confine(node: str, settings: setup.Setup, folder: StarterFolder, stack: contextlib.ExitStack) -> Confinement:
+    """It lasts as long as the stack, which then also kills all descendants."""
+    mechanism = {known.NAME: known for known in (*MECHANISMS, Unconfined)}[settings.confinement]
+    view = WHOLE_NODE if mechanism is Unconfined else folder.view()
+    own = tempfile.mkdtemp(dir=node)
+    stack.callback(remove_tree, own)
+    stack.callback(processes.kill_descendants)
+    confinement = mechanism(Room(view, own, settings.memory_mb, settings.container_runtime))
+    stack.callback(confinement.close)
+    return confinement
 
 
 def _describe(confinement: Confinement, command: Command) -> int:

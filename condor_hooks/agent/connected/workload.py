@@ -6,17 +6,18 @@ import os
 import time
 from typing import Dict, List, Optional, Tuple
 
-from condor_hooks.agent.connected import setup
+from condor_hooks.agent.connected import setup, trial
 from condor_hooks.agent.connected.job_tracker import JobTracker
 from condor_hooks.agent.connected.startd import Startd
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.description import scratch_problem
+from condor_hooks.agent.gpus import probe
 from condor_hooks.agent.limits.scratch import ScratchWatcher
 from condor_hooks.agent.pipe import readable
 from condor_hooks.agent.rendezvous import SLOWEST_POLL, RendezvousClient
 from condor_hooks.agent.workload import Workload
 from condor_hooks.protocol import capabilities
-from condor_hooks.protocol.messages import Ending, Orders, Resources, StartdLoad
+from condor_hooks.protocol.messages import TESTING, Ending, Orders, Resources, SelfTestResult, StartdLoad
 from condor_hooks.protocol.starter_deaths import StarterDeaths
 
 log = logging.getLogger(__name__)
@@ -27,29 +28,35 @@ _KEPT_ENDINGS = 100
 
 
 class ConnectedWorkload(Workload):
-    CAPABILITIES = (capabilities.CONFINEMENT, capabilities.DEADLINES, capabilities.DRAIN)
+    CAPABILITIES = (capabilities.CONFINEMENT, capabilities.DEADLINES, capabilities.DRAIN, capabilities.SELF_TEST)
 
     def __init__(self, context: NodeContext, rendezvous: RendezvousClient) -> None:
         assert context.settings.startd is not None
         self._context, self._rendezvous, self._settings = context, rendezvous, context.settings.startd
+        # The startd finds the GPUs by itself. Only a check asks the agent for them.
+        self._gpus = probe.survey(context.settings.gpus) if context.settings.gpus else None
         self._scratch = ScratchWatcher(context.scratch, attachable=True)
         self._startd = Startd(context, self._settings, rendezvous.description, rendezvous.time_left)
         self._deaths = StarterDeaths(os.path.join(context.scratch, "log"))
         self._jobs = JobTracker(self._startd.notes, rendezvous.age)
         self._reported_as_ended: List[str] = []
         self._orders = Orders({})
-        self._published: Tuple[str, Optional[float], Optional[float]] = ("", None, None)
+        self._test_result: Optional[SelfTestResult] = None
+        self._published: Tuple[str, Optional[float], Optional[float]] = (self._test_problem(), None, None)
         self._used = Resources()
         self._is_up = self._has_worked = False
         self._endings: Dict[str, Ending] = {}
         self._ended = 0
-        self._last_busy = self._last_open = time.monotonic()
+        self._began = self._last_busy = self._last_open = time.monotonic()
         self._next_poll = self._next_measurement = 0.0
 
     def step(self) -> None:
         """A node reports only once its startd is up, so a startd that cannot start counts as a failed allocation."""
-        if self._startd.has_ended():
+        if self._startd.has_ended() and self._startd.is_launched():
             self._rendezvous.leaving = "the startd has ended: " + self._startd.log_excerpt()
+        elif self._startd.has_ended():
+            self._rendezvous.leaving = "the PROLOGUE, the STARTD_IMAGE or the search for HTCondor has failed"
+        self._follow_self_test()
         if not self._is_up and self._startd.is_up():
             self._is_up, found = True, setup.read(self._context.scratch)
             self._rendezvous.description = self._rendezvous.description._replace(
@@ -61,7 +68,7 @@ class ConnectedWorkload(Workload):
             self._pass_on_shortage()
 
     def stop(self) -> None:
-        if not self._has_worked:
+        if not self._has_worked and self._startd.is_launched():
             log.info("no job ran, and the startd's log ends: %s", self._startd.log_excerpt())
         self._scratch.pipe.close()
         self._startd.stop()
@@ -78,10 +85,7 @@ class ConnectedWorkload(Workload):
         if not draining:
             self._last_open = now
         problem = self._orders.problem or ("its allocation is draining" if draining else self._own_problem())
-        state = problem, self._orders.retires, self._orders.dies
-        if state != self._published:
-            self._published = state
-            self._startd.set_problem(problem, self._time_at(self._orders.retires), self._time_at(self._orders.dies))
+        self._set_problem(problem or self._test_problem())
         if now >= rendezvous.next_report:
             self._report()
 
@@ -95,6 +99,33 @@ class ConnectedWorkload(Workload):
 
     def _time_at(self, age: Optional[float]) -> float:
         return math.inf if age is None else time.time() + age - self._rendezvous.age(time.monotonic())
+
+    def _follow_self_test(self) -> None:
+        test, now = self._startd.self_test, time.monotonic()
+        if test is None or not self._test_problem():
+            return
+        result = trial.result(self._context.scratch)
+        if result != self._test_result:
+            self._test_result, self._rendezvous.next_report = result, 0.0
+            if not self._is_up:  # The startd then begins with the result.
+                self._set_problem(self._test_problem())
+        if result is None and not self._startd.is_launched():
+            if now - self._began > test.timeout:
+                hung = "the PROLOGUE or the STARTD_IMAGE did not finish within SELF_TEST_TIMEOUT, which is %g s"
+                self._rendezvous.leaving = hung % test.timeout
+        elif result is None and now - self._began < 2 * test.timeout:
+            self._last_busy = now  # No job could have come, so this is not idleness.
+
+    def _test_problem(self) -> str:
+        if self._test_result is not None:
+            return self._test_result.reason
+        return TESTING if self._startd.self_test else ""
+
+    def _set_problem(self, problem: str) -> None:
+        state = problem, self._orders.retires, self._orders.dies
+        if state != self._published:
+            self._published = state
+            self._startd.set_problem(problem, self._time_at(self._orders.retires), self._time_at(self._orders.dies))
 
     def _pass_on_shortage(self) -> None:
         try:
@@ -131,7 +162,8 @@ class ConnectedWorkload(Workload):
         jobs, idle = self._jobs.to_report(), round(time.monotonic() - self._last_busy, 1)
         load = StartdLoad(self._used, idle, self._has_worked, self._endings, jobs or None)
         load = load._replace(starter_problem=self._deaths.problem(time.monotonic()) or None)
-        was_read = self._rendezvous.send(self._rendezvous.new_report(self._own_problem())._replace(load=load))
+        report = self._rendezvous.new_report(self._own_problem())
+        was_read = self._rendezvous.send(report._replace(load=load, gpus=self._gpus, self_test=self._test_result))
         if was_read:
             self._jobs.forget(self._reported_as_ended)
         if was_read is not None:

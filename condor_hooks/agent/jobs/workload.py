@@ -6,12 +6,13 @@ import selectors
 import time
 from typing import Dict, List, Optional, Set, Tuple
 
-from condor_hooks.agent import processes
+from condor_hooks.agent import processes, self_test
 from condor_hooks.agent.context import NodeContext, install_program
 from condor_hooks.agent.description import scratch_problem
 from condor_hooks.agent.gpus.meter import UsageMeter
 from condor_hooks.agent.gpus.probe import GpuMonitor
 from condor_hooks.agent.isolation.account import ssh_keys
+from condor_hooks.agent.jobs import trial
 from condor_hooks.agent.jobs.runner import Instruction, JobRunner, Share, is_urgent
 from condor_hooks.agent.limits import cores
 from condor_hooks.agent.limits.scratch import ScratchWatcher
@@ -23,10 +24,11 @@ from condor_hooks.agent.workload import Workload
 from condor_hooks.common.files import remove_tree
 from condor_hooks.common.text import native
 from condor_hooks.protocol import capabilities, layout
-from condor_hooks.protocol.messages import RETRY, Order, Orders, Outcome, Progress, Tunnels
+from condor_hooks.protocol.messages import RETRY, Order, Orders, Outcome, Progress, SelfTest, Tunnels
 
 _SAMPLE_INTERVAL = 2.0
 _HEARTBEATS_PER_SURVEY = 3
+_QUICK_TEST = 1.0  # The first report waits this long for the self-test, so that most slots are ready from their start.
 
 
 class _Attempt:
@@ -50,6 +52,7 @@ class SplitWorkload(Workload):
     CAPABILITIES = (
         capabilities.CONFINEMENT,
         capabilities.CREDENTIALS,
+        capabilities.SELF_TEST,
         capabilities.SERVICES,
         capabilities.STREAMS,
         capabilities.SUSPENSION,
@@ -75,6 +78,9 @@ class SplitWorkload(Workload):
         self._logins: Set[Tuple[str, ...]] = set()  # Those of the tunnels whose keys are hidden.
         self._selector = selectors.PollSelector()
         self._selector.register(self._scratch.pipe.fileno(), selectors.EVENT_READ)
+        self._tester = self_test.SelfTester(self._run_trial, context.settings.heartbeat_interval)
+        self._tester.order(self_test.shipped(context.shared(context.node.allocation)))
+        self._tester.wait(_QUICK_TEST)
         self._active = time.monotonic()
         self._next_sample = self._next_poll = 0.0
 
@@ -88,6 +94,8 @@ class SplitWorkload(Workload):
             self._next_poll = now + layout.poll_delay(now - self._active, SLOWEST_POLL)
         if self._services.poll() or (self._gpus is not None and self._gpus.survey != self._gpus.poll()):
             rendezvous.next_report = 0.0
+        if self._tester.poll():
+            self._report_at_once()
         if now >= self._next_sample:
             self._next_sample = now + _SAMPLE_INTERVAL
             self._sample_usage()
@@ -103,6 +111,7 @@ class SplitWorkload(Workload):
         self._reap()
 
     def stop(self) -> None:
+        self._tester.stop()
         self._services.stop()
         self._scratch.pipe.close()
         for attempt in self._attempts.values():
@@ -118,6 +127,7 @@ class SplitWorkload(Workload):
         self._services.apply_orders(orders.services)
         if orders.services is not None and orders.services.tunnels is not None:
             self._hide_keys(orders.services.tunnels)
+        self._tester.order(orders.self_test)
         for name in set(self._attempts) - set(orders.attempts):
             self._close_runner(self._attempts.pop(name))
             self._cores.give_back(name)
@@ -128,6 +138,11 @@ class SplitWorkload(Workload):
             elif known is not None and known.order != order:
                 known.order = order
                 known.instruct()
+
+    def _run_trial(self, test: SelfTest) -> None:
+        gpus = [device.id for device in self._gpus.survey.devices if not device.problem] if self._gpus else []
+        share = Share(os.sched_getaffinity(0), 1, self._scratch, None)
+        trial.run(self._context, self._rendezvous.description, share, gpus, test)
 
     def _hide_keys(self, tunnels: Tunnels) -> None:
         for host in {end.host or "localhost" for end in tunnels.hops.values()} or {"localhost"}:
@@ -198,7 +213,7 @@ class SplitWorkload(Workload):
     def _kill_orphans(self, dead_runner: int) -> None:
         table = processes.ProcessTable()
         helpers = self._services.pid, self._scratch.pid, self._gpu_meter.pid if self._gpu_meter else 0
-        children = [*self._runner_pids, *helpers]
+        children = [*self._runner_pids, *helpers, self._tester.pid]
         living = [pid for pid in children if pid not in (dead_runner, 0)]
         watched = {*living, *(process.pid for pid in living for process in table.descendants(pid))}
         processes.kill(process for process in table.descendants(os.getpid()) if process.pid not in watched)
@@ -226,4 +241,5 @@ class SplitWorkload(Workload):
         report = self._rendezvous.new_report(scratch_problem(self._context.scratch, self._chirp_program))
         attempts = {name: attempt.progress for name, attempt in self._attempts.items()}
         survey = self._gpus.survey if self._gpus else None
+        report = report._replace(self_test=self._tester.result)
         self._rendezvous.send(report._replace(attempts=attempts, services=self._services.problems, gpus=survey))
