@@ -3,6 +3,7 @@
 import errno
 from typing import Optional, Type
 
+from condor_hooks.protocol.life_cycle import CANNOT_START, HoldCode
 from condor_hooks.protocol.messages import HOLD, RETRY
 
 _OF_THE_NODE = ("ENOMEM", "EAGAIN", "ENOSPC", "EDQUOT", "EIO", "EMFILE", "ENFILE", "EROFS", "ESTALE")
@@ -11,10 +12,15 @@ _OF_THE_NODE = ("ENOMEM", "EAGAIN", "ENOSPC", "EDQUOT", "EIO", "EMFILE", "ENFILE
 class AttemptError(Exception):
     kind: str  # The kind of the attempt's outcome.
     service: Optional[str] = None
+    hold: Optional[HoldCode] = None
 
 
 class JobError(AttemptError):
     kind = HOLD
+
+    def __init__(self, reason: str, code: int = CANNOT_START, subcode: int = 0) -> None:
+        super().__init__(reason)
+        self.hold = HoldCode(code, subcode)
 
 
 class NodeError(AttemptError):

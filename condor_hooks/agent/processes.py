@@ -128,12 +128,13 @@ def wait(pid: int, timeout: float) -> Optional[int]:
     return None
 
 
-def reap(wanted: int, known: Optional[int]) -> Optional[int]:
-    """Reap all children that have ended. Returns the wait status of the wanted one, unless that is known already."""
+def reap(wanted: int) -> Optional[int]:
+    """Reap the children that have ended, up to the wanted one. Returns its wait status, if it is among them."""
     with contextlib.suppress(ChildProcessError):
         for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
-            known = status if pid == wanted and known is None else known
-    return known
+            if pid == wanted:
+                return status
+    return None
 
 
 def wait_for_file(path: str, maker: "subprocess.Popen[bytes]", timeout: float) -> bool:

@@ -18,6 +18,8 @@ from condor_hooks.common.text import printable
 from condor_hooks.data.owners import Owner
 from condor_hooks.hook import calls, hook_fifo
 from condor_hooks.protocol.messages import (
+    CHECKPOINT_PLACES,
+    HOLD,
     RETRY,
     STOPPED,
     Blob,
@@ -67,14 +69,14 @@ class Attempt:
             self.wake_hook()
 
     def relay(self, progress: Progress, tail_bytes: int) -> None:
-        """Pass a node's news on to the hook. Only a change in chirped attributes costs it a start of Python."""
-        lines = hook_fifo.lines(
-            "ad", (calls.usage_attributes(progress.usage) + calls.state_attributes(progress)).encode()
-        )
+        """Pass a node's news on to the hook. Only new chirped attributes or a checkpoint cost it a start of Python."""
+        attributes = calls.usage_attributes(progress.usage) + calls.state_attributes(progress)
+        lines = hook_fifo.lines("ad", attributes.encode())
         for stream, tail in (("out", progress.stdout), ("err", progress.stderr)):
             if tail is not None:
                 lines += hook_fifo.lines(stream, self._unseen(stream, tail, tail_bytes))
-        if progress.chirps != self.progress.chirps:
+        held = self.record.order.checkpoint or 0 if self.record.order else 0
+        if progress.chirps != self.progress.chirps or any(new.serial > held for new in progress.checkpoints or ()):
             lines.append(hook_fifo.WAKE)
         self.progress = progress._replace(stdout=None, stderr=None, steps=None)
         hook_fifo.send(self.hook_folder, lines)
@@ -145,11 +147,15 @@ class AttemptRegistry:
             log.info("%s: job %s begins on %s as attempt %s", self._site.id, job, node_name, name)
         return self.find(uid, name).node
 
-    def find(self, uid: int, name: str) -> Attempt:
-        """The attempt, provided that it is this uid's and can still yield a result."""
+    def of_user(self, uid: int, name: str) -> Attempt:
         attempt = self._attempts.get(name)
         if attempt is None or attempt.record.uid != uid:
             raise AttemptLost("The bridge daemon knows no such attempt of this user")
+        return attempt
+
+    def find(self, uid: int, name: str) -> Attempt:
+        """The attempt, provided that it is this uid's and can still yield a result."""
+        attempt = self.of_user(uid, name)
         if attempt.node.record.lost and attempt.record.state is not AttemptState.FINISHED:
             raise AttemptLost(f"The node {attempt.node.id.host} is gone: {attempt.node.record.lost}")
         return attempt
@@ -171,6 +177,14 @@ class AttemptRegistry:
             self._change_order(attempt, attempt.record.order._replace(stop=True))
             self._state.usage.note(name, STOPPING)
 
+    def checkpoints(self, uid: int, name: str, held: int) -> Progress:
+        """Note which checkpoint the hook has. Those that the node has reported can be read even once it is lost."""
+        attempt = self.of_user(uid, name)
+        order = attempt.record.order
+        if order is not None and held > (order.checkpoint or 0):
+            self._change_order(attempt, order._replace(checkpoint=held))
+        return Progress(checkpoints=attempt.progress.checkpoints)
+
     def suspend(self, uid: int, name: str, suspended: bool) -> None:
         self.amend(self.find(uid, name), suspended=suspended or None)
 
@@ -185,8 +199,8 @@ class AttemptRegistry:
         self._state.usage.note(name, QUEUED)
         return self._state.transfers.want(name, requests, attempt.owner)
 
-    def end(self, uid: int, name: str, rerun_reason: str = "") -> None:
-        """The hook is done with the attempt, or gone."""
+    def end(self, uid: int, name: str, rerun_reason: str = "", hold_reason: str = "") -> None:
+        """The hook is done with the attempt, or gone. A hold on the bridge's part says nothing of the node."""
         attempt = self._attempts.get(name)
         if attempt is None or attempt.record.uid != uid:
             return
@@ -196,10 +210,11 @@ class AttemptRegistry:
             outcome = Outcome(RETRY, reason=printable(rerun_reason), service=outcome.service if outcome else None)
         elif record.state is AttemptState.STOPPING:
             outcome = Outcome(STOPPED, reason="before the node had answered")
-        self._drop(attempt, outcome)
+        result = Outcome(HOLD, reason=printable(hold_reason)) if hold_reason else outcome
+        self._drop(attempt, result)
         if outcome is not None:
             self._state.health.record(record.node, record.job, outcome, self._state.clock())
-        ending = in_words(outcome) if outcome else "given up"
+        ending = in_words(result) if result else "given up"
         log.info("%s: job %s ends on %s: %s", self._site.id, record.job, record.node, ending)
 
     # What the nodes, the transfer queue and the passing of time bring.
@@ -278,7 +293,9 @@ class AttemptRegistry:
             del self._by_node[node.name]
         serials = range(1, 1 + min(order.credentials_serial if order else 0, 10000))
         credentials = [node.id.credentials(name, serial) for serial in serials]
-        state.outbox.discard([node.id.input(name), node.id.output(name), *credentials])
+        has_checkpoints = attempt.progress.checkpoints or (order and order.checkpoint)
+        checkpoints = [node.id.checkpoint(name, place) for place in range(CHECKPOINT_PLACES) if has_checkpoints]
+        state.outbox.discard([node.id.input(name), node.id.output(name), *credentials, *checkpoints])
         if order is not None:
             state.outbox.renew(node.name)
         state.transfers.want(name, {})

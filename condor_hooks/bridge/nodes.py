@@ -15,7 +15,7 @@ from condor_hooks.bridge.self_tests import NodeSelfTest
 from condor_hooks.bridge.store import Table
 from condor_hooks.common.errors import Refused, StoreError
 from condor_hooks.common.text import plain, printable, quoted
-from condor_hooks.protocol.capabilities import RELEASE_AGENT, STREAMS, AgentInfo, understood
+from condor_hooks.protocol.capabilities import RELEASE_AGENT, AgentInfo, understood
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import (
     TESTING,
@@ -29,8 +29,9 @@ from condor_hooks.protocol.messages import (
 )
 from condor_hooks.provision import drains
 from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary
+from condor_hooks.provision.slot import AGENT_CAPABILITIES
 from condor_hooks.provision.suspensions import Suspensions
-from condor_hooks.slots.records import HAS_STREAMS, Slot
+from condor_hooks.slots.records import Slot
 
 if TYPE_CHECKING:
     from condor_hooks.bridge.state import SiteState
@@ -107,7 +108,6 @@ class Node:
     @property
     def slot(self) -> Slot:
         record, allocation, terms = self.record, self.allocation, self.terms
-        streams = {HAS_STREAMS: "true"} if STREAMS in self.agent.capabilities else {}
         return Slot(
             site=self._state.site.id,
             node=self.id,
@@ -120,7 +120,10 @@ class Node:
             dies=int(min(record.dies, terms.deadline)),
             first_uid=record.first_uid,
             problem=self.problem,
-            attributes={"CondorHooksAgentVersion": quoted(self.agent.version), **streams},
+            attributes={
+                "CondorHooksAgentVersion": quoted(self.agent.version),
+                AGENT_CAPABILITIES: quoted(",".join(self.agent.capabilities)),
+            },
         )
 
     def confinement_problem(self) -> str:

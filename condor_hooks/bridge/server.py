@@ -89,6 +89,8 @@ class _Call(socketserver.StreamRequestHandler):
             attempt = self._find(site, name)
             attempt.finished.wait(min(request.seconds, _LONGEST_POLL))
             return Reply(progress=attempt.progress)
+        if request.verb == "checkpoints":
+            return Reply(progress=call(attempts.checkpoints, uid, name, request.serial))
         if request.verb == "deliver":
             results = call(attempts.stage_out, uid, name, request.stages or {})
             return Reply(verdicts=site.transfers.keep_refused(name, results))
@@ -112,6 +114,8 @@ class _Call(socketserver.StreamRequestHandler):
             call(attempts.suspend, uid, name, request.verb == "suspend")
         elif request.verb == "end":
             call(attempts.end, uid, name, request.text)
+        elif request.verb == "held":
+            call(attempts.end, uid, name, "", request.text or "for no stated reason")
         else:
             raise Refused("The bridge daemon does not know this call")
         return Reply(offset=self._confirmed)
@@ -150,17 +154,27 @@ class _Call(socketserver.StreamRequestHandler):
             raise
 
     def _get(self, site: SiteRuntime, request: Request) -> None:
-        """Send the output as frames: a line that gives the length, then that many bytes."""
-        attempt = self._find(site, request.attempt)
-        outcome = attempt.progress.outcome
-        if outcome is None or outcome.output is None:
-            raise AttemptLost("The attempt has no output")
-        path, size = attempt.node.id.output(request.attempt), outcome.output.size
+        """Send the output or a checkpoint as frames: a line that gives the length, then that many bytes."""
+        path, size = self._checkpoint(site, request) if request.serial else self._output(site, request)
         for offset in range(request.offset, size, _TURN):
             with site.backend.rendezvous.session(size) as directory:
                 directory.download(
                     path, offset, min(_TURN, size - offset), lambda data: self._send(b"%d\n" % len(data), data)
                 )
+
+    def _output(self, site: SiteRuntime, request: Request) -> tuple[str, int]:
+        attempt = self._find(site, request.attempt)
+        outcome = attempt.progress.outcome
+        if outcome is None or outcome.output is None:
+            raise AttemptLost("The attempt has no output")
+        return attempt.node.id.output(request.attempt), outcome.output.size
+
+    def _checkpoint(self, site: SiteRuntime, request: Request) -> tuple[str, int]:
+        attempt = site.state.call(site.state.attempts.of_user, self._uid, request.attempt)
+        for checkpoint in attempt.progress.checkpoints or ():
+            if checkpoint.serial == request.serial:
+                return attempt.node.id.checkpoint(request.attempt, checkpoint.place), checkpoint.blob.size
+        raise FileNotFoundError("the node has replaced this checkpoint")
 
     def _receive(self, size: int) -> Iterator[bytes]:
         while size:

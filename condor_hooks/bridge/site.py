@@ -164,13 +164,16 @@ class SiteRuntime:
 
     def terms(self, node: Node, owner: Owner) -> Terms:
         site = self.site
-        policy = site.policy(site.node_type(self.state.call(lambda: node.allocation.node_type)))
+        node_type = site.node_type(self.state.call(lambda: node.allocation.node_type))
+        policy = site.policy(node_type)
         variables, patience = list(self.state.bridge.thread_variables), 3 * site.heartbeat_interval
         services = self._services.supplies(bool(policy.default_image)) if site.services.names else None
         storage = [*map(str, prefixes.for_owner(site.staging.storage, owner))] if site.staging.storage else None
         checksum = site.staging.storage_checksum
         limits_disk = site.enforce_disk and capabilities.CONFINEMENT in node.agent.capabilities
-        return Terms(policy, variables, patience, site.lease, storage, checksum, services, limits_disk or None)
+        terms = Terms(policy, variables, patience, site.lease, storage, checksum, services, limits_disk or None)
+        life_cycle = capabilities.LIFE_CYCLE in node.agent.capabilities
+        return terms._replace(life_cycle=life_cycle or None, images=dict(node_type.images) or None)
 
     def _run_of(self, attempt: str) -> Run:
         entry = self.state.call(self.state.usage.find, attempt)

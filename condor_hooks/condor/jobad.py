@@ -39,6 +39,15 @@ class Ad:
         value = self._value(name)
         return bool(value) if type(value) in (bool, int) else default
 
+    def version(self, name: str) -> tuple[int, ...]:
+        """The numbers in a $CondorVersion, or none."""
+        found = re.search(r"(\d+)\.(\d+)\.(\d+)", self.text(name) or "")
+        return tuple(map(int, found.groups())) if found else ()
+
+    def files(self, name: str) -> list[str] | None:
+        listed = self.text(name)
+        return None if listed is None else [entry.strip() for entry in listed.split(",") if entry.strip()]
+
     def replaced(self, name: str, text: str) -> bytes:
         """The ad's file, with one string attribute changed."""
         line = bytes_of(f'{name} = "{text}"')
@@ -51,19 +60,21 @@ class Ad:
             return None
 
 
-def arguments(job: Ad) -> list[str]:
-    new_syntax = job.text("Arguments")
+def arguments(job: Ad, program: str = "") -> list[str]:
+    """Those of the job itself, or with "Pre" or "Post" those of its script."""
+    new_syntax = job.text(f"{program}Arguments")
     if new_syntax is not None:
         return split_words(new_syntax)
-    return re.findall(r"[^ \t\r\n]+", job.text("Args") or "")
+    return re.findall(r"[^ \t\r\n]+", job.text(f"{program}Args") or "")
 
 
-def environment(job: Ad) -> dict[str, str]:
-    new_syntax = job.text("Environment")
+def environment(job: Ad, program: str = "") -> dict[str, str]:
+    new_syntax = job.text(f"{program}Environment")
     if new_syntax is not None:
         entries = split_words(new_syntax)
     else:
-        entries = [entry.lstrip() for entry in (job.text("Env") or "").split((job.text("EnvDelim") or ";")[0])]
+        delimiter = (job.text("EnvDelim") or ";")[0]
+        entries = [entry.lstrip() for entry in (job.text(f"{program}Env") or "").split(delimiter)]
     pairs = [entry.partition("=") for entry in entries if entry]
     for name, equals, _ in pairs:
         if not name or not equals:

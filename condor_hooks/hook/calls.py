@@ -27,7 +27,7 @@ class Request(NamedTuple):
     verb: str
     attempt: str
     text: str = ""
-    serial: int = 0  # 0 stands for the input, and a higher number for new credentials.
+    serial: int = 0  # Of new credentials or of a checkpoint. 0 stands for the input or the output.
     offset: int = 0
     size: int = 0
     blob: Optional[Blob] = None
@@ -49,6 +49,8 @@ class Terms(NamedTuple):
     checksum: str = ""
     supplies: Optional[JobServices] = None
     limits_disk: Optional[bool] = None
+    life_cycle: Optional[bool] = None  # The node's agent has the capability of this name.
+    images: Optional[dict[str, str]] = None  # The site's IMAGES.
 
 
 class Reply(NamedTuple):

@@ -40,10 +40,11 @@ def streamed_files(job: Ad) -> dict[int, str]:
     return {kind: path for kind, path in paths.items() if path and path != os.devnull}
 
 
-def create_streamed_files(config: str, job: Ad, append: bool) -> None:
+def create_streamed_files(config: str, job: Ad) -> None:
     """As at any start of a job. A gateway only overwrites, so that a late one cannot harm the returned output."""
+    mode = "wct" if job.flag("EraseOutputAndErrorOnRestart", True) else "wc"
     for path in {path for path in streamed_files(job).values() if "\n" not in path}:
-        request = chirp.join(["open", path, "wc" if append else "wct", str(0o666)])
+        request = chirp.join(["open", path, mode, str(0o666)])
         if (descriptor := _descriptor(starter.ask(config, bytes_of(request) + b"\n", timeout=20))) is not None:
             starter.send(config, [f"close {descriptor}"])
 

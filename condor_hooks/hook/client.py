@@ -68,10 +68,10 @@ class Client:
 
 
 class Download:
-    """The output archive as one stream, however often it must be resumed."""
+    """The output archive, or with a serial a checkpoint, as one stream, however often it must be resumed."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, client: Client, serial: int = 0) -> None:
+        self._client, self._serial = client, serial
         self._answer: io.BufferedReader | None = None
         self._offset = self._frame = 0
 
@@ -90,7 +90,7 @@ class Download:
 
     def _read(self, size: int) -> bytes:
         if self._answer is None:
-            self._answer = self._client.open("get", offset=self._offset)
+            self._answer = self._client.open("get", serial=self._serial, offset=self._offset)
         if not self._frame:
             line = self._answer.readline()
             if not line.endswith(b"\n") or not line[:-1].isdigit():

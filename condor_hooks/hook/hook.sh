@@ -17,12 +17,27 @@ fi
 sandbox=$(pwd -P)
 exec 3<>"$own/bell"
 
+# Returns once the supervisor has taken a request for our starter.
+ask() {
+    request=@node@/evictions/$PPID$1
+    until true >"$request"; do sleep 5; done
+    while [ -e "$request" ]; do sleep 0.2; done
+}
+
 # A hook cannot give a job back. The supervisor tells our starter to shut down, which then calls remove.
 requeue() {
-    request=@node@/evictions/$PPID
-    until true >"$request"; do sleep 5; done
-    until [ ! -e "$request" ] && [ -e "$stop.1" ]; do sleep 0.2; done
+    ask "$1"
+    until [ -e "$stop.1" ]; do sleep 0.2; done
     exit 0
+}
+
+# Returns if the startd has not held the job within a minute.
+hold() {
+    ask .hold
+    for _ in $(seq 300); do
+        [ -e "$stop.1" ] && requeue # The shadow is gone, so the starter must not try to return files.
+        sleep 0.2
+    done
 }
 
 python_step() {
@@ -36,8 +51,11 @@ step() {
     0) exit 0 ;;
     75) return ;; # go on waiting
     76) requeue ;;
+    77) requeue .graceful ;; # which takes the checkpoint along
+    78) hold ;;
     137)
         python_step "The job's hook on the bridge was killed, as when the bridge is out of memory"
+        [ $? = 77 ] && requeue .graceful
         requeue
         ;;
     esac

@@ -6,19 +6,24 @@ import os
 import re
 
 from condor_hooks.common.errors import Error
-from condor_hooks.condor import jobad
+from condor_hooks.condor import images, jobad
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.data import owners, prefixes
 from condor_hooks.hook.calls import Terms
-from condor_hooks.hook.sandbox import STAND_IN
+from condor_hooks.hook.client import Requeue
+from condor_hooks.hook.sandbox import STAND_IN, Sandbox
 from condor_hooks.protocol import disk_request
+from condor_hooks.protocol.life_cycle import MAIN, POST, PRE, Checkpointing, Exit, Script, Success
 from condor_hooks.protocol.messages import (
+    EXITED,
     IDENTITY,
     RESERVED,
     RESULT,
     SCRATCH,
+    SIGNALLED,
     Job,
     JobServices,
+    Policy,
     TransferResult,
     UrlTransfers,
     is_queued_url,
@@ -32,32 +37,42 @@ _NO_GPU = "10000"  # HTCondor gives this to a job without GPUs.
 
 def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, TransferResult]) -> Job:
     _check_inputs(job)
-    outputs = job.text("TransferOutput")
+    outputs = _outputs(job, "TransferOutput")
     core_size = job.number("CoreSize") or 0
     stdin = job.text("In") or os.devnull
     # As prepare.sh has named them for the starter.
     out, err = (job.text(f"Original{name}") or job.text(name) or os.devnull for name in ("Out", "Err"))
     services = _needed_services(job, terms.supplies) if terms.supplies else None
+
+    def environment(program: str) -> dict[str, str]:
+        return {**_environment(job, program, machine, terms, sandbox), **(services.environment if services else {})}
+
+    scripts = {name: _script(job, name, environment(name)) for name in (PRE, POST) if job.text(f"{name}Cmd")}
+    checkpointing, success = _checkpointing(job), _success(job, machine)
+    image, policy = _image(job, sandbox), _policy(job, terms)
+    target_dir = job.text("ContainerTargetDir") if image or policy.default_image else None
+    if (scripts or checkpointing or success or target_dir) and not terms.life_cycle:
+        raise Requeue("The node's agent is too old for this job")
     stdout = "" if out == os.devnull else "_condor_stdout"
     stderr = "" if err == os.devnull else "_condor_stdout" if err == out else "_condor_stderr"
     streamed = [name for name, flag in ((stdout, "StreamOut"), (stderr, "StreamErr")) if name and job.flag(flag, False)]
-    return Job(
+    resolved = Job(
         executable=_executable(job),
         arguments=jobad.arguments(job),
-        environment={**_environment(job, machine, terms, sandbox), **(services.environment if services else {})},
+        environment=environment(MAIN),
         stdin="" if stdin == os.devnull else os.path.basename(stdin),
         stdout=stdout,
         stderr=stderr,
-        append=not job.flag("EraseOutputAndErrorOnRestart", True),
-        outputs=None if outputs is None else _outputs(outputs),
-        output_on_stop=job.text("WhenToTransferOutput") == "ON_EXIT_OR_EVICT",
+        append=checkpointing is not None or not job.flag("EraseOutputAndErrorOnRestart", True),
+        outputs=outputs,
+        output_on_stop=returns_output_when_evicted(job),
         credentials=_credentials(job, sandbox),
-        kill_signal=job.text("KillSig") or str(job.number("KillSig") or "SIGTERM"),
+        kill_signal=_signal(job, "RemoveKillSig") or _signal(job, "KillSig") or "SIGTERM",
         core_size=None if core_size < 0 else core_size,
         memory_mb=machine.number("Memory") or 0,
         disk_kb=machine.number("Disk") or 0,
-        image=_image(job, sandbox),
-        policy=terms.policy,
+        image=image,
+        policy=policy,
         routes=_url_transfers(job, terms, inputs) if terms.storage is not None or inputs else None,
         supplies=services,
         gpus=_gpus(machine) or None,
@@ -65,6 +80,69 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
         hint_interactive=job.flag("InteractiveJob", False) or None,
         hint_streamed=streamed or None,
     )
+    if not terms.life_cycle:
+        return resolved
+    stack_size = job.number("StackSize") or 0
+    core_name = f"core.{job.number('ClusterId') or 0}.{job.number('ProcId') or 0}"
+    return resolved._replace(
+        stack_size=stack_size if stack_size > 0 else None,
+        core_name=core_name if core_size or outputs is None else None,
+        success=success,
+        checkpointing=checkpointing,
+        scripts=scripts or None,
+        target_dir=target_dir or None,
+    )
+
+
+def returns_output_when_evicted(job: Ad) -> bool:
+    """By the job's own word. slots/slot.conf gives that of a job with checkpoints another name."""
+    return (job.text("CondorHooksWhenToTransferOutput") or job.text("WhenToTransferOutput")) == "ON_EXIT_OR_EVICT"
+
+
+def _signal(job: Ad, name: str) -> str:
+    """A starter sends a RemoveKillSig whatever its reason for stopping the job."""
+    return job.text(name) or str(job.number(name) or "")
+
+
+def _stated_exit(job: Ad, prefix: str) -> Exit | None:
+    code, signal = job.number(f"{prefix}ExitCode"), job.number(f"{prefix}ExitSignal")
+    if code is None and signal is None:
+        return None
+    kind, number = (SIGNALLED, signal) if job.flag(f"{prefix}ExitBySignal", False) else (EXITED, code)
+    return Exit(kind, number if 0 < number < 256 else 256) if number else Exit(EXITED, 0)
+
+
+def _script(job: Ad, name: str, environment: dict[str, str]) -> Script:
+    program = os.path.join(SCRATCH, job.text(f"{name}Cmd") or "")
+    return Script(program, jobad.arguments(job, name), environment, _stated_exit(job, f"Success{name}"))
+
+
+def _success(job: Ad, machine: Ad) -> Success | None:
+    stated, files = _stated_exit(job, "JobSuccess"), _outputs(job, "FailureFiles")
+    is_streamed = job.flag("StreamOut", False) or job.flag("StreamErr", False)
+    with_streams = files is not None or is_streamed or machine.version("CondorVersion") >= (23, 10)
+    return stated and Success(stated, files or [], with_streams)
+
+
+def _checkpointing(job: Ad) -> Checkpointing | None:
+    if not job.flag("WantFTOnCheckpoint", False):
+        return None
+    files = _outputs(job, "TransferCheckpoint")
+    listed = [*files, *(job.files("TransferOutput") or ())] if files is not None else []
+    if any(os.path.normpath(name).split("/")[0] == STAND_IN for name in listed):
+        raise Error(f"An output is named {STAND_IN}, which a split slot needs for itself")
+    return Checkpointing(_stated_exit(job, "SuccessCheckpoint") or Exit(EXITED, 0), files)
+
+
+def _policy(job: Ad, terms: Terms) -> Policy:
+    """The site's image for the name that the job gives takes the place of its default."""
+    names = images.names_in(job)
+    if names is None:
+        return terms.policy
+    image = images.choose(terms.images or {}, names)
+    if image is None:
+        raise Error(f"This site has no container image for {', '.join(names)}")
+    return terms.policy._replace(default_image=image or terms.policy.default_image)
 
 
 def identity(job: Ad) -> dict[str, str]:
@@ -123,8 +201,10 @@ def _check_inputs(job: Ad) -> None:
         raise Error(f"An input is named {name}, which a split slot needs for itself")
 
 
-def _outputs(listed: str) -> list[str]:
-    names = [name.strip() for name in listed.split(",") if name.strip()]
+def _outputs(job: Ad, attribute: str) -> list[str] | None:
+    names = job.files(attribute)
+    if names is None:
+        return None
     for name in names:
         if os.path.isabs(name) or ".." in name.split("/"):
             raise Error(f"The output {name!r} is outside the job's scratch directory, which this slot cannot return")
@@ -142,7 +222,7 @@ def _image(job: Ad, sandbox: str) -> str:
 
 
 def _credentials(job: Ad, sandbox: str) -> list[str]:
-    names = [os.path.basename(job.text(attribute) or "") for attribute in ("x509userproxy", "ScitokensFile")]
+    names = Sandbox.credential_names(job)
     if os.path.isdir(os.path.join(sandbox, CREDENTIAL_FOLDER)):
         names += [f"{CREDENTIAL_FOLDER}/{name}" for name in os.listdir(os.path.join(sandbox, CREDENTIAL_FOLDER))]
     return [name for name in names if os.path.isfile(os.path.join(sandbox, name))]
@@ -152,8 +232,19 @@ def _gpus(machine: Ad) -> list[str]:
     return [name.removeprefix("CUDA") for name in re.findall(r"[^,\s]+", machine.text("AssignedGPUs") or "")]
 
 
-def _environment(job: Ad, machine: Ad, terms: Terms, sandbox: str) -> dict[str, str]:
-    environment = jobad.environment(job)
+def _gpu_variables(machine: Ad) -> dict[str, str]:
+    """They also hide any GPU that the node has and the slot does not advertise."""
+    gpus = _gpus(machine)
+    return {
+        "_CONDOR_AssignedGPUs": machine.text("AssignedGPUs") or _NO_GPU,
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus) or _NO_GPU,
+        "NVIDIA_VISIBLE_DEVICES": ",".join(gpus) or "none",
+        **({} if gpus else {"GPU_DEVICE_ORDINAL": _NO_GPU}),
+    }
+
+
+def _environment(job: Ad, program: str, machine: Ad, terms: Terms, sandbox: str) -> dict[str, str]:
+    environment = jobad.environment(job, program)
     for name in terms.thread_variables:
         environment[name] = environment.get(name) or str(machine.number("Cpus") or 1)
     for name in ("_CONDOR_SCRATCH_DIR", "_CONDOR_JOB_IWD", "TMPDIR", "TEMP", "TMP"):
@@ -169,17 +260,13 @@ def _environment(job: Ad, machine: Ad, terms: Terms, sandbox: str) -> dict[str, 
         _CONDOR_MACHINE_AD=f"{SCRATCH}/.machine.ad",
         _CONDOR_SLOT=(machine.text("Name") or "").partition("@")[0],
     )
-    if gpus := _gpus(machine):
-        environment.update(_CONDOR_AssignedGPUs=machine.text("AssignedGPUs") or "", CUDA_VISIBLE_DEVICES=",".join(gpus))
-    elif machine.number("TotalGPUs"):
-        environment["CUDA_VISIBLE_DEVICES"] = _NO_GPU
+    environment.update(_gpu_variables(machine))
     proxy = job.text("x509userproxy")
     if proxy:
         environment["X509_USER_PROXY"] = f"{SCRATCH}/{os.path.basename(proxy)}"
     if os.path.isdir(os.path.join(sandbox, CREDENTIAL_FOLDER)):
         environment["_CONDOR_CREDS"] = f"{SCRATCH}/{CREDENTIAL_FOLDER}"
-    series = re.search(r"\d+", machine.text("CondorVersion") or "")
-    if series and int(series.group()) >= 25:
+    if machine.version("CondorVersion") >= (25,):
         # The HPC account's home is not the job's. The node fills in the pid.
         environment.update(HOME=SCRATCH, CONDOR_STARTER_PID="")
     return environment

@@ -11,13 +11,18 @@ lay_out() {
     printf '%1023s\n' '' >.job.ad.out && touch -d @1 .job.ad.out
 }
 
-if ! lay_out; then
+cannot_write() {
     # From 300 up, the job goes back to the queue and is not held.
     printf 'HookStatusCode = 300\nHookStatusMessage = "The bridge cannot write to its disk"\n'
     exit 0
-fi
+}
 
-exec awk '
+lay_out || cannot_write
+
+changes=$(awk '
+    function has(name) { return (name in value) && value[name] != "undefined" }
+    function is_on(name) { return has(name) && tolower(value[name]) !~ /^(false|0)$/ }
+
     { value[tolower($1)] = substr($0, length($1) + 4) }
 
     END {
@@ -29,6 +34,8 @@ exec awk '
         }
         print "PreCmd = undefined\nPostCmd = undefined\nToolDaemonCmd = undefined"
         print "TransferPlugins = undefined\nWantDocker = false\nDockerImage = undefined"
+        # The starter would compare these with the exit code of the hook.
+        print "JobSuccessExitCode = undefined\nJobSuccessExitSignal = undefined"
         # The programs of condor_ssh_to_job would start with these. The hook has them from .job.ad.
         print "Environment = \"\"\nEnv = \"\""
         # With this one, an input could land in the folder of the hook.
@@ -43,8 +50,39 @@ exec awk '
         if (err != "" && err != "\"/dev/null\"")
             print "StreamErr = false\nErr = \"_condor_std" (err == out ? "out" : "err") "\"\nOriginalErr = " err
 
-        # "./" would take .job.ad.out along, so the hook links all else into a folder that stands for it.
-        outputs = "," substr(value["transferoutput"], 2, length(value["transferoutput"]) - 2) ","
-        if (value["transferoutput"] ~ /^"[^"]*"$/ && gsub(/, *\.\/* *,/, ",.condor_hooks/,", outputs))
-            print "TransferOutput = \"" substr(outputs, 2, length(outputs) - 2) "\""
-    }'
+        # The list of outputs gets all that may have to return: see hook/outputs.py.
+        listed = has("transferoutput") ? value["transferoutput"] : ""
+        # "./" would take .job.ad.out along.
+        outputs = "," substr(listed, 2, length(listed) - 2) ","
+        if (listed ~ /^"[^"]*"$/ && gsub(/, *\.\/* *,/, ",.condor_hooks/,", outputs)) {
+            listed = "\"" substr(outputs, 2, length(outputs) - 2) "\""
+            is_whole = 1
+        }
+        if (is_on("wantftoncheckpoint")) {
+            print "SpoolOnEvict = true"
+            # After an eviction that has sent files, the shadow no longer says which inputs came from a checkpoint.
+            if (has("spooledoutputfiles") && !has("transferintermediate"))
+                printf "TransferIntermediate = strcat(%s, \",_condor_stdout,_condor_stderr\")\n",
+                    value["spooledoutputfiles"]
+            if (has("transfercheckpoint") && listed == "") {
+                print "PreserveRelativePaths = false"
+                listed = "\".condor_hooks/\""
+                is_whole = 1
+            } else if (has("transfercheckpoint") && !is_whole) {
+                more = is_on("preserverelativepaths") ? "TransferCheckpoint" : "\".condor_hooks/\""
+                more = ", \",\", " more
+            }
+        }
+        if (has("failurefiles"))
+            more = more ", \",\", FailureFiles"
+        if (is_on("coresize"))
+            more = more ", \",core.\", ClusterId, \".\", ProcId"
+        if (is_whole)
+            print "TransferOutput = " listed
+        else if (listed != "" && more != "")
+            print "TransferOutput = strcat(" listed more ")"
+    }')
+status=$?
+printf '%s\n' "$changes" >"$own/changes.ad" || cannot_write # The hook must know them too.
+printf '%s\n' "$changes"
+exit $status

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
+import re
+import stat
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from typing import NamedTuple
 
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Error, Refused
@@ -16,7 +18,13 @@ from condor_hooks.protocol import archive
 from condor_hooks.protocol.archive import Archive, Member
 from condor_hooks.protocol.messages import RESERVED, RESULT, SCRATCH, Blob, Changes, Job, TransferRequest
 
-STAND_IN = ".condor_hooks"  # This folder stands for "./" among the outputs.
+STAND_IN = ".condor_hooks"  # This folder stands for the outputs that the starter cannot be given by name.
+STREAMS = ("_condor_stdout", "_condor_stderr")
+
+
+class Returned(NamedTuple):
+    stages: dict[str, TransferRequest]  # What is to go to URLs.
+    problem: str  # Why the starter will hold the job, if it will.
 
 
 class Sandbox:
@@ -81,44 +89,82 @@ class Sandbox:
                 data = source.read()
                 yield Member(name, 0o600, len(data), data)
 
-    def link_outputs(self, job: Job) -> None:
-        """Fill the folder that prepare.sh has put in the place of "./" among the outputs."""
-        if any(os.path.normpath(name) == "." for name in job.outputs or ()):
-            names, links = {*os.listdir(self.path)} - {*RESERVED, job.stdout, job.stderr}, self._new_folder()
-            for name in names:
-                if os.path.isdir(self.file(name)):
-                    shutil.copytree(self.file(name), os.path.join(links, name), copy_function=os.link)
-                else:
-                    os.link(self.file(name), os.path.join(links, name))
-            remove_tree(self.file(STAND_IN))  # If the job has a file of this name, that is among the links now.
-            os.rename(links, self.file(STAND_IN))
+    @staticmethod
+    def credential_names(job: Ad) -> list[str]:
+        return [os.path.basename(path) for name in ("x509userproxy", "ScitokensFile") if (path := job.text(name))]
 
-    def _new_folder(self) -> str:
-        """With a name that no job's file has."""
-        folder = self.file(f"{STAND_IN}.{os.urandom(8).hex()}")
-        os.mkdir(folder, 0o700)
+    def new_folder(self) -> str:
+        os.mkdir(folder := self._new_name(), 0o700)
         return folder
 
-    def accept_output(self, job: Job, read: Callable[[int], bytes], blob: Blob) -> dict[str, TransferRequest]:
-        """Unpack the output aside, and move it in only once all of it has passed. Returns what is to be staged."""
+    def _new_name(self) -> str:
+        """One that no job's file has."""
+        return self.file(f"{STAND_IN}.{os.urandom(8).hex()}")
+
+    @staticmethod
+    def is_own(name: str) -> bool:
+        """Whether it is one of those names."""
+        return bool(re.fullmatch(rf"{re.escape(STAND_IN)}\.[0-9a-f]{{16}}", name))
+
+    def accept_output(self, job: Job, read: Callable[[int], bytes], blob: Blob) -> Returned:
+        """Move the output in only once all of it has passed."""
+        with self._unpacked(job, read, blob) as (staging, changes):
+            sent = {file.name for stage in (changes.stages or {}).values() for file in stage.parcels}
+            problem = _transfer_problem(staging, sent)
+            for name in changes.removed:
+                remove_tree(self.file(name))
+            for name in os.listdir(staging):
+                remove_tree(self.file(name))
+                os.rename(os.path.join(staging, name), self.file(name))
+            return Returned(changes.stages or {}, problem)
+
+    def accept_checkpoint(self, job: Job, read: Callable[[int], bytes], blob: Blob, folder: str) -> None:
+        """Replace the one in this folder only once all of the new one has passed."""
+        with self._unpacked(job, read, blob) as (staging, changes):
+            if changes != Changes([]):
+                raise Refused("a checkpoint has only files and folders")
+            remove_tree(folder)
+            os.rename(staging, folder)
+
+    @contextlib.contextmanager
+    def _unpacked(self, job: Job, read: Callable[[int], bytes], blob: Blob) -> Iterator[tuple[str, Changes]]:
         if blob.size > job.max_output:
             raise Refused(
                 f"at {blob.size >> 20} MiB it exceeds the {job.max_output >> 20} MiB that request_disk allows"
             )
-        staging = self._new_folder()
+        staging = self.new_folder()
         try:
-            removed, stages = codec.unseal(Changes, archive.extract(read, blob, staging, job.policy.max_files))
-            for name in removed:
+            changes = codec.unseal(Changes, archive.extract(read, blob, staging, job.policy.max_files))
+            links = changes.folder_links or []
+            for name in [*changes.removed, *links]:
                 archive.check_name(name)
-            returned = os.listdir(staging)
-            for name in [*returned, *removed]:
+            for name in [*os.listdir(staging), *changes.removed, *links]:
                 if name.split("/")[0] in (*RESERVED, *job.credentials):
                     raise Refused(f"{name!a} is not the job's to change")
-            for name in removed:
-                remove_tree(self.file(name))
-            for name in returned:
-                remove_tree(self.file(name))
-                os.rename(os.path.join(staging, name), self.file(name))
-            return stages or {}
+            if len(links) > job.policy.max_files:
+                raise Refused(f"it has more than {job.policy.max_files} links")
+            empty = self._new_name()
+            for name in links:
+                _link_to_a_folder(staging, name, empty)
+            if links:
+                os.mkdir(empty, 0o700)
+            yield staging, changes
         finally:
             remove_tree(staging)
+
+
+def _link_to_a_folder(staging: str, name: str, target: str) -> None:
+    """The starter is to refuse it as it would the job's own."""
+    parent = os.path.join(os.path.realpath(staging), os.path.dirname(name)).rstrip("/")
+    if os.path.realpath(parent) != parent or not os.path.isdir(parent) or os.path.lexists(os.path.join(staging, name)):
+        raise Refused(f"there is no place for the link {name[:100]!a}")
+    os.symlink(target, os.path.join(staging, name))
+
+
+def _transfer_problem(folder: str, stand_ins: Container[str]) -> str:
+    for parent, folders, files in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in (*folders, *files)):
+            name = os.path.relpath(path, folder)
+            if (os.path.islink(path) or not os.lstat(path).st_mode & stat.S_IRUSR) and name not in stand_ins:
+                return f"The output {name} cannot be read"
+    return ""

@@ -3,12 +3,13 @@
 A stream can be produced again from any offset, so a transfer resumes without a copy on disk.
 """
 
+import errno
 import os
 import stat
 import sys
 import tarfile
 import zlib
-from typing import Callable, Iterable, Iterator, List, NamedTuple, Set, Tuple, Union
+from typing import Callable, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple, Union
 
 from condor_hooks.common.errors import Damaged, Refused
 from condor_hooks.protocol.messages import Blob
@@ -19,6 +20,7 @@ MAX_MANIFEST = 16 << 20
 MAX_NAME = 2048
 MAX_DEPTH = 100
 _BLOCK = tarfile.BLOCKSIZE
+_UNREACHABLE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG)
 _NAMES = (sys.getfilesystemencoding(), "surrogateescape")
 
 
@@ -29,10 +31,14 @@ class Member(NamedTuple):
     source: Union[bytes, str, None]  # The content, a file's path, or None for a folder.
 
 
-def walk(root: str, name: str, locate: Callable[[str], str] = str) -> Iterator[Member]:
-    """A file, or a folder and all in it. As in HTCondor, a link to a file stands for that file.
+def walk(
+    root: str, name: str, locate: Callable[[str], str] = str, folder_links: Optional[List[str]] = None
+) -> Iterator[Member]:
+    """A file, or a folder and all in it, as HTCondor sees them.
 
-    `locate` says where a path below the root leads, for a caller to whom links mean something else than to the kernel.
+    A link to a file stands for that file, and what cannot be examined in a folder is passed over. A link to a folder
+    is added to `folder_links`, or else refused. `locate` says where a path below the root leads, for a caller to whom
+    links mean something else than to the kernel.
     """
     path = locate(os.path.join(root, name))
     status = os.stat(path)
@@ -40,12 +46,21 @@ def walk(root: str, name: str, locate: Callable[[str], str] = str) -> Iterator[M
         yield Member(name, status.st_mode & 0o777, status.st_size, path)
     elif stat.S_ISDIR(status.st_mode):
         yield Member(name, status.st_mode & 0o777, 0, None)
-        for child in sorted(os.listdir(path)):
+        for child in sorted(os.listdir(path)) if os.access(path, os.R_OK) else ():
             inner = os.path.join(name, child)
             check_name(inner)
-            if os.path.islink(os.path.join(path, child)) and os.path.isdir(locate(os.path.join(root, inner))):
+            try:
+                is_folder = stat.S_ISDIR(os.stat(locate(os.path.join(root, inner))).st_mode)
+            except OSError as error:
+                if error.errno not in _UNREACHABLE:
+                    raise
+                continue
+            if not (is_folder and os.path.islink(os.path.join(path, child))):
+                yield from walk(root, inner, locate, folder_links)
+            elif folder_links is None:
                 raise Refused("%a is a link to a folder, which HTCondor does not transfer" % inner)
-            yield from walk(root, inner, locate)
+            else:
+                folder_links.append(inner)
 
 
 def check_name(name: str) -> None:

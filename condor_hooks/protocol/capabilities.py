@@ -13,6 +13,7 @@ CONFINEMENT = "confinement"  # It confines jobs where the node allows, and keeps
 CREDENTIALS = "credentials"  # It replaces the proxy or the tokens of a running job.
 DEADLINES = "deadlines"  # It has a startd of its own advertise the times of a drain.
 DRAIN = "drain"  # It closes a startd of its own to new jobs, and leaves once that is empty.
+LIFE_CYCLE = "life-cycle"  # It runs a job's scripts, restarts it at a checkpoint, and tells success from failure.
 SELF_TEST = "self-test"  # It runs a trial job before it takes any other, and reports the result.
 SERVICES = "services"  # It keeps tunnels and tries /cvmfs.
 STREAMS = "streams"  # It serves streams to a running job.
@@ -33,6 +34,7 @@ _NODE_FIELDS = {
     "services": SERVICES,
 }
 _ATTEMPT_FIELDS = {
+    "checkpoint": LIFE_CYCLE,
     "cpus": CONFINEMENT,
     "credentials": CREDENTIALS,
     "credentials_serial": CREDENTIALS,

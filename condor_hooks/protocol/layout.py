@@ -45,6 +45,9 @@ class NodeId(NamedTuple):
     def output(self, attempt: str) -> str:
         return "%s/%s.out" % (self.data, attempt)
 
+    def checkpoint(self, attempt: str, place: int) -> str:
+        return "%s/%s.checkpoint.%d" % (self.data, attempt, place)
+
     def credentials(self, attempt: str, serial: int) -> str:
         return "%s/%s.credentials.%d" % (self.data, attempt, serial)
 

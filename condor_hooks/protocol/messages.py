@@ -9,6 +9,7 @@ from typing import Dict, List, NamedTuple, Optional
 
 from condor_hooks.protocol.capabilities import AgentInfo
 from condor_hooks.protocol.gpus import Survey, Trials
+from condor_hooks.protocol.life_cycle import Checkpointing, Exit, HoldCode, Script, Success
 
 # HTCondor's own stand-in for a scratch directory whose path is not known yet.
 SCRATCH = "#CoNdOrScRaTcHdIr#"
@@ -32,6 +33,8 @@ HOLD = "hold"  # Something is wrong with the job.
 RETRY = "retry"  # Something is wrong with the node, so the job should run again.
 STOPPED = "stopped"  # The orders said to stop the job.
 KINDS = (EXITED, SIGNALLED, HOLD, RETRY, STOPPED)
+
+CHECKPOINT_PLACES = 3  # One file may be read, one is the newest, and one is being written.
 
 # What an attempt goes through on a split node.
 RECEIVED, STARTED, ENDED, PACKED = NODE_STEPS = ("received", "started", "ended", "packed")
@@ -146,6 +149,7 @@ class Order(NamedTuple):
     credentials_serial: int = 0
     verdicts: Optional[Dict[str, TransferResult]] = None  # The results of the `stages` in the last report.
     cpus: Optional[int] = None  # The job is kept to this many cores.
+    checkpoint: Optional[int] = None  # The serial of the newest checkpoint that the bridge has.
     streams: Optional[Dict[str, str]] = None  # The kind of each open stream, by its name.
     suspended: Optional[bool] = None
 
@@ -283,6 +287,14 @@ class Chirp(NamedTuple):
     delayed: bool
 
 
+class Checkpoint(NamedTuple):
+    """An archive of the files from which a job can go on."""
+
+    serial: int
+    place: int  # Which of the attempt's CHECKPOINT_PLACES holds it.
+    blob: Blob
+
+
 class Outcome(NamedTuple):
     kind: str
     code: int = 0
@@ -290,6 +302,9 @@ class Outcome(NamedTuple):
     seconds: float = 0.0
     output: Optional[Blob] = None
     service: Optional[str] = None  # The service whose failure is the cause, so that the node is not to blame.
+    hold: Optional[HoldCode] = None
+    exits: Optional[Dict[str, Exit]] = None  # Of the PROGRAMS that have ended, whatever the kind of the outcome.
+    core_dumped: Optional[bool] = None
 
 
 class Progress(NamedTuple):
@@ -300,6 +315,7 @@ class Progress(NamedTuple):
     outcome: Optional[Outcome] = None
     stages: Optional[Dict[str, TransferRequest]] = None  # The transfers that the running job waits for, by number.
     steps: Optional[Dict[str, float]] = None  # The allocation's age at each of NODE_STEPS.
+    checkpoints: Optional[List[Checkpoint]] = None  # The first stays until the bridge has it or a newer one.
     suspended: Optional[int] = None  # How many processes are stopped, once the job has ever been suspended.
     wanted_streams: Optional[List[str]] = None  # The kinds of stream that the job waits for.
 
@@ -371,6 +387,13 @@ class Job(NamedTuple):
     supplies: Optional[JobServices] = None
     gpus: Optional[List[str]] = None  # As CUDA_VISIBLE_DEVICES names them.
     disk_limit_kb: Optional[int] = None  # It is set if the job has said how much it needs, and is held to that.
+    # These are set only for an agent with the capability LIFE_CYCLE.
+    stack_size: Optional[int] = None  # None stands for no limit.
+    core_name: Optional[str] = None  # The name under which a core file returns.
+    success: Optional[Success] = None
+    checkpointing: Optional[Checkpointing] = None
+    scripts: Optional[Dict[str, Script]] = None  # By PRE and POST.
+    target_dir: Optional[str] = None  # Where a container has the scratch directory.
     hint_interactive: Optional[bool] = None  # Its program only waits for a session of condor_ssh_to_job.
     hint_streamed: Optional[List[str]] = None  # Those of `stdout` and `stderr` that are shown while it runs.
 
@@ -384,6 +407,7 @@ class Changes(NamedTuple):
 
     removed: List[str]
     stages: Optional[Dict[str, TransferRequest]] = None  # The archive has an empty stand-in for each of their files.
+    folder_links: Optional[List[str]] = None  # The links to folders, which the archive lacks.
 
 
 def is_queued_url(url: str) -> bool:

@@ -71,6 +71,8 @@ class ModelSlot:
         self.spares_gpus = bool(node_type.max_allocations and not node_type.node_gpus)
         # START's other clauses are left out: the query selects jobs that can be split, and `pack` checks run times.
         start = f"{slot.confined_or_named(node_type)} && ({node_type.start})"
+        if node_type.workload.slots_on_bridge:
+            start = f"{slot.has_image(node_type)} && {start}"
         published = {**slot.attributes(site, node_type, site_name), "Requirements": start}
         if services and node_type.workload.slots_on_bridge:
             published.update(services, Requirements=f"{slot.SERVED} && {start}")

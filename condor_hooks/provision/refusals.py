@@ -66,7 +66,11 @@ def _refusals(job: classad2.ClassAd, model: ModelSlot, services: Collection[str]
     start, wishes = Clauses(model.ad, job), Clauses(job, model.ad)
     refusing = [clause for clause in start.failing() if not model.may_take(job, clause)]
     for clause in refusing:
-        if "CondorHooksServices" not in clause and slot.CONFINEMENT not in clause:
+        if "TARGET.SingularityImage" in clause and "TARGET.REQUIRED_OS" in clause:
+            name = value(job, "SingularityImage") or value(job, "REQUIRED_OS")
+            lack = "the nodes have no Apptainer" if "HasSingularity" in clause else "IMAGES lacks that"
+            yield f"it asks for the image {name}, and {lack}"
+        elif "CondorHooksServices" not in clause and slot.CONFINEMENT not in clause:
             yield f"START requires {_with_values(clause, model.ad, job, 'slot', 'job')}"
     if model.node_type.workload.slots_on_bridge:
         for clause in start.failing(slot.SPLITTABLE):

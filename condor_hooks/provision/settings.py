@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from condor_hooks.backends import AllocationRequest
-from condor_hooks.condor import knobs
+from condor_hooks.condor import images, knobs
 from condor_hooks.condor.knobs import (
     BOOLEAN,
     PATH,
@@ -50,6 +50,20 @@ def _script(text: str) -> str:
 
 
 _SCRIPT = KnobType(TEXT.expected, _script, verbatim=True)
+
+
+def _images(text: str) -> tuple[tuple[str, str], ...]:
+    found: dict[str, str] = {}
+    for entry in re.findall(r"[^,;\s]+", re.sub(r"\s*=\s*", "=", re.sub(r"[\"']", "", text))):
+        name, _, path = (part.rstrip("/") for part in entry.partition("="))
+        path = path.lower() if path.lower() == images.DEFAULT else path if "=" in entry else name
+        if not re.fullmatch(r"[\w./:@+-]+", name, re.ASCII):
+            raise knobs.Mistake(f"{entry!r} has no name of letters, digits and ./:@+-_")
+        if not path.startswith("/") and path != images.DEFAULT:
+            raise knobs.Mistake(f"{entry!r} has no absolute path")
+        if found.setdefault(name, path) != path:
+            raise knobs.Mistake(f"{name} has two images")
+    return tuple(found.items())
 
 
 @dataclass(frozen=True)
@@ -164,6 +178,12 @@ class NodeType:
     )
     ssh_to_job: bool = knob(knobs.BOOLEAN, "true", "Whether condor_ssh_to_job and condor_submit -interactive work.")
     default_image: str = knob(PATH, "", "Split: the container image, on the nodes, for jobs that name none.")
+    images: tuple[tuple[str, str], ...] = knob(
+        KnobType("NAME = /path or NAME = default, separated by commas or lines", _images),
+        "",
+        "Split: the image on the nodes for each name that jobs may give in SingularityImage or REQUIRED_OS. "
+        "A path alone stands for itself. Jobs with other names do not match.",
+    )
     node_starter: str = knob(PATH, "", "Split: a condor_starter on the nodes under which jobs run, if any.")
 
     gpu_reserved_cpus: int = knob(

@@ -11,8 +11,10 @@ from importlib import resources
 from condor_hooks import __version__
 from condor_hooks.common import inputs
 from condor_hooks.common.text import quoted
+from condor_hooks.condor import images
 from condor_hooks.condor.config import assignment
 from condor_hooks.gpu.slot import keeps_room
+from condor_hooks.protocol.capabilities import LIFE_CYCLE
 from condor_hooks.protocol.messages import UNCONFINED
 from condor_hooks.provision.records import WorkloadKind
 from condor_hooks.provision.settings import NodeType
@@ -22,7 +24,17 @@ CONFINEMENT = "CondorHooksConfinement"  # The attribute that names the node's me
 # the negotiator of HTCondor 23 makes an error of ?: after a slot's own string.
 SERVED = "stringListISubsetMatch(TARGET.WantServices ?: CondorHooksDefaultServices, CondorHooksServices)"
 NOT_INTERACTIVE = "TARGET.InteractiveJob =!= true"
-_COMMON, _CLAUSES = ((resources.files(__package__) / name).read_text() for name in ("slot.conf", "splittable.conf"))
+AGENT_CAPABILITIES = "CondorHooksAgentCapabilities"
+# Whether the node's agent, which may be older than the bridge, can do what the job needs.
+_AGENT_ABLE = (
+    f"(stringListMember({quoted(LIFE_CYCLE)}, {AGENT_CAPABILITIES}) =?= true || TARGET.WantFTOnCheckpoint =!= true && "
+    "(TARGET.PreCmd ?: TARGET.PostCmd ?: TARGET.ContainerTargetDir ?: TARGET.JobSuccessExitCode "
+    "?: TARGET.JobSuccessExitSignal) is undefined)"
+)
+# HOLD_POLICY comes after all else that sets a startd's policy.
+_COMMON, _CLAUSES, HOLD_POLICY = (
+    (resources.files(__package__) / name).read_text() for name in ("slot.conf", "splittable.conf", "hold.conf")
+)
 # What keeps from a split slot the jobs that cannot run there.
 SPLITTABLE = " && ".join(line for line in _CLAUSES.splitlines() if line and not line.startswith("#"))
 # The knobs of a node type that have no effect on what a node says of itself.
@@ -39,7 +51,8 @@ def attributes(site: str, node_type: NodeType, site_name: str) -> dict[str, str]
         **dict(node_type.slot_attrs),
         "CondorHooksSite": quoted(site),
         "CondorHooksNodeType": quoted(node_type.id),
-        "CondorHooksRunTime": node_type.run_time,
+        # A job with checkpoints goes on in the next allocation.
+        "CondorHooksRunTime": f"ifThenElse(TARGET.WantFTOnCheckpoint =?= true, 0, {node_type.run_time})",
     }
 
 
@@ -64,6 +77,11 @@ def setup(node_type: NodeType) -> str:
     return hashlib.sha256(ascii((__version__, knobs, own_configuration(node_type))).encode()).hexdigest()[:16]
 
 
+def has_image(node_type: NodeType) -> str:
+    """Whether a split slot can give the image that the job asks for by name."""
+    return images.start_clause(dict(node_type.images))
+
+
 def confined_or_named(node_type: NodeType) -> str:
     """Whether the node confines its jobs, or the job's owner may do without."""
     clauses = [f"{CONFINEMENT} =!= {quoted(UNCONFINED)}"]
@@ -78,7 +96,7 @@ def configuration(node_type: NodeType, workload: WorkloadKind, published: Mappin
     in_time = "time() < GLIDEIN_ToRetire && (CondorHooksRunTime ?: 0) <= GLIDEIN_ToDie - time()"
     clauses = [
         "CondorHooksReady",
-        *([SPLITTABLE, SERVED] if workload.slots_on_bridge else []),
+        *([SPLITTABLE, _AGENT_ABLE, SERVED, has_image(node_type)] if workload.slots_on_bridge else []),
         in_time,
         *([] if node_type.ssh_to_job else [NOT_INTERACTIVE]),
         confined_or_named(node_type),

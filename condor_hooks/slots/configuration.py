@@ -12,10 +12,11 @@ from condor_hooks.common.text import quoted
 from condor_hooks.condor.config import assignment
 from condor_hooks.config.settings import Bridge
 from condor_hooks.gpu import slot as gpu
+from condor_hooks.protocol.capabilities import STREAMS
 from condor_hooks.provision import slot as common
 from condor_hooks.provision.records import SPLIT
 from condor_hooks.slots import description
-from condor_hooks.slots.records import HAS_STREAMS, Slot
+from condor_hooks.slots.records import Slot
 from condor_hooks.slots.ssh_to_job import NO_SESSIONS, SshServer
 
 # The knobs that a slot takes from the bridge's HTCondor. Any other might describe the bridge, or run things on it.
@@ -90,7 +91,8 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         "CondorHooksAllocation": quoted(slot.node.allocation),
         "CondorHooksBatchId": quoted(slot.batch_id),
     }
-    has_sessions = node_type.ssh_to_job and HAS_STREAMS in (slot.attributes or {})
+    capabilities = (slot.attributes or {}).get(common.AGENT_CAPABILITIES, "").strip('"').split(",")
+    has_sessions = node_type.ssh_to_job and STREAMS in capabilities
     parts = [
         "# Written by condor-hooks, which replaces it at any time.\nLOCAL_CONFIG_FILE =\nLOCAL_CONFIG_DIR =\n",
         *(assignment(name, value) for name, value in host.inherited.items()),
@@ -101,5 +103,6 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         host.ssh_server.configuration() if host.ssh_server and has_sessions else NO_SESSIONS,
         gpu.configuration(slot.gpus, node_type.gpu_prefix, node_type.gpu_reserved_cpus) if slot.gpus else "",
         common.own_include(node_type),
+        common.HOLD_POLICY,
     ]
     return "".join(parts)

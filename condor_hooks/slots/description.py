@@ -20,7 +20,9 @@ _SYSTEMS = {
 _FLAGS = ("ssse3", "sse4_1", "sse4_2", "avx", "avx2", "avx512f", "avx512dq", "avx512_vnni")
 _LEVELS = {"x86_64-v4": "avx512dq", "x86_64-v3": "avx2", "x86_64-v2": "sse4_2"}
 # What the startd would otherwise fill in from the bridge.
-_UNKNOWN = ("CpuFamily", "CpuModelNumber", "CpuCacheSize", "UtsnameVersion")
+_UNKNOWN = ("CpuFamily", "CpuModelNumber", "CpuCacheSize", "UtsnameVersion", "HasRotationalScratch")
+# What the bridge's starter could do, and a split slot cannot.
+_LACKING = ("HasEncryptExecuteDirectory", "HasJobNetworking", "HasMPI", "HasTDP", "HasTransferInputRemaps", "HasVM")
 
 
 def knobs(node: Description) -> dict[str, object]:
@@ -56,6 +58,9 @@ def attributes(host: str, node: Description) -> dict[str, object]:
         "UtsnameRelease": quoted(node.kernel),
         **dict.fromkeys(("HasContainer", "HasSingularity", "HasSIF", "HasSandboxImage"), node.containers),
         **dict.fromkeys(("HasDockerURL", "HasDocker", "HasJava", "HasSshd", "HasJobTransferPlugins"), False),
+        **dict.fromkeys(_LACKING, False),
+        "HasUserNamespaces": node.confinement == "namespaces",
+        "HasCommonFilesTransfer": 0,  # The access point then sends them with each job.
     }
 
 

@@ -14,7 +14,6 @@ from condor_hooks.protocol.messages import Description
 SHUTTING_DOWN = "the bridge is shutting down"
 WAITING_TO_SHUT_DOWN = "the bridge is shutting down peacefully, and waits for its running jobs"
 # The seconds for which a claim may still start a job after its slot was closed.
-HAS_STREAMS = "CondorHooksStreams"  # among the attributes of a slot whose agent serves streams
 SETTLE = 3.0
 
 

@@ -10,11 +10,14 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Refused
 from condor_hooks.common.files import remove_tree, write_atomically
-from condor_hooks.common.text import bytes_of
+from condor_hooks.common.text import bytes_of, quoted
 from condor_hooks.condor import processes
 from condor_hooks.condor.processes import Process
 from condor_hooks.config.settings import Bridge
+from condor_hooks.hook.holds import HOLD_REQUEST, StartdHold
 from condor_hooks.hook.interruption import STOP_FAST, STOP_REASON
 from condor_hooks.protocol import readiness
 from condor_hooks.services.attributes import of_services
@@ -24,6 +27,8 @@ from condor_hooks.slots.records import SETTLE, WAITING_TO_SHUT_DOWN, Slot
 
 log = logging.getLogger(__name__)
 _RESTART_DELAY = 10
+_EVICTIONS = {"": signal.SIGQUIT, "graceful": signal.SIGTERM}
+_HOLDS_AT_ONCE = 64  # These fit into the pipe.
 # The stages of a shutdown: each signal, and how long the startd then has. The first must outlast a job's vacate time.
 _SHUTDOWN = ((signal.SIGTERM, 1800), (signal.SIGQUIT, 60), (signal.SIGKILL, float("inf")))
 
@@ -60,6 +65,7 @@ class Startd:
         self._pid = recorded_process(folder)
         self._invalidation: int | None = None  # the pid of condor_advertise
         self._configuration = ""
+        self._holds: dict[int, str] = {}  # by the pid of the starter
         self._stage = -1  # of the shutdown
         self._due = 0.0  # the next start, or the next stage
         self._orphaned_at: float | None = None
@@ -144,7 +150,9 @@ class Startd:
 
     def tell_readiness(self, slot: Slot | None) -> None:
         problem = slot.problem if slot and self._retiring_since is None else WAITING_TO_SHUT_DOWN
-        readiness.publish(self._readiness, problem, (slot.attributes if slot else None) or of_services({}, []))
+        attributes = (slot.attributes if slot else None) or of_services({}, [])
+        holds = "; ".join([*self._holds.values()][:_HOLDS_AT_ONCE])
+        readiness.publish(self._readiness, problem, {**attributes, "CondorHooksHolds": f"[{holds}]"})
 
     def _tell_hooks(self, name: str, text: str = "") -> None:
         with contextlib.suppress(OSError):  # a slot must stop on a full disk too
@@ -171,15 +179,34 @@ class Startd:
         return False
 
     def _serve_evictions(self) -> None:
-        """Shut down the starters whose hooks ask for it. Being fast, that requeues a job and transfers nothing."""
+        """Shut down the starters whose hooks ask for it, or have their jobs held.
+
+        A fast shutdown requeues a job and transfers nothing. A graceful one takes a checkpoint along.
+        """
+        holds = {pid: hold for pid, hold in self._holds.items() if processes.find(pid)}
         for request in os.scandir(self._folder / "evictions"):
-            with contextlib.suppress(OSError, ValueError):
-                starter, asker = processes.find(int(request.name)), request.stat(follow_symlinks=False).st_uid
-                sandbox = self._folder / "execute" / f"dir_{int(request.name)}"
+            with contextlib.suppress(OSError, ValueError, KeyError, Refused):
+                pid, _, kind = request.name.partition(".")
+                starter, asker = processes.find(int(pid)), request.stat(follow_symlinks=False).st_uid
+                sandbox = self._folder / "execute" / f"dir_{int(pid)}"
                 owners = {folder.lstat().st_uid for folder in (sandbox, sandbox / "scratch") if folder.exists()}
                 if asker in owners and starter and starter.parent == self._pid:
-                    _signal(starter.pid, signal.SIGQUIT)
+                    if kind == "hold":
+                        holds[starter.pid] = self._read_hold(asker)
+                    else:
+                        _signal(starter.pid, _EVICTIONS[kind])
             remove_tree(request.path)
+        if holds != self._holds:
+            self._holds = holds
+            self.tell_readiness(self.slot)
+
+    def _read_hold(self, uid: int) -> str:
+        """An attribute for CondorHooksHolds. The file is a job's uid's, and this process is root."""
+        path = self._folder / "hooks" / str(uid) / HOLD_REQUEST
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            hold = codec.unseal(StartdHold, file.read(10000) or b"")
+        ad = f"[Time = {int(time.time())}; SubCode = {hold.subcode}; Reason = {quoted(hold.reason[:500])}]"
+        return f"slot1_{uid - min(self.uids) + 1} = {ad}"
 
     def _enter_stage(self, stage: int) -> None:
         number, seconds = _SHUTDOWN[stage]

@@ -84,7 +84,7 @@ def test_a_trace_brings_an_allocation_and_the_nodes_jobs_are_in_the_accounts(emp
 
 @pytest.mark.both_series
 def test_the_startd_is_unprivileged_behind_ccb_and_its_token_is_its_own_narrow_and_unseen(empty):
-    job = gated(empty, "checkpoint_exit_code = 85")  # which a split slot would refuse
+    job = gated(empty, "+WantCheckpointSignal = true")  # which a split slot would refuse
     job.running()
     (slot,) = wait_for("the slot", empty.slots)
     allocation, node = slot["CondorHooksAllocation"], empty.rig["cn3"]

@@ -1,40 +1,21 @@
 """Each job runs on an ordinary slot and on both nodes, and the user must see no difference."""
 
-import stat
-from dataclasses import dataclass, field
-
 import pytest
 from apps import copy_htcondor
-
-from condor_hooks.testbed.pool import HELD, ORDINARY, TERMINATED
+from differential import MAKE_TREE, STEPS, TREE, Case, compare, submit
 
 SHOW_ARGUMENTS = 'printf "[%s]\\n" "$@"'
 SHOW_TREE = (
     "find . -mindepth 1 ! -name '.*' ! -name '_condor_*' -printf '%p %y %m\\n' | sort\n"
     "cat $(find . -name '*.txt' | sort)"
 )
-TREE = {"data/a.txt": "a\n", "data/sub/b.txt": "b\n", "top.txt": "top\n"}
-MAKE_TREE = "mkdir -p res/sub res/empty; echo a >res/a; echo b >res/sub/b; echo top >top; echo other >other"
 ODD_NAMES = ["with space", "quo'te", 'dou"ble', "$HOME", "st*r", "-rf", "naïve-名前"]
-# These name the bridge's or the machine's processes, devices and tools.
-NOT_COMPARABLE = "_CONDOR_ANCESTOR|_CONDOR_BIN|_CONDOR_AssignedGPUs|_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|^PATH="
+# These name the bridge's or the machine's processes and tools.
+NOT_COMPARABLE = "_CONDOR_ANCESTOR|_CONDOR_BIN|^PATH="
 ONLY_SET = "_CONDOR_SLOT=slot1_|HOME=|CONDOR_STARTER_PID=|_CONDOR_CHIRP_CONFIG="
+NODES = ("cn1", "cn2")
+LIMITS = "ulimit -Ss; ulimit -Sc; ulimit -Hc; ulimit -Sd; ulimit -St"
 SHOW_ENVIRONMENT = f"env | grep -Ev '{NOT_COMPARABLE}' | sort | sed -E \"s|$PWD|SCRATCH|; s/^({ONLY_SET}).*/\\1/\""
-
-
-@dataclass
-class Case:
-    script: str
-    commands: str = ""
-    files: dict = field(default_factory=dict)
-    expect: dict = field(default_factory=dict)  # text that these files must hold, lest all slots fail alike
-    ad: dict = field(default_factory=lambda: {"ExitCode": 0})
-    setup: str = ""
-    reason: str = ""  # part of the split slot's hold reason
-
-    @property
-    def held(self):
-        return "HoldReasonCode" in self.ad
 
 
 CASES = {
@@ -191,15 +172,28 @@ CASES = {
     "a program that is not there": Case(
         "",
         "executable = /no/such/program\ntransfer_executable = false",
-        ad={"HoldReasonCode": 6},
+        ad={"HoldReasonCode": 6, "HoldReasonSubCode": 2},
+        hold_on_23=(6, 0),
         reason="'/no/such/program': (errno=2: 'No such file or directory')",
     ),
     "an interpreter that is not there": Case(
-        "", files={"job.sh": "#!/no/such/shell\n"}, ad={"HoldReasonCode": 6}, reason="no interpreter '/no/such/shell'"
+        "",
+        files={"job.sh": "#!/no/such/shell\n"},
+        ad={"HoldReasonCode": 6},
+        hold_on_23=(6, 0),
+        reason="no interpreter '/no/such/shell'",
     ),
     "a program in no known format": Case(
-        "", files={"job.sh": "\x7fELF nonsense"}, ad={"HoldReasonCode": 6}, reason="Exec format error"
+        "",
+        files={"job.sh": "\x7fELF nonsense"},
+        ad={"HoldReasonCode": 6},
+        hold_on_23=(6, 0),
+        reason="Exec format error",
     ),
+    "limits": Case(LIMITS, expect={"out": "unlimited\n0\n0\n"}),
+    "limits that the job sets": Case(LIMITS, "stack_size = 30720000\ncoresize = 2048", expect={"out": "30000\n2\n2\n"}),
+    "a core file": Case("kill -SEGV $$", "coresize = 9000000", expect={"core.JOB": "ELF"}, ad={"JobCoreDumped": True}),
+    "checkpoints": Case(STEPS, "checkpoint_exit_code = 85", expect={"out": "run 0\nrun 1\nrun 2\n"}),
 }
 
 
@@ -224,45 +218,12 @@ def runs(request, pool, credentials, web):
         pool.configure(PROLOGUE="echo noise", NODE_STARTER=f"{copy_htcondor(pool)}/condor_starter")
     pool.settle()
     selected = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
-    places = {"ordinary": (ORDINARY, ""), **{node: ("T3_DEMO_HPC", node) for node in ("cn1", "cn2")}}
-    submitted = {}
-    for name in sorted(selected):
-        case = CASES[name]
-        for place, (site, node) in places.items():
-            iwd = pool.prepare({"job.sh": f"#!/bin/bash\n{case.script}\n", **case.files})
-            if case.setup:
-                pool.ap.shell(f"cd {iwd}; {case.setup}", user="alice")
-            where = f'\nrequirements = CondorHooksNode == "{node}"' if node else "\nrequirements = true"
-            # A schedd would also put the job into a larger slot that an earlier one has left.
-            where += " && (TARGET.PartitionableSlot =?= true || TARGET.Cpus == RequestCpus)"
-            submitted[name, place] = pool.submit_from(iwd, case.commands + where, site=site)
+    submitted = {(name, node): submit(pool, CASES[name], node) for name in sorted(selected) for node in ("", *NODES)}
     yield submitted
     pool.ap.attempt("condor_rm", "-all")
     pool.configure()
 
 
-def seen_by_user(job, case):
-    job.wait(HELD if case.held else TERMINATED, timeout=180, reruns="NumJobCompletions" in case.ad)
-    ad = job.held() if case.held else job.history()[0]
-    names = ("HoldReasonCode",) if case.held else ("ExitCode", "ExitBySignal", "ExitSignal", "NumJobCompletions")
-    files = {
-        str(path.relative_to(job.folder)): (stat.filemode(path.stat().st_mode), path.is_file() and path.read_bytes())
-        for path in job.folder.rglob("*")
-    }
-    return {name: ad.get(name) for name in names}, files, ad
-
-
 @pytest.mark.parametrize("name", CASES)
-def test_a_split_slot_behaves_like_an_ordinary_one(runs, name):
-    case = CASES[name]
-    ad, files, _ = seen_by_user(runs[name, "ordinary"], case)
-    assert {key: ad[key] for key in case.ad} == case.ad
-    for file, text in case.expect.items():
-        assert text.encode() in files[file][1]
-
-    for node in ("cn1", "cn2"):
-        split_ad, split_files, whole_ad = seen_by_user(runs[name, node], case)
-        assert split_ad == ad
-        assert split_files == files
-        assert case.reason in whole_ad.get("HoldReason", "")
-        assert f"@{node}-" in whole_ad["LastRemoteHost"]
+def test_a_split_slot_behaves_like_an_ordinary_one(runs, series, name):
+    compare(CASES[name], runs[name, ""], {node: runs[name, node] for node in NODES}, series)

@@ -35,7 +35,8 @@ def test_only_jobs_that_would_really_match_are_demand(empty):
         "request_memory = 12001",
         "request_gpus = 1",
         "+MaxWallTimeMins = 480",
-        "checkpoint_exit_code = 85",
+        "manifest = true",
+        '+REQUIRED_OS = "rhel7"',
         "hold = true",
         "+Opportunist = true",
     ]

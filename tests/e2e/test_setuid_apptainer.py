@@ -111,6 +111,15 @@ def test_a_job_runs_in_its_image_and_its_variables_act_only_there(confined):
     assert not confined.login.find("/gpfs/projects/demo", "-name", "trace*")
 
 
+def test_a_job_has_its_target_dir_scripts_and_checkpoints_and_covers_no_mount(confined):
+    script = "#!/bin/sh\n[ -e saved ] || { echo >saved; exit 85; }\necho $PWD; cat pre /which\n"
+    commands = f'{in_place(f"{IMAGES}/folder")}\ncheckpoint_exit_code = 85\n+PreCmd = "/bin/sh"\n'
+    commands += f"+PreArguments = \"-c 'echo once >>pre; cat {KEYS} >>pre'\"\ncontainer_target_dir = "
+    job, refused = (confined.submit("", commands + path, files={"job.sh": script}) for path in ("/srv", "/scratch"))
+    job.wait(), refused.wait(HELD)
+    assert job.read() == "/srv\nonce\nthe image\n" and "container_target_dir" in refused.held()["HoldReason"]
+
+
 @pytest.mark.release
 def test_a_job_in_the_sites_image_has_the_sites_binds_and_gets_its_kill_signal(confined):
     confined.configure(DEFAULT_IMAGE=f"{IMAGES}/folder", BINDS=f"{IMAGES}/folder:/opt/site:ro")

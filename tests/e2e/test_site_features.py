@@ -1,5 +1,6 @@
 """What a site can set: its pool, its allocations, and how jobs run on its nodes."""
 
+import itertools
 from pathlib import Path
 
 import apps
@@ -172,18 +173,17 @@ class TestContainers:
         )
         idle.ap.run("condor_reconfig")
         wait_for("Apptainer on the ordinary slot", lambda: idle.slots('HasSingularity && Machine == "ap.testbed.test"'))
-        script = (
-            '#!/bin/sh\ncat /which data; echo "$1|$A"; [ "$PWD" = "$_CONDOR_SCRATCH_DIR" ] && echo x >made; exit 3\n'
-        )
+        script = '#!/bin/sh\ncat /which data; echo "$1|$A"; [ "$PWD" = "$_CONDOR_SCRATCH_DIR" ] && echo x >made\n'
+        script += "case $PWD in /srv*) echo $PWD ${0:0:9} $_CONDOR_JOB_AD $_CONDOR_MACHINE_AD;; esac; exit 3\n"
         commands = "container_image = image\ntransfer_input_files = data\narguments = \"'$a b'\"\nenvironment = A=x y"
         seen = []
-        for where in (ORDINARY, SPLIT):
+        for more, where in itertools.product(("", "\ncontainer_target_dir = /srv/job"), (ORDINARY, SPLIT)):
             iwd = idle.prepare({"job.sh": script, "data": "data\n"})
             idle.ap.shell(MAKE_IMAGE, f"{iwd}/image", "the job's", user="alice")
-            job = idle.submit_from(iwd, commands, site=where)
+            job = idle.submit_from(iwd, commands + more, site=where)
             job.wait()
             seen.append((job.history()[0]["ExitCode"], job.read(), sorted(path.name for path in job.folder.iterdir())))
-        assert seen[0] == seen[1]
+        assert seen[0] == seen[1] and seen[2] == seen[3] and "/srv/job/.job.ad" in seen[3][1]
         assert seen[1][:2] == (3, "the job's\ndata\n$a b|x y\n")
 
     def test_the_default_image_has_the_sites_binds_and_hides_the_rendezvous_directory(self, runtime, site):
@@ -192,6 +192,17 @@ class TestContainers:
         job = site.submit("", files={"job.sh": f"#!/bin/sh\ncat /which /conditions/table; [ ! -e {RENDEZVOUS} ]\n"})
         job.wait()
         assert (job.read(), job.history()[0]["ExitCode"]) == ("the site's\nconstants\n", 0)
+
+    @pytest.mark.both_series
+    def test_a_job_that_names_an_image_gets_the_sites_or_does_not_match(self, runtime, site):
+        site.configure(CONTAINER_RUNTIME=runtime, IMAGES=f"rhel8 = {IMAGE}, /cvmfs/cms:rhel8 = {IMAGE}")
+        wait_for("the map", lambda: all("rhel8" in slot["Start"] for slot in site.slots()))
+        names = ['REQUIRED_OS = "rhel7"', 'REQUIRED_OS = "rhel7,rhel8"', 'SingularityImage = "/cvmfs/cms:rhel8"']
+        unknown, *known = (site.submit("", f"+{name}", files={"job.sh": "#!/bin/sh\ncat /which\n"}) for name in names)
+        for job in known:
+            job.wait()
+            assert job.read() == "the site's\n"
+        assert unknown.count(EXECUTE) == 0
 
     def test_a_session_is_in_the_jobs_image(self, runtime, idle):
         check_a_session_in_the_image(idle, IMAGE, "the site's")

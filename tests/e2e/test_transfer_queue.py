@@ -203,7 +203,7 @@ def test_an_account_that_offers_neither_a_shell_nor_sftp_holds_the_job(storage):
     assert "no SFTP server" in held(storage.submit("true", "transfer_input_files = scp://storage/data/x"), 13)
 
 
-def test_an_input_that_cannot_fit_is_held_and_not_tried_for_ever(storage):
+def test_an_input_that_cannot_fit_is_held_and_not_tried_for_ever(storage, series):
     storage.configure(MAX_INPUT_SIZE="70MB")
     storage.put("truncate -s 60M large; truncate -s 80M larger")
     assert "this site takes 70" in held(storage.submit("true", f"transfer_input_files = {storage.url}/larger"), 13)
@@ -211,7 +211,7 @@ def test_an_input_that_cannot_fit_is_held_and_not_tried_for_ever(storage):
     node.run("mount", "-o", "remount,size=50m", "/scratch")
     try:
         job = storage.submit("true", f"transfer_input_files = {storage.url}/large\n{first_on('cn1')}")
-        assert "do not fit on the node" in held(job, 6)
+        assert "do not fit on the node" in held(job, 21 if series == 23 else 34)
     finally:
         node.run("mount", "-o", "remount,size=8g", "/scratch")
 

@@ -66,7 +66,7 @@ class Job:
         self.result = {}  # what the hook told the starter at the end of the last run
         self.chirps = {}  # the expressions that the hook has set through the starter
         self.notes, self.vacate_reason = [], ""  # the generic events in its log, and why it last was given back
-        self.hold_reason, self.despite_problem = "", False
+        self.hold_reason, self.hold_codes, self.despite_problem = "", (6, 0), False
         self.starter = None  # of the latest run
         bridge.pool.jobs.append(self)
 

@@ -15,6 +15,9 @@ import classad2
 import processes
 from jobs import EVICTED, EXECUTE, HELD, TERMINATED, format_ad, parse_ad
 
+from condor_hooks.common import codec
+from condor_hooks.hook.holds import HOLD_REQUEST, StartdHold
+
 STANDINS = Path(__file__).parent / "standins"
 _RESULT = ".job.ad.out"
 
@@ -113,7 +116,8 @@ class Starter(threading.Thread):
             reason = self.sandbox / ".worker_stdout"
             raise _Hold(reason.read_text() if reason.exists() else f"the hook ended with {status}")
         self.job.result = self.news()
-        if not self._ending or (self._ending == EVICTED and ad.get("WhenToTransferOutput") == "ON_EXIT_OR_EVICT"):
+        at_eviction = ad.get("WhenToTransferOutput") == "ON_EXIT_OR_EVICT" or ad.get("WantFTOnCheckpoint")
+        if not self._ending or (self._ending == EVICTED and at_eviction):
             self._return_output(ad, {name for name, state in self._catalogue().items() if before.get(name) != state})
         return self._ending or TERMINATED
 
@@ -125,7 +129,7 @@ class Starter(threading.Thread):
         (self.sandbox / ".machine.ad").write_text(format_ad({**machine, "CondorHooksNode": self.node.host}))
         (self.sandbox / ".job.ad").write_text(format_ad(ad))
         (self.sandbox / ".chirp.config").write_text(f"127.0.0.1 {self._chirp.server_address[1]} cookie\n")
-        changes = parse_ad(self._spawn(self.node.path / "prepare.sh").communicate(format_ad(ad))[0])
+        changes = parse_ad(format_ad(ad) + self._spawn(self.node.path / "prepare.sh").communicate(format_ad(ad))[0])
         self._children.pop()
         if "HookStatusMessage" in changes and "HookStatusCode" not in changes:
             raise _Hold(changes["HookStatusMessage"])
@@ -134,11 +138,14 @@ class Starter(threading.Thread):
     def _run_hook(self):
         shell = self._spawn(STANDINS / "starter.sh", self.node.path, self._path)
         hook, removals = int(shell.stdout.readline() or 0), 0
-        eviction = self.node.folder / "evictions" / str(shell.pid)
+        requests = self.node.folder / "evictions"
         while processes.is_alive(hook):
-            if eviction.exists():  # the supervisor's part
-                self.stop(fast=True)
-                eviction.unlink()
+            for request in requests.glob(f"{shell.pid}*"):  # the supervisor's part, and the startd's
+                if request.suffix == ".hold":
+                    hold = codec.read(StartdHold, self.node.folder / "hooks" / str(self.uid) / HOLD_REQUEST)
+                    self.job.hold_reason, self.job.hold_codes = hold.reason, (21, hold.subcode)
+                self.stop(HELD if request.suffix == ".hold" else EVICTED, fast=not request.suffix)
+                request.unlink()
             if removals < bool(self._ending) + self._fast:
                 removals += 1
                 with contextlib.suppress(BrokenPipeError):
@@ -155,6 +162,11 @@ class Starter(threading.Thread):
         if "OutputDestination" in ad:
             remaps = {name: f"{ad['OutputDestination'].rstrip('/')}/{name}" for name in names}
         targets = {**streams, **{name: remaps.get(name, os.path.basename(name)) for name in names}}
+        targets = {name: target for name, target in targets.items() if not (self.sandbox / name).is_socket()}
+        if self._ending:  # the next run gets them
+            for path in (path for name in targets if name.endswith("/") for path in (self.sandbox / name).rglob("*")):
+                if path.is_file():
+                    self.job.inputs.setdefault(str(path.relative_to(self.sandbox).relative_to(".condor_hooks")), "")
         self._plugin({name: target for name, target in targets.items() if "://" in target}, "-upload")
         for name, target in targets.items():
             source = self.sandbox / name
@@ -166,8 +178,8 @@ class Starter(threading.Thread):
                 shutil.copytree(source, self.job.folder / target, dirs_exist_ok=True)
             else:
                 shutil.copy(source, self.job.folder / target)
-            if self._ending:
-                self.job.inputs.setdefault(target, "")  # the next run gets it
+            if self._ending and source.is_file() and name not in streams:
+                self.job.inputs.setdefault(target, "")
 
     def _plugin(self, urls, *options):
         if not urls:

@@ -136,6 +136,7 @@ def test_each_report_has_the_agents_version_and_capabilities(node):
     assert {*report.agent.capabilities} == {
         capabilities.CONFINEMENT,
         capabilities.CREDENTIALS,
+        capabilities.LIFE_CYCLE,
         capabilities.SELF_TEST,
         capabilities.SERVICES,
         capabilities.STREAMS,

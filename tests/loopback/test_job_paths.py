@@ -32,7 +32,8 @@ def test_a_link_returns_what_the_job_could_read_through_it_and_nothing_else(brid
     through_folder = bridge.submit(f"ln -s {private} folder", TransferOutput="folder/key")
     in_folder = bridge.submit(f"mkdir folder; ln -s {private}/key folder/", TransferOutput="folder")
     to_url = bridge.submit(f"ln -s {private}/key made", TransferOutputRemaps=f"made = {bridge.storage_url}/made")
-    unlisted.wait(), to_url.wait(), through_folder.wait(HELD), in_folder.wait(HELD)
+    unlisted.wait(), to_url.wait(), through_folder.wait(HELD), in_folder.wait()
+    assert not [*(in_folder.folder / "folder").iterdir()]
     assert {path.name for path in unlisted.folder.iterdir()} == {"job.sh", "out", "err", "public", "own"}
     assert (unlisted.read("own"), unlisted.read("public")[:5]) == ("mine\n", "root:")
 

@@ -140,6 +140,20 @@ def test_a_job_that_has_ended_waits_for_its_session_and_for_nothing_else(bridge,
         assert (job.wait().read("late"), job.result["ExitCode"]) == ("line\n", 0)
 
 
+def test_a_session_does_not_keep_a_job_from_restarting_after_its_checkpoint(bridge):
+    job = running(
+        bridge.start(),
+        then="[ -e saved ] || { touch saved; exit 85; }",
+        WantFTOnCheckpoint=True,
+        SuccessCheckpointExitCode=85,
+    )
+    with session(job, "cat") as process:
+        assert echoes(process)
+        job.open()
+        assert (job.running(2), process.wait(60)) == ("cn1", 255)
+    assert job.wait().result["ExitCode"] == 0
+
+
 def test_the_first_session_ends_the_program_of_an_interactive_job(bridge):
     job = running(bridge.start(), InteractiveJob=True)
     assert run(job, "while kill -0 $_CONDOR_JOB_PIDS; do sleep 0.1; done 2>&-; echo x >made")[2] == 0

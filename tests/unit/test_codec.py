@@ -13,8 +13,10 @@ from condor_hooks.common.text import bytes_of, text_of
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.capabilities import AgentInfo
 from condor_hooks.protocol.gpus import Device, Survey
+from condor_hooks.protocol.life_cycle import Exit, HoldCode
 from condor_hooks.protocol.messages import (
     Blob,
+    Checkpoint,
     Chirp,
     ConnectedJob,
     Ending,
@@ -48,9 +50,12 @@ progresses = st.builds(
         st.floats(0, 1e9),
         st.none() | st.builds(Blob, numbers, numbers),
         st.none() | texts,
+        st.none() | st.builds(HoldCode, numbers, numbers),
+        st.none() | st.dictionaries(texts, st.builds(Exit, texts, numbers), max_size=2),
     ),
     st.none() | st.dictionaries(texts, st.builds(TransferRequest, texts, texts, parcels), max_size=2),
     st.none() | st.dictionaries(texts, seconds, max_size=2),
+    st.none() | st.lists(st.builds(Checkpoint, numbers, numbers, st.builds(Blob, numbers, numbers)), max_size=2),
 )
 endings = st.dictionaries(texts, st.builds(Ending, texts, st.just(Outcome("exited"))), max_size=2)
 claim = st.builds(ConnectedJob, texts, st.just({"Owner": "é"}), numbers, seconds, seconds, st.just(Usage()), st.none())

@@ -4,6 +4,7 @@ import io
 import stat
 import tarfile
 import zlib
+from pathlib import Path
 
 from fuzzing import encoded, fuzzed, survey
 from test_hook import resolve
@@ -75,7 +76,9 @@ def test_an_output_is_refused_or_adds_only_plain_files_of_its_own_size_to_its_sa
             cases.reach("accepted")
             after = survey(sandbox)
             assert all(after.get(str(sandbox / name)) == before[str(sandbox / name)] for name in KEPT)
-            assert all(mode & ~0o777 in (stat.S_IFREG, stat.S_IFDIR) for mode, _ in after.values())
+            assert all(mode & ~0o777 in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK) for mode, _ in after.values())
+            for target in (Path(path).resolve() for path, (mode, _) in after.items() if stat.S_ISLNK(mode)):
+                assert target.parent == sandbox and Sandbox.is_own(target.name) and not [*target.iterdir()]
             assert sum(len(content) for _, content in after.values()) <= blob.size
         assert survey(tmp_path, without=sandbox) == outside
     cases.expect("accepted", Refused, Damaged)

@@ -34,12 +34,14 @@ CALLS = {
     "put": {"size": 10},
     "announce": {"blob": Blob(10, 7)},
     "poll": {},
+    "checkpoints": {"serial": 1},
     "suspend": {},
     "stream": {"text": f"shell {NEIGHBOUR}"},
     "stop": {},
     "get": {},
     "deliver": {"stages": {"0": OUTPUT}},
     "end": {},
+    "held": {"text": "for a reason"},
 }
 
 

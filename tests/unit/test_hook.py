@@ -16,10 +16,14 @@ from condor_hooks.common.errors import Damaged, Error, Refused
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.hook import manifest
 from condor_hooks.hook.calls import Reply, Request, Terms
+from condor_hooks.hook.client import Requeue
+from condor_hooks.hook.outputs import Outputs
+from condor_hooks.hook.run import ASK_STARTD, DONE, REQUEUE, WAIT
 from condor_hooks.hook.sandbox import Sandbox
-from condor_hooks.hook.steps import DONE, REQUEUE, WAIT, HookStep
+from condor_hooks.hook.steps import HookStep
 from condor_hooks.protocol import archive
 from condor_hooks.protocol.archive import Archive, Member
+from condor_hooks.protocol.life_cycle import Exit, HoldCode
 from condor_hooks.protocol.messages import SCRATCH, Changes, Cvmfs, JobServices, Outcome, Policy, Progress
 
 TERMS = Terms(Policy("", "", [], "", True, 1 << 20, 100, 1000, ["Chirp*"]), ["OMP_NUM_THREADS"], 0.2, 60)
@@ -53,6 +57,7 @@ def output(files, removed=()):
         ('TransferOutput = ""', "outputs", []),
         ('TransferOutput = "a, b/c"', "outputs", ["a", "b/c"]),
         ("KillSig = 10", "kill_signal", "10"),
+        ('KillSig = 10\nRemoveKillSig = "SIGHUP"', "kill_signal", "SIGHUP"),
         ("CoreSize = -1", "core_size", None),
         ('ContainerImage = "/cvmfs/image"', "image", "/cvmfs/image"),
         ('WhenToTransferOutput = "ON_EXIT_OR_EVICT"', "output_on_stop", True),
@@ -60,6 +65,14 @@ def output(files, removed=()):
 )
 def test_the_manifest_follows_the_job_ad(attributes, field, value):
     assert getattr(resolve(attributes), field) == value
+
+
+@pytest.mark.parametrize("attribute", ["WantFTOnCheckpoint = true", "JobSuccessExitCode = 0", 'PostCmd = "x"'])
+def test_an_older_agent_is_given_no_job_that_it_would_get_wrong(attribute):
+    with pytest.raises(Requeue, match="too old"):
+        resolve(attribute)
+    assert resolve(attribute, life_cycle=True) != resolve(life_cycle=True)
+    assert resolve("StackSize = 9\nCoreSize = 9") == resolve("CoreSize = 9") and resolve().core_name is None
 
 
 def test_a_job_keeps_its_own_thread_count_and_otherwise_gets_its_slots():
@@ -129,7 +142,10 @@ def test_the_jobs_own_folder_with_the_stand_ins_name_is_among_all_its_outputs(tm
     (tmp_path / ".condor_hooks").mkdir()
     for name in (".condor_hooks/inner", ".worker_stdout", ".job.ad.out"):
         (tmp_path / name).touch()
-    Sandbox(str(tmp_path)).link_outputs(resolve('TransferOutput = "./"'))
+    (tmp_path / "changes").write_text('TransferOutput = ".condor_hooks/"')
+    outputs = Outputs(str(tmp_path / "changes"), Sandbox(str(tmp_path)), Ad(b'TransferOutput = "./"'), "a" * 24)
+    (tmp_path / "changes").unlink()
+    outputs.offer_results(None)
     found = {str(path.relative_to(tmp_path / ".condor_hooks")) for path in (tmp_path / ".condor_hooks").rglob("*")}
     assert found == {".condor_hooks", ".condor_hooks/inner", ".worker_stdout"}
 
@@ -255,6 +271,30 @@ def test_the_nodes_reason_for_a_hold_is_the_hooks_error(daemon, step):
     daemon.end_job("hold", reason="No such interpreter")
     with pytest.raises(Error, match="No such interpreter"):
         step()
+
+
+@pytest.mark.parametrize(
+    ("shadow", "codes", "status", "told"),
+    [
+        ("25.0.1", (34, 102), REQUEUE, "Code = 34\nVacateReasonSubCode = 102"),
+        ("24.0.10", (6, 2), REQUEUE, "Code = 6\nVacateReasonSubCode = 2"),
+        ("25.0.1", (1005, 0), REQUEUE, "Code = 6\nVacateReasonSubCode = 0"),  # It would run again for ever.
+        ("24.9.2", (34, 102), ASK_STARTD, '"subcode":102'),
+        ("23.9.6", (43, 0), ASK_STARTD, '"subcode":43'),
+    ],
+)
+def test_a_hold_takes_the_way_that_the_access_point_understands(tmp_path, daemon, step, shadow, codes, status, told):
+    (tmp_path / "hook" / ".job.ad").write_text(f'{JOB_AD}ShadowVersion = "$CondorVersion: {shadow} 2025-01-01 $"')
+    daemon.progress = Progress(outcome=Outcome("hold", reason="Too much", hold=HoldCode(*codes)))
+    assert (step(), daemon.verbs()[-1]) == (status, "held")
+    assert told in (result(tmp_path) if status == REQUEUE else (tmp_path / "hook" / "hold").read_text())
+
+
+def test_a_job_that_was_stopped_has_its_own_exit_code(tmp_path, daemon, step):
+    assert step() == WAIT
+    (tmp_path / "hook" / "stop.77.1").touch()
+    daemon.progress = Progress(outcome=Outcome("stopped", exits={"": Exit("exited", 7), "Evil\n": Exit("exited", 0)}))
+    assert step() == DONE and result(tmp_path).rstrip().endswith("ExitBySignal = False\nExitCode = 7")
 
 
 def test_the_starters_first_request_to_stop_is_passed_on_and_its_second_ends_the_hook(tmp_path, daemon, step):

@@ -22,7 +22,9 @@ from condor_hooks.common.errors import Error
 from condor_hooks.condor import config, processes
 from condor_hooks.condor.master import Shutdown, Stop
 from condor_hooks.config import pinned
+from condor_hooks.hook.holds import Hold
 from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.life_cycle import HoldCode
 from condor_hooks.slots import startd, supervisor
 from condor_hooks.slots.configuration import Host, render
 from condor_hooks.slots.records import SETTLE, Slot, SlotList
@@ -228,6 +230,19 @@ def test_only_a_starter_of_the_startd_is_shut_down_at_a_hooks_request(bench):
             bench.path(f"evictions/{pid}").touch()
         bench.until("the starter to end", lambda: not processes.find(starter))
     assert stranger.returncode == 0 and not os.listdir(bench.path("evictions"))
+
+
+def test_a_hooks_hold_reaches_the_startd_as_text_and_for_as_long_as_its_starter_lives(bench):
+    _, starter = bench.start()
+    bench.path(f"execute/dir_{starter}").mkdir()
+    bench.path(f"hooks/{os.getuid()}").mkdir()
+    Hold('Too "much"]; Evil = [', HoldCode(34, 102)).ask_startd(str(bench.path(f"hooks/{os.getuid()}")))
+    bench.path(f"evictions/{starter}.hold").touch()
+    with open(os.open(bench.path("readiness"), os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+        bench.until("the request", lambda: not os.listdir(bench.path("evictions")))
+        assert b'SubCode = 102; Reason = "Too ?much??; Evil = ?"]]\n' in pipe.read() and processes.find(starter)
+        os.kill(starter, signal.SIGKILL)
+        bench.until("the hold to go", lambda: b"CondorHooksHolds = []\n" in (pipe.read() or b""))
 
 
 def test_the_next_supervisor_adopts_a_running_startd_and_gives_its_hooks_the_new_code(bench):

@@ -108,6 +108,7 @@ def why(tmp_path, monkeypatch, capsys):
             'START requires TARGET.Owner == "bob", and the job\'s Owner',
         ),
         ({"JobUniverse": 13}, {}, "a split slot requires TARGET.JobUniverse =?= 5, and the job's JobUniverse is 13"),
+        ({"REQUIRED_OS": '"rhel7"'}, {"IMAGES": "rhel8 = /el8"}, "it asks for the image rhel7, and IMAGES lacks that"),
         ({"JobUniverse": 12}, {}, "a job of the local universe takes no slot"),
         ({"WantServices": '"licence"'}, {}, "its WantServices has licence, and the site has no services"),
         ({"Requirements": 'Machine == "cn1"'}, {}, "the bridge cannot ask for a particular node"),

@@ -20,6 +20,7 @@ from condor_hooks.common import codec
 from condor_hooks.common.files import remove_tree, write_atomically
 from condor_hooks.common.text import bytes_of, plain, quoted
 from condor_hooks.protocol import disk_request, starter_log
+from condor_hooks.protocol.life_cycle import OVER_DISK, OVER_MEMORY
 from condor_hooks.protocol.messages import (
     EXITED,
     HOLD,
@@ -33,7 +34,6 @@ from condor_hooks.protocol.messages import (
     Usage,
 )
 
-_OVER_MEMORY, _OVER_DISK = 102, 104  # The subcodes of HTCondor's own policies.
 _NOTE_ROOM = 8 << 10
 _SPARED_KB = 64 << 10
 # For the starter's transfers and their plugins. A job could pose as these, so they cannot go uncounted.
@@ -102,7 +102,7 @@ class Claim:
                 cores.keep_on(self._cpus, job)
                 if not self._has_result():
                     self._memory.check_kills(job)
-                with self._holding_with(_OVER_MEMORY):
+                with self._holding_with(OVER_MEMORY):
                     self._memory.check_size(job, 0 if self._has_started and self._ending is None else _TRANSFER_MB)
                     self._check_shared_memory()
             for event in events:
@@ -158,7 +158,7 @@ class Claim:
         elif found and self._ending is None:
             code, milliseconds, largest_kb = map(int, found.groups()[:3])
             self._check_disk(has_ended=True)
-            with self._holding_with(_OVER_MEMORY):
+            with self._holding_with(OVER_MEMORY):
                 self._memory.check_end(largest_kb)
             self._ending = Outcome(SIGNALLED if code < 0 else EXITED, abs(code), seconds=milliseconds / 1000)
             self._folder.answer()
@@ -170,7 +170,7 @@ class Claim:
             self._memory.check_use((status.f_blocks - status.f_bfree) * status.f_frsize // 1024)
 
     def _check_disk(self, has_ended: bool) -> None:
-        with self._holding_with(_OVER_DISK):
+        with self._holding_with(OVER_DISK):
             try:
                 self._disk.check_room(has_ended)
             except NodeError:

@@ -18,7 +18,7 @@ import condor_hooks
 from condor_hooks.agent import processes
 from condor_hooks.agent.errors import JobError, NodeError
 from condor_hooks.agent.isolation.binds import Binds, devices
-from condor_hooks.agent.isolation.confinement import Command, Confinement, Room, spawn
+from condor_hooks.agent.isolation.confinement import Command, Confinement, Container, Room, spawn
 from condor_hooks.agent.isolation.container_init import Answer, Task
 from condor_hooks.agent.isolation.proxy import CLOSING_TIME, read_answer, start_proxy
 from condor_hooks.agent.isolation.view import Bind, Mount, View, is_within
@@ -49,6 +49,7 @@ def inner_variables(runtime: str, variables: Dict[str, str]) -> Dict[str, str]:
 
 class Apptainer(Confinement):
     NAME = "apptainer"
+    NESTS = False
 
     def __init__(self, room: Room) -> None:
         super().__init__(room)
@@ -63,10 +64,9 @@ class Apptainer(Confinement):
     def start(self, command: Command, streams: Sequence[Any]) -> int:
         return self._start(command, streams, {})
 
-    def image_options(self, image: str, binds: Sequence[str], is_the_sites: bool) -> List[str]:
-        """The end of the runtime's options, and the image. Each bind is SOURCE[:TARGET[:ro]], as the view has it."""
-        view, shown = self.room.view, {}
-        for source, target, options in map(Bind.parse, (*TEMPORARY, *binds)):
+    def image_options(self, container: Container) -> List[str]:
+        view, shown, image, is_the_sites = self.room.view, {}, container.image, container.is_the_sites
+        for source, target, options in map(Bind.parse, (*TEMPORARY, *container.all_binds, container.scratch)):
             path, target = view.resolve(source), os.path.normpath(target)
             if view.shows(path):
                 top = view.mounts[view.mount_point(path) or ""]._replace(source=view.source(path))
@@ -76,16 +76,14 @@ class Apptainer(Confinement):
         root, mounts = self._safe_image(image, is_the_sites), Binds(View(shown, {}), self.room.folder)
         # The runtime reads these two with the account's rights. And a link would lead a cover away from its place.
         inner = [path for path in mounts.mounts if View(shown, {}).mount_point(os.path.dirname(path))]
+        inner += [container.target] if container.target else []
         for path in () if is_the_sites and not is_within(root, self.room.folder) else (*_READ_BY_RUNTIME, *inner):
             if os.path.realpath(root + path) != root + path:
                 raise JobError("Cannot start a container from %s: it has a link on the way to %s" % (image, path))
         return [*self._options, *mounts.options(), root]
 
     def start_in_image(self, command: Command, streams: Sequence[Any]) -> int:
-        """Like `start`, for a command line with `image_options`.
-
-        An empty entry in PATH or LD_LIBRARY_PATH stands for the working directory, so the runtime's is not the job's.
-        """
+        """An empty entry in a search path stands for the working directory, so the runtime's is not the job's."""
         return spawn(command._replace(folder="/"), streams)
 
     def close(self) -> None:

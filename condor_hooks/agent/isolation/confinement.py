@@ -25,10 +25,26 @@ class Room(NamedTuple):
     mounts_of: int = 0  # A process in whose mount namespace the view's sources lie, if not in ours.
 
 
+class Container(NamedTuple):
+    """One in which a job runs. Its paths are as the view has them."""
+
+    image: str
+    is_the_sites: bool  # The site has chosen the image, and not the job.
+    binds: List[str]  # Each is SOURCE[:TARGET[:ro]].
+    scratch: str
+    target: str  # A second place for the scratch directory, which the job has chosen, or empty.
+    work: str  # A folder for the runtime's own use.
+
+    @property
+    def all_binds(self) -> List[str]:
+        return [*self.binds, *(["%s:%s" % (self.scratch, self.target)] if self.target else [])]
+
+
 class Confinement(abc.ABC):
     """One job's. Making one sets it up. Where the node is at fault, that and `start` raise NodeError."""
 
     NAME: str  # The slot advertises it.
+    NESTS = True  # A container starts inside it. Otherwise each container is a confinement of its own.
 
     def __init__(self, room: Room) -> None:
         self.room = room
@@ -40,6 +56,14 @@ class Confinement(abc.ABC):
         Returns the pid of a child of the caller, who must adopt orphans. Its signals and its wait status are the
         command's. Raises OSError or ValueError, as Popen does, if the command cannot be executed.
         """
+
+    def image_options(self, container: Container) -> List[str]:
+        """The end of the runtime's options, and the image."""
+        return ["--workdir", container.work, *("--bind=" + bind for bind in container.all_binds), container.image]
+
+    def start_in_image(self, command: Command, streams: Sequence[Any]) -> int:
+        """Like `start`, for a command line with `image_options`."""
+        return self.start(command, streams)
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import re
-import resource
 import signal
 import subprocess
 import tempfile
@@ -14,21 +13,23 @@ from condor_hooks.agent import processes, prologue
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.errors import JobError, NodeError, blame
 from condor_hooks.agent.isolation.account import harmless_environment
-from condor_hooks.agent.isolation.apptainer import Apptainer, exec_command, inner_variables, runtime_environment
-from condor_hooks.agent.isolation.confinement import Command, Confinement
+from condor_hooks.agent.isolation.apptainer import exec_command, inner_variables, runtime_environment
+from condor_hooks.agent.isolation.confinement import Command, Confinement, Container
 from condor_hooks.agent.isolation.view import Bind, is_within
-from condor_hooks.agent.isolation.visibility import CVMFS
+from condor_hooks.agent.isolation.visibility import CVMFS, TEMPORARY
 from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.agent.jobs.starter import Starter
-from condor_hooks.agent.limits import cores
+from condor_hooks.agent.limits import cores, rlimits
 from condor_hooks.agent.services.cvmfs import CvmfsMount
 from condor_hooks.common.files import read_end
 from condor_hooks.common.text import excerpt, native
+from condor_hooks.protocol.life_cycle import CANNOT_OPEN_INPUT, CANNOT_OPEN_OUTPUT, CANNOT_START, Exit
 from condor_hooks.protocol.messages import EXITED, SIGNALLED, UNCONFINED, Job
 
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _SETUP_TIMEOUT = 300
 _MAX_ENVIRONMENT = 16 << 20
+_RUNTIME_PATHS = ("/.singularity.d", "/dev", "/etc", "/proc", "/sys", *TEMPORARY)
 _HIDDEN = ". Jobs see neither the account's home nor its private folders, unless BINDS names them"
 
 
@@ -49,15 +50,14 @@ class JobProcess:
         self._added: Dict[str, str] = {}  # To the search paths, by the prologue.
         image = job.image or job.policy.default_image
         # A confined starter could not start a set-uid container.
-        has_starter = job.policy.starter and not (image and isinstance(confinement, Apptainer))
+        has_starter = job.policy.starter and (confinement.NESTS or not image)
         self._starter = Starter(native(job.policy.starter), sandbox) if has_starter else None
         if cvmfs is not None:
             cvmfs.check_use(context.mechanism, contained=bool(image))
         with contextlib.ExitStack() as files:
-            # First of all, since under a job's variables the prologue may put links in their place.
-            mode = "ab" if job.append else "wb"
+            mode = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if job.append else os.O_TRUNC)
             outputs = {name: files.enter_context(self._open_stream(name, mode)) for name in {job.stdout, job.stderr}}
-            stdin = files.enter_context(self._open_stream(job.stdin, "rb"))
+            stdin = files.enter_context(self._open_stream(job.stdin, os.O_RDONLY))
             command = self._command([sandbox.expand(job.executable), *map(native, job.arguments)], self._environment())
             own_words = len(command.argv)
             if image:
@@ -75,10 +75,11 @@ class JobProcess:
         with contextlib.suppress(OSError):
             os.kill(self.pid, wanted)
 
-    def ending(self, status: int) -> Tuple[str, int]:
+    def ending(self, status: int) -> Exit:
         """How the job ended, given the wait status of the process that was started."""
         if self._starter is None:
-            return (SIGNALLED, os.WTERMSIG(status)) if os.WIFSIGNALED(status) else (EXITED, os.WEXITSTATUS(status))
+            was_killed = os.WIFSIGNALED(status)
+            return Exit(SIGNALLED, os.WTERMSIG(status)) if was_killed else Exit(EXITED, os.WEXITSTATUS(status))
         number = self._starter.exec_errno()
         if number is not None:
             raise self._cannot_execute(number)
@@ -113,29 +114,31 @@ class JobProcess:
     def _in_container(self, command: Command, image: str) -> Command:
         runtime, scratch = self._context.container_runtime, self._sandbox.scratch
         # A set-uid runtime starts outside the confinement, where nothing that a job has had a say in may lead.
-        added = {} if isinstance(self._confinement, Apptainer) else self._added
+        added = self._added if self._confinement.NESTS else {}
         if not self._context.settings.container_runtime:
             runtime = prologue.runtime_among(added) or runtime
         if runtime is None:
             raise NodeError("The node has no Apptainer or Singularity: load one in SETUP, or set CONTAINER_RUNTIME")
-        prefix = [*exec_command(runtime), "--home", scratch, "--pwd", scratch, *(["--nv"] if self._job.gpus else [])]
         binds = [self._context.bin, *map(native, self._job.policy.binds)]
         if self._job.supplies is not None:
             binds += ["%s:%s:ro" % (native(path), native(path)) for path in self._job.supplies.mirrors.values()]
         if self._cvmfs is not None:
             binds.append("%s:%s:ro" % (self._seen(CVMFS), CVMFS))
-        if isinstance(self._confinement, Apptainer):
-            path, is_the_sites = os.path.join(scratch, image), not self._job.image
-            try:
-                with cores.running_on(self._cpus):
-                    prefix += self._confinement.image_options(path, [*binds, scratch], is_the_sites)
-            except JobError as error:
-                raise JobError("%s%s" % (error, self._hint(str(error)))) from None
-            self._start = self._confinement.start_in_image
-        else:
-            prefix += ["--workdir", self._sandbox.work, *("--bind=" + bind for bind in binds), self._seen(image)]
         bound = [scratch, *(Bind.parse(bind).target for bind in binds)]
+        target, path = self._target_dir(bound), self._seen(os.path.join(scratch, image))
+        container = Container(path, not self._job.image, binds, scratch, target, self._sandbox.work)
+        prefix = [*exec_command(runtime), "--home", scratch, "--pwd", target or scratch]
+        try:
+            with cores.running_on(self._cpus):
+                prefix += [*(["--nv"] if self._job.gpus else []), *self._confinement.image_options(container)]
+        except JobError as error:
+            raise JobError("%s%s" % (error, self._hint(str(error)))) from None
+        self._start = self._confinement.start_in_image
         inside = prologue.for_container(self._own_variables, command.environment, bound)
+        if target:
+            self._sandbox.alias, pattern = target, re.compile(re.escape(scratch) + r"(?![\w.-])")
+            inside = {name: pattern.sub(target, value) for name, value in inside.items()}
+            command = command._replace(argv=[pattern.sub(target, command.argv[0]), *command.argv[1:]])
         first, default, last = inside["PATH"].partition(_DEFAULT_PATH + ":" + self._context.bin)
         if default and self._own_variables["PATH"] == default:  # The image's own PATH then takes its place.
             del inside["PATH"]
@@ -147,11 +150,27 @@ class JobProcess:
         probe = ["/bin/sh", "-c", 'test -x "$0" || command -v "$0" || exit 93', command.argv[0]]
         status, _, problem = self._run_setup(self._command(prefix + probe, outside))
         if status == 93:
-            raise JobError("Failed to execute '%s': it is not an executable in the container" % command.argv[0])
+            raise JobError(
+                "Failed to execute '%s': it is not an executable in the container" % command.argv[0],
+                CANNOT_START,
+                errno.ENOENT,
+            )
         if status:
             kind = JobError if self._job.image else NodeError
             raise kind("Cannot start a container from %s: %s%s" % (image, problem, self._hint(problem)))
         return self._command(prefix + command.argv, outside)
+
+    def _target_dir(self, bound: List[str]) -> str:
+        """The job's own files must not take the place of what the runtime mounts or reads."""
+        if not self._job.target_dir:
+            return ""
+        target = "/" + os.path.normpath(self._job.target_dir).lstrip("/")
+        if not re.match(r"/[A-Za-z0-9_./+@-]+\Z", self._job.target_dir):
+            raise JobError("container_target_dir must be an absolute path of letters, digits and _./+@-")
+        for path in (*bound, *_RUNTIME_PATHS):
+            if is_within(path, target) or is_within(target, path):
+                raise JobError("container_target_dir cannot be %s, since the container needs %s" % (target, path))
+        return target
 
     def _seen(self, path: str) -> str:
         """Where a container runtime finds a path. Without a confinement, an unpacked /cvmfs is in no such place."""
@@ -166,26 +185,26 @@ class JobProcess:
         streams = {"In": self._job.stdin, "Out": self._job.stdout, "Err": self._job.stderr}
         attributes = {attribute: self._stream_path(name) for attribute, name in streams.items()}
         attributes["KillSig"] = self._kill_signal().name
-        argv, settings = starter.prepare(command.argv, command.environment, attributes, self._job.append)
+        argv, settings = starter.prepare(command.argv, command.environment, attributes, self._job)
         return self._command(argv, {**harmless_environment(), **settings})
 
     def _stream_path(self, name: str) -> str:
         return self._sandbox.path(name) if name else os.devnull
 
-    def _open_stream(self, name: str, mode: str) -> IO[Any]:
+    def _open_stream(self, name: str, mode: int) -> IO[Any]:
+        is_input = mode == os.O_RDONLY
         try:
-            return open(self._stream_path(name), mode)
+            return open(self._sandbox.open_stream(name, mode), "rb" if is_input else "wb")
         except OSError as error:
-            raise blame(error)("Failed to open a standard stream: %s" % error) from None
+            reason = "Failed to open a standard stream: %s" % error
+            if blame(error) is NodeError:
+                raise NodeError(reason) from None
+            raise JobError(reason, CANNOT_OPEN_INPUT if is_input else CANNOT_OPEN_OUTPUT, error.errno or 0) from None
 
     def _spawn(self, command: Command, streams: List[Any]) -> int:
-        _, ceiling = resource.getrlimit(resource.RLIMIT_CORE)
-        wanted = self._job.core_size
-        if wanted is None or 0 <= ceiling < wanted:
-            wanted = ceiling
-        resource.setrlimit(resource.RLIMIT_CORE, (wanted, ceiling))
         try:
-            return self._start_on_cpus(command, streams)
+            with rlimits.of_job(self._job.core_size, self._job.stack_size):
+                return self._start_on_cpus(command, streams)
         except ValueError as error:
             raise JobError("Failed to execute '%s': %s" % (self._program, error)) from None
         except OSError as error:
@@ -200,7 +219,8 @@ class JobProcess:
     def _cannot_execute(self, number: int) -> JobError:
         reason = "Failed to execute '%s': (errno=%d: '%s')" % (self._program, number, os.strerror(number))
         interpreter = self._missing_interpreter()
-        return JobError(reason + ("; the node has no interpreter %a" % interpreter if interpreter else ""))
+        hint = "; the node has no interpreter %a" % interpreter if interpreter else ""
+        return JobError(reason + hint, CANNOT_START, number)
 
     def _missing_interpreter(self) -> str:
         view, scratch = self._sandbox.view, self._sandbox.scratch

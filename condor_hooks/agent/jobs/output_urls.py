@@ -7,6 +7,7 @@ from typing import Dict, List, Optional, Sequence, Tuple
 from condor_hooks.agent.errors import JobError
 from condor_hooks.common.text import text_of
 from condor_hooks.protocol.archive import Member
+from condor_hooks.protocol.life_cycle import OUTPUT_TOO_LARGE
 from condor_hooks.protocol.messages import Job, is_queued_url
 
 _MAX_REMAPS = 128
@@ -24,12 +25,15 @@ def divert(job: Job, members: Sequence[Member]) -> Tuple[List[Member], List[List
     hosts: Dict[str, List[Tuple[str, str]]] = {}
     for member in members:
         name = text_of(os.fsencode(member.name))
-        url = "" if member.name in parents else _url(job, _as_listed(name, spellings))
+        # A member that is in memory stands for an unreadable file.
+        url = (
+            "" if member.name in parents or isinstance(member.source, bytes) else _url(job, _as_listed(name, spellings))
+        )
         if url:
             hosts.setdefault(url.split("/")[2], []).append((name, url))
         kept.append(Member(member.name, 0, 0, b"") if url and member.source is not None else member)
     if sum(map(len, hosts.values())) > _MAX_URL_OUTPUTS:
-        raise JobError("The output sends more than %d files to URLs" % _MAX_URL_OUTPUTS)
+        raise JobError("The output sends more than %d files to URLs" % _MAX_URL_OUTPUTS, OUTPUT_TOO_LARGE)
     return kept, list(hosts.values())
 
 

@@ -12,11 +12,11 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Se
 
 from condor_hooks.agent import processes
 from condor_hooks.agent.context import NodeContext
-from condor_hooks.agent.description import free_bytes
 from condor_hooks.agent.errors import AttemptError, JobError, NodeError, ServiceError
 from condor_hooks.agent.gpus.meter import Reading, UsageMeter
 from condor_hooks.agent.isolation.confinement import Confinement
-from condor_hooks.agent.jobs import output_urls
+from condor_hooks.agent.jobs import output_urls, packing, scripts, url_inputs
+from condor_hooks.agent.jobs.checkpoints import Checkpoints
 from condor_hooks.agent.jobs.chirp import ChirpServer
 from condor_hooks.agent.jobs.launch import JobProcess
 from condor_hooks.agent.jobs.room import room_for
@@ -26,7 +26,7 @@ from condor_hooks.agent.jobs.staging_area import StagingArea
 from condor_hooks.agent.jobs.suspension import Suspension
 from condor_hooks.agent.limits.disk import DiskLimit
 from condor_hooks.agent.limits.memory import MemoryLimit
-from condor_hooks.agent.limits.scratch import FULL, ScratchWatcher
+from condor_hooks.agent.limits.scratch import ScratchWatcher
 from condor_hooks.agent.pipe import Pipe, readable
 from condor_hooks.agent.rendezvous import LATE_HEARTBEATS
 from condor_hooks.agent.services import tunnels
@@ -34,13 +34,13 @@ from condor_hooks.agent.services.cvmfs import CvmfsMount
 from condor_hooks.agent.streams.access_point import AccessPoint
 from condor_hooks.agent.streams.job_streams import JobStreams
 from condor_hooks.agent.streams.sessions import Sessions
-from condor_hooks.common import codec
 from condor_hooks.common.errors import Damaged, Refused
 from condor_hooks.common.files import remove_tree, write_atomically
 from condor_hooks.common.retry import retry
 from condor_hooks.protocol import messages
 from condor_hooks.protocol.archive import Archive
-from condor_hooks.protocol.messages import RETRY, STOPPED, Blob, Changes, Job, Order, Outcome, Progress, Tail, Usage
+from condor_hooks.protocol.life_cycle import MAIN, POST, PRE, Exit
+from condor_hooks.protocol.messages import RETRY, STOPPED, Blob, Job, Order, Outcome, Progress, Tail, Usage
 from condor_hooks.protocol.tunnel import FRONTIER
 
 T = TypeVar("T")
@@ -90,6 +90,8 @@ class JobRunner:
         self._output_path = context.shared(context.node.output(attempt))
         self._heartbeat = context.settings.heartbeat_interval
         self._staging = StagingArea(context, attempt)
+        self._checkpoints = Checkpoints(context, attempt)
+        self._exits: Dict[str, Exit] = {}
         self._progress, self._suspension = Progress(), Suspension()
         self._steps = {messages.RECEIVED: time.monotonic()}
         self._credentials_serial = 0
@@ -111,69 +113,122 @@ class JobRunner:
             try:
                 outcome = self._run()
             except AttemptError as error:
-                outcome = Outcome(error.kind, reason=str(error)[:1000], service=error.service)
+                outcome = Outcome(error.kind, reason=str(error)[:1000], service=error.service, hold=error.hold)
             except OSError as error:
                 outcome = Outcome(RETRY, reason=str(error)[:1000])
             self._wait_for_ending_signal()
-            self._agent.send(self._progress._replace(outcome=outcome, steps=self._steps))
+            self._report(outcome._replace(exits=self._exits or None))
         except (_Abandoned, ConnectionError):
             remove_tree(self._output_path)
             if self._signal_times.keys() & processes.ENDING_SIGNALS:  # The agent may get its own signal later.
                 with contextlib.suppress(ConnectionError):
-                    outcome = Outcome(RETRY, reason="The node's allocation is ending")
-                    self._agent.send(self._progress._replace(outcome=outcome, steps=self._steps))
+                    self._report(Outcome(RETRY, reason="The node's allocation is ending"))
         finally:
             self._end_processes()
             remove_tree(self._sandbox.home)
 
     def _run(self) -> Outcome:
         job = self._receive_input()
-        self._stage_in(job)
+        url_inputs.stage_in(job, self._sandbox, self._staging, self._context.scratch, self._wait)
         self._sandbox.catalog()
         if self._order.stop:
             return Outcome(STOPPED)
         share_kb = max(job.disk_kb, int(self._share.scratch.room * self._share.fraction) >> 10)
         self._disk = DiskLimit(self._sandbox.filled, self._share.scratch, share_kb, job.disk_limit_kb, _job_processes)
         self._memory = MemoryLimit(job.memory_mb, job.policy.enforce_memory)
-        try:
-            process, status = self._execute(job)
-        finally:
-            # Whatever else went wrong, a shortage may be the cause, and only now is all of the job's use known.
-            self._disk.check_room(has_ended=True)
-            self._memory.check_end(self._progress.usage.memory_kb)
+        self._run_to_end(job)
+        if MAIN not in self._exits:
+            return Outcome(STOPPED)
+        kind, code = ended = self._exits[MAIN]
+        core_dumped = None
+        if job.core_name and self._sandbox.name_core_file(job.core_name, crashed=kind == messages.SIGNALLED):
+            core_dumped = True
+            job = job._replace(outputs=None if job.outputs is None else [*job.outputs, job.core_name])
         if self._order.stop:
             # HTCondor sends nothing to a URL when it evicts a job.
-            return Outcome(STOPPED, output=self._send_output(job._replace(routes=None)) if job.output_on_stop else None)
-        kind, code = process.ending(status)
+            output = self._send_output(job._replace(routes=None)) if job.output_on_stop else None
+            return Outcome(STOPPED, output=output, core_dumped=core_dumped)
+        if job.success is not None and ended != job.success.exit:
+            job = packing.after_failure(job, job.success)
         seconds = self._steps[messages.ENDED] - self._steps[messages.STARTED]
-        return Outcome(kind, code, seconds=seconds, output=self._send_output(job))
+        return Outcome(kind, code, seconds=seconds, output=self._send_output(job), core_dumped=core_dumped)
 
-    def _execute(self, job: Job) -> Tuple[JobProcess, int]:
-        """Returns once no process of the job is left, with the wait status of the main one."""
+    def _run_to_end(self, job: Job) -> None:
+        """Run the job, and again after each checkpoint."""
         stages = StageServer(self._staging, self._sandbox, job.routes, self._wake)
         access_point = AccessPoint(self._wake)
         chirp = ChirpServer(job.policy.chirp_attributes, stages.serve, access_point)
+        streams = JobStreams(self._context, job, self._sandbox, access_point)
         write_atomically(self._sandbox.path(".chirp.config"), [chirp.config])
         self._stream_starts = {name: self._sandbox.size(name) if job.append else 0 for name in (job.stdout, job.stderr)}
+        self._gpus_at_start = self._gpu_meter.read(job.gpus or ()) if self._gpu_meter else {}
+        with contextlib.closing(stages), contextlib.closing(streams):
+            while True:
+                try:
+                    has_checkpoint = self._execute(job, chirp, stages, streams)
+                finally:
+                    # Whatever else went wrong, a shortage may be the cause, and only now is all of the job's use known.
+                    self._disk.check_room(has_ended=True)
+                    self._memory.check_end(self._progress.usage.memory_kb)
+                if not has_checkpoint:
+                    return
+                self._save_checkpoint(job)
+                self._sandbox.clear_for_restart()
+
+    def _execute(self, job: Job, chirp: ChirpServer, stages: StageServer, streams: JobStreams) -> bool:
+        """Returns once no process of the job is left, and says whether the job has stopped for a checkpoint."""
         self._prepare_services(job)
         room = room_for(job, self._sandbox, self._context, self._cvmfs)
-        self._sandbox.view, self._confinement = room.view, self._context.mechanism(room)
-        process = JobProcess(job, self._sandbox, self._context, self._confinement, self._cvmfs, self._share.cpus)
-        self._steps[messages.STARTED] = time.monotonic()
-        self._gpus_at_start = self._gpu_meter.read(job.gpus or ()) if self._gpu_meter else {}
-        sessions = Sessions(self._context, self._confinement, process.beside, process.pid, self._share.cpus)
-        streams = JobStreams(self._context, job, self._sandbox, access_point, sessions)
+        self._sandbox.view, confinement = room.view, self._context.mechanism(room)
+        self._confinement, watch = confinement, functools.partial(self._watch, job, chirp, stages, streams)
+
+        def run(name: str) -> None:
+            script = (job.scripts or {}).get(name)
+            if name == MAIN or (script is not None and name not in self._exits):
+                program = scripts.as_job(job, script, self._exits) if script else job
+                process = JobProcess(program, self._sandbox, self._context, confinement, self._cvmfs, self._share.cpus)
+                self._steps.setdefault(messages.STARTED, time.monotonic())
+                if name == MAIN:
+                    streams.sessions = Sessions(
+                        self._context, confinement, process.beside, process.pid, self._share.cpus
+                    )
+                self._exits[name] = process.ending(watch(process, stopped=name == POST))
+                if script is not None and not self._order.stop:
+                    scripts.check(name, script, self._exits[name])
+
         try:
-            return process, self._watch(job, process, chirp, stages, streams)
+            run(PRE)
+            if self._order.stop:
+                return False
+            run(MAIN)
+            if job.checkpointing and self._exits[MAIN] == job.checkpointing.exit and not self._order.stop:
+                del self._exits[MAIN]
+                return True
+            watch(None)
+            run(POST)
+            watch(None)
+            return False
         finally:
-            streams.close()
-            self._steps[messages.ENDED] = time.monotonic()
+            if messages.STARTED in self._steps:
+                self._steps[messages.ENDED] = time.monotonic()
+            streams.sessions = None
             self._end_processes()
-            stages.close()
             self._measure(job, chirp)
             used = resource.getrusage(resource.RUSAGE_CHILDREN)
             usage = Usage(used.ru_utime, used.ru_stime, used.ru_maxrss, *self._progress.usage[3:])
             self._progress = Progress(usage, chirps=self._progress.chirps, suspended=self._suspension.ended())
+
+    def _save_checkpoint(self, job: Job) -> None:
+        self._wait_for_ending_signal()
+        self._checkpoints.drop_up_to(self._order.checkpoint or 0)
+        output = packing.checkpoint(job, self._sandbox)
+        self._checkpoints.add(lambda path: self._write_archive(path, output))
+        del self._steps[messages.ENDED]
+        self._report()
+
+    def _report(self, outcome: Optional[Outcome] = None) -> None:
+        checkpoints = self._checkpoints.offered or None
+        self._agent.send(self._progress._replace(outcome=outcome, steps=self._steps, checkpoints=checkpoints))
 
     def _receive_input(self) -> Job:
         path = self._context.shared(self._context.node.input(self._attempt))
@@ -190,21 +245,6 @@ class JobRunner:
             raise JobError("The job's input was refused: %s" % error) from None
         remove_tree(path)
         return job
-
-    def _stage_in(self, job: Job) -> None:
-        """Replace the stand-in of each input from a URL with what the transfer queue has fetched."""
-        inputs = job.routes.inputs if job.routes else {}
-        size = sum(fetched.size for fetched in inputs.values())
-        if size > max(job.disk_kb * 1024, free_bytes(self._context.scratch) - FULL):
-            raise JobError("The inputs from URLs, %d MiB, do not fit on the node. Raise request_disk." % (size >> 20))
-        for name, fetched in inputs.items():
-            path = self._sandbox.path(name)
-            mode = os.stat(path).st_mode  # The starter has made an executable's stand-in executable.
-            try:
-                self._staging.get(fetched, os.fsencode(path), self._wait)
-            except Damaged as error:
-                raise NodeError("The input %s did not arrive whole: %s" % (name, error)) from None
-            os.chmod(path, mode)
 
     def _prepare_services(self, job: Job) -> None:
         """The slot has said that the job's services work, but that was some time ago."""
@@ -224,18 +264,26 @@ class JobRunner:
         processes.kill_descendants()
 
     def _watch(
-        self, job: Job, process: JobProcess, chirp: ChirpServer, stages: StageServer, streams: JobStreams
+        self,
+        job: Job,
+        chirp: ChirpServer,
+        stages: StageServer,
+        streams: JobStreams,
+        process: Optional[JobProcess],
+        stopped: bool = True,
     ) -> int:
-        """Serve the running job until its main process and its sessions have ended, and return the wait status."""
+        """Serve the running job until this process ends, and return its wait status. Unless `stopped`, it can be.
+
+        Without a process, serve it for as long as its streams delay its end.
+        """
         next_measurement = time.monotonic() + min(1, self._heartbeat)
-        stopped, status = False, None
         while True:
-            status = processes.reap(process.pid, status)
-            streams.follow(self._order, job_runs=status is None)
-            if status is not None and not streams.delays_end(self._order):
-                return status
+            status = processes.reap(process.pid if process else 0)
+            streams.follow(self._order, job_runs=process is not None and status is None)
+            if status is not None or not (process or streams.delays_end(self._order)):
+                return status or 0
             self._suspension.follow(bool(self._order.suspended) and not self._order.stop)
-            if self._order.stop and not stopped:
+            if process and self._order.stop and not stopped:
                 process.stop()
                 stopped = True
             self._disk.check_room()
@@ -252,7 +300,8 @@ class JobRunner:
                 stages=stages.requests.copy() or None, suspended=self._suspension.count, wanted_streams=streams.wanted
             )
             if is_due or is_urgent(self._progress, reported):
-                self._agent.send(self._progress._replace(steps=self._steps))
+                self._report()
+            self._checkpoints.drop_up_to(self._order.checkpoint or 0)
             self._refresh_credentials()
             for ready in self._wait(next_measurement - time.monotonic(), chirp.sockets):
                 chirp.serve(ready)
@@ -286,7 +335,7 @@ class JobRunner:
 
     def _send_output(self, job: Job) -> Blob:
         """Put what is bound for URLs into the staging area, and the rest into the output archive."""
-        found, removed = self._sandbox.output(job)
+        found, changes = self._sandbox.output(job)
         members, files_by_host = output_urls.divert(job, found)
         stages = {}
         for diverted in files_by_host:
@@ -295,15 +344,14 @@ class JobRunner:
             stages[number] = self._write_shared(
                 functools.partial(self._staging.put, number, files, algorithm, self._wait)
             )
-        output = Archive(codec.seal(Changes(removed, stages or None)), members)
-        if output.size > job.max_output:
-            raise JobError(
-                "The output, %d MiB, exceeds the %d MiB that request_disk allows here"
-                % (output.size >> 20, job.max_output >> 20)
-            )
-        self._write_shared(lambda: write_atomically(self._output_path, map(self._unless_abandoned, output.chunks())))
+        output = packing.archive(job, changes._replace(stages=stages or None), members)
+        blob = self._write_archive(self._output_path, output)
         self._steps[messages.PACKED] = time.monotonic()
-        return output.blob
+        return blob
+
+    def _write_archive(self, path: str, archive: Archive) -> Blob:
+        self._write_shared(lambda: write_atomically(path, map(self._unless_abandoned, archive.chunks())))
+        return archive.blob
 
     def _write_shared(self, write: Callable[[], T]) -> T:
         """A full filesystem is waited out for as long as the lease, because the job's work is worth more."""

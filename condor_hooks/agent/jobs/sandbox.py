@@ -5,9 +5,10 @@ import contextlib
 import itertools
 import logging
 import os
+import re
 import stat
 import time
-from typing import Callable, Dict, Iterator, List, Optional, Set, Tuple
+from typing import Callable, Dict, Iterable, Iterator, List, Optional, Set, Tuple
 
 from condor_hooks.agent.errors import JobError, NodeError, blame
 from condor_hooks.agent.isolation.view import WHOLE_NODE, is_within
@@ -20,7 +21,8 @@ from condor_hooks.common.text import native, text_of
 from condor_hooks.protocol import archive
 from condor_hooks.protocol.archive import Member
 from condor_hooks.protocol.capabilities import HINT_PREFIX
-from condor_hooks.protocol.messages import RESERVED, RESULT, SCRATCH, Blob, Job, Tail
+from condor_hooks.protocol.life_cycle import OUTPUT_TOO_LARGE
+from condor_hooks.protocol.messages import RESERVED, RESULT, SCRATCH, Blob, Changes, Job, Tail
 
 
 class Sandbox:
@@ -38,10 +40,11 @@ class Sandbox:
         # What counts as its disk. The confinement may have a copy of its image.
         self.filled = [self.scratch, self.work, self.incoming, self.confinement, *self.temporary.values()]
         self.view = WHOLE_NODE
+        self.alias = ""  # A second name that the job's container has for `scratch`.
         self._catalog: Dict[str, Tuple[int, int]] = {}
         self._resolved_folders: Dict[str, str] = {}
         self._pinned: Dict[str, str] = {}
-        self._pins = contextlib.ExitStack()  # They last as long as this process.
+        self._pins = contextlib.ExitStack()
 
     def path(self, name: str) -> str:
         return os.path.join(self.scratch, native(name))
@@ -74,6 +77,12 @@ class Sandbox:
         for entry in os.scandir(self.scratch):
             os.utime(entry.path, (before, before))
             self._catalog[entry.name] = _fingerprint(os.stat(entry.path))
+
+    def clear_for_restart(self) -> None:
+        """Remove what a confinement and a starter have left. No process of the job may be left."""
+        remove_tree(os.path.join(self.work, "starter"))
+        remove_tree(self.confinement)
+        os.mkdir(self.confinement, 0o700)
 
     def refresh_credentials(self, read: Callable[[int], bytes], blob: Blob) -> None:
         staging = os.path.join(self.home, "credentials")
@@ -122,17 +131,46 @@ class Sandbox:
             return None
         return Tail(offset + len(data) - start, base64.b64encode(data).decode())
 
-    def output(self, job: Job) -> Tuple[List[Member], List[str]]:
-        """What HTCondor will want to transfer, and the names that it must find missing. The job must have ended."""
+    def open_stream(self, name: str, flags: int) -> int:
+        """The job's programs may have put a link or a pipe in the file's place."""
+        descriptor = os.open(self.path(name) if name else os.devnull, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+        os.set_blocking(descriptor, True)
+        return descriptor
+
+    def name_core_file(self, name: str, crashed: bool) -> bool:
+        """Give a core file the name under which HTCondor returns it, and say whether there is one.
+
+        The kernel may have added a pid, which only the job knows. The job must have ended.
+        """
+        self._forget_paths()
+        pattern, cores = r"core(\.[0-9]+)?\Z" if crashed else r"core\Z", []
+        with contextlib.suppress(OSError, ValueError):
+            for entry in os.scandir(self.scratch):
+                if (re.match(pattern, entry.name) or entry.name == name) and entry.is_file(follow_symlinks=False):
+                    cores += [(entry.stat().st_mtime_ns, entry.path)] if self._changed(entry.name) else []
+            os.rename(max(cores)[1], self.path(name))
+            return True
+        return False
+
+    def output(self, job: Job) -> Tuple[List[Member], Changes]:
+        """What HTCondor will want to transfer, and what else it must find. No process of the job may be left."""
+        self._forget_paths()
+        links: List[str] = []
         try:
             wanted = self._wanted(job)
             removed = [text_of(os.fsencode(name)) for name in wanted if not self._exists(name)]
-            members = list(itertools.islice(self._members(wanted), job.policy.max_files + 1))
+            members = list(itertools.islice(self._members(wanted, job, links), job.policy.max_files + 1))
         except (OSError, Refused) as error:
             raise blame(error)("Cannot read the job's output: %s" % error) from None
-        if len(members) > job.policy.max_files:
-            raise JobError("The output has more than the site's limit of %d files" % job.policy.max_files)
-        return members, removed
+        if len(members) + len(links) > job.policy.max_files:
+            reason = "The output has more than the site's limit of %d files" % job.policy.max_files
+            raise JobError(reason, OUTPUT_TOO_LARGE)
+        return members, Changes(removed, folder_links=sorted({text_of(os.fsencode(name)) for name in links}) or None)
+
+    def _forget_paths(self) -> None:
+        """A job that has gone on from a checkpoint may have changed its links since."""
+        self._pins.close()
+        self._resolved_folders, self._pinned = {}, {}
 
     def locate(self, path: str) -> str:
         """Where the node has what the job had under this path. The job must have ended."""
@@ -173,18 +211,30 @@ class Sandbox:
             return name in self._catalog
         return stat.S_ISREG(status.st_mode) and self._catalog.get(name) != _fingerprint(status)
 
-    def _members(self, wanted: List[str]) -> Iterator[Member]:
+    def _members(self, wanted: List[str], job: Job, links: List[str]) -> Iterator[Member]:
+        """HTCondor follows a link to a folder only where a listed name goes on after it."""
         seen: Set[str] = set()
+        entered = {os.path.normpath(native(name)) for name in job.outputs or () if name.endswith(("/", "/."))}
         for name in filter(self._exists, wanted):
             archive.check_name(name)
             parts = name.split("/")
-            parents = [Member("/".join(parts[:depth]), 0o755, 0, None) for depth in range(1, len(parts))]
-            for member in itertools.chain(parents, archive.walk(self.scratch, name, self.locate)):
+            members = [Member("/".join(parts[:depth]), 0o755, 0, None) for depth in range(1, len(parts))]
+            if name not in entered and self._is_folder_link(name):
+                links.append(name)
+                found: Iterable[Member] = ()
+            else:
+                found = archive.walk(self.scratch, name, self.locate, links)
+            for member in itertools.chain(members, found):
                 if member.name not in seen:
                     seen.add(member.name)
-                    if isinstance(member.source, str) and not os.access(member.source, os.R_OK):
-                        raise Refused("%a is not readable" % member.name)
-                    yield member
+                    is_closed = isinstance(member.source, str) and not os.access(member.source, os.R_OK)
+                    yield Member(member.name, 0, 0, b"") if is_closed else member
+        links[:] = [name for name in links if name not in seen]
+
+    def _is_folder_link(self, name: str) -> bool:
+        path = os.path.join(self.scratch, name)
+        parent, entry = os.path.split(path)
+        return os.path.islink(os.path.join(self.locate(parent), entry)) and os.path.isdir(self.locate(path))
 
 
 def _fingerprint(status: os.stat_result) -> Tuple[int, int]:

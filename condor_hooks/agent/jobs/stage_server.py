@@ -76,7 +76,9 @@ class StageServer:
         if self._urls is None:
             raise JobError("this site has no storage")
         # Outside the scratch directory, a job in a container sees other files than this process does.
-        path = os.path.normpath(path)
+        path, alias = os.path.normpath(path), os.fsencode(self._sandbox.alias)
+        if alias and path.startswith(alias + b"/"):
+            path = os.fsencode(self._sandbox.scratch) + path[len(alias) :]
         if not path.startswith(os.fsencode(self._sandbox.scratch) + b"/"):
             raise JobError("%s is not in the job's scratch directory" % text_of(path))
         check_name(os.path.relpath(os.fsdecode(path), self._sandbox.scratch))

@@ -12,7 +12,8 @@ from condor_hooks.agent.context import bundled
 from condor_hooks.agent.errors import NodeError
 from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.common.files import write_atomically
-from condor_hooks.protocol.messages import EXITED, SIGNALLED
+from condor_hooks.protocol.life_cycle import Exit
+from condor_hooks.protocol.messages import EXITED, SIGNALLED, Job
 
 
 class Starter:
@@ -20,7 +21,7 @@ class Starter:
         self._program, self._sandbox, self._home = program, sandbox, os.path.join(sandbox.work, "starter")
 
     def prepare(
-        self, argv: List[str], environment: Dict[str, str], attributes: Dict[str, str], append: bool
+        self, argv: List[str], environment: Dict[str, str], attributes: Dict[str, str], job: Job
     ) -> Tuple[List[str], Dict[str, str]]:
         """The starter's command line and its own variables.
 
@@ -33,7 +34,10 @@ class Starter:
             words = ["/usr/bin/env", "LD_LIBRARY_PATH=" + os.environ["LD_LIBRARY_PATH"], *words]
         strings = {**attributes, "Cmd": self._file("job"), "Iwd": self._sandbox.scratch}
         ad = "".join('%s = "%s"\n' % (name, value.replace('"', '\\"')) for name, value in strings.items())
-        ad += "JobUniverse = 5\nTransferExecutable = false\nEraseOutputAndErrorOnRestart = %s\n" % (not append)
+        ad += "JobUniverse = 5\nTransferExecutable = false\nEraseOutputAndErrorOnRestart = %s\n" % (not job.append)
+        ad += "CoreSize = %d\nStackSize = %d\n" % (-1 if job.core_size is None else job.core_size, job.stack_size or 0)
+        if job.core_name:  # The starter renames a core file by itself.
+            ad += "ClusterId = %s\nProcId = %s\n" % tuple(job.core_name.split(".")[1:])
         files = {
             "command": marshal.dumps(([os.fsencode(word) for word in argv], variables)),
             "exec_job.py": bundled("jobs/exec_job.py"),
@@ -54,14 +58,14 @@ class Starter:
         text = self._sandbox.read_end(self._file("errno"))
         return int(text) if text.isdigit() else None
 
-    def ending(self, status: int) -> Tuple[str, int]:
+    def ending(self, status: int) -> Exit:
         ad = self._sandbox.read_end(self._file("result.ad"))
         by_signal = re.search(r"^ExitBySignal = true$", ad, re.MULTILINE)
         code = re.search(r"^%s = (\d+)$" % ("ExitSignal" if by_signal else "ExitCode"), ad, re.MULTILINE)
         if code is None:
             excerpt = " ".join(self._sandbox.read_end(self._file("GridshellLog")).splitlines()[-3:])[-300:]
             raise NodeError("%s ended with status %d and no result: %s" % (self._program, status, excerpt))
-        return SIGNALLED if by_signal else EXITED, int(code.group(1))
+        return Exit(SIGNALLED if by_signal else EXITED, int(code.group(1)))
 
     def _file(self, name: str) -> str:
         return os.path.join(self._home, name)

@@ -52,6 +52,7 @@ class SplitWorkload(Workload):
     CAPABILITIES = (
         capabilities.CONFINEMENT,
         capabilities.CREDENTIALS,
+        capabilities.LIFE_CYCLE,
         capabilities.SELF_TEST,
         capabilities.SERVICES,
         capabilities.STREAMS,
@@ -179,7 +180,8 @@ class SplitWorkload(Workload):
         assert attempt.pipe is not None
         try:
             for progress in attempt.pipe.receive():
-                if is_urgent(progress, attempt.progress):
+                has_checkpoint = progress.checkpoints and progress.checkpoints != attempt.progress.checkpoints
+                if is_urgent(progress, attempt.progress) or has_checkpoint:
                     self._report_at_once()
                 steps = {step: self._rendezvous.age(when) for step, when in (progress.steps or {}).items()}
                 attempt.record(progress._replace(steps=steps or None))

@@ -9,6 +9,7 @@ from typing import Callable, Iterable, Iterator, Optional, Sequence
 from condor_hooks.agent.errors import JobError, NodeError
 from condor_hooks.agent.limits.scratch import ScratchGauge
 from condor_hooks.agent.processes import Process
+from condor_hooks.protocol.life_cycle import OUT_OF_RESOURCES, OVER_DISK
 
 _LEAST_MARGIN_KB = 16 << 10
 _LEAST_FILE = 4096  # So that a job which uses up the inodes is over its share too.
@@ -86,7 +87,9 @@ class DiskLimit:
     def _excess(share_kb: int, taken_kb: int, consequence: str) -> JobError:
         return JobError(
             "Job has gone over its disk limit of %d megabytes%s. Peak usage: %d megabytes. Raise request_disk."
-            % (-(-share_kb // 1024), consequence, -(-taken_kb // 1024))
+            % (-(-share_kb // 1024), consequence, -(-taken_kb // 1024)),
+            OUT_OF_RESOURCES,
+            OVER_DISK,
         )
 
 

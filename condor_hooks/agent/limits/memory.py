@@ -8,6 +8,7 @@ from condor_hooks.agent import processes
 from condor_hooks.agent.errors import JobError, NodeError
 from condor_hooks.agent.processes import Process
 from condor_hooks.common.files import read_end
+from condor_hooks.protocol.life_cycle import OUT_OF_RESOURCES, OVER_MEMORY
 
 
 class MemoryLimit:
@@ -45,7 +46,9 @@ class MemoryLimit:
         if used_kb // 1024 > self._limit_mb + allowance_mb:
             raise JobError(
                 "Job has gone over its memory limit of %d megabytes. Peak usage: %d megabytes. "
-                "Raise request_memory." % (self._limit_mb, used_kb // 1024)
+                "Raise request_memory." % (self._limit_mb, used_kb // 1024),
+                OUT_OF_RESOURCES,
+                OVER_MEMORY,
             )
 
 

@@ -17,10 +17,9 @@ _LAST_OUTPUT_TIME = 5.0
 
 
 class JobStreams:
-    def __init__(
-        self, context: NodeContext, job: Job, sandbox: Sandbox, access_point: AccessPoint, sessions: Sessions
-    ) -> None:
-        self._context, self._access_point, self._sessions = context, access_point, sessions
+    def __init__(self, context: NodeContext, job: Job, sandbox: Sandbox, access_point: AccessPoint) -> None:
+        self._context, self._access_point = context, access_point
+        self.sessions: Optional[Sessions] = None  # Until the job's own program has started, a session waits.
         self._output = StreamedOutput(job, sandbox, access_point)
         # A starter would take the signal for an eviction. The program also ends by itself after a while.
         self._has_placeholder = bool(job.hint_interactive) and not job.policy.starter
@@ -38,12 +37,15 @@ class JobStreams:
         self._close(self._open.keys() - ordered.keys())
         self._access_point.close_if_idle()
         for name in filter(layout.ATTEMPT.match, ordered.keys() - self._open.keys()):
+            sessions, is_session = self.sessions, ordered[name] in (SHELL, SFTP)
+            if is_session and sessions is None:
+                continue
             stream = self._open[name] = Carrier(self._context, name).stream
-            if ordered[name] in (SHELL, SFTP):
+            if is_session and sessions is not None:
                 self._in_sessions.add(name)
-                self._sessions.start(ordered[name], stream)
+                sessions.start(ordered[name], stream)
                 if self._has_placeholder and job_runs:
-                    self._sessions.end_placeholder()
+                    sessions.end_placeholder()
                 self._has_placeholder = False
             elif ordered[name] == CHIRP:
                 self._access_point.attach(stream)

@@ -15,7 +15,6 @@ from typing import Set
 
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.errors import AttemptError
-from condor_hooks.agent.isolation.apptainer import Apptainer
 from condor_hooks.agent.isolation.confinement import Command, Confinement
 from condor_hooks.agent.limits import cores
 from condor_hooks.agent.services.tunnels import start_thread
@@ -64,7 +63,7 @@ class Sessions:
         for_python = {name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}}
         if kind == SFTP:  # The job's image need not have Python.
             launch = Launch([*self._python, SFTP], for_python, job.folder, is_whole=True)
-        elif job.argv and isinstance(self._confinement, Apptainer):  # Set-uid containers cannot nest.
+        elif job.argv and not self._confinement.NESTS:  # Set-uid containers cannot nest.
             launch, start = Launch(job.argv, job.environment, "/"), self._confinement.start_in_image
         else:
             launch = Launch(job.argv, job.environment, job.folder, job_pid=self._inner_pid())
@@ -85,7 +84,7 @@ class Sessions:
 
     def _inner_pid(self) -> str:
         """Nothing if a session has a container of its own, and so cannot see the job's processes."""
-        if self._beside_job.argv or isinstance(self._confinement, Apptainer):
+        if self._beside_job.argv or not self._confinement.NESTS:
             return ""
         return "".join(re.findall(r"(?m)^NSpid:.*\t([0-9]+)$", read_end("/proc/%d/status" % self._pid)))
 

@@ -38,6 +38,7 @@ def startd(bridge: Bridge, site: Site, node_type: NodeType, allocation: str) -> 
         own + "\n\n",  # Its last line may end in a backslash.
         assignment("CONDOR_HOOKS_CONFINED_OR_NAMED", slot.confined_or_named(node_type)),
         _CONFINEMENT,
+        slot.HOLD_POLICY,
     ]
     return StartdSettings(
         configuration="".join(parts),

@@ -1,0 +1,38 @@
+"""Keeps a job's newest checkpoint on the bridge. The starter can take it to the access point only at an eviction."""
+
+from __future__ import annotations
+
+import contextlib
+
+from condor_hooks.common.errors import Damaged, Refused
+from condor_hooks.common.retry import retry
+from condor_hooks.hook.client import Client, Download
+from condor_hooks.hook.holds import Hold
+from condor_hooks.hook.sandbox import Sandbox
+from condor_hooks.protocol.life_cycle import CANNOT_CHECKPOINT, HoldCode
+from condor_hooks.protocol.messages import Job, Progress
+
+
+def fetch(client: Client, sandbox: Sandbox, job: Job, folder: str, held: int, patience: float) -> int:
+    """Replace the folder's checkpoint, whose serial is `held`, with a newer one. Returns the serial that it then has.
+
+    If none can be had, the job runs on, and the node's next report brings another try.
+    """
+
+    def newest_that_is_whole() -> int:
+        offered = (client.call("checkpoints", serial=held).progress or Progress()).checkpoints or []
+        newer = [checkpoint for checkpoint in offered[-2:] if checkpoint.serial > held]
+        for checkpoint in reversed(newer):  # The node may be replacing the last.
+            with contextlib.suppress(Damaged), contextlib.closing(Download(client, checkpoint.serial)) as stream:
+                sandbox.accept_checkpoint(job, stream.read, checkpoint.blob, folder)
+                return checkpoint.serial
+        if newer:
+            raise Damaged
+        return held
+
+    try:
+        return retry(newest_that_is_whole, (Damaged,), patience, lambda _: client.pause())
+    except (Damaged, OSError):
+        return held
+    except Refused as error:
+        raise Hold(f"The job's checkpoint was refused: {error}", HoldCode(CANNOT_CHECKPOINT)) from None
