@@ -25,7 +25,7 @@ from condor_hooks.provision.settings import VACUUM
 
 _MAX_PROBLEMS = 5
 _UNLISTED = "the collector has no slot for the node: see CondorHooksSlotsLog and the startd's log"
-_UNMATCHED = "the slot stays empty, though idle jobs match: try condor_q -better-analyze, and check the negotiator"
+_UNMATCHED = "the slot stays empty, though idle jobs match: run `condor-hooks why JOB`, and check the negotiator"
 
 
 class WatchedNode(NamedTuple):

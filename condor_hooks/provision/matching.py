@@ -70,7 +70,8 @@ class ModelSlot:
         self.keeps_gpus = bool(node_type.node_gpus and node_type.gpu_reserved_cpus)
         self.spares_gpus = bool(node_type.max_allocations and not node_type.node_gpus)
         # START's other clauses are left out: the query selects jobs that can be split, and `pack` checks run times.
-        start = f"{slot.confined_or_named(node_type)} && ({node_type.start})"
+        sessions = f"({slot.NOT_INTERACTIVE} || MY.HasSshd =!= false)" if node_type.ssh_to_job else slot.NOT_INTERACTIVE
+        start = f"{slot.confined_or_named(node_type)} && {sessions} && ({node_type.start})"
         if node_type.workload.slots_on_bridge:
             start = f"{slot.has_image(node_type)} && {start}"
         published = {**slot.attributes(site, node_type, site_name), "Requirements": start}

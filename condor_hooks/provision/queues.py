@@ -143,14 +143,7 @@ class ScheddQueues:
         """A hash of the knobs that shape a slot. It is stored with each sample, so its input must not change."""
         queue = knobs.partition, knobs.clusters, knobs.submit_options
         where = *queue, knobs.node_cpus, knobs.node_memory, knobs.node_arch
-        how = (
-            knobs.connected,
-            knobs.condor_dir,
-            knobs.startd_image,
-            knobs.container_runtime,
-            knobs.setup,
-            knobs.startd_config,
-        )
+        how = knobs.connected, knobs.condor_dir, knobs.startd_image, knobs.container_runtime, knobs.startd_config
         what = knobs.node_gpus, knobs.cpus, knobs.memory, knobs.slot_attrs, self._has_storage
         gpus = (knobs.gpu_prefix, knobs.gpu_trials) if knobs.node_gpus else ()
         return hashlib.sha256(repr((where, how, (*what, *gpus))).encode()).hexdigest()

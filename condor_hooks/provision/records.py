@@ -85,6 +85,8 @@ class Allocation(NamedTuple):
     measured: Optional[str] = None  # by whom
     request: Optional[str] = None  # the same for all that ask for the same nodes
     price: Optional[Price] = None
+    setup: Optional[str] = None  # a hash of what shaped its slots
+    token_expires: Optional[float] = None
 
     @property
     def span(self) -> tuple[float, float]:
@@ -94,9 +96,6 @@ class Allocation(NamedTuple):
     def charge(self, started: float, now: float) -> "Charge":
         ended = min(now, started + self.lifetime)
         return Charge(self.node_type, self.cores, started, ended, self.nodes or self.size, self.gpus, self.price)
-
-    setup: Optional[str] = None  # a hash of what shaped its slots
-    token_expires: Optional[float] = None
 
     @property
     def workload(self) -> WorkloadKind:

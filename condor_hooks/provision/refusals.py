@@ -58,6 +58,8 @@ def obstacle(job: classad2.ClassAd, ad: classad2.ClassAd, now: float) -> str:
     for clause in start.failing():
         if "MY.GPUs" in clause and "RequestGPUs" in clause:
             return "what is free is kept for jobs with GPUs, by GPU_RESERVED_CPUS"
+        if slot.AGENT_CAPABILITIES in clause:
+            return "the agent is from before an upgrade, and lacks what the job needs"
         return f"START requires {_with_values(clause, ad, job, 'slot', 'job')}"
     return ""
 
@@ -70,6 +72,8 @@ def _refusals(job: classad2.ClassAd, model: ModelSlot, services: Collection[str]
             name = value(job, "SingularityImage") or value(job, "REQUIRED_OS")
             lack = "the nodes have no Apptainer" if "HasSingularity" in clause else "IMAGES lacks that"
             yield f"it asks for the image {name}, and {lack}"
+        elif "TARGET.InteractiveJob" in clause and ("HasSshd" in clause or not model.node_type.ssh_to_job):
+            yield f"it is interactive, and {'the slots have no sshd' if 'HasSshd' in clause else 'SSH_TO_JOB is false'}"
         elif "CondorHooksServices" not in clause and slot.CONFINEMENT not in clause:
             yield f"START requires {_with_values(clause, model.ad, job, 'slot', 'job')}"
     if model.node_type.workload.slots_on_bridge:

@@ -127,7 +127,7 @@ class AllocationTracker:
             return
         if futile:
             failure, pause = Failure.FUTILE, node_type.idle_timeout
-            detail = "Try condor_q -better-analyze while one runs"
+            detail = "Run `condor-hooks why JOB` while one runs"
             detail += "" if allocation.workload.slots_on_bridge else ", and read its log"
         elif action == DRAIN or live.nodes.seen:
             return

@@ -10,7 +10,7 @@ from condor_hooks.condor.pool import Pool
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision.matching import ModelSlot, count
 from condor_hooks.provision.queues import DemandQuery, ScheddQueues
-from condor_hooks.provision.records import Allocation
+from condor_hooks.provision.records import Allocation, SlotSample
 from condor_hooks.provision.slot import setup
 from condor_hooks.services.attributes import of_services
 
@@ -139,6 +139,13 @@ def test_a_slot_from_before_a_change_of_the_knobs_rules_out_no_job():
 
     assert (jobs(before), jobs(before, aaaaaaaa=before), jobs(site(IDLE_TIMEOUT=5).types)) == (1, 0, 0)
     assert (jobs(after), jobs(after, aaaaaaaa=before), jobs(after, aaaaaaaa=before, bbbbbbbb=after)) == (1, 1, 7)
+
+
+def test_a_slot_that_version_0_1_0_has_stored_is_still_the_model():
+    queues = ScheddQueues("MN", site().types, DemandQuery(OneSlotPool(""), ["ap"], "true", 0, 1), False, dict)
+    knobs = "ef6a5822cb61237f7ad2e3380972f3f2751bb45415bb14e8c7a13741c6a06e13"  # as that version hashed these
+    queues.slot_samples["DEFAULT"] = SlotSample(knobs, 0.0, "TotalSlotCpus = 7")
+    assert queues.slots()["DEFAULT"].cpus == 7
 
 
 def test_a_real_slot_gives_its_size_but_not_its_name_or_its_use():

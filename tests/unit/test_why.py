@@ -15,12 +15,14 @@ from condor_hooks.condor.ads import parse_ad
 from condor_hooks.condor.clauses import operands
 from condor_hooks.condor.job_id import JobId
 from condor_hooks.condor.pool import Pool
-from condor_hooks.provision import refusals
+from condor_hooks.provision import refusals, slot
 from condor_hooks.provision.matching import ModelSlot, matches
 from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import (
     Allocation,
     Control,
+    Drain,
+    Gap,
     LiveAllocation,
     NodeSummary,
     ProvisionerStatus,
@@ -67,11 +69,13 @@ def pending(lifetime=86400):
 
 @pytest.fixture
 def why(tmp_path, monkeypatch, capsys):
-    def run(job=None, *arguments, slots=(), held=(), order="running", failing=None, runs=True, **knobs):
+    def run(
+        job=None, *arguments, slots=(), held=(), order="running", failing=None, runs=True, gap=None, drain=None, **knobs
+    ):
         def read(_, tool, *options):
             if tool == "condor_q":
                 return text_of({**JOB, **(job or {})}) if "ap" in options and "ClusterId == 12" in options[-1] else ""
-            return "ap" if "-schedd" in options else "\n".join(text_of({**SLOT, **slot}) for slot in slots)
+            return "ap" if "-schedd" in options else "\n".join(text_of({**SLOT, **own}) for own in slots)
 
         own = {SITE + name: str(value) for name, value in knobs.items()}
         monkeypatch.setattr(config, "read", lambda: {**KNOBS, "CONDOR_HOOKS_STATE_DIR": str(tmp_path), **own})
@@ -81,9 +85,9 @@ def why(tmp_path, monkeypatch, capsys):
         for path in (bridge.slot_list, bridge.statistics) if runs else ():
             path.touch()
         files, throttles = OperatorFiles(bridge.daemon_dir, "MN"), {"DEFAULT": failing} if failing else {}
-        situation = Situation(time.time(), order, [*held], 0.0, throttles, {}, {})
+        situation = Situation(time.time(), order, [*held], 0.0, throttles, {}, {}, gaps=gap and {"DEFAULT": gap})
         files.publish(ProvisionerStatus(time.time(), "", situation, {}, [], {}))
-        files.order(Control(order))
+        files.order(Control(order, drains=drain and [drain]))
         failed = cli.main(["why", *(arguments or ["12.0"])])
         return capsys.readouterr()[failed].strip()
 
@@ -109,6 +113,7 @@ def why(tmp_path, monkeypatch, capsys):
         ),
         ({"JobUniverse": 13}, {}, "a split slot requires TARGET.JobUniverse =?= 5, and the job's JobUniverse is 13"),
         ({"REQUIRED_OS": '"rhel7"'}, {"IMAGES": "rhel8 = /el8"}, "it asks for the image rhel7, and IMAGES lacks that"),
+        ({"InteractiveJob": "true"}, {"SSH_TO_JOB": "false"}, "it is interactive, and SSH_TO_JOB is false"),
         ({"JobUniverse": 12}, {}, "a job of the local universe takes no slot"),
         ({"WantServices": '"licence"'}, {}, "its WantServices has licence, and the site has no services"),
         ({"Requirements": 'Machine == "cn1"'}, {}, "the bridge cannot ask for a particular node"),
@@ -137,6 +142,16 @@ def test_a_job_that_no_node_could_run_is_told_the_knob_or_the_clause(why, job, k
         ({}, {"held": [pending()], "MAX_CORES": 48}, "no further allocation, since the site's MAX_CORES is 48"),
         ({"MaxRuntime": 9000}, {"held": [pending(3600)]}, ": the bridge is about to submit"),
         ({}, {"BUDGET": 1}, "BUDGET"),
+        ({}, {"BUDGET_START": "2101-01-01", "BUDGET_END": "2101-12-31"}, "the grant begins on 2101-01-01"),
+        ({}, {"BUDGET_START": "2001-01-01", "BUDGET_END": "2001-12-31"}, "the grant has ended on 2002-01-01"),
+        ({}, {"gap": Gap(0, 2**32, 3600, "the downtime `x`")}, ": the bridge is about to submit"),
+        ({"MaxRuntime": 9000}, {"gap": Gap(0, 2**32, 3600, "the downtime `x`")}, "to end before the downtime `x`"),
+        ({}, {"gap": Gap(0, 2**32, 0, "the deadline")}, "no allocation of MIN_LIFETIME fits in before the deadline"),
+        ({}, {"drain": Drain(0)}, "the site is draining"),
+        ({}, {"drain": Drain(2**32)}, ": the bridge is about to submit"),
+        ({"MaxRuntime": 10**6, "WantFTOnCheckpoint": "true"}, {}, ": the bridge is about to submit"),
+        ({"InteractiveJob": "true"}, {}, ": the bridge is about to submit"),
+        ({}, {"slots": [{"Start": f'{slot.AGENT_CAPABILITIES} =?= "x"'}]}, "the agent is from before an upgrade"),
         ({}, {"order": "paused"}, "the site is paused"),
         ({}, {"order": "draining"}, "the site is draining"),
         ({}, {"runs": False}, "the bridge daemon is not running"),
@@ -168,6 +183,15 @@ def test_a_job_that_no_node_could_run_is_told_the_knob_or_the_clause(why, job, k
 def test_a_job_that_could_run_is_told_what_it_waits_for(why, job, circumstances, reason):
     said = why(job, **circumstances)
     assert said.startswith("Job 12.0 waits at MN: ") and reason in said
+
+
+@pytest.mark.parametrize(("has_sshd", "reason"), [(True, ""), (False, "it is interactive, and the slots have no sshd")])
+def test_an_interactive_job_is_demand_only_for_slots_that_have_an_sshd(has_sshd, reason):
+    (node_type,) = site().types.values()
+    model = ModelSlot("MN", node_type, "MN", f'Arch = "X86_64"\nHasSshd = {has_sshd}', 1e9, {})
+    job = parse_ad(text_of({**JOB, "InteractiveJob": "true"}))
+    assert refusals.refusal(job, model, [], has_storage=True) == reason
+    assert bool(matches(job, [model])) == has_sshd
 
 
 def test_a_job_that_is_not_idle_is_told_so(why):
