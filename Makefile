@@ -1,8 +1,8 @@
 # Each target does its own set-up on a fresh Debian or Ubuntu machine.
 PYTHON ?= python3
 
-PACKAGES = libfaketime openssh-server rsync
-PACKAGED_FILES = /usr/lib/*/faketime/libfaketime.so.1 /usr/sbin/sshd /usr/bin/rsync
+PACKAGES = libfaketime openssh-server rsync tcsh
+PACKAGED_FILES = /usr/lib/*/faketime/libfaketime.so.1 /usr/sbin/sshd /usr/bin/rsync /usr/bin/tcsh
 APT_INSTALL = test "$$(id -u)" = 0 && { apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(1); }
 
 .PHONY: demo test test-release test-fast lint root packages clean

@@ -130,6 +130,9 @@ class Backend(Protocol):
     def downtimes(self, request: AllocationRequest) -> Sequence[Downtime] | None:
         """What would keep this request from running, now or later, in order. None if that cannot be found out."""
 
+    def purged(self, names: Sequence[str]) -> Collection[str]:
+        """Those of these waiting allocations whose files are gone, so that no node of theirs could start."""
+
     def describe(self, name: str) -> str:
         """A sentence on what became of an allocation whose nodes never reported, which may be NO_LOG."""
 

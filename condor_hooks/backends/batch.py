@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 NAME_START = "condor-"
 _BATCH_LOG = ".batch"
-_MAX_REMOVALS = 10
+_MAX_REMOVALS, _MAX_PATHS = 10, 100
 _MEMORY_REFUSED = re.compile(r"\bmem(ory)?\b|node configuration is not available|violates queue", re.IGNORECASE)
 # After these the job may be in the queue, whatever else a profile or a filter has said of memory.
 _UNANSWERED = re.compile(r"time(d )?out|zero bytes|connect|communication|end of file", re.IGNORECASE)
@@ -124,14 +124,15 @@ class BatchBackend:
         self._run.forget_environment()
         ours = re.compile(self.prefix + "([0-9a-f]{8})")
         listed: dict[str, ListedJob] = {}
-        for job in sorted(self._system.listing(self._run, clusters), key=liveliness):
+        jobs = sorted(self._system.listing(self._run, clusters), key=liveliness)
+        for job in jobs:
             if found := ours.fullmatch(job.name):
                 first = listed.setdefault(found[1], job)
                 if job.batch_id.id != first.batch_id.id:
                     listed[f"{found[1]}.{job.batch_id.id}"] = job
         for name in sorted(known.keys() - listed.keys()):
-            if hidden := self._look_up(name, known[name]):
-                listed[name] = dataclasses.replace(hidden, hidden=True)
+            if asked := self._look_up(name, known[name]):
+                listed[name] = dataclasses.replace(asked, hidden=all(job.batch_id != asked.batch_id for job in jobs))
         return listed
 
     def partition(self, request: AllocationRequest) -> Partition | None:
@@ -139,6 +140,15 @@ class BatchBackend:
 
     def downtimes(self, request: AllocationRequest) -> Sequence[Downtime] | None:
         return self._system.downtimes(self._run, request)
+
+    def purged(self, names: Sequence[str]) -> Collection[str]:
+        """The oldest come first. If the folder for reports is missing too, the filesystem may only be away."""
+        files = {name: f"/{name}/{layout.AGENT}" for name in names[:_MAX_PATHS]}
+        if not files:
+            return ()
+        done = self._shell.run(["ls", "-d", *(self._root + path for path in (f"/{layout.REPORTS}", *files.values()))])
+        absent = "".join(re.findall(".*No such file", done.stderr)) if f"/{layout.REPORTS}" in done.stdout else ""
+        return [name for name, path in files.items() if path in absent]
 
     def describe(self, name: str) -> str:
         for file in (layout.LOG, layout.LOG + _BATCH_LOG):
@@ -247,6 +257,11 @@ def states(words: Mapping[BatchState, str]) -> dict[str, BatchState]:
 def liveliness(job: ListedJob) -> int:
     """Sorts first the row that says most for an allocation's being alive."""
     return [BatchState.RUNNING, BatchState.PENDING, BatchState.UNKNOWN, BatchState.ENDED].index(job.state)
+
+
+def given_name(name: str, shown: str, path: str) -> str:
+    """A centre's rule or an operator may rename a job. A path in its allocation's folder still tells which it is."""
+    return name if f"/{name.rpartition('-')[2]}" in path else shown
 
 
 def unanswered(name: str, batch_id: BatchId) -> ListedJob:

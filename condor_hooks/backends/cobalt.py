@@ -74,8 +74,10 @@ class Cobalt:
     def look_up(self, run: Commands, name: str, batch_id: BatchId) -> ListedJob | None:
         """qstat exits 1 both for an id that it does not know and when it fails, but only then says why."""
         done = run.attempt("qstat", "-l", "--header", _HEADER, batch_id.id)
-        if done.returncode == 1 and not _COMPLAINT.search(done.stderr):
-            return None
+        if done.returncode == 1:
+            complaints = {*filter(_COMPLAINT.search, done.stderr.splitlines())}
+            if not complaints or complaints <= {*run.attempt("id").stderr.splitlines()}:  # the profile's own
+                return None
         return next((job for job in _parse(run, done.stdout) if job.batch_id == batch_id), unanswered(name, batch_id))
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:

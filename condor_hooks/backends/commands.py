@@ -59,7 +59,8 @@ class Commands:
     def attempt(self, *argv: str) -> subprocess.CompletedProcess[str]:
         if changes := self._changes(*argv):
             done = self._shell.run(["env", *changes, *argv])
-            if done.returncode != _NOT_FOUND:  # as it is for a function of the account's shell
+            # env does not find a function of the account's shell. A wrapper may exit 127 after it has submitted.
+            if done.returncode != _NOT_FOUND or "env: " not in done.stderr:
                 return done
         return self._shell.run(argv)
 

@@ -8,7 +8,16 @@ import re
 from collections.abc import Collection
 
 from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob, pbs_nodes, pbs_options
-from condor_hooks.backends.batch import NAME_START, BatchJob, account_name, read_launcher, states, the_only, unanswered
+from condor_hooks.backends.batch import (
+    NAME_START,
+    BatchJob,
+    account_name,
+    given_name,
+    read_launcher,
+    states,
+    the_only,
+    unanswered,
+)
 from condor_hooks.backends.commands import Commands, EnvironmentRules
 
 # In state E, PBS has yet to deliver its own log into the allocation's folder.
@@ -63,15 +72,17 @@ class Pbs:
             return None
         if done.returncode == _FINISHED or "Job has finished" in done.stderr:
             finished = ListedJob(batch_id, name, BatchState.ENDED, "F")
-            return next(iter(_parse(run, run.optional("qstat", "-x", "-f", batch_id.id) or "")), finished)
-        return next(iter(_parse(run, done.stdout)), unanswered(name, batch_id))
+            return next(iter(_parse(run, run.optional("qstat", "-x", "-f", batch_id.id) or "", name)), finished)
+        return next(iter(_parse(run, done.stdout, name)), unanswered(name, batch_id))
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["qdel", batch_id.id]
 
 
-def _parse(run: Commands, output: str) -> list[ListedJob]:
+def _parse(run: Commands, output: str, sought: str = "") -> list[ListedJob]:
     found = pbs_nodes.records(output, r"Job Id: (\d+\.[\w.-]+)")
+    for attributes in found.values() if sought else ():
+        attributes["Job_Name"] = given_name(sought, attributes.get("Job_Name", ""), attributes.get("Output_Path", ""))
     return [_job(run, BatchId(number), attributes) for number, attributes in found.items()]
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob, slurm_nodes, slurm_options
-from condor_hooks.backends.batch import NAME_START, BatchJob, read_launcher, states, the_only, unanswered
+from condor_hooks.backends.batch import NAME_START, BatchJob, given_name, read_launcher, states, the_only, unanswered
 from condor_hooks.backends.commands import Commands, EnvironmentRules
 from condor_hooks.backends.slurm_nodes import fields_of, gpus_in, on
 from condor_hooks.common.errors import Error
@@ -101,7 +101,7 @@ class Slurm:
         if _FORGOTTEN in done.stderr + done.stdout:
             return None
         for job in _parse(run, done.stdout, batch_id.cluster):
-            if job.batch_id == batch_id:
+            if job.batch_id == batch_id and name in job.name:
                 return job
         done = run.attempt("scontrol", *on(batch_id.cluster), "--oneliner", "show", "job", batch_id.id)
         if _FORGOTTEN in done.stderr + done.stdout:
@@ -109,7 +109,8 @@ class Slurm:
         fields = fields_of(done.stdout[done.stdout.find("JobId=") :])
         if "JobState" not in fields or fields.get("JobId") != batch_id.id:
             return unanswered(name, batch_id)
-        return _job(run, batch_id, fields.get("JobName", name), fields["JobState"], fields)
+        name = given_name(name, fields.get("JobName", name), fields.get("WorkDir", ""))
+        return _job(run, batch_id, name, fields["JobState"], fields)
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["scancel", *on(batch_id.cluster), batch_id.id]

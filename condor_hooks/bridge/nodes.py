@@ -144,7 +144,12 @@ class Node:
             self.update(self.record._replace(lost=reason or "it has left"))
             log.info("%s: node %s is gone: %s", self._state.site.id, self.name, reason)
             self._state.outbox.renew(self.name)
+            self.linger()  # The attempts may end before the slots are next listed.
             self.workload.finish()
+
+    def linger(self) -> None:
+        if self.record.lost and self._state.attempts.on(self):
+            self.slot_until = self._state.clock() + _LINGER
 
 
 class NodeRegistry:
@@ -249,8 +254,7 @@ class NodeRegistry:
     def slots(self) -> list[Slot]:
         now, nodes = self._state.clock(), [node for node in self.by_name.values() if node.has_slot]
         for node in nodes:
-            if node.record.lost and self._state.attempts.on(node):
-                node.slot_until = now + _LINGER
+            node.linger()
         return [node.slot for node in nodes if not node.record.lost or now < node.slot_until]
 
     def summaries(self) -> dict[str, NodeSummary]:

@@ -68,15 +68,16 @@ class Actions:
         self.decisions: collections.deque[Decision] = collections.deque(maxlen=_KEPT_DECISIONS)
 
     def carry_out(
-        self, plan: Plan, situation: Situation, listing: Mapping[str, ListedJob], revoked: Collection[str]
+        self, plan: Plan, situation: Situation, listing: Mapping[str, ListedJob], unusable: Mapping[str, str]
     ) -> None:
+        """The `unusable` allocations are cancelled for these reasons, which do not count against their node types."""
         now, held = situation.now, {live.name: live for live in situation.held}
         for name in held.keys() - plan.spare if plan.spare is not None else ():
             self._tracker.histories[name].needed = now
         queued = [name for name, listed in listing.items() if listed.state is not BatchState.ENDED]
         blocked = [
-            Decision(CANCEL, held[name].allocation.node_type, name, "its token is revoked")
-            for name in revoked
+            Decision(CANCEL, held[name].allocation.node_type, name, reason)
+            for name, reason in unusable.items()
             if name in held and name in queued
         ]
         unknown = [name for name in queued if plan.trusted and name not in held]
@@ -85,7 +86,7 @@ class Actions:
         for decision in [*blocked, *strangers, *plan.decisions]:
             try:
                 if decision.action != SUBMIT:
-                    self._act(decision, held.get(decision.allocation), listing, plan, revoked)
+                    self._act(decision, held.get(decision.allocation), listing, plan, unusable)
                 elif decision.node_type not in rejected:
                     self._submit(decision)
             except LinkDown:
@@ -107,7 +108,7 @@ class Actions:
         live: LiveAllocation | None,
         listing: Mapping[str, ListedJob],
         plan: Plan,
-        revoked: Collection[str],
+        unusable: Collection[str],
     ) -> None:
         name = decision.allocation
         if live is not None and self._allocations[name].ended:
@@ -125,7 +126,7 @@ class Actions:
                 self._backend.withdraw(name)
             self._allocations[name] = self._allocations[name]._replace(draining=decision.reason)
         self._record(decision)
-        if name not in revoked:
+        if name not in unusable:
             futile = name in plan.futile
             self._tracker.note_departure(live, decision.action, futile, self._clock(), self._backend.describe)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Protocol
 
-from condor_hooks.backends import Backend, ListedJob
+from condor_hooks.backends import Backend, BatchState, ListedJob
 from condor_hooks.common.errors import Error
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision import downtime, drains
@@ -137,7 +137,10 @@ class Provisioner:
         plan = decide(self._settings.limits, node_types, situation, demand)
         self._notes = {name: plan.notes.get(name) or self._notes.get(name, "") for name in node_types}
         self._expired.update(dict.fromkeys(plan.expired, situation.now))
-        self._actions.carry_out(plan, situation, listing, self._control.revoked or ())
+        waiting = [live.name for live in situation.held if live.state == BatchState.PENDING and not live.nodes.seen]
+        unusable = dict.fromkeys(self._backend.purged(waiting), "its files have been removed from the site's DIRECTORY")
+        unusable |= dict.fromkeys(self._control.revoked or (), "its token is revoked")
+        self._actions.carry_out(plan, situation, listing, unusable)
 
     def _wait(self, last_cycle: float) -> None:
         """Wait until the next cycle is due, an order comes or falls due, a node is silent, or the link is back."""

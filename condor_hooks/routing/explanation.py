@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import classad2
 
+from condor_hooks.condor.clauses import operands
 from condor_hooks.condor.knobs import split_list
 from condor_hooks.routing import architectures, checks, conditions, jobs
 from condor_hooks.routing.router import LoadedRoute, Router
@@ -91,23 +92,9 @@ def _why_not_taken(
     return f"the router finds {entry.requirements or 'its own conditions'} false for this job"
 
 
-def clauses(expression: str) -> Iterator[str]:
-    """The parts that && joins at the top of an expression."""
-    depth, cuts = 0, []
-    for found in re.finditer(r'"(?:[^"\\]|\\.)*"|=\?=|&&|\|\||[][(){}?]', expression):
-        word = found.group()
-        depth += (word in ("(", "[", "{")) - (word in (")", "]", "}"))
-        if not depth and word in ("||", "?"):
-            yield expression.strip()
-            return
-        if not depth and word == "&&":
-            cuts.append(found.start())
-    for start, end in zip([0, *(cut + 2 for cut in cuts)], [*cuts, len(expression)]):
-        yield expression[start:end].strip()
-
-
 def _why_not(job: classad2.ClassAd, requirements: str) -> str:
-    clause = next((part for part in clauses(requirements) if not jobs.satisfies(job, part)), requirements)
+    operator, parts = operands(requirements)
+    clause = next((part for part in parts if operator == "&&" and not jobs.satisfies(job, part)), requirements)
     if arch := architectures.tested_by(clause):
         return f"the job's requirements cannot be true on {arch}"
     values = _texts(job)

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import classad2
 
+from condor_hooks.common import inputs
 from condor_hooks.common.errors import Error
+from condor_hooks.common.text import bytes_of
 from condor_hooks.condor.ads import load_htcondor_functions, parse_ad, parse_ads
 from condor_hooks.condor.tools import run, tool
-from condor_hooks.routing import inputs
 from condor_hooks.routing.settings import TokenRule
 from condor_hooks.routing.tokens import Token
 
@@ -38,7 +39,7 @@ def find(given: str) -> classad2.ClassAd:
                 return ads[0]
         raise Error(f"the schedd has no job {given}")
     try:
-        text, is_whole = inputs.read(given)
+        text, is_whole = _read(given)
     except OSError as error:
         raise Error(f"cannot read {given}: {error.strerror}. Give a job id, a job ad or a submit file") from None
     is_submit_file = re.search(r"^[ \t]*queue\b(?![ \t]*=)", text, re.IGNORECASE | re.MULTILINE)
@@ -102,6 +103,12 @@ def references(expression: str) -> list[str]:
     return list(dict.fromkeys(word for word in words if word.lower() not in keywords))
 
 
+def _read(path: str) -> tuple[str, bool]:
+    """The bindings take only text that is UTF-8."""
+    text, is_whole = inputs.read_start(path)
+    return bytes_of(text).decode(errors="replace"), is_whole
+
+
 def _submitted(path: str, text: str) -> classad2.ClassAd:
     with tempfile.TemporaryDirectory() as folder:
         ads, copy = Path(folder, "ads"), Path(folder, "job.sub")
@@ -117,7 +124,7 @@ def _submitted(path: str, text: str) -> classad2.ClassAd:
             raise Error(f"condor_submit cannot read {path} within its limits, {_SUBMIT_SECONDS} s and 512 MiB")
         if done.returncode:
             raise Error(f"condor_submit failed: {said}")
-        job = parse_ad(inputs.read(str(ads))[0].lstrip().partition("\n\n")[0]) if ads.exists() else None
+        job = parse_ad(_read(str(ads))[0].lstrip().partition("\n\n")[0]) if ads.exists() else None
     if not job:
         raise Error(f"{path} submits no job")
     for name in ("Owner", *filter(_SET_BY_THE_SCHEDD.fullmatch, list(job.keys()))):

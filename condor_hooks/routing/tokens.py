@@ -10,9 +10,10 @@ import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from condor_hooks.common import inputs
 from condor_hooks.common.errors import Error, os_errors_as
+from condor_hooks.common.text import bytes_of
 from condor_hooks.condor import identity
-from condor_hooks.routing import inputs
 from condor_hooks.routing.settings import TokenRule
 
 
@@ -27,7 +28,7 @@ class Token:
     @classmethod
     def read(cls, path: str) -> Token:
         with os_errors_as(f"cannot read {path}"):
-            content = inputs.read(path)[0].encode()
+            content = bytes_of(inputs.read_text(path))
         try:
             _, payload, _ = content.strip().split(b".")
             claims = json.loads(base64.urlsafe_b64decode(payload + b"=="))

@@ -119,7 +119,7 @@ class Mirror:
         older = _VERSION.findall(commands.on_login_host("ls", "-1a", self._versions))
         commands.on_login_host("mv", "-T", incoming, f"{self._versions}/{version}")
         commands.on_login_host("ln", "-sfT", f".{self.name}/{version}{inside}", f"{self._versions}/next")
-        commands.on_login_host("mv", "-T", f"{self._versions}/next", self._link)
+        commands.on_login_host("mv", "-fT", f"{self._versions}/next", self._link)
         known = (copy.retired if copy else None) or {}
         retired = {name: known.get(name, time.time()) for name in older}
         return CopyRecord(f"{self._versions}/{version}{inside}", version, source, now, retired=retired, checked=now)

@@ -84,9 +84,10 @@ class Link:
     ) -> subprocess.CompletedProcess[str]:
         """`name` is what errors call the command, if not by its first word."""
         name = name or argv[0]
+        command = shlex.join(argv).replace("!", r"'\!'")  # tcsh expands it even between quotes
 
         def attempt(ssh: list[str]) -> subprocess.CompletedProcess[str]:
-            done = run_through(ssh, self.name, shlex.join(argv), input=stdin, timeout=timeout, **_CAPTURED)
+            done = run_through(ssh, self.name, command, input=stdin, timeout=timeout, **_CAPTURED)
             if done.returncode and sessions.is_refusal(done.stderr):
                 raise SessionRefused
             return done

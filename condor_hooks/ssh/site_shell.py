@@ -16,7 +16,9 @@ from condor_hooks.ssh.link import Link, LocalShell
 _BASIC = frozenset(["chmod", "df", "du", "id", "kill", "ls", "mkdir", "ps", "rm", "tail", "test", "truncate", "uname"])
 _MARK = "\n-- condor-hooks --\n"  # It is written to stderr before the SETUP, and to both streams before the command.
 # A centre may have made a function of a batch command, which `exec` would not find.
+# The command is part of the script, since tcsh takes no word with a line end.
 _SCRIPT = """{{
+set -- {command}
 hooks_mark='{mark}'
 {preparation}
 hooks_note_changes
@@ -48,8 +50,8 @@ class SiteShell:
 
     def _prepared(self, argv: Sequence[str], timeout: float) -> tuple[bool, subprocess.CompletedProcess[str]]:
         """Whether the command itself was reached, and its result without what the profile has printed."""
-        script = _SCRIPT.format(mark=_MARK, preparation=environment.preparation(self._setup))
-        done = self._shell.run([*environment.BASH, "-s", "--", *argv], timeout, stdin=script, name=argv[0])
+        script = _SCRIPT.format(command=shlex.join(argv), mark=_MARK, preparation=environment.preparation(self._setup))
+        done = self._shell.run([*environment.BASH, "-s"], timeout, stdin=script, name=argv[0])
         _, mark, output = done.stdout.partition(_MARK)
         errors = done.stderr.rpartition(_MARK)[2]
         if mark:

@@ -9,6 +9,7 @@ from pathlib import Path
 import apps
 import fakes
 import pytest
+from checking import check, failures
 from setuid import setuid_apptainer
 
 from condor_hooks.testbed import awkward, gpus
@@ -33,8 +34,6 @@ NAMES = {
     r"cms@storage\.site\.example/data/cms": "alice@storage/data",
     r"= grace$": "= connected",
     r"= prod$": "= workq",
-    r"= aarch64$": f"= {os.uname().machine}",
-    r"_NODES = 10$": "_NODES = 2",  # It has no more.
 }
 # The examples leave these at defaults of up to a minute.
 TIMERS = {"BATCH_POLL_INTERVAL": "2s", "QUEUE_POLL_INTERVAL": "1s", "MIN_IDLE_TIME": 0, "HEARTBEAT_INTERVAL": "3s"}
@@ -57,14 +56,6 @@ class Centre(Pool):
     def take_profile(self, name):
         argv = [sys.executable, "-m", "condor_hooks", "testbed", "up", "--profile", name]
         subprocess.run(argv, env={**os.environ, "CONDOR_HOOKS_TESTBED": self.rig.name}, check=True)
-
-    def resize(self, cores, memory_gb):
-        """Have Slurm's nodes claim to be those of an example."""
-        for name in (*NODES, CONNECTED_NODE, "login"):
-            size = f"s/CPUs=[0-9]* RealMemory=[0-9]*/CPUs={cores} RealMemory={memory_gb << 10}/"
-            self.rig[name].run("sed", "-i", size, "/etc/slurm/slurm.conf")
-        self.login.run("scontrol", "reconfigure")
-        wait_for("the nodes' new size", lambda: self.login.attempt("sinfo", "-ho", "%c").stdout.split() == [str(cores)])
 
     def clear(self):
         self.ap.attempt("condor_rm", "-all")
@@ -124,14 +115,14 @@ def in_image(centre, commands=""):
 
 
 def test_the_isolated_slurm_machine(centre):
-    centre.resize(48, 90)
     centre.serve("isolated-slurm.conf")
     folder = in_image(centre, 'transfer_output_remaps = "made = scp://alice@storage/data/from-the-centre"')
     (slot,) = centre.slots()
-    assert slot["TotalSlotCpus"] == 48 and folder.startswith(f"/scratch/tmp/{slot['CondorHooksBatchId']}/")
+    assert slot["TotalSlotCpus"] == 8 and folder.startswith(f"/scratch/tmp/{slot['CondorHooksBatchId']}/")
     assert centre.rig["storage"].path("/data/from-the-centre").read_text() == "made\n"
     wait_for("the tunnels", lambda: centre.slots()[0].get("CondorHooksTunnels") == "primary,backup")
-    centre.bridge.run("condor-hooks", "check")
+    wrong = failures(check(centre))
+    assert len(wrong) == 2 and "NODE_CPUS = 8" in wrong[0] and "NODE_MEMORY = 12000" in wrong[1]
     centre.clear()
     wait_for(
         "the scratch folder to go", lambda: not any(centre.rig[node].path("/scratch/tmp").exists() for node in NODES)
@@ -144,7 +135,6 @@ def test_a_prologue_alone_brings_python_and_the_set_uid_apptainer_that_confines_
         # That Apptainer takes the place of the module's, and is on no other PATH.
         node.shell("mv /usr/local/bin/apptainer /apps/apptainer/1/bin/; touch /usr/local/bin/apptainer")
         assert str(node.path("/apps/apptainer/1/bin/apptainer").readlink()).startswith(prefix)
-        centre.resize(48, 90)
         knobs = "CONDOR_HOOKS_SITE_MN_SETUP =\nCONDOR_HOOKS_SITE_MN_PROLOGUE = module load python apptainer\n"
         knobs += "CONDOR_HOOKS_SITE_MN_SUBMIT_OPTIONS = $(CONDOR_HOOKS_SITE_MN_SUBMIT_OPTIONS) --nodelist=cn1"
         centre.serve("isolated-slurm.conf", knobs)
@@ -155,7 +145,6 @@ def test_a_prologue_alone_brings_python_and_the_set_uid_apptainer_that_confines_
 
 @pytest.mark.release
 def test_the_tutorial_with_its_lines_for_modules_and_a_task_layout(centre):
-    centre.resize(48, 90)
     (more,) = re.findall(r"```\n(CONDOR_HOOKS_SITE_HPC_SETUP.*?)```", (DOCS / "tutorial.md").read_text(), re.DOTALL)
     centre.serve("tutorial.conf", more)
     job = centre.submit('echo "$PYTHONHOME$LD_LIBRARY_PATH$LOADEDMODULES"', site="T3_XX_HPC")
@@ -163,12 +152,22 @@ def test_the_tutorial_with_its_lines_for_modules_and_a_task_layout(centre):
     assert job.read() == "\n"
 
 
-def test_the_connected_cluster(centre):
-    centre.resize(144, 220)
+def test_the_connected_cluster_also_under_purges(centre):
+    def allocation_of_a_job():
+        commands = f'request_cpus = 8\nrequirements = Arch == "aarch64" || Arch == "{os.uname().machine}"'
+        job = centre.submit('hostname -s; echo "$LD_LIBRARY_PATH"', commands, site=None)
+        job.wait(timeout=60)
+        assert job.read() == f"{CONNECTED_NODE}\n\n"
+        return centre.allocations()
+
     centre.serve("connected-arm.conf")
-    job = centre.submit('hostname -s; echo "$LD_LIBRARY_PATH"', "request_cpus = 100", site="T3_XX_ARM")
-    job.wait(timeout=60)
-    assert job.read() == f"{CONNECTED_NODE}\n\n"
+    first, directory = allocation_of_a_job(), "/gpfs/projects/demo/condor-hooks"
+    centre.login.attempt("find", directory, "-mindepth", "3", "-delete")
+    assert allocation_of_a_job() == first
+    centre.login.shell('mv "$1" "$1.purged"; rm -r "$1.purged"', directory)
+    wait_for("the node to leave", lambda: not centre.allocations())
+    assert allocation_of_a_job() != first
+    assert not centre.status()["alarms"]
 
 
 def become_a_pbs_machine(centre, stand_ins):
@@ -184,7 +183,8 @@ def become_a_pbs_machine(centre, stand_ins):
     for host in (centre.rig[name] for name in (*NODES, CONNECTED_NODE, "login")):
         host.shell(script, *stand_ins)
         host.write("/apps/python/3/bin/mpiexec", '#!/bin/sh\nshift 6; exec pbsdsh -- "$@"\n', 0o755)
-    centre.resize(64, 480)
+    centre.login.run("scontrol", "reconfigure")
+    wait_for("the GPUs", lambda: centre.login.attempt("sinfo", "-ho", "%G").stdout.split() == ["gpu:4"])
     gpus.install(centre.rig["cn2"], gpus.state(gpus.T4.numbered(4)))
 
 

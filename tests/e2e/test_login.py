@@ -86,6 +86,19 @@ def test_a_totp_secret_logs_in_again_and_never_repeats_a_code(server, empty, fau
     assert server.logins == (3, 0)
 
 
+@pytest.mark.parametrize("server", [SHORT_PERIOD], indirect=True)
+def test_each_further_link_that_few_sessions_need_waits_for_a_code_of_its_own(server, empty):
+    empty.login.shell(
+        f"kill $(cat /run/sshd2.pid); while [ -e /run/sshd2.pid ]; do sleep 0.1; done; {SSHD} -o MaxSessions=2"
+    )
+    server.give_the_bridge(server.totp)
+    empty.configure(**MFA, TOTP_SECRET=SECRET_FILE)
+    for job in [big_job(empty) for _ in range(3)]:
+        job.finish()
+    accepted, failed = server.logins
+    assert (3 <= accepted <= 6, failed) == (True, 0)
+
+
 def test_a_site_command_answers_the_prompt(server, empty):
     server.give_the_bridge(server.totp)
     script = f'#!/bin/sh\necho "$@" >/tmp/asked\nexec python3 -m condor_hooks.ssh.totp {SECRET_FILE} /tmp/used\n'

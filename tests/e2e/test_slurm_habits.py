@@ -4,7 +4,7 @@ import json
 import time
 
 import pytest
-from gated import Gated
+from gated import ROOT, Gated
 from levers import cycles, extra_file, queue_stalled, wrapper
 
 from condor_hooks.backends import AllocationRequest, BatchState, NodeGroup
@@ -99,21 +99,25 @@ def test_what_slurm_says_of_jobs_nodes_and_maintenance_through_an_awkward_profil
         empty.login.run("scontrol", "delete", "reservationname=down")
 
 
-def test_a_filtering_profile_and_an_operators_scancel_while_an_allocation_waits(empty):
+def test_a_filtering_profile_a_new_name_a_scancel_and_a_purge_while_an_allocation_waits(empty):
     empty.configure(**QUICK)
     began = time.time()
     with queue_stalled(empty):
         job = empty.submit("true")
         (first,) = wait_for("an allocation", empty.allocations)
         with extra_file(empty.login, f"{HOME}/.bashrc", PROFILE):
+            empty.login.run("scontrol", "update", f"JobId={first}", "JobName=grid")
             cycles(empty, 3)
             assert (empty.allocations(), actions(empty, began)) == ([first], ["submit"])
             empty.login.run("scancel", first)
-            wait_for("its replacement", lambda: empty.allocations() not in ([], [first]))
+            (second,) = wait_for("its replacement", lambda: {*empty.allocations()} - {first})
+            empty.login.run("mv", ROOT, f"{ROOT}.purged")
+            empty.login.run("rm", "-r", f"{ROOT}.purged")
+            wait_for("the next", lambda: empty.allocations() not in ([], [second]))
             assert "tries with allocations" not in json.dumps(empty.status())
             empty.bridge.run("condor-hooks", "drain", "DEMO")
             wait_for("its cancellation", lambda: not empty.allocations())
-    assert actions(empty, began) == ["submit", "end", "submit", "drain", "cancel"]
+    assert actions(empty, began) == ["submit", "end", "submit", "cancel", "submit", "drain", "cancel"]
     job.command("condor_rm")
 
 

@@ -91,6 +91,22 @@ def test_rsync_copies_through_a_banner_and_from_behind_a_module(link, apps, sshd
             assert (apps / name).read_bytes() == (apps / "source").read_bytes()
 
 
+def test_an_account_whose_shell_is_tcsh(link, apps, sshd, short_tmp_path):
+    write_program(sshd.bin / "account", '#!/bin/sh\nexec tcsh -c "$SSH_ORIGINAL_COMMAND"\n')
+    sshd.configure(f"ForceCommand {sshd.bin}/account")
+    (sshd.home / ".cshrc").write_text("echo Welcome\n")
+    for folder, name in ((sshd.bin, "squeue"), (apps / "default", "sbatch")):
+        write_program(folder / name, '#!/bin/sh\nprintf "%s|" "$@"\n')
+    words = ["--constraint=!big", "!", "a  b", "$HOME", "it's!", "`id`", "{a,b}", "~", "*", "\\001", ""]
+    assert SiteShell(link, "").run(["squeue", *words]).stdout == "Welcome\n" + "|".join([*words, ""])
+    assert SiteShell(link, "").run(["sbatch", *words]).stdout == "|".join([*words, ""])
+    assert SiteShell(link, "true").run(["sbatch", "two\nlines"]).stdout == "two\nlines|"
+    login = Login(Access("T", [sshd.host], sshd.options, 30), short_tmp_path)
+    with contextlib.closing(CopyCommands("copy", login, link, threading.Lock())) as commands:
+        commands.rsync([], f"{apps}/default/sbatch", f"{apps}/a copy!")
+    assert (apps / "a copy!").read_bytes() == (apps / "default/sbatch").read_bytes()
+
+
 def test_a_command_that_exists_nowhere_is_named(link, apps):
     done = SiteShell(link, "").run(["absent"])
     assert done.returncode == 127 and "absent: command not found" in done.stderr

@@ -28,7 +28,7 @@ class Centre:
         monkeypatch.syspath_prepend(str(Path(__file__).parents[1] / "e2e" / "fakes"))
         self.backstage, self.programs = importlib.import_module("backstage"), importlib.import_module(system)
         self.settings, self.jobs, self.reservations, self.submitted = {**self.backstage.SETTINGS}, {}, {}, []
-        self.folder, self.restricted, self.monkeypatch = folder, False, monkeypatch
+        self.folder, self.restricted, self.banner, self.monkeypatch = folder, False, "", monkeypatch
         nodes = {"cn1": self.backstage.Node(8, 12000, 0), "cn2": self.backstage.Node(8, 12000, 2)}
         behind = {"setting": self.settings.get, "jobs": self.jobs.copy, "reservations": self.reservations.copy}
         behind |= {"nodes": nodes.copy, "submit": self._queue, "cancel": lambda number: self.change(number, state="CA")}
@@ -60,11 +60,16 @@ class Centre:
             (self.folder / name).write_bytes(data)
         return {}
 
-    def run(self, argv, zone="JST-9"):
+    def run(self, argv):
+        done = self._answer(argv)
+        done.stderr = self.banner + done.stderr
+        return done
+
+    def _answer(self, argv, zone="JST-9"):
         if self.restricted and argv[0] in ("env", "pbsnodes", "pbs_rstat"):
             return subprocess.CompletedProcess(argv, 1, "", "not allowed")
         if argv[0] == "env" and argv[1:]:
-            return self.run(argv[2:], argv[1].removeprefix("TZ="))
+            return self._answer(argv[2:], argv[1].removeprefix("TZ="))
         if argv[0] == "id":
             return subprocess.CompletedProcess(argv, 0, f"uid=1({getpass.getuser()}) gid=1(grid)\n", "")
         if not hasattr(self.programs, argv[0]):
@@ -118,8 +123,28 @@ def test_a_job_that_the_listing_lacks_is_found_by_its_id_until_it_has_ended(cent
 
 
 def test_an_id_that_has_passed_to_another_job_is_not_ours(centre):
-    centre.change(centre.submit(), name="theirs")
+    centre.change(centre.submit(), name="theirs", request={**centre.submitted[0], "output": "/home/theirs"})
     assert centre.list() == {}
+
+
+def test_a_pbs_job_that_has_been_renamed_is_still_ours(pbs):
+    pbs.change(pbs.submit(), name="grid")
+    assert (pbs.list()[A].state, pbs.list()[A].hidden) == (BatchState.PENDING, False)
+
+
+def test_a_job_has_ended_whatever_the_profile_complains_of(centre):
+    centre.change(centre.submit(), state="CA")
+    centre.banner = "mesg: ttyname failed: Inappropriate ioctl for device\n"
+    assert centre.list() == {}
+
+
+def test_waiting_allocations_whose_files_are_gone_are_found_unless_the_filesystem_is_away(centre):
+    for name in (A, B):
+        centre.backend.submit(name, REQUEST, {"agent.pyz": b""})
+    (centre.folder / B / "agent.pyz").unlink()
+    assert centre.backend.purged([A, B]) == []
+    centre.backend.prepare()
+    assert centre.backend.purged([A, B]) == [B]
 
 
 def test_a_server_that_is_down_is_named_and_ends_nothing(centre):

@@ -224,6 +224,16 @@ def test_allocations_that_are_cancelled_at_their_start_again_and_again_are_failu
     assert notes[:2] == [[], []] and "fail at start-up" in notes[2][0]
 
 
+def test_a_waiting_allocation_whose_files_are_purged_is_replaced_and_is_no_failure(make):
+    site = make(idle=2)
+    site.cycle()
+    plain, said = site.run, f"ls: cannot access '/d/{[*site.allocations][0]}/agent.pyz': No such file or directory"
+    site.run = lambda argv: subprocess.CompletedProcess(argv, 2, "/d/reports", said) if "-d" in argv else plain(argv)
+    site.cycle(2)
+    assert [*site.queue.values()] == ["CANCELLED", "PENDING", "PENDING"]
+    assert not (site.charges or site.operator.status().situation.hindrances)
+
+
 def test_a_suspended_allocation_is_not_overdue(make):
     site = make(idle=1)
     site.cycle()

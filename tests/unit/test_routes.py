@@ -13,8 +13,8 @@ import pytest
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
+from condor_hooks.condor.clauses import operands
 from condor_hooks.routing import checks, conditions, dropins, jobs, templates
-from condor_hooks.routing.explanation import clauses
 from condor_hooks.routing.router import Router
 from condor_hooks.routing.settings import LIST, PREFIX, ROUTE_PREFIX, Route, Settings, TokenRule, check, load
 from condor_hooks.routing.tokens import Token, protect
@@ -301,12 +301,12 @@ def test_no_drop_in_is_replaced_unless_all_can_be(tmp_path):
     ("expression", "parts"),
     [
         ('a =?= "x && y" && (b || c) && f(d && e)', ['a =?= "x && y"', "(b || c)", "f(d && e)"]),
-        ("a && b || c", ["a && b || c"]),
+        ("a && b || c", ["a && b", "c"]),
         ("a && b ? c : d", ["a && b ? c : d"]),
     ],
 )
-def test_requirements_are_split_only_where_each_part_must_hold(expression, parts):
-    assert list(clauses(expression)) == parts
+def test_requirements_are_split_at_the_operator_that_is_applied_last(expression, parts):
+    assert operands(expression)[1] == parts
 
 
 @pytest.mark.parametrize(

@@ -127,6 +127,13 @@ def test_a_profile_may_choose_the_account_and_the_cluster_but_filters_nothing():
     }
 
 
+def test_a_wrapper_that_exits_127_after_it_has_submitted_is_not_run_again():
+    host = Host({"sbatch": (127, "sbatch: line 9: notify: command not found")}, PATH="/bin", SBATCH_WAIT=1)
+    with pytest.raises(Error, match="notify"):
+        host.backend.submit(A, REQUEST, {})
+    assert sum("sbatch" in command for command in host.asked) == 1
+
+
 def test_a_key_that_refuses_env_is_not_asked_again_and_leaves_the_rest_unknown():
     host = Host({"--format=allocation:%i:%T:%j:end": row(7, "RUNNING")})
     assert [host.backend.list([""], {})[A].state for _ in range(3)] == [BatchState.RUNNING] * 3

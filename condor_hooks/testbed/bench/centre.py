@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -134,6 +134,9 @@ class Centre:
 
     def downtimes(self, request: AllocationRequest) -> None:
         """The simulated centre has none."""
+
+    def purged(self, names: Sequence[str]) -> Collection[str]:
+        return ()
 
     def describe(self, name: str) -> str:
         return "It is simulated"

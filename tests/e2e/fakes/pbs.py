@@ -13,7 +13,7 @@ import backstage
 SERVER, QUEUE = "pbs-01.testbed.test", "workq"
 STATES = {"PD": "Q", "CF": "Q", "R": "R", "S": "S", "CG": "E"}
 BAD_VALUE, BAD_STATE, UNKNOWN_QUEUE, UNKNOWN_JOB, FINISHED = 15014, 15016, 15018, 15001, 15139
-UNKNOWN_RESOURCE, OVER_LIMIT, NOT_FOR_SELECT, NOT_WITH_SELECT, NO_HISTORY = 15035, 15036, 15108, 15109, 15140
+UNKNOWN_RESOURCE, OVER_LIMIT, NOT_FOR_SELECT, NOT_WITH_SELECT = 15035, 15036, 15108, 15109
 CHUNK_RESOURCES = {"ncpus", "ngpus", "mem", "mpiprocs", "ompthreads", "system"}
 JOB_RESOURCES = {"select", "place", "walltime", "filesystems"}
 DEFAULT_MEMORY_MB = 256
@@ -75,6 +75,7 @@ def qsub(arguments):
 
     memory, gpus = megabytes(chunk.get("mem", f"{DEFAULT_MEMORY_MB}mb")), int(chunk.get("ngpus", 0))
     request = {**resources, "nodect": int(count), "ncpus": int(chunk.get("ncpus", 1)), "ngpus": gpus}
+    request["output"] = options["-o"]
     # The server takes what no node can hold, and the scheduler then says so.
     request["never"] = all(node.memory_mb < memory for node in backstage.nodes().values())
     behind = ["--hold"] if request["never"] else [f"--mem={memory}", *([f"--gres=gpu:{gpus}"] if gpus else [])]
@@ -96,6 +97,7 @@ def show_job(number, job):
     show("Job_Owner", f"{getpass.getuser()}@login")
     show("job_state", state)
     show("queue", QUEUE)
+    show("Output_Path", f"login:{request['output']}")
     if job.hosts:
         show("exec_host", "+".join(f"{host}/0*{request['ncpus']}" for host in job.hosts))
         show("exec_vnode", "+".join(f"({host}:ncpus={request['ncpus']})" for host in job.hosts))
@@ -144,7 +146,7 @@ def qstat(arguments):
         limit = "{:02}:{:02}:00".format(*divmod(backstage.setting("max_minutes"), 60))
         print(f"Queue: {QUEUE}\n    queue_type = Execution\n    resources_max.walltime = {limit}\n")
     elif "-x" in options and not backstage.setting("history"):
-        refuse(NO_HISTORY, "qstat: PBS is not configured to maintain job history")
+        refuse(0, "qstat: PBS is not configured to maintain job history")
     elif names:
         sys.exit(each_job("qstat", names, show_job, "-x" in options))
     elif options.get("-u", getpass.getuser()) == getpass.getuser() and not backstage.setting("unlisted"):
