@@ -49,7 +49,7 @@ def read(prefer_disk: bool = False) -> Configuration:
     if disk is not None and knobs is not None:
         problem = refusal(disk, daemon) if _ours(knobs) != _ours(daemon_knobs) or _has_moved(disk, daemon) else ""
         if not problem and (prefer_disk or not daemon_runs(daemon)):
-            daemon = disk
+            daemon = dataclasses.replace(disk, condor_ids=daemon.condor_ids)  # who owns the state
         elif not problem:
             sites = {**disk.hpc_sites, **daemon.hpc_sites}
             daemon = dataclasses.replace(daemon, hpc_sites=sites, sites=tuple(sites))

@@ -107,9 +107,10 @@ def fork(work: Callable[[], object], keep: int = -1) -> int:
     if pid:
         return pid
     try:
-        for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, keep}:
-            with contextlib.suppress(OSError):  # The listing's own descriptor is closed already.
-                os.close(descriptor)
+        # Their numbers stay taken, or one of our old objects would close a new file as it is collected.
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, keep, nothing}:
+            os.dup2(nothing, descriptor, inheritable=False)
         work()
     except BaseException:
         logging.exception("a child process has failed")

@@ -1,5 +1,6 @@
 """A node's test of itself: what split and connected nodes have in common."""
 
+import functools
 import os
 import re
 import signal
@@ -26,7 +27,7 @@ _CLEANUP_TIME = 10
 class SelfTester:
     """Runs `trial` in a child, ends it if it hangs, and repeats it while it fails, since the cause may pass.
 
-    `trial` raises an AttemptError or an OSError if the node is unfit.
+    `trial` raises an AttemptError or an OSError if the node is unfit. It then runs in each of the test's images.
     """
 
     def __init__(self, trial: Callable[[SelfTest], None], interval: float) -> None:
@@ -34,6 +35,7 @@ class SelfTester:
         self._test: Optional[SelfTest] = None
         self._pipe: Optional[Pipe[SelfTestResult]] = None
         self._due = self._deadline = 0.0
+        self._passed = 0  # How many of the test's trials.
         self.pid = 0
         self.result: Optional[SelfTestResult] = None
 
@@ -43,8 +45,8 @@ class SelfTester:
         if self._test is None or test.key != self._test.key or (self._test.lacking and not test.lacking):
             self.stop()
             self._due = 0.0
-        if self.result is not None and self.result.key != test.key:
-            self.result = None
+        if self._test is None or test.key != self._test.key:
+            self.result, self._passed = None, 0
         self._test = test
 
     def poll(self) -> bool:
@@ -52,20 +54,30 @@ class SelfTester:
         test, before = self._test, self.result
         if test is None or (before is not None and not before.problem):
             return False
+        images = test.images or []
+        if self._passed:
+            test = test._replace(policy=test.policy._replace(default_image=images[self._passed - 1]), script="")
         try:
             if self._pipe is None and time.monotonic() >= self._due:
                 self._deadline = time.monotonic() + test.timeout
-                self.pid, self._pipe = start_child(lambda agent: self._run(test, agent), SelfTestResult)
+                self.pid, self._pipe = start_child(functools.partial(self._run, test), SelfTestResult)
             results = self._pipe.receive() if self._pipe else []
         except (EOFError, OSError):
             results = [SelfTestResult(test.key, "Its process was killed, or could not be started", conclusive=False)]
         if not results and self._pipe is not None and time.monotonic() > self._deadline:
             problem = "It did not finish within SELF_TEST_TIMEOUT, which is %g s" % test.timeout
             results = [SelfTestResult(test.key, problem, conclusive=not test.lacking)]
-        if results:
-            self.stop()
-            self.result, self._due = results[0], time.monotonic() + self._interval
-        return self.result != before
+        if not results:
+            return False
+        self.stop()
+        result = results[0]
+        if not result.problem and self._passed < len(images):
+            self._passed += 1
+            return self.poll()
+        if result.problem and self._passed:
+            result = result._replace(problem="IMAGES names %s. %s" % (images[self._passed - 1], result.problem))
+        self.result, self._due = result, time.monotonic() + self._interval
+        return result != before
 
     def wait(self, seconds: float) -> None:
         """Return once there is a result, or after this long."""
@@ -109,7 +121,7 @@ def shipped(folder: str) -> Optional[SelfTest]:
 def files(script: str) -> Dict[str, bytes]:
     """What the trial job has in its scratch directory. It runs PROGRAM there.
 
-    A script that is named by its path is copied, as a job's executable is, since the job may not see that path.
+    A script that is named by its path runs there, beside its other files, or else as a copy if the job cannot run it.
     """
     if not script:
         return {PROGRAM: b"#!/bin/sh\n"}
@@ -117,7 +129,8 @@ def files(script: str) -> Dict[str, bytes]:
     named = re.match(rb"(['\"]?)(/[^\s'\"$;&|<>]+)\1(\s[^\n]*)?\Z", lines)
     text = read_end(os.fsdecode(named.group(2))) if named else ""
     if named and text.startswith("#!"):
-        lines, copies = b"./script" + (named.group(3) or b""), {"script": bytes_of(text)}
+        lines = b'script=\'%s\'; [ -x "$script" ] || script=./script\n"$script"' % named.group(2)
+        lines, copies = lines + (named.group(3) or b""), {"script": bytes_of(text)}
     return {PROGRAM: _RUN_SCRIPT, "SELF_TEST": lines + b"\n", **copies}
 
 

@@ -34,7 +34,7 @@ class WatchedNode(NamedTuple):
     size: Resources
     left: float  # the seconds for which a job could run
     is_empty: bool
-    is_excused: bool  # it drains, or another alarm says why it takes no jobs
+    is_excused: bool  # it drains or tests itself, or another alarm says why it takes no jobs
     problem: str  # why it takes no jobs
     starter_problem: str | None  # None if its startd is on the bridge
 

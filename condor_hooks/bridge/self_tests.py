@@ -24,20 +24,29 @@ _UNTRIED = "the node has yet to try its services"
 def self_test(site: Site, node_type: NodeType, supplies: JobServices | None = None, lacking: str = "") -> SelfTest:
     """`lacking` says which service does not work on the node. Without `supplies`, none is known to."""
     policy, script, timeout = site.policy(node_type), node_type.self_test, node_type.self_test_timeout
-    tried = site.directory, policy.prologue, policy.default_image, policy.binds, policy.starter, script
+    images = node_type.image_paths if node_type.workload.slots_on_bridge else []
+    tried = site.directory, policy.prologue, policy.default_image, policy.binds, policy.starter, script, images
     if supplies is None and site.services.names and node_type.workload.slots_on_bridge:
         lacking = _UNTRIED
     # The node probes the squid by itself, and so need not do it again.
     supplies = supplies and supplies._replace(frontier_port=0)
-    return SelfTest(hashlib.sha256(repr(tried).encode()).hexdigest()[:16], policy, script, timeout, supplies, lacking)
+    key = hashlib.sha256(repr(tried).encode()).hexdigest()[:16]
+    return SelfTest(key, policy, script, timeout, supplies, lacking, images or None)
 
 
 def feasible_test(site: Site, node_type: NodeType, supplies: JobServices | None = None, lacking: str = "") -> SelfTest:
     """While the site's /cvmfs is missing, no job matches that needs it, so an image in there is left for later."""
-    has_cvmfs = node_type.workload.slots_on_bridge and (site.services.cvmfsexec or site.services.cvmfs_tree)
-    if has_cvmfs and node_type.default_image.startswith("/cvmfs/") and not (supplies and supplies.cvmfs):
+    services, cvmfs = site.services, supplies and supplies.cvmfs
+    if not (services.mounts_cvmfs and node_type.workload.slots_on_bridge):
+        return self_test(site, node_type, supplies, lacking)
+    missing = ["/cvmfs/"]
+    if cvmfs:
+        replicas = services.cvmfs_repositories if services.cvmfsexec else ()
+        missing = [f"/cvmfs/{replica.name}/" for replica in replicas if replica.name not in cvmfs.repositories]
+    elif node_type.default_image.startswith("/cvmfs/"):
         node_type = dataclasses.replace(node_type, default_image="", self_test="")
-    return self_test(site, node_type, supplies, lacking)
+    images = tuple((name, path) for name, path in node_type.images if not path.startswith((*missing,)))
+    return self_test(site, dataclasses.replace(node_type, images=images), supplies, lacking)
 
 
 class NodeSelfTest:

@@ -14,13 +14,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Optional
 
-from condor_hooks.backends import Backend, BatchId, BatchState, ListedJob
+from condor_hooks.backends import NO_LOG, Backend, BatchId, BatchState, ListedJob
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.common.files import read_end, remove_tree
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.provision.records import Allocation, Charge
 from condor_hooks.ssh.link import Shell
+from condor_hooks.ssh.login import close_master
 
 log = logging.getLogger(__name__)
 _PATIENCE, _POLL = 40, 0.5
@@ -43,10 +44,13 @@ class TrialAllocation(NamedTuple):
         allocation = self.allocation._replace(batch_id=listed.batch_id.id, cluster=listed.batch_id.cluster)
         if listed.state is BatchState.PENDING:
             return self._replace(allocation=allocation, pending=now)
-        if listed.ran is not False and listed.state is not BatchState.UNKNOWN:
-            allocation = allocation._replace(started=allocation.started or self.pending)
         trial = self._replace(allocation=allocation)
+        if listed.ran is not False and listed.state is not BatchState.UNKNOWN:
+            trial = trial.having_run()
         return trial.sized(listed.cores, listed.nodes, listed.gpus) if listed.cores else trial
+
+    def having_run(self) -> "TrialAllocation":
+        return self._replace(allocation=self.allocation._replace(started=self.allocation.started or self.pending))
 
     def sized(self, cores: int, nodes: int = 0, gpus: int = 0) -> "TrialAllocation":
         """With what it really has."""
@@ -86,6 +90,7 @@ class TrialAllocations:
         """End what killed checks have left. Only the daemon can `charge` them. It does not wait, but comes again."""
         for path in self._links.glob("check.*"):
             if has_ended(path.name.split(".")[1]):
+                close_master(path)
                 remove_tree(str(path))
         for trial in self._left():
             try:
@@ -132,6 +137,9 @@ class TrialAllocations:
             else:
                 time.sleep(_POLL)
         ended = time.time()
+        if listed is None and not trial.allocation.started and backend.describe(trial.name) != NO_LOG:
+            trial = trial.having_run()  # and the batch system has forgotten it since
+            self.save(trial)
         # An agent that is leaving may write once more.
         while shell.run(["rm", "-rf", "--", trial.root]).returncode:
             if time.monotonic() > deadline:

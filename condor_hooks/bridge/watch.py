@@ -9,6 +9,7 @@ from condor_hooks.bridge.nodes import Node
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config import access
+from condor_hooks.protocol.messages import TESTING
 from condor_hooks.provision.loop import Queues
 from condor_hooks.ssh import certificates
 from condor_hooks.status.statistics import Credential
@@ -53,13 +54,14 @@ class SiteWatch:
     def _watched(self, node: Node) -> WatchedNode:
         state, slot = self._state, node.slot
         has_other_alarm = bool(node.has_slot and state.slot_problem) or bool(node.confinement_problem())
+        is_closed = node.is_draining or state.time_of_day() >= slot.retires or slot.problem == TESTING
         return WatchedNode(
             id=node.id,
             allocation=node.allocation,
             size=node.capacity.total,
             left=slot.dies - state.time_of_day(),
             is_empty=not node.workload.is_busy(),
-            is_excused=has_other_alarm or node.is_draining or state.time_of_day() >= slot.retires,
+            is_excused=has_other_alarm or is_closed,
             problem=slot.problem,
             starter_problem=None if node.has_slot else node.starter_problem,
         )

@@ -51,7 +51,8 @@ def findings(site: Site, shell: Shell, job: BatchJob | None) -> Generator[Findin
         if judgement is not None:
             yield judgement
         if judgement is None or judgement.verdict != FAILED:
-            usable[name] = request
+            if not system.conflicts(request.request(request.lifetime)):  # With --array, it would be many jobs.
+                usable[name] = request
             if not wrong and site.batch_system != "local":
                 yield _nodes(site, node_type, partition, is_taken=judgement is not None)
     return usable

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import os
 import secrets
 import signal
@@ -73,8 +72,6 @@ def findings(bridge: Bridge, site: Site, checked: SiteCheck, asked: NodeCheck) -
 
 
 def _from_child(work: Callable[[socket.socket], None]) -> Iterator[Finding]:
-    # The child closes this process's descriptors. An old object that it collected would close a new one of that number.
-    gc.freeze()
     pid, child = start_child(work, Finding)
     try:
         while True:
@@ -182,8 +179,7 @@ class _Trial:
             problem = self._follow(exchange)
             found = [*node_findings.of_nodes(site, node_type, exchange, self._threads())]
             if cores := sum(node.report.description.cpus for node in exchange.nodes.values()):
-                self._note_start()
-                self._trial = self._trial.sized(max(cores, self._trial.allocation.cores))
+                self._trial = self._trial.having_run().sized(max(cores, self._trial.allocation.cores))
             if problem and len(exchange.nodes) < trial.allocation.size:
                 started = bool(self._trial.allocation.started)
                 found.append(node_findings.of_silence(site, node_type, problem, self._log() if started else None))
@@ -207,7 +203,7 @@ class _Trial:
                 absences = absences + 1 if listed is None else 0
                 if absences > 1 or (listed and listed.state is BatchState.ENDED):
                     if listed is None:
-                        self._note_start()
+                        self._trial = self._trial.having_run()
                     return "" if exchange.step() else f"the job has ended{f' as {listed.word}' if listed else ''}"
                 if listed and listed.state is BatchState.RUNNING:
                     running_since = running_since or now
@@ -237,13 +233,6 @@ class _Trial:
     def _note(self, listed: ListedJob, when: float) -> None:
         self._trial = self._trial.seen_as(listed, when)
         self._records.save(self._trial)
-
-    def _note_start(self) -> None:
-        """It has run, whatever the listings have shown."""
-        allocation = self._trial.allocation
-        self._trial = self._trial._replace(
-            allocation=allocation._replace(started=allocation.started or self._trial.pending)
-        )
 
     def _show_wait(self, listed: ListedJob) -> None:
         text = f"job {listed.batch_id.id} is {listed.word}" + (f": {listed.reason}" if listed.reason else "")

@@ -34,7 +34,7 @@ from condor_hooks.workloads.registry import WORKLOADS
 
 PLAIN = ""  # in place of a knob, for the first test, which has none of the STEPS
 # Each test adds one knob to those that have passed.
-STEPS = ("prologue", "default_image", "node_starter", "self_test")
+STEPS = ("prologue", "default_image", "node_starter", "self_test", "images")
 _HEARTBEAT, _LEASE = 1.0, 120.0  # A node leaves by itself if all processes of the check are killed.
 _PATIENCE = 20.0  # for tunnels to open, and for a startd to join the pool
 _ONE_TIME_PASSWORD = 30.0
@@ -157,7 +157,7 @@ class NodeExchange:
         self, step: str, results: dict[str, SelfTestResult], supplies: JobServices | None = None, lacking: str = ""
     ) -> SelfTest:
         kept = {step, *(name for name, result in results.items() if not result.problem)}
-        without: dict[str, Any] = {name: "" for name in STEPS if name not in kept}
+        without: dict[str, Any] = {name: () if name == "images" else "" for name in STEPS if name not in kept}
         return self_test(self._site, dataclasses.replace(self._type, **without), supplies, lacking)._replace(key=step)
 
     def _watch_pool(self) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from condor_hooks.backends import NO_LOG, NodeGroup
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, sentences, sizes
-from condor_hooks.check.node_exchange import PLAIN, NodeExchange, TriedNode
+from condor_hooks.check.node_exchange import PLAIN, STEPS, NodeExchange, TriedNode
 from condor_hooks.config.settings import Site, site_prefix
 from condor_hooks.gpu import ads
 from condor_hooks.protocol.messages import UNCONFINED
 from condor_hooks.provision.settings import NodeType
 
-_SUBJECTS = {"prologue": "prologue", "default_image": "image", "node_starter": "starter", "self_test": "self-test"}
+_SUBJECTS = dict(zip(STEPS, ("prologue", "image", "starter", "self-test", "images")))
 _ARCHITECTURES = {"x86_64": "X86_64", "aarch64": "aarch64", "ppc64le": "ppc64le"}
 # What a log may say when no agent has reported, the subject of that, and what to correct. The first match counts.
 _CAUSES = (
@@ -150,9 +150,17 @@ class _NodeFindings:
                 verdict = FAILED if result.conclusive else DOUBTFUL
                 yield Finding(verdict, subject, sentences(result.problem, without, unsure, self._correct(knob)))
                 failed.append(knob)
+            elif step == "images":
+                yield self._images()
             else:
                 text = f"a job runs in {self._type.default_image}" if subject == "image" else f"the {knob} works"
                 yield Finding(GOOD, subject, text)
+
+    def _images(self) -> Finding:
+        if self._type.image_paths and not self._description.containers:
+            advice = f"Load one in SETUP, or set {self._site.knob_name(self._type, 'CONTAINER_RUNTIME')}"
+            return Finding(DOUBTFUL, "images", f"it has no Apptainer, so no job matches that needs IMAGES. {advice}")
+        return Finding(GOOD, "images", "a job runs in each of the IMAGES")
 
     def _connected_steps(self) -> Iterator[Finding]:
         """A connected node reports only once its startd is up, which comes after these."""

@@ -92,20 +92,16 @@ class NodeSoftware:
         paths["SELF_TEST"] = _FILE, re.findall(r"""\A["']?(/[\w./+@-]+)(?:["']?\Z|["']? [^\n]*\Z)""", kind.self_test)
         paths["LAUNCHER"] = _PROGRAM, re.findall(r"\A/[\w./+@-]+(?= |\Z)", kind.launcher)
         if kind.workload.slots_on_bridge:
-            paths["DEFAULT_IMAGE"], paths["NODE_STARTER"] = (
-                (_ANY, [kind.default_image]),
-                (_PROGRAM, [kind.node_starter]),
-            )
+            paths["DEFAULT_IMAGE"], paths["IMAGES"] = (_ANY, [kind.default_image]), (_ANY, kind.image_paths)
+            paths["NODE_STARTER"] = _PROGRAM, [kind.node_starter]
             paths["CVMFSEXEC"], paths["CVMFS_TREE"] = (_PROGRAM, [services.cvmfsexec]), (_FOLDER, [services.cvmfs_tree])
         else:
             paths["STARTD_IMAGE"] = _ANY, [kind.startd_image]
         if kind.workload.slots_on_bridge and kind.node_gpus:
             trials = kind.gpu_trials
             paths["GPU_RUNTIME_PROBES"] = _PROGRAM, [*trials.probes.values()]
-            paths["GPU_COMPAT_DIRS"], paths["GPU_BENCHMARK"] = (
-                (_FOLDER, trials.compat_dirs),
-                (_PROGRAM, trials.benchmark[:1]),
-            )
+            paths["GPU_COMPAT_DIRS"] = _FOLDER, trials.compat_dirs
+            paths["GPU_BENCHMARK"] = _PROGRAM, trials.benchmark[:1]
         for knob, (expected, some) in paths.items():
             yield from (_Named(knob, expected, (path,)) for path in some if path.startswith("/"))
         if kind.condor_dir and not (kind.workload.slots_on_bridge or kind.startd_image):
@@ -114,8 +110,7 @@ class NodeSoftware:
 
     def _is_supplied(self, path: str) -> bool:
         """The daemon may have yet to make it."""
-        services = self._site.services
-        has_cvmfs = bool(services.cvmfsexec or services.cvmfs_tree)
+        has_cvmfs = self._site.services.mounts_cvmfs
         return path.startswith(f"{self._software}/") or (has_cvmfs and path.startswith("/cvmfs/"))
 
     def _missing(self, named: _Named) -> Finding | None:

@@ -94,8 +94,9 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
                 problems.append(f"{prefix}TOTP_SECRET: {error}")
         if site.login_command and not shutil.which(site.login_command[0]):
             problems.append(f"{prefix}LOGIN_COMMAND = {site.login_command[0]!r}: expected a program that exists")
-        if (path := site.token_directory) and (_absence(path, "folder") or not _private(path, {0, account.pw_uid})):
-            expected = _absence(path, "folder") or "a folder of mode 0700"
+        # Only root reads this one. At a reconfiguration the daemons are no longer root, and may not see it.
+        is_open = os.path.exists(path := site.token_directory) and not _private(path, {0, account.pw_uid})
+        if path and (expected := _absence(path, "folder") or "a folder of mode 0700" * is_open):
             problems.append(f"{prefix}TOKEN_DIRECTORY = {path!r}: expected {expected}")
         configurations = sorted({("STARTD_CONFIG", node_type.startd_config) for node_type in site.types.values()})
         hosts = ("SSH_KNOWN_HOSTS", site.ssh_known_hosts), ("STORAGE_KNOWN_HOSTS", site.staging.storage_known_hosts)

@@ -8,7 +8,7 @@ from condor_hooks.status.records import SiteStatus
 
 Alarms = dict[tuple[str, str], str]  # the text of each, by site and name
 _SEEN_THROUGH_THE_LINK = (
-    *("batch", "slots", "allocations", "nodes", "starters", "wait"),
+    *("batch", "slots", "allocations", "nodes", "starters", "wait", "confinement", "self_test"),
     *("transfers", "service", "tunnel", "tunnel_budget"),
 )
 

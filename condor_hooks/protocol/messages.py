@@ -227,6 +227,7 @@ class SelfTest(NamedTuple):
     timeout: float
     supplies: Optional[JobServices] = None
     lacking: str = ""  # Which service does not work on the node. The prologue or the image may need it.
+    images: Optional[List[str]] = None  # Beside the default one. A further trial job runs in each.
 
 
 class SelfTestResult(NamedTuple):

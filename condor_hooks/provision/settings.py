@@ -219,6 +219,11 @@ class NodeType:
         return Resources(self.cpus or self.node_cpus, (self.memory or self.node_memory) >> 20, self.node_gpus)
 
     @property
+    def image_paths(self) -> list[str]:
+        """Those that IMAGES adds to the default image."""
+        return sorted({path for _, path in self.images} - {images.DEFAULT, self.default_image})
+
+    @property
     def gpu_trials(self) -> Trials:
         return gpu.trials(self.gpu_runtime_probes, self.gpu_compat_dirs, self.gpu_benchmark)
 

@@ -147,7 +147,7 @@ class Login:
 
     def leave(self) -> None:
         """Close a person's link."""
-        subprocess.run([*through(self.shared), "-O", "exit", self.access.site], capture_output=True, timeout=30)
+        close_master(self.shared)
         self.shared.unlink(missing_ok=True)
 
     def _start(self, host: str, control: Path, options: Sequence[str]) -> subprocess.Popen[bytes]:
@@ -223,6 +223,13 @@ def is_listening(path: Path) -> bool:
         probe.settimeout(1)
         return probe.connect_ex(str(path)) == 0
     return False
+
+
+def close_master(control: Path) -> None:
+    """For an ssh that is no child of this process."""
+    if is_listening(control):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run([*through(control), "-O", "exit", "master"], capture_output=True, timeout=30)
 
 
 def through(control: Path) -> list[str]:

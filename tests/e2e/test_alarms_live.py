@@ -3,7 +3,9 @@
 import pytest
 from levers import extra_file
 
+from condor_hooks.protocol.starter_deaths import StarterDeaths
 from condor_hooks.testbed.host import wait_for
+from condor_hooks.testbed.pool import EXECUTE, HELD
 
 QUICK = "CONDOR_HOOKS_MONITOR_INTERVAL = 0.5s\n"
 WRONG = "/etc/condor/config.d/99-wrong.conf"
@@ -37,6 +39,28 @@ def test_starters_that_die_again_and_again(site):
         alarm(site, "starters", "exited with status 1", "Failed to determine what user")
         site.configure()
     job.wait(reruns=True)
+
+
+@pytest.mark.both_series
+def test_no_starter_dies_of_what_users_get_wrong_or_order(idle):
+    (slot,) = idle.slots('PartitionableSlot && CondorHooksNode == "cn1"')
+    logs = idle.bridge.path(f"/var/log/condor/condor-hooks/cn1-{slot['CondorHooksAllocation']}")
+    deaths, here = StarterDeaths(str(logs)), 'requirements = CondorHooksNode == "cn1"\n'
+    deaths.problem(0)
+    mistakes = ["transfer_input_files = gone", "transfer_output_files = gone", "executable = windows"]
+    mistakes.append("transfer_input_files = scp://alice@storage/data/gone")
+    files = {"windows": "#!/bin/sh\r\n"}
+    wrong = [idle.submit("true", here + mistake, jobs=3, files=files) for mistake in mistakes]
+    for jobs in wrong:
+        jobs.wait(HELD, 3)
+    stopped = idle.submit("sleep 600", here, jobs=3)
+    stopped.wait(EXECUTE, 3)
+    stopped.command("condor_vacate_job", "-fast")
+    stopped.wait(EXECUTE, 6, reruns=True)
+    stopped.command("condor_rm")
+    wait_for("the starters' end", lambda: not idle.bridge.pids("^condor_starter"))
+    print((logs / "StartLog").read_text())
+    assert deaths.problem(1) == ""
 
 
 def test_nodes_that_stay_empty_beside_idle_jobs_and_a_slot_that_the_collector_lacks(site):

@@ -10,6 +10,9 @@ import processes
 import pytest
 from processes import wait_for
 
+from condor_hooks.bridge.trial_allocations import TrialAllocation
+from condor_hooks.common import codec
+
 SITE = "CONDOR_HOOKS_SITE_DEMO_"
 HANGING = {"SELF_TEST": "sleep 987653"}
 
@@ -48,8 +51,9 @@ def test_a_node_reports_before_any_daemon_has_run_and_the_first_daemon_charges_i
 
 def test_each_step_that_fails_is_named_and_hides_no_other(bridge):
     knobs = {"PROLOGUE": "echo no module on `hostname` >&2; false", "NODE_STARTER": "/bin/false", "SELF_TEST": "exit 3"}
+    knobs |= {"IMAGES": f"el8 = {bridge.folder}/jobs", "CONTAINER_RUNTIME": "/bin/false"}
     found = failures(bridge.check("--node", **knobs, NODE_GPUS=1))
-    assert [line.split()[0] for line in found] == ["GPUs", "prologue", "starter", "self-test"], found
+    assert [line.split()[0] for line in found] == ["GPUs", "prologue", "starter", "self-test", "images"], found
     assert "no module on" in found[1] and f"Correct {SITE}PROLOGUE" in found[1] and "exited 3" in found[3]
     assert not leftovers(bridge)
 
@@ -72,6 +76,24 @@ def test_an_interrupted_check_leaves_nothing(bridge, number):
     wait_for(lambda: not leftovers(bridge), "the allocation and its files to go")
 
 
+def test_the_next_daemon_closes_the_link_of_a_killed_check_and_charges_a_job_that_no_listing_has_shown(bridge):
+    def links():
+        return processes.matching(processes.marked(bridge.folder), "^ssh -M .*links/check")
+
+    with running_check(bridge, **HANGING) as command:
+        pids = processes.matching(processes.with_descendants([command.pid]), "condor_hooks check --node")
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            processes.send(pids, number)
+    (path,) = bridge.state.glob("checks/*.record")
+    record = codec.read(TrialAllocation, path)
+    codec.write(path, record._replace(allocation=record.allocation._replace(started=0.0)))
+    bridge.kill_node()
+    wait_for(lambda: not bridge.allocations(), "the job's end")
+    assert links()
+    bridge.start(ALLOCATIONS=0).wait_for_log("of a check is charged")
+    wait_for(lambda: not links(), "the link's end")
+
+
 @pytest.mark.parametrize("successor", ["daemon", "check"])
 def test_what_remains_when_all_its_processes_are_killed_is_ended_by_the_next(bridge, successor):
     with running_check(bridge, **HANGING) as command:
@@ -92,6 +114,7 @@ def test_a_check_ends_at_its_timeout_and_has_no_allocation_beyond_the_budget(bri
     grant = {"BUDGET": 100, "BUDGET_SPENT": 100, "BUDGET_START": "2020-01-01", "BUDGET_END": "2099-01-01"}
     assert "no node is tried, as the BUDGET of 100 core-hours" in failures(bridge.check("--node", **grant))[-1]
     assert "has no node type 'gpu'" in bridge.attempt("check", "--node", "--type=gpu").stderr
+    assert any("no node of the type DEFAULT is tried" in line for line in bridge.check("--node", SUBMIT_OPTIONS="-a 9"))
 
 
 def test_every_knob_that_names_something_missing_is_named(bridge):
@@ -99,6 +122,7 @@ def test_every_knob_that_names_something_missing_is_named(bridge):
     knobs = dict.fromkeys(["DEFAULT_IMAGE", "BINDS", "GPU_COMPAT_DIRS", "GPU_BENCHMARK", "SELF_TEST", "LAUNCHER"], gone)
     knobs |= {
         "CONTAINER_RUNTIME": plain,
+        "IMAGES": f"el8 = {gone}.sif, el9 = default",
         "NODE_STARTER": bridge.folder,
         "CVMFS_TREE": plain,
         "SCRATCH": plain / "below",

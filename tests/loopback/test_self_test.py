@@ -2,12 +2,13 @@
 
 import pytest
 from jobs import EXECUTE
-from processes import wait_for
+from processes import wait_for, write_program
 
 ON_DEMAND = {"POLICY": "demand", "ALLOCATIONS": 0}
 FAULTS = {
     "prologue": ({"PROLOGUE": "echo no such module >&2; false"}, "The site's prologue failed: no such module"),
     "image": ({"DEFAULT_IMAGE": "/a.sif", "CONTAINER_RUNTIME": "/bin/false"}, "Cannot start a container from /a.sif"),
+    "named image": ({"IMAGES": "el8 = /b.sif", "CONTAINER_RUNTIME": "/bin/false"}, "IMAGES names /b.sif. Cannot start"),
     "starter": ({"NODE_STARTER": "/gone/condor_starter"}, "Cannot start /gone/condor_starter"),
     "script": ({"SELF_TEST": "echo no GPFS; exit 3"}, "The site's SELF_TEST exited 3: no GPFS"),
     "hanging script": ({"SELF_TEST": "sleep 987654", "SELF_TEST_TIMEOUT": 1}, "not finish within SELF_TEST_TIMEOUT"),
@@ -40,6 +41,13 @@ def test_the_sites_script_runs_as_a_job_does_and_before_any(bridge):
     gate.touch()
     assert job.wait().read() == "unset\n"
     assert gate.with_suffix(".seen").read_text() == "loaded,deep,1,\n"
+
+
+def test_a_script_that_jobs_can_see_runs_beside_its_other_files(bridge):
+    script = bridge.folder / "jobs" / "test.sh"
+    write_program(script, '#!/bin/sh\n. "${0%/*}/library.sh"\n')
+    script.with_name("library.sh").write_text("true\n")
+    assert "failed its self-test" not in bridge.start(SELF_TEST=script).log()
 
 
 def test_a_failure_that_passes_costs_no_allocation(bridge):

@@ -227,7 +227,8 @@ def test_allocations_that_are_cancelled_at_their_start_again_and_again_are_failu
 def test_a_waiting_allocation_whose_files_are_purged_is_replaced_and_is_no_failure(make):
     site = make(idle=2)
     site.cycle()
-    plain, said = site.run, f"ls: cannot access '/d/{[*site.allocations][0]}/agent.pyz': No such file or directory"
+    first = next(iter(site.allocations))
+    plain, said = site.run, f"ls: cannot access '/d/{first}/agent.pyz': No such file or directory"
     site.run = lambda argv: subprocess.CompletedProcess(argv, 2, "/d/reports", said) if "-d" in argv else plain(argv)
     site.cycle(2)
     assert [*site.queue.values()] == ["CANCELLED", "PENDING", "PENDING"]

@@ -1,11 +1,17 @@
-"""What the bridge makes of its nodes' self-tests."""
+"""What nodes try in their self-tests, and what the bridge makes of the results."""
+
+import os
 
 import pytest
-from samples import NODE, Clock, allocate, site_state
+from samples import NODE, Clock, allocate, site, site_state
 
+from condor_hooks.agent import processes
+from condor_hooks.agent.errors import NodeError
+from condor_hooks.agent.self_test import SelfTester
+from condor_hooks.bridge.self_tests import feasible_test
 from condor_hooks.protocol.capabilities import SELF_TEST, AgentInfo
 from condor_hooks.protocol.layout import NodeId
-from condor_hooks.protocol.messages import TESTING, UNCONFINED, Report, SelfTestResult
+from condor_hooks.protocol.messages import TESTING, UNCONFINED, Cvmfs, JobServices, Report, SelfTestResult
 
 NAME = "0123abcd"
 
@@ -55,3 +61,43 @@ def test_a_node_that_cannot_confine_waits_for_the_administrator_and_then_counts_
     assert (summary.alive, summary.untested, summary.failure) == (1, True, None)
     summary = later(state, 2)
     assert summary.alive == 0 and "cn1 failed its self-test: it cannot confine jobs" in summary.failure
+
+
+@pytest.mark.parametrize(
+    ("working", "images"), [(None, ["/el8"]), (["a.org"], ["/cvmfs/a.org/1", "/cvmfs/typo/3", "/el8"])]
+)
+def test_an_image_in_a_repository_that_does_not_work_yet_is_left_for_later(working, images):
+    knobs = {"CVMFS_REPOSITORIES": "http://s/cvmfs/a.org, http://s/cvmfs/b.org", "CVMFS_CACHE": "/c", "CVMFSEXEC": "/x"}
+    knobs = site(**knobs, IMAGES="/cvmfs/a.org/1, /cvmfs/b.org/2, /cvmfs/typo/3, el8 = /el8, el9 = default")
+    supplies = JobServices([], {}, {}, 0, "", working and Cvmfs("/x", "/r", working, "", False))
+    assert feasible_test(knobs, knobs.node_type(""), supplies).images == images
+
+
+def test_each_image_is_tried_and_only_the_one_that_has_failed_is_tried_again(tmp_path):
+    def trial(test):
+        with (tmp_path / "tried").open("a") as tried:
+            tried.write(f"{test.policy.default_image}:{test.script} ")
+        if test.policy.default_image == "/b" and not (tmp_path / "b").exists():
+            raise NodeError("It is missing")
+
+    def result():
+        tester.wait(60)
+        return tester.result.problem
+
+    knobs, tester = site(DEFAULT_IMAGE="/a", IMAGES="/a, /b, /c", SELF_TEST="own"), SelfTester(trial, 0)
+    tester.order(feasible_test(knobs, knobs.node_type("")))
+    assert result() == "IMAGES names /b. It is missing"
+    (tmp_path / "b").touch()
+    assert result() == "" and (tmp_path / "tried").read_text() == "/a:own /b: /b: /c: "
+
+
+def test_an_object_of_the_parents_closes_no_file_of_a_child(tmp_path):
+    def work():
+        files = [(tmp_path / "written").open("a") for _ in range(inherited.fileno())]
+        inherited.close()
+        for file in files:
+            print(end="x", file=file, flush=True)
+
+    with open(os.devnull) as inherited:
+        os.waitpid(processes.fork(work), 0)
+        assert len((tmp_path / "written").read_text()) == inherited.fileno()

@@ -113,7 +113,7 @@ class ConnectedWorkload(Workload):
             if now - self._began > test.timeout:
                 hung = "the PROLOGUE or the STARTD_IMAGE did not finish within SELF_TEST_TIMEOUT, which is %g s"
                 self._rendezvous.leaving = hung % test.timeout
-        elif result is None and now - self._began < 2 * test.timeout:
+        elif result is None and now - self._began < 2 * test.timeout and not self._orders.drain:
             self._last_busy = now  # No job could have come, so this is not idleness.
 
     def _test_problem(self) -> str:

@@ -80,7 +80,7 @@ class SplitWorkload(Workload):
         self._selector = selectors.PollSelector()
         self._selector.register(self._scratch.pipe.fileno(), selectors.EVENT_READ)
         self._tester = self_test.SelfTester(self._run_trial, context.settings.heartbeat_interval)
-        self._tester.order(self_test.shipped(context.shared(context.node.allocation)))
+        self._order_test(self_test.shipped(context.shared(context.node.allocation)))
         self._tester.wait(_QUICK_TEST)
         self._active = time.monotonic()
         self._next_sample = self._next_poll = 0.0
@@ -128,7 +128,7 @@ class SplitWorkload(Workload):
         self._services.apply_orders(orders.services)
         if orders.services is not None and orders.services.tunnels is not None:
             self._hide_keys(orders.services.tunnels)
-        self._tester.order(orders.self_test)
+        self._order_test(orders.self_test)
         for name in set(self._attempts) - set(orders.attempts):
             self._close_runner(self._attempts.pop(name))
             self._cores.give_back(name)
@@ -139,6 +139,11 @@ class SplitWorkload(Workload):
             elif known is not None and known.order != order:
                 known.order = order
                 known.instruct()
+
+    def _order_test(self, test: Optional[SelfTest]) -> None:
+        """No job that asks for one of the site's images matches a node without a container runtime."""
+        if test is not None:
+            self._tester.order(test if self._rendezvous.description.containers else test._replace(images=None))
 
     def _run_trial(self, test: SelfTest) -> None:
         gpus = [device.id for device in self._gpus.survey.devices if not device.problem] if self._gpus else []
