@@ -41,6 +41,8 @@ Requires(preun): %{name}
 Requires:       openssh-clients
 Recommends:     openssh-server
 Recommends:     rsync
+Suggests:       apptainer
+Suggests:       bubblewrap
 
 %description bridge
 The drop-ins for a bridge host.

@@ -14,7 +14,7 @@ LONGEST_FIRST = """bench connected connected_isolation provisioning batch_system
     check_node self_test lost_links lost_nodes
     queued_transfers interrupted_uploads setuid_apptainer logins storage_for_two_users shared_filesystem upkeep
     centre routes_slurm allocations store damaged_archives few_sessions purges site_environment
-    life_cycle endings checkpoints streams ssh_to_job alarms_live downtimes drains"""
+    registries life_cycle endings checkpoints streams ssh_to_job alarms_live downtimes drains"""
 
 pytest.register_assert_rewrite("differential")
 

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from condor_hooks.bridge.cache_index import COMMON_INPUT
 from condor_hooks.bridge.health import PROVEN_AFTER
 from condor_hooks.bridge.nodes import Node
 from condor_hooks.bridge.records import ATTEMPT_CHANGES, AttemptRecord, AttemptState
@@ -123,6 +124,10 @@ class AttemptRegistry:
     def with_streams(self) -> list[Attempt]:
         return [attempt for attempt in self._attempts.values() if attempt.streams]
 
+    def cached(self) -> set[str]:
+        """The names of the files in the site's cache that are in use."""
+        return {name for attempt in self._attempts.values() for name in attempt.record.cached or ()}
+
     def any_stopping(self) -> bool:
         """Whether any job has been told to stop, and its hook is still there."""
         return any(attempt.record.order and attempt.record.order.stop for attempt in self._attempts.values())
@@ -193,6 +198,9 @@ class AttemptRegistry:
         if attempt.record.order is not None:
             self._change_order(attempt, attempt.record.order._replace(**changes))
 
+    def note_cached(self, attempt: Attempt, name: str) -> None:
+        self._store(attempt, attempt.record._replace(cached=sorted({*(attempt.record.cached or ()), name})))
+
     def stage_out(self, uid: int, name: str, requests: Mapping[str, TransferRequest]) -> dict[str, TransferResult]:
         """Put a finished job's output into the transfer queue, and return the results so far."""
         attempt = self.find(uid, name)
@@ -231,6 +239,9 @@ class AttemptRegistry:
             return False
         outcome = progress.outcome._replace(reason=printable(progress.outcome.reason))
         final = progress._replace(stdout=None, stderr=None, outcome=outcome, stages=None, steps=None)
+        for name in attempt.record.cached or () if outcome.kind == RETRY else ():
+            if name.endswith(COMMON_INPUT):  # Only a node can tell that it is damaged.
+                self._state.cache.withdraw(name)
         self._store(attempt, attempt.record._replace(final=final))
         self._state.transfers.want(attempt.name, {})
         self._state.usage.note(attempt.name, HEARD)

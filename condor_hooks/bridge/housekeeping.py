@@ -1,4 +1,4 @@
-"""Reads a site's disk quota, and rotates the logs that other programs write."""
+"""Reads a site's disk quota, tidies its cache, and rotates the logs that other programs write."""
 
 from __future__ import annotations
 
@@ -24,8 +24,17 @@ _PATIENCE = 100  # below the link's own, after which it would leave the login ho
 
 
 class Housekeeping:
-    def __init__(self, site: Site, shell: Shell, root: str, links: Path, link_problem: Callable[[], str]) -> None:
+    def __init__(
+        self,
+        site: Site,
+        shell: Shell,
+        root: str,
+        links: Path,
+        link_problem: Callable[[], str],
+        tidy_cache: Callable[[], None],
+    ) -> None:
         self._site, self._shell, self._root, self._links, self._link_problem = site, shell, root, links, link_problem
+        self._tidy_cache = tidy_cache
         self.disk: DiskUsage | None = None
 
     def run(self, max_log: int) -> None:
@@ -34,6 +43,7 @@ class Housekeeping:
                 time.sleep(1)
             with contextlib.suppress(LinkDown):
                 self.measure()
+                self._tidy_cache()
                 if max_log:
                     self.rotate(max_log)
             time.sleep(self._site.quota_interval)

@@ -70,6 +70,7 @@ class AttemptRecord(NamedTuple):
     order: Optional[Order] = None  # once the input is there
     final: Optional[Progress] = None
     owner: Optional[Owner] = None  # from its job ad on the bridge
+    cached: Optional[list[str]] = None  # the names of its files in the site's cache
 
     @property
     def state(self) -> AttemptState:
@@ -78,6 +79,13 @@ class AttemptRecord(NamedTuple):
         if self.final is not None:
             return AttemptState.FINISHED
         return AttemptState.STOPPING if self.order.stop else AttemptState.RUNNING
+
+
+class CachedFile(NamedTuple):
+    key: str  # what it holds, or empty if no further job should get it
+    size: int
+    used: float  # by the bridge's wall clock
+    writer: str  # the attempt that is making it, or empty once it is whole
 
 
 class NodeConfinement(NamedTuple):

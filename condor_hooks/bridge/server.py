@@ -13,12 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from condor_hooks.bridge.attempts import Attempt, AttemptLost
+from condor_hooks.bridge.cache import CacheUser
+from condor_hooks.bridge.cache_index import COMMON_INPUT
 from condor_hooks.bridge.site import SiteRuntime
 from condor_hooks.bridge.uids import UidPool
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Refused, StoreError
 from condor_hooks.data.owners import Owner
 from condor_hooks.hook.calls import Reply, Request
+from condor_hooks.images import ImageError
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.archive import CHUNK, MAX_MANIFEST
 from condor_hooks.ssh import LinkDown
@@ -102,8 +105,16 @@ class _Call(socketserver.StreamRequestHandler):
             return Reply(verdicts=transfers.want(ticket, inputs, job_owner, _PLUGIN_LEASE))
         if request.verb == "stream":
             return self._stream(site, request)
+        if request.verb == "image":
+            return self._image(site, request)
+        if request.verb == "share":
+            place = self._cache(site, request).take_for_common_input(request.text, request.size)
+            return Reply(cached=f"{site.root}/{place.path}", offset=place.size or 0) if place else Reply()
         if request.verb == "put":
-            self._put(site, request)
+            node = self._find(site, name).node.id
+            self._put(site, request, node.credentials(name, request.serial) if request.serial else node.input(name))
+        elif request.verb == "put shared":
+            self._put_shared(site, request)
         elif request.verb == "get":
             self._get(site, request)
         elif request.verb == "announce" and request.blob is not None:
@@ -138,9 +149,32 @@ class _Call(socketserver.StreamRequestHandler):
             site.state.call(site.streams.close, opened)
         raise _HookGone
 
-    def _put(self, site: SiteRuntime, request: Request) -> None:
-        node = self._find(site, request.attempt).node.id
-        path = node.credentials(request.attempt, request.serial) if request.serial else node.input(request.attempt)
+    def _cache(self, site: SiteRuntime, request: Request) -> CacheUser:
+        return CacheUser(site.state, site.backend.rendezvous, self._uid, request.attempt)
+
+    def _image(self, site: SiteRuntime, request: Request) -> Reply:
+        node = self._find(site, request.attempt).node
+        allowed = site.site.node_type(site.state.call(lambda: node.allocation.node_type)).registries
+        try:
+            place = site.images.fetch(request.text, allowed, node.record.description.arch, self._cache(site, request))
+        except ImageError as error:
+            return Reply(trouble=str(error))
+        return Reply(cached=f"{site.root}/{place.path}", offset=place.size or 0)
+
+    def _put_shared(self, site: SiteRuntime, request: Request) -> None:
+        self._find(site, request.attempt)
+        place = site.state.call(site.state.cache.made_by, request.attempt, COMMON_INPUT)
+        if place is None:  # The answer to an earlier call was lost.
+            return
+        if place.size != request.size:
+            raise Refused("The archive does not have the size for which room was made")
+        self._confirmed = request.offset
+        with site.backend.rendezvous.session() as directory:
+            directory.make_folder(layout.CACHE)
+        self._put(site, request, place.path)
+        site.state.call(site.state.cache.complete, place.name)
+
+    def _put(self, site: SiteRuntime, request: Request, path: str) -> None:
         self._confirmed = request.offset
         try:
             while self._confirmed < request.size:

@@ -6,8 +6,10 @@ import collections
 import contextlib
 import functools
 
+from condor_hooks.bridge import cache
 from condor_hooks.bridge.exchange import Exchange
 from condor_hooks.bridge.housekeeping import Housekeeping
+from condor_hooks.bridge.images import ImageFetcher
 from condor_hooks.bridge.nodes import Node
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.streams import StreamRelay
@@ -56,7 +58,9 @@ class SiteRuntime:
         budget = Budget(site.limits.terms, site.types, state.table("charge", Charge), state.table("reading", Reading))
         self._exchange = Exchange(state, self.backend.rendezvous.listener)
         self.streams = StreamRelay(state, self.backend.rendezvous)
-        self._housekeeping = Housekeeping(site, shell, root, bridge.links_dir, self.link_problem)
+        self.root, self.images = root, ImageFetcher(bridge, site)
+        tidy_cache = functools.partial(cache.tidy, state, self.backend.rendezvous)
+        self._housekeeping = Housekeeping(site, shell, root, bridge.links_dir, self.link_problem, tidy_cache)
         site_access = SiteAccess(
             login,
             control if site.has_link else None,
@@ -172,8 +176,11 @@ class SiteRuntime:
         checksum = site.staging.storage_checksum
         limits_disk = site.enforce_disk and capabilities.CONFINEMENT in node.agent.capabilities
         terms = Terms(policy, variables, patience, site.lease, storage, checksum, services, limits_disk or None)
-        life_cycle = capabilities.LIFE_CYCLE in node.agent.capabilities
-        return terms._replace(life_cycle=life_cycle or None, images=dict(node_type.images) or None)
+        return terms._replace(
+            life_cycle=capabilities.LIFE_CYCLE in node.agent.capabilities or None,
+            images=dict(node_type.images) or None,
+            cache=capabilities.CACHE in node.agent.capabilities or None,
+        )
 
     def _run_of(self, attempt: str) -> Run:
         entry = self.state.call(self.state.usage.find, attempt)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from condor_hooks.bridge import file_owners, ledger
 from condor_hooks.bridge.attempts import AttemptRegistry
+from condor_hooks.bridge.cache_index import CacheIndex
 from condor_hooks.bridge.health import NodeHealth
 from condor_hooks.bridge.late_holds import LateHolds
 from condor_hooks.bridge.nodes import NodeRegistry
@@ -59,6 +60,7 @@ class SiteState:
         self.transfers = TransferQueue(site.staging, self.table("tally", TransferTotals), clock)
         self.file_owners = file_owners.FileOwners(store.path.with_name(file_owners.FILE))
         self.outbox = Outbox(run)
+        self.cache = CacheIndex(self)
         self.health = NodeHealth(site.max_node_failures, site.node_rest)
         entries = ledger.Ledger(store.path.with_name(ledger.FILE), timeout=_LEDGER_PATIENCE)
         budgets = [other.limits.terms for other in bridge.hpc_sites.values()]

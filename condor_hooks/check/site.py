@@ -24,6 +24,7 @@ from condor_hooks.check import (
     Finding,
     batch,
     budget,
+    images,
     logins,
     node_software,
     pool,
@@ -97,6 +98,7 @@ class SiteCheck:
         yield from pool.signing(site)
         yield from pool.demand(site)
         yield from self._services()
+        yield from images.findings(self._bridge, site)
         yield from running.confinement(site, self._status)
         yield from running.self_tests(self._status)
         yield running.daemon(self._status)

@@ -94,6 +94,10 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
                 problems.append(f"{prefix}TOTP_SECRET: {error}")
         if site.login_command and not shutil.which(site.login_command[0]):
             problems.append(f"{prefix}LOGIN_COMMAND = {site.login_command[0]!r}: expected a program that exists")
+        if site.registries and not shutil.which(bridge.apptainer):
+            problems.append(f"{PREFIX}APPTAINER = {bridge.apptainer!r}: expected Apptainer, for {prefix}REGISTRIES")
+        if site.registries and not shutil.which("bwrap"):
+            problems.append(f"{prefix}REGISTRIES is set: expected bwrap on the bridge, from the package bubblewrap")
         # Only root reads this one. At a reconfiguration the daemons are no longer root, and may not see it.
         is_open = os.path.exists(path := site.token_directory) and not _private(path, {0, account.pw_uid})
         if path and (expected := _absence(path, "folder") or "a folder of mode 0700" * is_open):

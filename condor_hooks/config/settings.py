@@ -23,6 +23,7 @@ from condor_hooks.condor.knobs import (
     size,
 )
 from condor_hooks.data.settings import TransferSettings
+from condor_hooks.images.references import Registry
 from condor_hooks.protocol.messages import Policy
 from condor_hooks.provision.settings import Limits, NodeType
 from condor_hooks.services.settings import ServiceSettings
@@ -138,6 +139,9 @@ class Site:
     tail_size: int = knob(size("B"), "2KB", "How much new stdout and stderr each report brings for condor_tail.")
     output_allowance: int = knob(size("MB"), "20GB", "By how much a job's output may exceed its request_disk.")
     max_output_files: int = knob(count(2, 10**7), "100000", "How many files and folders a job may return.")
+    cache_size: int = knob(
+        size("GB"), "100GB", "The most that images from REGISTRIES and common input files take up in DIRECTORY."
+    )
     max_report_size: int = knob(size("MB"), "16MB", "The largest report from a node that is read.")
 
     advertise: str = knob(
@@ -154,6 +158,10 @@ class Site:
     @property
     def has_link(self) -> bool:
         return self.login_hosts != (NO_HOST,)
+
+    @property
+    def registries(self) -> list[Registry]:
+        return [entry for kind in self.types.values() if kind.workload.slots_on_bridge for entry in kind.registries]
 
     def node_type(self, name: str) -> NodeType:
         """An allocation can outlast its node type, and then drains under the knobs of the first."""
@@ -211,6 +219,12 @@ class Bridge:
         matching(r"(/[\w.+-]+)+/?", "an absolute path without spaces or quotes"),
         "/var/lib/condor-hooks",
         "The daemons' state and the jobs' sandboxes, on a local filesystem with POSIX ACLs.",
+    )
+
+    apptainer: str = knob(
+        matching(r"[\w.+-]+|/[^\n]+", "a command or an absolute path"),
+        "apptainer",
+        "Apptainer on the bridge, which converts the images from a site's REGISTRIES.",
     )
 
     monitor_interval: float = knob(duration(0.1), "30s", "How often ads, metrics and alarms are renewed.")

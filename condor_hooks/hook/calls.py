@@ -51,6 +51,7 @@ class Terms(NamedTuple):
     limits_disk: Optional[bool] = None
     life_cycle: Optional[bool] = None  # The node's agent has the capability of this name.
     images: Optional[dict[str, str]] = None  # The site's IMAGES.
+    cache: Optional[bool] = None  # The node's agent has the capability of this name.
 
 
 class Reply(NamedTuple):
@@ -61,6 +62,7 @@ class Reply(NamedTuple):
     terms: Optional[Terms] = None
     progress: Optional[Progress] = None
     verdicts: Optional[dict[str, TransferResult]] = None
+    cached: Optional[str] = None  # The path of a file in the site's cache, which has `offset` bytes so far.
 
 
 def usage_attributes(usage: Usage) -> str:

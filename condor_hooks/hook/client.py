@@ -25,7 +25,7 @@ class Client:
     """`check` is called during every wait, and ends it by raising."""
 
     def __init__(self, path: str, attempt: str, check: Callable[[], None]) -> None:
-        self._path, self._attempt, self._check = path, attempt, check
+        self._path, self._attempt, self.check = path, attempt, check
 
     def call(self, verb: str, body: Callable[[], Iterable[bytes]] = tuple, **fields: Any) -> Reply:
         """`body` gives the bytes that follow the request, anew for each try."""
@@ -38,7 +38,7 @@ class Client:
 
     def open(self, verb: str, body: Iterable[bytes] = (), **fields: Any) -> io.BufferedReader:
         """Send a request, and return the stream that has the answer."""
-        stream = _Stream(self._check)
+        stream = _Stream(self.check)
         try:
             stream.connect(self._path)
             if stream.send(codec.dumps(Request(verb, self._attempt, **fields)) + b"\n"):
@@ -49,22 +49,32 @@ class Client:
         return io.BufferedReader(stream)
 
     def pause(self) -> None:
-        self._check()
+        self.check()
         time.sleep(_PAUSE)
 
     def send(self, archive: Archive, serial: int, patience: float) -> None:
         """Put an archive on the shared filesystem, and tell the node of it."""
+        self._put("put", archive, patience, serial)
+        self.call("announce", serial=serial, blob=archive.blob)
+
+    def share(self, archive: Archive, digest: str, patience: float) -> str | None:
+        """Put an archive into the site's cache unless it is there, and return its path. None means no room."""
+        reply = self.call("share", text=digest, size=archive.size)
+        if reply.cached is not None and not reply.offset:
+            self._put("put shared", archive, patience)
+        return reply.cached
+
+    def _put(self, verb: str, archive: Archive, patience: float, serial: int = 0) -> None:
         offset, deadline = 0, time.monotonic() + patience
         while True:
-            reply = self.call("put", partial(archive.chunks, offset), serial=serial, offset=offset, size=archive.size)
+            reply = self.call(verb, partial(archive.chunks, offset), serial=serial, offset=offset, size=archive.size)
             if not reply.trouble:
-                break
+                return
             if reply.offset > offset:
                 offset, deadline = reply.offset, time.monotonic() + patience
             if time.monotonic() > deadline:
                 raise Requeue(f"Cannot write to the shared filesystem: {reply.trouble}")
             self.pause()
-        self.call("announce", serial=serial, blob=archive.blob)
 
 
 class Download:

@@ -16,6 +16,7 @@ from condor_hooks.protocol.life_cycle import (
     CANNOT_OPEN_INPUT,
     CANNOT_OPEN_OUTPUT,
     CANNOT_START,
+    CANNOT_START_CONTAINER,
     OUT_OF_RESOURCES,
     OUTPUT_TOO_LARGE,
     POST_SCRIPT_FAILED,
@@ -34,7 +35,9 @@ _CODES = {
     CANNOT_CHECKPOINT,
     PRE_SCRIPT_FAILED,
     POST_SCRIPT_FAILED,
+    CANNOT_START_CONTAINER,
 }
+_FIXED_SUBCODES = {CANNOT_CHECKPOINT: -1, CANNOT_START_CONTAINER: -1000}  # No message carries a negative number.
 
 
 class StartdHold(NamedTuple):
@@ -51,7 +54,7 @@ class Hold(Error):
 
     def attributes(self, slot: str) -> str:
         """Lines for .job.ad.out, with which the schedd holds a job that is evicted."""
-        subcode = -1 if self.code == CANNOT_CHECKPOINT else self.subcode
+        subcode = _FIXED_SUBCODES.get(self.code, self.subcode)
         reason = quoted(f"Error from {slot}: {self}")
         return f"VacateReason = {reason}\nVacateReasonCode = {self.code}\nVacateReasonSubCode = {subcode}\n"
 

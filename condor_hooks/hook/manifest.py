@@ -32,6 +32,7 @@ from condor_hooks.protocol.tunnel import CVMFS, FRONTIER
 
 CREDENTIAL_FOLDER = ".condor_creds"
 _SENT = {".job.ad", ".machine.ad", CREDENTIAL_FOLDER}  # the reserved names that the node does get
+_RUNSCRIPT = "/.singularity.d/runscript"  # What `apptainer run` starts, such as a Docker image's ENTRYPOINT.
 _NO_GPU = "10000"  # HTCondor gives this to a job without GPUs.
 
 
@@ -50,7 +51,7 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
     scripts = {name: _script(job, name, environment(name)) for name in (PRE, POST) if job.text(f"{name}Cmd")}
     checkpointing, success = _checkpointing(job), _success(job, machine)
     image, policy = _image(job, sandbox), _policy(job, terms)
-    target_dir = job.text("ContainerTargetDir") if image or policy.default_image else None
+    target_dir = _target_dir(job, sandbox) if image or policy.default_image else None
     if (scripts or checkpointing or success or target_dir) and not terms.life_cycle:
         raise Requeue("The node's agent is too old for this job")
     stdout = "" if out == os.devnull else "_condor_stdout"
@@ -90,7 +91,7 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
         success=success,
         checkpointing=checkpointing,
         scripts=scripts or None,
-        target_dir=target_dir or None,
+        target_dir=target_dir,
     )
 
 
@@ -185,6 +186,8 @@ def _url_transfers(job: Ad, terms: Terms, inputs: dict[str, TransferResult]) -> 
 
 def _executable(job: Ad) -> str:
     command = job.text("Cmd")
+    if not command and job.text("ContainerImage"):
+        return _RUNSCRIPT
     if not command:
         raise Error("The job has no executable")
     if job.flag("TransferExecutable", True):
@@ -219,6 +222,12 @@ def _image(job: Ad, sandbox: str) -> str:
     name = os.path.basename(image.rstrip("/"))
     transferred = job.flag("TransferContainer", True) and name and os.path.exists(os.path.join(sandbox, name))
     return f"{SCRATCH}/{name}" if transferred else image and os.path.join(SCRATCH, image)
+
+
+def _target_dir(job: Ad, sandbox: str) -> str | None:
+    """Where a starter keeps the sandbox in a further folder, as that of HTCondor 25 does, it mounts the outer one."""
+    target, name = job.text("ContainerTargetDir") or None, os.path.basename(sandbox)
+    return target and (os.path.join(target, name) if name == "scratch" else target)
 
 
 def _credentials(job: Ad, sandbox: str) -> list[str]:

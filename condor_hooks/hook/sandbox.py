@@ -7,7 +7,7 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 from condor_hooks.common import codec
@@ -69,11 +69,19 @@ class Sandbox:
             result.truncate()
             os.utime(result.fileno(), (1, 1))
 
-    def input_archive(self, job: Job, job_ad: Ad, machine_ad: Ad) -> Archive:
+    def input_names(self, job: Job) -> set[str]:
+        return {*os.listdir(self.path)} - {*RESERVED, *job.credentials}
+
+    def common_archive(self, names: Iterable[str]) -> Archive:
+        """It has no times and no owners, so the same files always give the same bytes."""
+        members = [member for name in sorted(names) for member in archive.walk(self.path, name)]
+        return Archive(codec.seal(Changes([])), members)
+
+    def input_archive(self, job: Job, job_ad: Ad, machine_ad: Ad, without: Iterable[str] = ()) -> Archive:
         ads = {".job.ad": job_ad.replaced("Iwd", SCRATCH), ".machine.ad": machine_ad.data}
         members = [Member(name, 0o644, len(data), data) for name, data in ads.items()]
         members += self._credentials(job)
-        for name in sorted({*os.listdir(self.path)} - {*RESERVED, *job.credentials}):
+        for name in sorted(self.input_names(job) - {*without}):
             members += archive.walk(self.path, name)
         return Archive(codec.seal(job), members)
 

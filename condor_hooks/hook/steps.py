@@ -16,7 +16,7 @@ from condor_hooks.common.files import write_atomically
 from condor_hooks.common.retry import retry
 from condor_hooks.common.text import printable
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.hook import endings, manifest, suspension, transfer_results
+from condor_hooks.hook import cached, endings, manifest, suspension, transfer_results
 from condor_hooks.hook.calls import RETURNING, RUNNING, SENDING, STAGING_OUT, state_attributes, usage_attributes
 from condor_hooks.hook.client import Download, Requeue
 from condor_hooks.hook.holds import Hold
@@ -72,13 +72,15 @@ class HookStep(Run):
         terms = self._client.call("begin", text=job_id, share=share, identity=identity, starter=starter).terms
         assert terms is not None
         job = manifest.resolve(self._ad, machine_ad, terms, sandbox.path, inputs)
+        job = cached.with_image(job, self._ad, terms, self._client)
         if job.hint_streamed:
             from condor_hooks.hook import chirp_gateway
 
             chirp_gateway.create_streamed_files(sandbox.chirp_config, self._ad)
         write_atomically(self._path("sent"), [])
         try:
-            self._client.send(sandbox.input_archive(job, job_ad, machine_ad), 0, terms.lease)
+            job, common = cached.with_common_input(job, self._ad, terms, self._client, sandbox)
+            self._client.send(sandbox.input_archive(job, job_ad, machine_ad, without=common), 0, terms.lease)
         except (PermissionError, FileNotFoundError, Refused) as error:
             raise Error(f"Cannot read the job's input on the bridge: {error}") from None
         self._tolerated_stops = 1

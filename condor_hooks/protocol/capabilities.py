@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional
 if TYPE_CHECKING:
     from condor_hooks.protocol.messages import Orders
 
+CACHE = "cache"  # It takes a job's image and its common input files from the site's cache.
 CONFINEMENT = "confinement"  # It confines jobs where the node allows, and keeps each to its cores and its disk.
 CREDENTIALS = "credentials"  # It replaces the proxy or the tokens of a running job.
 DEADLINES = "deadlines"  # It has a startd of its own advertise the times of a drain.

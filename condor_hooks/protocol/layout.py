@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple, Optional, Tuple
 
+CACHE = "cache"
 REPORTS = "reports"
 STAGE = "stage"
 STREAMS = "streams"
@@ -55,6 +56,10 @@ class NodeId(NamedTuple):
 def staged(folder: str) -> str:
     """It lies outside any allocation's folder, since a transfer can outlast its node."""
     return "%s/%s" % (STAGE, folder)
+
+
+def cached(name: str) -> str:
+    return "%s/%s" % (CACHE, name)
 
 
 def parse_report_name(name: str) -> Optional[Tuple[NodeId, int]]:

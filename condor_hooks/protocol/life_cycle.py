@@ -5,6 +5,7 @@ from typing import Dict, List, NamedTuple, Optional
 # HTCondor's codes for the holds that a split slot makes, and the subcodes of OUT_OF_RESOURCES.
 CANNOT_START, CANNOT_OPEN_OUTPUT, CANNOT_OPEN_INPUT = 6, 7, 8
 OUTPUT_TOO_LARGE, OUT_OF_RESOURCES, CANNOT_CHECKPOINT, PRE_SCRIPT_FAILED, POST_SCRIPT_FAILED = 33, 34, 36, 43, 44
+CANNOT_START_CONTAINER = 45
 OVER_MEMORY, OVER_DISK = 102, 104
 
 # A job's programs, by what HTCondor puts before the names of their attributes.

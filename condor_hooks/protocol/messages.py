@@ -365,6 +365,13 @@ class Report(NamedTuple):
     self_test: Optional[SelfTestResult] = None  # None while the first trial runs.
 
 
+class CommonInput(NamedTuple):
+    """An archive in the site's cache, with input files that many jobs have."""
+
+    path: str
+    blob: Blob
+
+
 class Job(NamedTuple):
     """The manifest of an input archive: a job with all of its ClassAd logic resolved."""
 
@@ -395,6 +402,9 @@ class Job(NamedTuple):
     checkpointing: Optional[Checkpointing] = None
     scripts: Optional[Dict[str, Script]] = None  # By PRE and POST.
     target_dir: Optional[str] = None  # Where a container has the scratch directory.
+    # These are set only for an agent with the capability CACHE.
+    image_size: Optional[int] = None  # It is set if `image` is a file in the site's cache.
+    common_input: Optional[CommonInput] = None
     hint_interactive: Optional[bool] = None  # Its program only waits for a session of condor_ssh_to_job.
     hint_streamed: Optional[List[str]] = None  # Those of `stdout` and `stderr` that are shown while it runs.
 

@@ -72,6 +72,10 @@ def _refusals(job: classad2.ClassAd, model: ModelSlot, services: Collection[str]
             name = value(job, "SingularityImage") or value(job, "REQUIRED_OS")
             lack = "the nodes have no Apptainer" if "HasSingularity" in clause else "IMAGES lacks that"
             yield f"it asks for the image {name}, and {lack}"
+        elif "TARGET.ContainerImage" in clause and "docker|oras" in clause:
+            lack = "the nodes cannot run that" if value(model.ad, "HasDockerURL") is False else ""
+            lack = lack if lack and model.node_type.registries else "REGISTRIES does not include that"
+            yield f"it asks for the image {_shown(str(value(job, 'ContainerImage')))}, and {lack}"
         elif "TARGET.InteractiveJob" in clause and ("HasSshd" in clause or not model.node_type.ssh_to_job):
             yield f"it is interactive, and {'the slots have no sshd' if 'HasSshd' in clause else 'SSH_TO_JOB is false'}"
         elif "CondorHooksServices" not in clause and slot.CONFINEMENT not in clause:

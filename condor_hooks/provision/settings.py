@@ -23,6 +23,7 @@ from condor_hooks.condor.knobs import (
     size,
 )
 from condor_hooks.gpu import settings as gpu
+from condor_hooks.images import references
 from condor_hooks.protocol.gpus import Trials
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision.amounts import AMOUNT, FACTOR, Amount, date
@@ -183,6 +184,12 @@ class NodeType:
         "",
         "Split: the image on the nodes for each name that jobs may give in SingularityImage or REQUIRED_OS. "
         "A path alone stands for itself. Jobs with other names do not match.",
+    )
+    registries: tuple[references.Registry, ...] = knob(
+        KnobType("a list of host[:port][/path], with http:// before a host that has no TLS", references.registries),
+        "",
+        "Split: from where the bridge fetches the images that jobs name by docker:// or oras://. "
+        "Jobs with other such images do not match.",
     )
     node_starter: str = knob(PATH, "", "Split: a condor_starter on the nodes under which jobs run, if any.")
 

@@ -14,6 +14,7 @@ from condor_hooks.common.text import quoted
 from condor_hooks.condor import images
 from condor_hooks.condor.config import assignment
 from condor_hooks.gpu.slot import keeps_room
+from condor_hooks.images import references
 from condor_hooks.protocol.capabilities import LIFE_CYCLE
 from condor_hooks.protocol.messages import UNCONFINED
 from condor_hooks.provision.records import WorkloadKind
@@ -78,8 +79,8 @@ def setup(node_type: NodeType) -> str:
 
 
 def has_image(node_type: NodeType) -> str:
-    """Whether a split slot can give the image that the job asks for by name."""
-    return images.start_clause(dict(node_type.images))
+    """Whether a split slot can give the image that the job asks for, by a name or by a URL."""
+    return f"{images.start_clause(dict(node_type.images))} && {references.start_clause(node_type.registries)}"
 
 
 def confined_or_named(node_type: NodeType) -> str:

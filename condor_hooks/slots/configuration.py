@@ -12,7 +12,7 @@ from condor_hooks.common.text import quoted
 from condor_hooks.condor.config import assignment
 from condor_hooks.config.settings import Bridge
 from condor_hooks.gpu import slot as gpu
-from condor_hooks.protocol.capabilities import STREAMS
+from condor_hooks.protocol.capabilities import CACHE, STREAMS
 from condor_hooks.provision import slot as common
 from condor_hooks.provision.records import SPLIT
 from condor_hooks.slots import description
@@ -92,6 +92,7 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         "CondorHooksBatchId": quoted(slot.batch_id),
     }
     capabilities = (slot.attributes or {}).get(common.AGENT_CAPABILITIES, "").strip('"').split(",")
+    attributes["HasDockerURL"] = bool(node_type.registries and slot.description.containers and CACHE in capabilities)
     has_sessions = node_type.ssh_to_job and STREAMS in capabilities
     parts = [
         "# Written by condor-hooks, which replaces it at any time.\nLOCAL_CONFIG_FILE =\nLOCAL_CONFIG_DIR =\n",

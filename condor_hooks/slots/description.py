@@ -57,7 +57,7 @@ def attributes(host: str, node: Description) -> dict[str, object]:
         "UtsnameMachine": quoted(node.arch),
         "UtsnameRelease": quoted(node.kernel),
         **dict.fromkeys(("HasContainer", "HasSingularity", "HasSIF", "HasSandboxImage"), node.containers),
-        **dict.fromkeys(("HasDockerURL", "HasDocker", "HasJava", "HasSshd", "HasJobTransferPlugins"), False),
+        **dict.fromkeys(("HasDocker", "HasJava", "HasSshd", "HasJobTransferPlugins"), False),
         **dict.fromkeys(_LACKING, False),
         "HasUserNamespaces": node.confinement == "namespaces",
         "HasCommonFilesTransfer": 0,  # The access point then sends them with each job.

@@ -16,7 +16,8 @@ from condor_hooks.common.errors import Error
 SUITES = {23: "trixie", 25: "forky"}
 TOOLS = ("mmdebstrap", "debian-archive-keyring", "uidmap")  # on the machine
 PACKAGES = (
-    "busybox-static,condor,gcc,iproute2,libc6-dev,libfaketime,libpam-oath,lmod,mariadb-server-core,munge,"
+    "bubblewrap,busybox-static,condor,docker-registry,gcc,iproute2,libc6-dev,libfaketime,libpam-oath,lmod,"
+    "mariadb-server-core,munge,"
     "nftables,openssh-client,openssh-server,openssl,procps,prometheus,promtool,python3,python3-jinja2,python3-jwt,"
     "python3-paramiko,python3-pip,python3-prometheus-client,python3-pyotp,python3-requests,python3-setuptools,"
     "python3-venv,rpm,rsync,slurm-client,slurmctld,slurmd,slurmdbd,squid,sshfs,strace,tini,xrootd-client,"

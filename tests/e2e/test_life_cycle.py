@@ -7,7 +7,7 @@ import pytest
 from differential import Case, files_of, submit
 
 from condor_hooks.testbed.host import wait_for
-from condor_hooks.testbed.pool import ABORTED, EVICTED, EXECUTE, HELD, ORDINARY, SPLIT, TERMINATED
+from condor_hooks.testbed.pool import ABORTED, EVICTED, EXECUTE, HELD, ORDINARY, RENDEZVOUS, SPLIT, TERMINATED
 
 # Its exit code is the number of the signal that it gets.
 TRAPPING = 'for s in TERM HUP USR1 USR2; do trap "exit $(kill -l $s)" $s; done; echo up; while sleep 0.2; do :; done'
@@ -151,6 +151,11 @@ def test_a_slot_advertises_nothing_that_it_lacks_and_jobs_with_common_input_run(
     lacking = ("HasTDP", "HasMPI", "HasTransferInputRemaps", "HasJobNetworking", "HasCommonFilesTransfer")
     assert not [name for slot in idle.slots() for name in lacking if slot.get(name)]
     if series > 23:
-        jobs = idle.submit("cat shared", "transfer_common_input = shared", files={"shared": "text"}, jobs=2)
-        jobs.wait(times=2)
-        assert [jobs.read(f"out.{number}") for number in range(2)] == ["text"] * 2
+        files = {"shared": "a" * (1 << 20), "tree/b": "b", "own": "c"}
+        commands = "transfer_common_input = shared, tree/\ntransfer_input_files = own"
+        jobs = idle.submit("wc -c <shared; cat b own", commands, files=files, jobs=3)
+        jobs.wait(times=3)
+        assert [jobs.read(f"out.{number}") for number in range(3)] == [f"{1 << 20}\nbc"] * 3
+        sent = re.findall(rf"#{jobs.id}\.\d#\d+ is sent: (\d+) bytes", idle.bridge_log())
+        assert [int(size) < 1 << 20 for size in sent] == [True] * 3
+        assert len([*idle.login.path(RENDEZVOUS).glob("*/cache/*.tar")]) == 1

@@ -4,6 +4,7 @@ import contextlib
 
 import apps
 import pytest
+import registries
 from apps import MAKE_IMAGE
 from probes import CLOSED, HOME, open_doors
 from sessions import check_a_session_in_the_image, check_a_terminal, ssh, start
@@ -158,10 +159,17 @@ def test_an_image_leads_to_nothing_that_its_job_may_not_see(confined):
         in_place(f"{HOME}/private-image"): "unless BINDS names them",
         in_place("/etc/hosts"): "Cannot start a container from",
     }
-    jobs = {confined.submit("", image, files={"job.sh": IN_IMAGE}): reason for image, reason in reasons.items()}
-    for job, reason in jobs.items():
-        job.wait(HELD)
-        assert reason in job.held()["HoldReason"]
+    with registries.running(confined) as registry:
+        confined.configure(registry.knobs, BINDS="")
+        reasons[registry.push_sif("grid/sif:linked", "/tmp/linked.sif")] = "has a link on the way to /etc/group"
+        squashed(confined, f"{IMAGES}/folder", "plain.sif")
+        plain = confined.submit("", registry.push_sif("grid/sif:plain", "/tmp/plain.sif"), files={"job.sh": IN_IMAGE})
+        jobs = {confined.submit("", image, files={"job.sh": IN_IMAGE}): reason for image, reason in reasons.items()}
+        for job, reason in jobs.items():
+            job.wait(HELD)
+            assert reason in job.held()["HoldReason"]
+        plain.wait()
+    assert plain.read() == "the image\n\n"
 
 
 @pytest.mark.parametrize(

@@ -183,7 +183,7 @@ class TestContainers:
             job = idle.submit_from(iwd, commands + more, site=where)
             job.wait()
             seen.append((job.history()[0]["ExitCode"], job.read(), sorted(path.name for path in job.folder.iterdir())))
-        assert seen[0] == seen[1] and seen[2] == seen[3] and "/srv/job/.job.ad" in seen[3][1]
+        assert seen[0] == seen[1] and seen[2] == seen[3] and "\n/srv/job" in seen[3][1]
         assert seen[1][:2] == (3, "the job's\ndata\n$a b|x y\n")
 
     def test_the_default_image_has_the_sites_binds_and_hides_the_rendezvous_directory(self, runtime, site):
@@ -219,10 +219,10 @@ class TestContainers:
         assert job.read() == "x\n"
 
     @pytest.mark.both_series
-    def test_an_image_in_a_registry_does_not_match(self, runtime, idle):
-        remote = idle.submit("true", "container_image = docker://debian")
+    def test_an_image_in_a_registry_does_not_match_by_default(self, runtime, idle):
+        remote = [idle.submit("true", f"container_image = {scheme}://debian") for scheme in ("docker", "oras")]
         idle.submit("true", "priority = -1").wait()
-        assert remote.count(EXECUTE) == 0
+        assert [job.count(EXECUTE) for job in remote] == [0, 0]
 
     def test_an_image_that_cannot_start_holds_the_job(self, runtime, idle):
         job = idle.submit("true", "container_image = broken.sif", files={"broken.sif": "not an image"})

@@ -134,6 +134,7 @@ def test_each_report_has_the_agents_version_and_capabilities(node):
     report = node.start().report
     assert report.agent.version == condor_hooks.__version__
     assert {*report.agent.capabilities} == {
+        capabilities.CACHE,
         capabilities.CONFINEMENT,
         capabilities.CREDENTIALS,
         capabilities.LIFE_CYCLE,

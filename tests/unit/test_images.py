@@ -34,7 +34,7 @@ def node_type(text=IMAGES):
     ],
 )
 def test_a_job_matches_exactly_if_the_hook_finds_its_image(attributes, image):
-    job, images = classad2.parseOne(attributes + "\nA = 1"), dict(node_type().images)
+    job, images = classad2.parseOne(f"A = 1\n{attributes}"), dict(node_type().images)
     for has_runtime in (True, False):
         slot = classad2.ClassAd(
             {"HasSingularity": has_runtime, "Requirements": classad2.ExprTree(has_image(node_type()))}

@@ -48,7 +48,7 @@ def test_a_script_may_print_tabs_and_du_may_name_a_folder_in_the_home(text, limi
 
 def test_a_stated_quota_completes_a_command_and_a_failure_is_no_figure(tmp_path):
     def measured(**knobs):
-        housekeeping = Housekeeping(bridge(**knobs).hpc_sites["MN"], LocalShell(), str(tmp_path), tmp_path, str)
+        housekeeping = Housekeeping(bridge(**knobs).hpc_sites["MN"], LocalShell(), str(tmp_path), tmp_path, str, str)
         housekeeping.measure()
         return housekeeping.disk
 

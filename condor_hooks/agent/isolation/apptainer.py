@@ -73,7 +73,7 @@ class Apptainer(Confinement):
                 for point, mount in {**view.mounts, path: top}.items():
                     if is_within(point, path):
                         shown[target + point[len(path) :]] = mount._replace(writable=mount.writable and options != "ro")
-        root, mounts = self._safe_image(image, is_the_sites), Binds(View(shown, {}), self.room.folder)
+        root, mounts = self._safe_image(container), Binds(View(shown, {}), self.room.folder)
         # The runtime reads these two with the account's rights. And a link would lead a cover away from its place.
         inner = [path for path in mounts.mounts if View(shown, {}).mount_point(os.path.dirname(path))]
         inner += [container.target] if container.target else []
@@ -97,19 +97,20 @@ class Apptainer(Confinement):
                 processes.wait(pid, CLOSING_TIME)
         self._runtimes, self._proxies = [], []
 
-    def _safe_image(self, image: str, is_the_sites: bool) -> str:
+    def _safe_image(self, container: Container) -> str:
         """The runtime opens an image outside the confinement, and follows its links.
 
         So one that a job could have made, or could change once it has been examined, is copied inside it first.
         """
-        view, kind = self.room.view, NodeError if is_the_sites else JobError
+        view, image, kind = self.room.view, container.image, NodeError if container.is_the_sites else JobError
         if not view.shows(image):
             raise kind("Cannot start a container from %s: no such file or directory" % image)
         path = view.resolve(image)
         source, is_writable = view.source(path), view.mounts[view.mount_point(path) or ""].writable
         is_whole = not any(point != path and is_within(point, path) for point in view.mounts)
         is_fixed = os.path.isdir(source) and os.statvfs(source).f_flag & os.ST_RDONLY  # as in CVMFS
-        if is_whole and not is_writable and (is_the_sites or is_fixed or os.stat(source).st_uid in (0, os.getuid())):
+        is_ours = os.stat(source).st_uid in (0, os.getuid()) and not container.is_from_registry
+        if is_whole and not is_writable and (container.is_the_sites or is_fixed or is_ours):
             return source
         folder, runtime = tempfile.mkdtemp(dir=self.room.folder), self.room.container_runtime
         prefix = os.path.dirname(os.path.dirname(os.path.realpath(runtime)))

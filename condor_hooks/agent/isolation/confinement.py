@@ -34,6 +34,7 @@ class Container(NamedTuple):
     scratch: str
     target: str  # A second place for the scratch directory, which the job has chosen, or empty.
     work: str  # A folder for the runtime's own use.
+    is_from_registry: bool = False  # The account owns the file, but anybody may have made it.
 
     @property
     def all_binds(self) -> List[str]:

@@ -23,7 +23,13 @@ from condor_hooks.agent.limits import cores, rlimits
 from condor_hooks.agent.services.cvmfs import CvmfsMount
 from condor_hooks.common.files import read_end
 from condor_hooks.common.text import excerpt, native
-from condor_hooks.protocol.life_cycle import CANNOT_OPEN_INPUT, CANNOT_OPEN_OUTPUT, CANNOT_START, Exit
+from condor_hooks.protocol.life_cycle import (
+    CANNOT_OPEN_INPUT,
+    CANNOT_OPEN_OUTPUT,
+    CANNOT_START,
+    CANNOT_START_CONTAINER,
+    Exit,
+)
 from condor_hooks.protocol.messages import EXITED, SIGNALLED, UNCONFINED, Job
 
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -126,13 +132,14 @@ class JobProcess:
             binds.append("%s:%s:ro" % (self._seen(CVMFS), CVMFS))
         bound = [scratch, *(Bind.parse(bind).target for bind in binds)]
         target, path = self._target_dir(bound), self._seen(os.path.join(scratch, image))
-        container = Container(path, not self._job.image, binds, scratch, target, self._sandbox.work)
+        is_from_registry = self._job.image_size is not None
+        container = Container(path, not self._job.image, binds, scratch, target, self._sandbox.work, is_from_registry)
         prefix = [*exec_command(runtime), "--home", scratch, "--pwd", target or scratch]
         try:
             with cores.running_on(self._cpus):
                 prefix += [*(["--nv"] if self._job.gpus else []), *self._confinement.image_options(container)]
         except JobError as error:
-            raise JobError("%s%s" % (error, self._hint(str(error)))) from None
+            raise JobError("%s%s" % (error, self._hint(str(error))), CANNOT_START_CONTAINER) from None
         self._start = self._confinement.start_in_image
         inside = prologue.for_container(self._own_variables, command.environment, bound)
         if target:
@@ -156,8 +163,8 @@ class JobProcess:
                 errno.ENOENT,
             )
         if status:
-            kind = JobError if self._job.image else NodeError
-            raise kind("Cannot start a container from %s: %s%s" % (image, problem, self._hint(problem)))
+            reason = "Cannot start a container from %s: %s%s" % (image, problem, self._hint(problem))
+            raise JobError(reason, CANNOT_START_CONTAINER) if self._job.image else NodeError(reason)
         return self._command(prefix + command.argv, outside)
 
     def _target_dir(self, bound: List[str]) -> str:

@@ -35,6 +35,8 @@ def room_for(job: Job, sandbox: Sandbox, context: NodeContext, cvmfs: Optional[C
     if cvmfs is not None:
         builder.add_mount(CVMFS, cvmfs.mount)
     builder.add_software(native(policy.default_image))
+    if job.image_size is not None:
+        builder.add_software(native(job.image))
     for program in (runtime, native(policy.starter), sys.executable):
         builder.add_program(program)
     return room._replace(view=builder.view())

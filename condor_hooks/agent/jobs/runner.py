@@ -15,7 +15,7 @@ from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.errors import AttemptError, JobError, NodeError, ServiceError
 from condor_hooks.agent.gpus.meter import Reading, UsageMeter
 from condor_hooks.agent.isolation.confinement import Confinement
-from condor_hooks.agent.jobs import output_urls, packing, scripts, url_inputs
+from condor_hooks.agent.jobs import cached, output_urls, packing, scripts, url_inputs
 from condor_hooks.agent.jobs.checkpoints import Checkpoints
 from condor_hooks.agent.jobs.chirp import ChirpServer
 from condor_hooks.agent.jobs.launch import JobProcess
@@ -129,6 +129,7 @@ class JobRunner:
 
     def _run(self) -> Outcome:
         job = self._receive_input()
+        cached.receive(job, self._sandbox.scratch, LATE_HEARTBEATS * self._heartbeat, self._wait)
         url_inputs.stage_in(job, self._sandbox, self._staging, self._context.scratch, self._wait)
         self._sandbox.catalog()
         if self._order.stop:

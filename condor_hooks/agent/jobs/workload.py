@@ -50,6 +50,7 @@ class _Attempt:
 
 class SplitWorkload(Workload):
     CAPABILITIES = (
+        capabilities.CACHE,
         capabilities.CONFINEMENT,
         capabilities.CREDENTIALS,
         capabilities.LIFE_CYCLE,
