@@ -6,10 +6,9 @@ import base64
 import collections
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from condor_hooks.bridge.cache_index import COMMON_INPUT
 from condor_hooks.bridge.health import PROVEN_AFTER
 from condor_hooks.bridge.nodes import Node
 from condor_hooks.bridge.records import ATTEMPT_CHANGES, AttemptRecord, AttemptState
@@ -198,8 +197,8 @@ class AttemptRegistry:
         if attempt.record.order is not None:
             self._change_order(attempt, attempt.record.order._replace(**changes))
 
-    def note_cached(self, attempt: Attempt, name: str) -> None:
-        self._store(attempt, attempt.record._replace(cached=sorted({*(attempt.record.cached or ()), name})))
+    def note_cached(self, attempt: Attempt, names: Iterable[str]) -> None:
+        self._store(attempt, attempt.record._replace(cached=sorted(names)))
 
     def stage_out(self, uid: int, name: str, requests: Mapping[str, TransferRequest]) -> dict[str, TransferResult]:
         """Put a finished job's output into the transfer queue, and return the results so far."""
@@ -208,7 +207,7 @@ class AttemptRegistry:
         return self._state.transfers.want(name, requests, attempt.owner)
 
     def end(self, uid: int, name: str, rerun_reason: str = "", hold_reason: str = "") -> None:
-        """The hook is done with the attempt, or gone. A hold on the bridge's part says nothing of the node."""
+        """The hook is done with the attempt, or gone. What fails on the bridge says nothing of the node."""
         attempt = self._attempts.get(name)
         if attempt is None or attempt.record.uid != uid:
             return
@@ -220,7 +219,7 @@ class AttemptRegistry:
             outcome = Outcome(STOPPED, reason="before the node had answered")
         result = Outcome(HOLD, reason=printable(hold_reason)) if hold_reason else outcome
         self._drop(attempt, result)
-        if outcome is not None:
+        if outcome is not None and record.order is not None:
             self._state.health.record(record.node, record.job, outcome, self._state.clock())
         ending = in_words(result) if result else "given up"
         log.info("%s: job %s ends on %s: %s", self._site.id, record.job, record.node, ending)
@@ -231,6 +230,7 @@ class AttemptRegistry:
         """Returns whether the attempt has just finished."""
         if attempt.record.state not in (AttemptState.RUNNING, AttemptState.STOPPING):
             return False
+        self._state.cache.follow(attempt, progress)
         if progress.outcome is None:
             attempt.relay(progress, self._site.tail_size)
             self._follow_transfers(attempt)
@@ -239,9 +239,6 @@ class AttemptRegistry:
             return False
         outcome = progress.outcome._replace(reason=printable(progress.outcome.reason))
         final = progress._replace(stdout=None, stderr=None, outcome=outcome, stages=None, steps=None)
-        for name in attempt.record.cached or () if outcome.kind == RETRY else ():
-            if name.endswith(COMMON_INPUT):  # Only a node can tell that it is damaged.
-                self._state.cache.withdraw(name)
         self._store(attempt, attempt.record._replace(final=final))
         self._state.transfers.want(attempt.name, {})
         self._state.usage.note(attempt.name, HEARD)

@@ -42,10 +42,10 @@ class CacheUser:
             place = state.call(state.cache.take, self._uid, self._attempt, key, kind)
             if place is None:
                 self.pause()
-            elif place.size is None or self._patiently(functools.partial(self._size, place)) == place.size:
+            elif place.size is None or (size := self._patiently(functools.partial(self._size, place))) == place.size:
                 return place
             else:
-                state.call(state.cache.withdraw, place.name)
+                state.call(state.cache.withdraw, place.name, size)
 
     def take_for_common_input(self, digest: str, size: int) -> Place | None:
         """None if there is no room. The digest is only the hook's word, so each owner has files of her own."""
@@ -53,7 +53,7 @@ class CacheUser:
         owner = state.call(state.attempts.find, self._uid, self._attempt).owner
         place = self.take(hashlib.sha256(ascii((owner, digest)).encode()).hexdigest(), COMMON_INPUT)
         if place.size is None and not self.reserve(place, size):
-            state.call(state.cache.withdraw, place.name)
+            state.call(state.cache.withdraw, place.name, 0)
             return None
         return place
 
@@ -63,6 +63,7 @@ class CacheUser:
     def wait_for_room(self, place: Place, size: int) -> None:
         deadline = time.monotonic() + self._state.site.lease
         while not self.reserve(place, size):
+            self.reserve(place, 0)  # Or two could each wait for the room that the other has reserved.
             if time.monotonic() > deadline:
                 raise AttemptLost("The site's CACHE_SIZE is taken up by the files of running jobs")
             self.pause(1)
@@ -86,10 +87,10 @@ class CacheUser:
                 self._patiently(functools.partial(write, offset, file.read(disk.PIECE)))
         self._state.call(self._state.cache.complete, place.name)
 
-    def _size(self, place: Place) -> int | None:
+    def _size(self, place: Place) -> int:
         with contextlib.suppress(FileNotFoundError), self._rendezvous.session() as directory:
             return directory.stat(place.path).size
-        return None
+        return 0
 
     def _patiently(self, action: Callable[[], T]) -> T:
         try:

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from condor_hooks.bridge.records import CachedFile
 from condor_hooks.protocol import layout
+from condor_hooks.protocol.messages import CACHE_DAMAGED, STARTED, Progress
 
 if TYPE_CHECKING:
+    from condor_hooks.bridge.attempts import Attempt
     from condor_hooks.bridge.state import SiteState
 
 IMAGE, COMMON_INPUT = ".sif", ".tar"  # The kinds of file, by the endings of their names.
@@ -33,7 +35,7 @@ class CacheIndex:
         self._files = state.table("cached", CachedFile)
 
     def take(self, uid: int, attempt: str, key: str, kind: str) -> Place | None:
-        """The file then stays for as long as the attempt. None means that another attempt is making it."""
+        """The file then stays while the attempt needs it. None means that another attempt is making it."""
         attempts, now = self._state.attempts, self._state.time_of_day()
         user = attempts.find(uid, attempt)
         for name, file in self._files.items():
@@ -43,7 +45,7 @@ class CacheIndex:
                 break
         else:
             name, file = secrets.token_hex(8) + kind, CachedFile(key, 0, now, attempt)
-        attempts.note_cached(user, name)
+        attempts.note_cached(user, {*(user.record.cached or ()), name})
         self._files[name] = file._replace(used=now)
         return Place(name, None if file.writer else file.size)
 
@@ -55,7 +57,8 @@ class CacheIndex:
     def reserve(self, name: str, size: int) -> bool:
         """Make room for a file that is being made, unless those that jobs use leave too little."""
         files, limit, in_use = self._files, self._state.site.cache_size, self._state.attempts.cached()
-        if name not in files or size + sum(files[other].size for other in files.keys() & in_use - {name}) > limit:
+        taken = sum(files[other].size for other in files.keys() & in_use - {name})
+        if name not in files or size > max(limit - taken, 0):
             return False
         files[name] = files[name]._replace(size=size)
         self._shrink()
@@ -65,10 +68,19 @@ class CacheIndex:
         if name in self._files:
             self._files[name] = self._files[name]._replace(writer="")
 
-    def withdraw(self, name: str) -> None:
-        """No further job gets this file."""
-        if name in self._files:
-            self._files[name] = self._files[name]._replace(key="", writer="")
+    def withdraw(self, name: str, size: int | None = None) -> None:
+        """No further job gets this file, of which `size` bytes are left."""
+        if file := self._files.get(name):
+            self._files[name] = file._replace(key="", writer="", size=file.size if size is None else size)
+
+    def follow(self, attempt: Attempt, progress: Progress) -> None:
+        """A node has its own copy of the common input once the job has started. Only it can find that damaged."""
+        names, outcome = attempt.record.cached or [], progress.outcome
+        for name in (name for name in names if name.endswith(COMMON_INPUT)):
+            if outcome is not None and outcome.reason.startswith(CACHE_DAMAGED):
+                self.withdraw(name)
+            elif STARTED in (progress.steps or {}):
+                self._state.attempts.note_cached(attempt, {*names} - {name})
 
     def expire(self, present: Iterable[str]) -> None:
         """`present` are the names that the cache's folder had before this call."""

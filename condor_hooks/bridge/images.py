@@ -7,7 +7,6 @@ import logging
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from condor_hooks.bridge.attempts import AttemptLost
@@ -58,25 +57,27 @@ class ImageFetcher:
                 raise ImageError(f"it has {size >> 20} MiB, and the site's CACHE_SIZE is {limit >> 20} MiB")
             cache.wait_for_room(place, size)
 
-        image = repository.image(digest, architecture)
-        with self._workplace(cache) as folder:
-            make_room(image.size)  # The SIF file will be about as large as the compressed layers.
-            sif = conversion.make_sif(repository, image, architecture, self._apptainer, folder, cache.pause)
+        image, folder = repository.image(digest, architecture), self._folder / place.name
+        make_room(image.size)  # The SIF file will be about as large as the compressed layers.
+        try:
+            with self._having_turn(cache):
+                folder.mkdir(parents=True)
+                sif = conversion.make_sif(repository, image, architecture, self._apptainer, folder, cache.pause)
             make_room(size := sif.stat().st_size)
             cache.upload(sif, place)
-        return size
-
-    @contextlib.contextmanager
-    def _workplace(self, cache: CacheUser) -> Iterator[Path]:
-        while not self._turn.acquire(timeout=1):
-            cache.pause(0)
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            yield self._folder
         except OSError as error:
             raise AttemptLost(f"The bridge cannot convert the job's image: {error}") from None
         finally:
-            remove_tree(str(self._folder))
+            remove_tree(str(folder))
+        return size
+
+    @contextlib.contextmanager
+    def _having_turn(self, cache: CacheUser) -> Iterator[None]:
+        while not self._turn.acquire(timeout=1):
+            cache.pause(0)
+        try:
+            yield
+        finally:
             self._turn.release()
 
     @contextlib.contextmanager

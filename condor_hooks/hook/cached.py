@@ -52,14 +52,15 @@ def common_entries(ad: Ad) -> list[str]:
 
 
 def common_names(ad: Ad, entries: Collection[str], present: Collection[str]) -> set[str]:
-    """The cache goes by content, so a wrong guess here costs only time."""
+    """The cache goes by content, so a wrong guess here never gives a job wrong files."""
 
     def names(paths: Iterable[str]) -> set[str]:
         return {name for path in map(os.path.normpath, paths) for name in (os.path.basename(path), path.split("/")[0])}
 
-    is_nested = ad.flag("PreserveRelativePaths", False)
-    if not any(entry.endswith("/") for entry in entries):
-        return {*present} & (names(entries) if is_nested else {*map(os.path.basename, entries)})
-    # The ad does not say what was in such a folder.
     lists = ("TransferInput", "TransferIntermediate", "Cmd", "In")
-    return {*present} - names({entry for name in lists for entry in ad.files(name) or ()} - {*entries})
+    own = {entry for name in lists for entry in ad.files(name) or ()} - {*entries}
+    # The ad does not say what was in a folder that is listed with a slash.
+    if any(entry.endswith("/") for entry in entries) and not any(entry.endswith("/") for entry in own):
+        return {*present} - names(own)
+    is_nested = ad.flag("PreserveRelativePaths", False)
+    return {*present} & (names(entries) - names(own) if is_nested else {*map(os.path.basename, entries)})

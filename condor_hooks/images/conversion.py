@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from condor_hooks.common.files import read_end
+from condor_hooks.common.files import read_end, remove_tree
 from condor_hooks.common.text import excerpt
 from condor_hooks.images import ImageError
 from condor_hooks.images.registry import OCI_MANIFEST, Descriptor, Image, Repository, digest_of
@@ -41,10 +41,6 @@ def make_sif(
     too_large = ImageError(f"it needs more than {floor >> 20} MiB on the bridge, which is half of its free disk")
     if image.size > floor:
         raise too_large
-    if image.config is None:
-        repository.download(image.layers[0], result)
-        return result
-    _write_layout(repository, image.config, image.layers, folder / "layout")
     deadline = time.monotonic() + _LONGEST
 
     def watch() -> None:
@@ -52,9 +48,17 @@ def make_sif(
         if shutil.disk_usage(folder).free < floor:
             raise too_large
         if time.monotonic() > deadline:
-            raise ImageError(f"Apptainer has not converted it within {_LONGEST} s")
+            raise ImageError(f"it was not fetched and converted within {_LONGEST} s")
 
+    def download(blob: Descriptor, path: Path) -> None:
+        repository.download(blob, path, watch)
+
+    if image.config is None:
+        download(image.layers[0], result)
+        return result
+    _write_layout(download, image.config, image.layers, folder / "layout")
     run(apptainer, ["--silent", "pull", f"--arch={architecture}", "/tmp/image.sif", "oci:/tmp/layout"], folder, watch)
+    remove_tree(str(folder / "layout"))
     if result.is_symlink() or not result.is_file():
         raise ImageError("Apptainer has made no file of it")
     return result
@@ -84,7 +88,9 @@ def run(apptainer: str, arguments: Sequence[str], folder: Path, watch: Callable[
     return said
 
 
-def _write_layout(repository: Repository, config: Descriptor, layers: Sequence[Descriptor], folder: Path) -> None:
+def _write_layout(
+    download: Callable[[Descriptor, Path], None], config: Descriptor, layers: Sequence[Descriptor], folder: Path
+) -> None:
     """An OCI image layout. Docker's formats differ from those of OCI only in their names."""
     (folder / "blobs" / "sha256").mkdir(parents=True)
 
@@ -93,7 +99,7 @@ def _write_layout(repository: Repository, config: Descriptor, layers: Sequence[D
 
     def entry(media_type: str, blob: Descriptor) -> dict[str, object]:
         if not place(blob.digest).exists():
-            repository.download(blob, place(blob.digest))
+            download(blob, place(blob.digest))
         return {"mediaType": media_type, "digest": blob.digest, "size": blob.size}
 
     def layer(blob: Descriptor) -> dict[str, object]:

@@ -50,7 +50,7 @@ class _Unavailable(ImageError):
 
 
 class Repository:
-    """`pause` waits for so many seconds. It is also called during a download, and may end that by raising."""
+    """`pause` waits for so many seconds. It may end the waiting by raising."""
 
     def __init__(self, reference: Reference, pause: Callable[[float], None]) -> None:
         self._reference, self._pause = reference, pause
@@ -83,11 +83,14 @@ class Repository:
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
             raise ImageError("its manifest is not that of a SIF file or of an OCI or Docker image") from None
 
-    def download(self, blob: Descriptor, path: Path) -> None:
+    def download(self, blob: Descriptor, path: Path, watch: Callable[[], None] = lambda: None) -> None:
+        """`watch` is called for each chunk, and may end the download by raising."""
+
         def attempt() -> None:
             checksum = hashlib.sha256()
             with path.open("wb") as file:
                 for chunk in self._chunks(f"blobs/{blob.digest}", blob.size):
+                    watch()
                     checksum.update(chunk)
                     file.write(chunk)
             if (f"sha256:{checksum.hexdigest()}", path.stat().st_size) != (blob.digest, blob.size):
@@ -110,7 +113,6 @@ class Repository:
             for chunk in response.iter_content(1 << 20):
                 if (size := size + len(chunk)) > limit:
                     raise ImageError(f"{path} has more than {limit} bytes")
-                self._pause(0)
                 yield chunk
 
     def _request(self, method: str, path: str) -> requests.Response:
@@ -132,8 +134,12 @@ class Repository:
         """Most registries want one even for a public image, and give it to anybody."""
         fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         query = {"service": fields.get("service"), "scope": f"repository:{self._reference.repository}:pull"}
-        answer = _checked(requests.get(fields.get("realm") or "", query, timeout=_TIMEOUT)).json()
-        return str(answer.get("token") or answer.get("access_token")) if isinstance(answer, dict) else ""
+        response = _checked(requests.get(fields.get("realm") or "", query, timeout=_TIMEOUT))
+        try:
+            answer = json.loads(response.content)
+            return str(answer.get("token") or answer["access_token"])
+        except (AttributeError, KeyError, ValueError):
+            raise _Unavailable("the registry's token service has sent no token") from None
 
     def _patiently(self, action: Callable[[], T]) -> T:
         def attempt() -> T:

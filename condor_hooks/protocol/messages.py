@@ -55,6 +55,7 @@ IDENTITY = (
 )
 
 TESTING = "the node is testing itself"  # Why it takes no jobs yet.
+CACHE_DAMAGED = "A file in the site's cache did not arrive whole"  # The reason of such a RETRY begins so.
 UNCONFINED = "none"  # In place of the name of a node's way to confine its jobs.
 
 CHECKSUMS = ("adler32", "sha256")

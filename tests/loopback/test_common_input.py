@@ -35,7 +35,7 @@ def test_jobs_share_one_copy_unless_their_files_or_their_owners_differ(bridge, e
 
 
 def test_a_copy_that_is_purged_or_damaged_is_replaced(bridge):
-    submit(bridge.start()).wait()
+    submit(bridge.start(CACHE_SIZE="5MB")).wait()
     archives(bridge)[0].unlink()
     submit(bridge).wait()
     with archives(bridge)[0].open("r+b") as file:

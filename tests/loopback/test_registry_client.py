@@ -67,6 +67,14 @@ def test_the_token_does_not_follow_a_redirect_to_another_server(serve, tmp_path)
     assert (server.seen[-1][1], elsewhere.seen[-1][1]) == ("Bearer secret", None)
 
 
+def test_a_token_service_that_sends_a_web_page_is_named(serve, monkeypatch):
+    monkeypatch.setattr(registry, "_PATIENCE", -1)
+    server = serve({"page": ("html", b"<p>Down for maintenance")})
+    server.answers.append((401, {"WWW-Authenticate": f'Bearer realm="{server.url}/page"'}))
+    with pytest.raises(ImageError, match="has sent no token"):
+        server.repository.digest()
+
+
 @pytest.mark.parametrize(("sent", "cause"), [(b"CONTENT", "something else"), (b"content!", "more than 7 bytes")])
 def test_a_blob_must_be_what_its_digest_says(serve, tmp_path, monkeypatch, sent, cause):
     monkeypatch.setattr(registry, "_PATIENCE", 0)

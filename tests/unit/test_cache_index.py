@@ -87,6 +87,7 @@ def test_common_input_goes_sooner_than_an_image_and_a_file_without_a_record_at_o
         ('CommonInputFiles = "top/tree"\nPreserveRelativePaths = true', "top tree"),
         ('CommonInputCatalogs = "x, y"\n_x_catalog_x = "big"\n_x_catalog_y = "absent"', "big"),
         ('CommonInputFiles = "data/"\nTransferInput = "own, data/, top/x"\nCmd = "/home/job.sh"', "big tree"),
+        ('CommonInputFiles = "data/, big"\nTransferInput = "run7/"', "big"),
     ],
 )
 def test_the_common_files_are_found_under_their_names_in_the_sandbox(attributes, expected):

@@ -9,7 +9,7 @@ from condor_hooks.common.files import remove_tree
 from condor_hooks.common.retry import retry
 from condor_hooks.common.text import native
 from condor_hooks.protocol import archive
-from condor_hooks.protocol.messages import CommonInput, Job
+from condor_hooks.protocol.messages import CACHE_DAMAGED, CommonInput, Job
 
 
 def receive(job: Job, scratch: str, patience: float, wait: Callable[[float], object]) -> None:
@@ -35,6 +35,6 @@ def receive(job: Job, scratch: str, patience: float, wait: Callable[[float], obj
     try:
         retry(fetch, (FileNotFoundError, Damaged), patience, wait)
     except (FileNotFoundError, Damaged) as error:
-        raise NodeError("A file in the site's cache did not arrive whole: %s" % error) from None
+        raise NodeError("%s: %s" % (CACHE_DAMAGED, error)) from None
     except Refused as error:
         raise JobError("The job's input was refused: %s" % error) from None
