@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import errno
 import hashlib
 import logging
 import posixpath
@@ -30,6 +31,7 @@ from condor_hooks.backends import (
 )
 from condor_hooks.backends.commands import Commands, EnvironmentRules, failure
 from condor_hooks.backends.start import start_script
+from condor_hooks.common.disk import Problem
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import bytes_of
 from condor_hooks.protocol import layout
@@ -41,7 +43,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 NAME_START = "condor-"
 _BATCH_LOG = ".batch"
-_MAX_REMOVALS, _MAX_PATHS = 10, 100
+_MAX_REMOVALS, _MAX_LOOKED_AT = 10, 20
+_NEEDED_TO_START = (layout.AGENT, layout.SETTINGS, layout.START_SCRIPT)
 _MEMORY_REFUSED = re.compile(r"\bmem(ory)?\b|node configuration is not available|violates queue", re.IGNORECASE)
 # After these the job may be in the queue, whatever else a profile or a filter has said of memory.
 _UNANSWERED = re.compile(r"time(d )?out|zero bytes|connect|communication|end of file", re.IGNORECASE)
@@ -126,7 +129,7 @@ class BatchBackend:
         listed: dict[str, ListedJob] = {}
         jobs = sorted(self._system.listing(self._run, clusters), key=liveliness)
         for job in jobs:
-            if found := ours.fullmatch(job.name):
+            if found := ours.search(job.name):  # A centre's rule may add to a name.
                 first = listed.setdefault(found[1], job)
                 if job.batch_id.id != first.batch_id.id:
                     listed[f"{found[1]}.{job.batch_id.id}"] = job
@@ -143,12 +146,13 @@ class BatchBackend:
 
     def purged(self, names: Sequence[str]) -> Collection[str]:
         """The oldest come first. If the folder for reports is missing too, the filesystem may only be away."""
-        files = {name: f"/{name}/{layout.AGENT}" for name in names[:_MAX_PATHS]}
-        if not files:
+        if not names:
             return ()
-        done = self._shell.run(["ls", "-d", *(self._root + path for path in (f"/{layout.REPORTS}", *files.values()))])
-        absent = "".join(re.findall(".*No such file", done.stderr)) if f"/{layout.REPORTS}" in done.stdout else ""
-        return [name for name, path in files.items() if path in absent]
+        paths = [layout.REPORTS, *(f"{name}/{file}" for name in names[:_MAX_LOOKED_AT] for file in _NEEDED_TO_START)]
+        with self.rendezvous.session() as directory:
+            reports, *found = directory.each(directory.lstat, zip(paths))
+        absent = [path for path, one in zip(paths[1:], found) if isinstance(one, Problem) and one.errno == errno.ENOENT]
+        return () if isinstance(reports, Problem) else {posixpath.dirname(path) for path in absent}
 
     def describe(self, name: str) -> str:
         for file in (layout.LOG, layout.LOG + _BATCH_LOG):

@@ -101,7 +101,7 @@ def _job(run: Commands, batch_id: BatchId, attributes: pbs_nodes.Attributes) -> 
     asked = (attributes.get(f"Resource_List.{name}", "") for name in ("nodect", "ncpus", "ngpus"))
     nodes, cores, gpus = (int(text) if text.isdecimal() else 0 for text in asked)
     nodes = len({host.partition("/")[0] for host in attributes.get("exec_host", "").split("+") if host}) or nodes
-    if job.name.startswith(NAME_START) and (held := pbs_nodes.held_by(run, attributes)):
+    if NAME_START in job.name and (held := pbs_nodes.held_by(run, attributes)):
         cores, gpus = held.cpus, held.gpus
     return dataclasses.replace(
         job, nodes=nodes, cores=cores, gpus=gpus, suspended=word in ("S", "U"), ending=word == "E"

@@ -97,12 +97,12 @@ class Slurm:
 
     def look_up(self, run: Commands, name: str, batch_id: BatchId) -> ListedJob | None:
         """squeue prints nothing for a job that a filter hides, and fails for one that Slurm has forgotten."""
-        done = run.attempt(*_squeue_command(batch_id.cluster, _BRIEF, f"--jobs={batch_id.id}"))
+        done = run.attempt(*_squeue_command(batch_id.cluster, f"{_BRIEF}:%Z", f"--jobs={batch_id.id}"))
         if _FORGOTTEN in done.stderr + done.stdout:
             return None
         for job in _parse(run, done.stdout, batch_id.cluster):
-            if job.batch_id == batch_id and name in job.name:
-                return job
+            if job.batch_id == batch_id and name in given_name(name, job.name, done.stdout):
+                return dataclasses.replace(job, name=name)
         done = run.attempt("scontrol", *on(batch_id.cluster), "--oneliner", "show", "job", batch_id.id)
         if _FORGOTTEN in done.stderr + done.stdout:
             return None
@@ -168,7 +168,7 @@ def _job(run: Commands, batch_id: BatchId, name: str, word: str, details: Mappin
         return dataclasses.replace(job, ran=True)
     nodes, gpus = number("NumNodes"), gpus_in(details.get("AllocTRES", ""))
     asked = nodes * gpus_in(details.get("TresPerNode", "")) or gpus_in(details.get("TresPerJob", ""))
-    if (asked or "gpu" in details.get("TresPerTask", "")) and not gpus and name.startswith(NAME_START):
+    if (asked or "gpu" in details.get("TresPerTask", "")) and not gpus and NAME_START in name:
         # squeue has the allocated GPUs only where the centre accounts for them. A whole node comes with all of its own.
         shown = run.remembered("scontrol", *on(batch_id.cluster), "--details", "show", "job", batch_id.id)
         gpus = gpus_in(fields_of(shown or "").get("JOB_GRES", ""))

@@ -35,17 +35,19 @@ def self_test(site: Site, node_type: NodeType, supplies: JobServices | None = No
 
 
 def feasible_test(site: Site, node_type: NodeType, supplies: JobServices | None = None, lacking: str = "") -> SelfTest:
-    """While the site's /cvmfs is missing, no job matches that needs it, so an image in there is left for later."""
-    services, cvmfs = site.services, supplies and supplies.cvmfs
-    if not (services.mounts_cvmfs and node_type.workload.slots_on_bridge):
+    """While /cvmfs or a mirror is missing, no job matches that needs it, so an image in there is left for later."""
+    if not node_type.workload.slots_on_bridge:
         return self_test(site, node_type, supplies, lacking)
-    missing = ["/cvmfs/"]
+    services, cvmfs, mirrors = site.services, supplies and supplies.cvmfs, supplies.mirrors if supplies else {}
+    missing = [f"/files/{mirror.name}/" for mirror in services.mirrors if mirror.name not in mirrors]
     if cvmfs:
         replicas = services.cvmfs_repositories if services.cvmfsexec else ()
-        missing = [f"/cvmfs/{replica.name}/" for replica in replicas if replica.name not in cvmfs.repositories]
-    elif node_type.default_image.startswith("/cvmfs/"):
-        node_type = dataclasses.replace(node_type, default_image="", self_test="")
-    images = tuple((name, path) for name, path in node_type.images if not path.startswith((*missing,)))
+        missing += [f"/cvmfs/{replica.name}/" for replica in replicas if replica.name not in cvmfs.repositories]
+    elif services.mounts_cvmfs:
+        missing.append("/cvmfs/")
+        if node_type.default_image.startswith("/cvmfs/"):
+            node_type = dataclasses.replace(node_type, default_image="", self_test="")
+    images = tuple((name, path) for name, path in node_type.images if not any(part in f"{path}/" for part in missing))
     return self_test(site, dataclasses.replace(node_type, images=images), supplies, lacking)
 
 

@@ -27,6 +27,9 @@ class Ad:
         with open(path, "rb") as source:
             return cls(source.read())
 
+    def has(self, name: str) -> bool:
+        return name in self._ad
+
     def text(self, name: str) -> str | None:
         value = self._value(name)
         return text_of(value.encode("latin-1")) if isinstance(value, str) else None

@@ -8,16 +8,20 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from condor_hooks.common.text import bytes_of, text_of
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.hook import chirp as starter
+from condor_hooks.hook.client import Requeue
+from condor_hooks.hook.sandbox import Sandbox
 from condor_hooks.hook.stream import open_stream
 from condor_hooks.protocol import chirp
+from condor_hooks.protocol.messages import Job
 from condor_hooks.protocol.stream import CHIRP, message, read_message
 
+_PIECE, _UNREAD = 1 << 20, "Cannot read what the job has streamed in its earlier runs"
 _STREAMS = {chirp.STDOUT: "Out", chirp.STDERR: "Err"}
 
 
@@ -40,13 +44,32 @@ def streamed_files(job: Ad) -> dict[int, str]:
     return {kind: path for kind, path in paths.items() if path and path != os.devnull}
 
 
-def create_streamed_files(config: str, job: Ad) -> None:
-    """As at any start of a job. A gateway only overwrites, so that a late one cannot harm the returned output."""
-    mode = "wct" if job.flag("EraseOutputAndErrorOnRestart", True) else "wc"
-    for path in {path for path in streamed_files(job).values() if "\n" not in path}:
-        request = chirp.join(["open", path, mode, str(0o666)])
-        if (descriptor := _descriptor(starter.ask(config, bytes_of(request) + b"\n", timeout=20))) is not None:
+def create_streamed_files(sandbox: Sandbox, ad: Ad, job: Job) -> None:
+    """As at any start of a job. A gateway only overwrites, so that a late one cannot harm the returned output.
+
+    A job that appends therefore starts with a copy of what the file has.
+    """
+    names, config = {chirp.STDOUT: job.stdout, chirp.STDERR: job.stderr}, sandbox.chirp_config
+    for path, name in {path: names[kind] for kind, path in streamed_files(ad).items() if "\n" not in path}.items():
+        request = chirp.join(["open", path, "rwc" if job.append else "wct", str(0o666)])
+        answer = starter.ask(config, bytes_of(request) + b"\n", timeout=20)
+        if (descriptor := _descriptor(answer)) is not None:
+            if job.append:
+                with open(sandbox.file(name), "wb") as copy:
+                    copy.writelines(_content(config, descriptor))
             starter.send(config, [f"close {descriptor}"])
+        elif job.append and answer == chirp.OFFLINE:
+            raise Requeue(_UNREAD)
+
+
+def _content(config: str, descriptor: int) -> Iterator[bytes]:
+    while True:
+        size, _, data = starter.ask(config, b"read %d %d\n" % (descriptor, _PIECE)).partition(b"\n")
+        if size != b"%d" % len(data):
+            raise Requeue(_UNREAD)
+        if not data:
+            return
+        yield data
 
 
 def start(socket_path: str, attempt: str, config: str, rights: Rights) -> None:

@@ -58,6 +58,12 @@ class Outputs:
             remove_tree(self._sandbox.file(name))
         self._offer([_WHOLE] * self._is_whole, [], _inside([*files]) or [])
 
+    def withhold_streams(self) -> None:
+        """At condor_rm -transfer the starter would replace the user's files with these, which are empty."""
+        for name in STREAMS:
+            remove_tree(self._sandbox.file(name))
+            os.mknod(self._sandbox.file(name), stat.S_IFSOCK | 0o600)
+
     def offer_at_eviction(self, with_outputs: bool) -> None:
         """The last checkpoint, under any outputs that the job has returned when it was stopped."""
         files = _inside(self._job.files("TransferCheckpoint")) if self._job.flag("WantFTOnCheckpoint", False) else None

@@ -24,7 +24,6 @@ from condor_hooks.protocol.messages import Chirp, Job, TransferRequest
 
 DONE, FAILED, WAIT, REQUEUE, EVICT, ASK_STARTD = 0, 1, 75, 76, 77, 78  # hook.sh acts on these exit statuses.
 _END_TIMEOUT = 3.0
-_VACATE_TIME = 600  # HTCondor's default.
 
 
 class HookState(NamedTuple):
@@ -84,9 +83,20 @@ class Run:
 
     def _leave_time_for_checkpoint(self) -> None:
         """A starter that has run out of its vacate time returns nothing, so the job gets only half of that."""
-        times = (self._machine.number("MachineMaxVacateTime"), self._ad.number("JobMaxVacateTime"))
-        seconds = min((seconds for seconds in times if seconds is not None), default=_VACATE_TIME)
-        self._deadline = min(self._deadline, time.monotonic() + seconds / 2)
+        self._deadline = min(self._deadline, time.monotonic() + checkpoints.vacate_time(self._ad, self._machine) / 2)
+
+    def _keeps_checkpoint_for_retry(self) -> bool:
+        """Whether the job, which has failed, will run again and has a new checkpoint from which it should."""
+        if not (self._state and self._state.job.checkpointing and checkpoints.is_retried(self._ad, self._ending)):
+            return False
+        self._fetch_checkpoint(self._state)
+        return bool(self._state.checkpoint) and checkpoints.count_retry(self._ad, self._sandbox.chirp_config)
+
+    def _retry_from_checkpoint(self) -> int:
+        self._give_up()
+        self._ending = ""
+        self._explain("It has failed, and is retried from its last checkpoint")
+        return self._evict()
 
     def _stopped(self, with_outputs: bool) -> int:
         """Unless the node has said otherwise, the job was killed. A starter with nothing to return must end fast."""
@@ -97,6 +107,9 @@ class Run:
             with contextlib.suppress(OSError):  # Half of a checkpoint must not replace a whole one.
                 self._offer_at_eviction(with_outputs)
                 status = DONE
+        elif not is_returning:
+            with contextlib.suppress(OSError):
+                self._outputs.withhold_streams()
         self._sandbox.write_result(self._usage + self._interruption + (self._ending or endings.KILLED))
         return status
 

@@ -76,7 +76,7 @@ class HookStep(Run):
         if job.hint_streamed:
             from condor_hooks.hook import chirp_gateway
 
-            chirp_gateway.create_streamed_files(sandbox.chirp_config, self._ad)
+            chirp_gateway.create_streamed_files(sandbox, self._ad, job)
         write_atomically(self._path("sent"), [])
         try:
             job, common = cached.with_common_input(job, self._ad, terms, self._client, sandbox)
@@ -135,6 +135,8 @@ class HookStep(Run):
         if outcome.output is None:
             self._rescue_checkpoint()
             raise Stopped
+        if ran and state.stages is None and ended != Exit(messages.EXITED, 0) and self._keeps_checkpoint_for_retry():
+            return self._retry_from_checkpoint()
         self._phase.enter(RETURNING)
         failure = job.success if ran and job.success and job.success.exit != ended else None
         if state.stages is None:

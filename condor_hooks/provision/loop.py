@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import Protocol
 
 from condor_hooks.backends import Backend, BatchState, ListedJob
@@ -137,10 +137,16 @@ class Provisioner:
         plan = decide(self._settings.limits, node_types, situation, demand)
         self._notes = {name: plan.notes.get(name) or self._notes.get(name, "") for name in node_types}
         self._expired.update(dict.fromkeys(plan.expired, situation.now))
-        waiting = [live.name for live in situation.held if live.state == BatchState.PENDING and not live.nodes.seen]
-        unusable = dict.fromkeys(self._backend.purged(waiting), "its files have been removed from the site's DIRECTORY")
+        unusable = dict.fromkeys(self._purged(situation), "its files have been removed from the site's DIRECTORY")
         unusable |= dict.fromkeys(self._control.revoked or (), "its token is revoked")
         self._actions.carry_out(plan, situation, listing, unusable)
+
+    def _purged(self, situation: Situation) -> Collection[str]:
+        """A filesystem that hangs must not keep allocations from being cancelled."""
+        waiting = [live.name for live in situation.held if live.state == BatchState.PENDING and not live.nodes.seen]
+        with contextlib.suppress(Error):
+            return () if self._nodes.link_problem() else self._backend.purged(waiting)
+        return ()
 
     def _wait(self, last_cycle: float) -> None:
         """Wait until the next cycle is due, an order comes or falls due, a node is silent, or the link is back."""

@@ -59,7 +59,6 @@ def test_no_starter_dies_of_what_users_get_wrong_or_order(idle):
     stopped.wait(EXECUTE, 6, reruns=True)
     stopped.command("condor_rm")
     wait_for("the starters' end", lambda: not idle.bridge.pids("^condor_starter"))
-    print((logs / "StartLog").read_text())
     assert deaths.problem(1) == ""
 
 

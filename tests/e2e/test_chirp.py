@@ -34,7 +34,6 @@ def test_a_job_reads_and_writes_on_its_access_point_with_our_client_and_with_htc
         job.wait()
         files = {path.name: path.lstat().st_mode for path in job.folder.iterdir()}
         seen.append((job.read(), files, job.read("put"), job.read("last")[-2:], "from the job" in job.log))
-        print(seen[-1], job.read("err"))
     assert seen[1] == seen[0] and seen[2] == seen[0]
     assert seen[0][2:] == ("01XY4567", "9\n", True) and re.search(r'5\nget_job_attr 0\n"é x"', seen[0][0])
 
@@ -44,6 +43,19 @@ def test_a_job_that_has_not_asked_for_chirp_gets_no_file_even_if_it_streams(idle
     job = idle.submit(script, "stream_output = true")
     job.wait()
     assert (job.read(), (job.folder / "planted").exists()) == ("refused\n", False)
+
+
+def test_a_job_that_keeps_its_output_over_restarts_streams_to_the_end_of_it(idle):
+    earlier = "earlier\n" * 300000
+    ways = ("erase_output_and_error_on_restart = false", "checkpoint_exit_code = 85")
+    cases = [(f"stream_output = true\n{way}", site) for way in ways for site in (ORDINARY, SPLIT)]
+    jobs = [idle.submit("echo later", f"{commands}\nhold = true", site=site) for commands, site in cases]
+    for job in jobs:
+        idle.ap.run("tee", f"{job.iwd}/out", user="alice", stdin=earlier)
+        job.command("condor_release")
+    for job in jobs:
+        job.wait()
+        assert job.read() == earlier + "later\n"
 
 
 def test_streamed_output_arrives_while_the_job_runs_and_stays_when_it_is_removed(idle):

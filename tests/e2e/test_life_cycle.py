@@ -131,6 +131,17 @@ def test_a_job_goes_on_from_its_last_checkpoint_on_either_kind_of_slot(idle):
     assert stubborn.read() == jobs["all changed files"][0].read()
 
 
+@pytest.mark.both_series
+def test_a_job_that_is_retried_goes_on_from_its_last_checkpoint_and_one_that_always_fails_ends(idle):
+    commands = "checkpoint_exit_code = 85\ntransfer_checkpoint_files = state\nmax_retries = 1"
+    saves = "[ -e saved ] || { echo x >>state; touch saved; exit 85; }\n"
+    flaky = [idle.submit(saves + "[ $(wc -l <state) = 2 ]", commands, site=site) for site in (ORDINARY, SPLIT)]
+    hopeless = idle.submit(saves + "exit 3", commands)
+    for job, code in zip((*flaky, hopeless), (0, 0, 3)):
+        wait_for("the job's end", lambda job=job: not job.queued(), timeout=180)
+        assert job.history()[0]["ExitCode"] == code
+
+
 @pytest.mark.both_series(release=True)
 def test_a_checkpoint_survives_a_hold_and_the_end_of_the_allocation(idle):
     held, lost = (saving(idle, CHECKPOINTS["named files"], node) for node in ("cn1", "cn2"))

@@ -15,6 +15,7 @@ import pytest
 from condor_hooks.backends import NO_LOG, AllocationRequest, BatchState, Downtime, NodeGroup, Partition
 from condor_hooks.backends.batch import BatchBackend
 from condor_hooks.backends.registry import BATCH_SYSTEMS
+from condor_hooks.common import disk
 from condor_hooks.common.errors import Error
 
 REQUEST, NOON = AllocationRequest(1, 3600, cpus=4, memory_mb=8000), 1800014400
@@ -54,6 +55,11 @@ class Centre:
 
     def session(self):
         return contextlib.nullcontext(self)
+
+    each = staticmethod(disk.each)
+
+    def lstat(self, path):
+        return (self.folder / path).lstat()
 
     def write_files(self, files):
         for name, data in files.items():
@@ -140,11 +146,11 @@ def test_a_job_has_ended_whatever_the_profile_complains_of(centre):
 
 def test_waiting_allocations_whose_files_are_gone_are_found_unless_the_filesystem_is_away(centre):
     for name in (A, B):
-        centre.backend.submit(name, REQUEST, {"agent.pyz": b""})
+        centre.backend.submit(name, REQUEST, {"agent.pyz": b"", "settings": b""})
     (centre.folder / B / "agent.pyz").unlink()
-    assert centre.backend.purged([A, B]) == []
+    assert not centre.backend.purged([A, B])
     centre.backend.prepare()
-    assert centre.backend.purged([A, B]) == [B]
+    assert centre.backend.purged([A, B]) == {B}
 
 
 def test_a_server_that_is_down_is_named_and_ends_nothing(centre):

@@ -1,6 +1,7 @@
 """The provisioner against a scripted login host, for what a real Slurm cannot be made to do."""
 
 import contextlib
+import errno
 import subprocess
 
 import pytest
@@ -8,6 +9,7 @@ import samples
 
 from condor_hooks.backends.batch import BatchBackend
 from condor_hooks.backends.slurm import Slurm
+from condor_hooks.common import disk
 from condor_hooks.common.errors import StoreError
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision.balance import Balance
@@ -18,6 +20,7 @@ from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import Charge, Control, NodeCapacity, NodeSummary
 from condor_hooks.provision.recovery import recover
 from condor_hooks.provision.tracker import ProvisionerSettings
+from condor_hooks.ssh import LinkDown
 from condor_hooks.testbed.bench import provision as bench
 
 JOB = JobShape(Resources(48, 1024), 0, frozenset([SlotKind("DEFAULT", "MN")]))
@@ -65,6 +68,14 @@ class Site:
             if self.queue.get(f"ours-{name}") == "PENDING":
                 self.queue[f"ours-{name}"] = "RUNNING"
                 self.seen[name] = NodeSummary([room], 1, 1, True, busy, busy, 0, self.clock.now, self.clock.now + 86340)
+
+    each, absent = staticmethod(disk.each), frozenset()
+
+    def lstat(self, path):
+        if self.absent is None:
+            raise LinkDown("it does not answer")
+        if path in self.absent:
+            raise FileNotFoundError(errno.ENOENT, "No existe")
 
     def run(self, argv):
         status, text = 0, ""
@@ -227,12 +238,21 @@ def test_allocations_that_are_cancelled_at_their_start_again_and_again_are_failu
 def test_a_waiting_allocation_whose_files_are_purged_is_replaced_and_is_no_failure(make):
     site = make(idle=2)
     site.cycle()
-    first = next(iter(site.allocations))
-    plain, said = site.run, f"ls: cannot access '/d/{first}/agent.pyz': No such file or directory"
-    site.run = lambda argv: subprocess.CompletedProcess(argv, 2, "/d/reports", said) if "-d" in argv else plain(argv)
+    site.absent = {"reports", *(f"{name}/settings" for name in site.allocations)}  # as when it is not mounted
+    site.cycle(2)
+    assert [*site.queue.values()] == ["PENDING", "PENDING"]
+    site.absent = {f"{next(iter(site.allocations))}/settings"}
     site.cycle(2)
     assert [*site.queue.values()] == ["CANCELLED", "PENDING", "PENDING"]
     assert not (site.charges or site.operator.status().situation.hindrances)
+
+
+def test_a_filesystem_that_hangs_keeps_no_allocation_from_being_cancelled(make):
+    site = make(idle=1)
+    site.cycle()
+    site.absent, site.idle = None, 0
+    site.cycle(70)
+    assert [*site.queue.values()] == ["CANCELLED"]
 
 
 def test_a_suspended_allocation_is_not_overdue(make):

@@ -73,6 +73,12 @@ def test_an_image_in_a_repository_that_does_not_work_yet_is_left_for_later(worki
     assert feasible_test(knobs, knobs.node_type(""), supplies).images == images
 
 
+@pytest.mark.parametrize(("mirrors", "images"), [({}, ["/el8"]), ({"el9": "/x"}, ["/el8", "/software/files/el9"])])
+def test_an_image_in_a_mirror_that_is_not_whole_is_left_for_later(mirrors, images):
+    knobs = site(MIRRORS="el9=/srv/el9", IMAGES="el9 = /software/files/el9, el8 = /el8")
+    assert feasible_test(knobs, knobs.node_type(""), JobServices([], {}, mirrors, 0, "", None)).images == images
+
+
 def test_each_image_is_tried_and_only_the_one_that_has_failed_is_tried_again(tmp_path):
     def trial(test):
         with (tmp_path / "tried").open("a") as tried:

@@ -221,3 +221,9 @@ def test_reservations_that_leave_too_few_nodes_are_downtimes(reservations, optio
     shown = "".join(line.format(*reservation) for reservation in reservations)
     host = Host({"sinfo": SINFO, "reservation": shown}, PATH="/bin", USER="grid")
     assert host.backend.downtimes(replace(REQUEST, options=options.split())) == [Downtime(*one) for one in expected]
+
+
+def test_a_renamed_job_is_known_by_what_is_left_of_its_name_or_by_its_folder_without_scontrol():
+    assert Host({"squeue": row(7, "RUNNING").replace("ours-", "grid_ours-")}).backend.list([""], {}).keys() == {A}
+    host = Host({"--jobs=7": f"allocation:7:RUNNING:grid:end:/d/{A}\n", "squeue": ""})
+    assert host.backend.list([""], {A: BatchId("7")})[A].state is BatchState.RUNNING

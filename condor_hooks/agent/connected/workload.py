@@ -115,6 +115,8 @@ class ConnectedWorkload(Workload):
                 self._rendezvous.leaving = hung % test.timeout
         elif result is None and now - self._began < 2 * test.timeout and not self._orders.drain:
             self._last_busy = now  # No job could have come, so this is not idleness.
+        elif result is None and now - self._began > 2 * test.timeout + 60:
+            self._rendezvous.leaving = "its self-test has ended without a result"
 
     def _test_problem(self) -> str:
         if self._test_result is not None:
