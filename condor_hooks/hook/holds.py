@@ -37,7 +37,7 @@ _CODES = {
     POST_SCRIPT_FAILED,
     CANNOT_START_CONTAINER,
 }
-_FIXED_SUBCODES = {CANNOT_CHECKPOINT: -1, CANNOT_START_CONTAINER: -1000}  # No message carries a negative number.
+_FIXED_SUBCODES = {CANNOT_CHECKPOINT: -1}  # No message carries a negative number.
 
 
 class StartdHold(NamedTuple):

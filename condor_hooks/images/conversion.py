@@ -24,6 +24,7 @@ _SHOWN = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib64"),
     *(f"/etc/{name}" for name in ("alternatives", "apptainer", "group", "ld.so.cache", "nsswitch.conf", "passwd")),
 )
+_EMPTY = ("/etc/hosts", "/etc/resolv.conf")  # Apptainer insists on reading these.
 _LAYER = "application/vnd.oci.image.layer.v1.tar"
 _LONGEST = 3600
 
@@ -71,6 +72,7 @@ def run(apptainer: str, arguments: Sequence[str], folder: Path, watch: Callable[
     installed = [os.path.join(prefix, name) for name in ("bin", "etc/apptainer", "lib", "libexec", "var/apptainer")]
     argv = ["nice", "bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--proc", "/proc", "--dev", "/dev"]
     argv += [word for path in (*_SHOWN, *installed) for word in ("--ro-bind-try", path, path)]
+    argv += [word for name in _EMPTY for word in ("--dev-bind", os.devnull, name)]
     argv += ["--bind", str(folder), "/tmp", "--remount-ro", "/", program, *arguments]
     path = f"{prefix}/bin:/usr/local/bin:/usr/bin:/usr/sbin:/bin"
     variables = {"PATH": path, "HOME": "/tmp", "APPTAINER_CONFIGDIR": "/tmp/config", "APPTAINER_DISABLE_CACHE": "true"}

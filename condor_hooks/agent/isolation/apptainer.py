@@ -36,9 +36,11 @@ def exec_command(runtime: str) -> List[str]:
     return [runtime, "--silent", "exec", "--containall", "--no-eval"]
 
 
-def runtime_environment() -> Dict[str, str]:
-    """It lacks such variables as APPTAINER_BIND, which a site's modules may set."""
-    return {name: os.environ[name] for name in ("PATH", "HOME", "LD_LIBRARY_PATH") if name in os.environ}
+def runtime_environment(runtime: str) -> Dict[str, str]:
+    """It lacks such variables as APPTAINER_BIND, which a site's modules may set. Its PATH has the runtime's helpers."""
+    prefix = os.path.dirname(os.path.dirname(os.path.realpath(runtime)))
+    search = "{1}:{0}/libexec/apptainer/bin:{0}/bin:/usr/sbin".format(prefix, os.environ.get("PATH", os.defpath))
+    return {"PATH": search, **{name: os.environ[name] for name in ("HOME", "LD_LIBRARY_PATH") if name in os.environ}}
 
 
 def inner_variables(runtime: str, variables: Dict[str, str]) -> Dict[str, str]:
@@ -113,10 +115,8 @@ class Apptainer(Confinement):
         if is_whole and not is_writable and (container.is_the_sites or is_fixed or is_ours):
             return source
         folder, runtime = tempfile.mkdtemp(dir=self.room.folder), self.room.container_runtime
-        prefix = os.path.dirname(os.path.dirname(os.path.realpath(runtime)))
-        search = "{0}/libexec/apptainer/bin:{0}/bin:{1}:/usr/sbin".format(prefix, os.environ.get("PATH", os.defpath))
         argv = ["/bin/sh", "-c", os.fsdecode(_bundled("unpack_image.sh")), "sh", runtime, path, _COPY]
-        command, root = Command(argv, {**runtime_environment(), "PATH": search}, "/"), os.path.join(folder, "root")
+        command, root = Command(argv, runtime_environment(runtime), "/"), os.path.join(folder, "root")
         with tempfile.TemporaryFile(dir=self.room.folder) as log:
             pid = self._start(command, [subprocess.DEVNULL, log, log], {_COPY: Mount(folder, writable=True)})
             status = processes.wait(pid, _UNPACKING_TIME)
@@ -129,7 +129,7 @@ class Apptainer(Confinement):
         runtime, folder, binds = self.room.container_runtime, self.room.folder, self._binds(more)
         argv = [*exec_command(runtime), "--no-init", "--pwd=/", *self._options, *binds.options()]
         argv += [*("--bind=" + path for path in devices()), binds.root, _python(), "-IS", "-c", _INIT % _CODE]
-        environment = runtime_environment()
+        environment = runtime_environment(runtime)
         for_python = {name: environment[name] for name in environment.keys() & {"LD_LIBRARY_PATH"}}
         environment.update(inner_variables(runtime, for_python))
         blocked = [*map(int, signal.pthread_sigmask(signal.SIG_BLOCK, ()))]

@@ -152,7 +152,7 @@ class JobProcess:
             inside["APPEND_PATH"] = self._context.bin + last
             inside.update({"PREPEND_PATH": first.rstrip(":")} if first else {})
         inside.pop("HOME", None)
-        outside = {**prologue.extended(runtime_environment(), added), **inner_variables(runtime, inside)}
+        outside = {**prologue.extended(runtime_environment(runtime), added), **inner_variables(runtime, inside)}
         # The runtime's own failures would look like exit codes of the job.
         probe = ["/bin/sh", "-c", 'test -x "$0" || command -v "$0" || exit 93', command.argv[0]]
         status, _, problem = self._run_setup(self._command(prefix + probe, outside))
