@@ -41,4 +41,5 @@ def _lines_of(pid: int, path: Path) -> str:
     text = read_end(str(path), _READ)
     if len(text) < _READ:  # It may just have been rotated.
         text = read_end(f"{path}.old", _READ) + text
-    return "\n".join(line for line in text.splitlines() if f"(pid:{pid}) " in line)
+    # A transfer runs in a child, which logs under its own id between the starter's lines.
+    return text.partition(f"(pid:{pid}) ")[2].rpartition(f"(pid:{pid}) ")[0]

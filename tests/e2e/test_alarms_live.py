@@ -47,9 +47,9 @@ def test_no_starter_dies_of_what_users_get_wrong_or_order(idle):
     logs = idle.bridge.path(f"/var/log/condor/condor-hooks/cn1-{slot['CondorHooksAllocation']}")
     deaths, here = StarterDeaths(str(logs)), 'requirements = CondorHooksNode == "cn1"\n'
     deaths.problem(0)
-    mistakes = ["transfer_input_files = gone", "transfer_output_files = gone", "executable = windows"]
+    mistakes = ["transfer_input_files = gone", "transfer_output_files = gone", "executable = foreign"]
     mistakes.append("transfer_input_files = scp://alice@storage/data/gone")
-    files = {"windows": "#!/bin/sh\r\n"}
+    files = {"foreign": "#!/absent/interpreter\n"}
     wrong = [idle.submit("true", here + mistake, jobs=3, files=files) for mistake in mistakes]
     for jobs in wrong:
         jobs.wait(HELD, 3)

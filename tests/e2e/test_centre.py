@@ -1,5 +1,6 @@
 """The worked examples on the testbed's profile `centre`, with real Lmod, job_submit, banners and a purge."""
 
+import json
 import os
 import re
 import subprocess
@@ -122,7 +123,7 @@ def test_the_isolated_slurm_machine(centre):
     assert centre.rig["storage"].path("/data/from-the-centre").read_text() == "made\n"
     wait_for("the tunnels", lambda: centre.slots()[0].get("CondorHooksTunnels") == "primary,backup")
     wrong = failures(check(centre))
-    assert len(wrong) == 2 and "NODE_CPUS = 8" in wrong[0] and "NODE_MEMORY = 12000" in wrong[1]
+    assert len(wrong) == 2 and "main have 8 cores" in wrong[0] and "main have 12000 MB" in wrong[1]
     centre.clear()
     wait_for(
         "the scratch folder to go", lambda: not any(centre.rig[node].path("/scratch/tmp").exists() for node in NODES)
@@ -167,7 +168,7 @@ def test_the_connected_cluster_also_under_purges(centre):
     centre.login.shell('mv "$1" "$1.purged"; rm -r "$1.purged"', directory)
     wait_for("the node to leave", lambda: not centre.allocations())
     assert allocation_of_a_job() != first
-    assert not centre.status()["alarms"]
+    assert not json.loads(centre.bridge.run("condor-hooks", "status", "--json"))[0]["alarms"]
 
 
 def become_a_pbs_machine(centre, stand_ins):

@@ -32,7 +32,7 @@ def registry(pool):
 @pytest.fixture
 def fetching(registry, site):
     def configure(**knobs):
-        site.configure(registry.knobs, CONTAINER_RUNTIME=f"{registry.bin}/apptainer", **knobs)
+        site.configure(registry.knobs, CONTAINER_RUNTIME=f"{registry.bin}/apptainer", BINDS="", **knobs)
         wait_for("the slots to offer it", lambda: [slot["HasDockerURL"] for slot in site.slots()] == [True] * 2)
 
     return configure

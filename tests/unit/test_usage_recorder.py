@@ -75,7 +75,7 @@ def test_an_attempt_counts_once_and_in_full_however_often_the_daemon_restarts(sp
 
 
 @pytest.mark.parametrize("ledger_is_busy", [False, True])
-@pytest.mark.parametrize(("writer", "outcome"), [("own", "hold"), ("other", "exited")])
+@pytest.mark.parametrize(("writer", "outcome"), [("own", "hold"), ("child", "hold"), ("other", "exited")])
 def test_a_hold_that_only_the_starters_log_shows_is_recorded_once_the_starter_has_ended(
     split, tmp_path, writer, outcome, ledger_is_busy
 ):
@@ -90,8 +90,13 @@ def test_a_hold_that_only_the_starters_log_shows_is_recorded_once_the_starter_ha
         state.usage.running[ATTEMPT] = state.usage.running[ATTEMPT]._replace(starter=starter.pid)
         state.attempts.end(UID, ATTEMPT, "")
         state.late_holds.check()
-        pid = starter.pid + (writer == "other")
-        log.write_text(f"12/29/26 12:00:00.1 (pid:{pid}) DoUpload: (Condor error code 12, subcode 13) no room\n")
+        own, failure = f"(pid:{starter.pid}) a line", "DoUpload: (Condor error code 12, subcode 13) no room"
+        lines = {
+            "own": [own, f"(pid:{starter.pid}) {failure}", own],
+            "child": [own, f"(pid:1) {failure}", own],
+            "other": [f"(pid:1) {failure}", own, own, f"(pid:2) {failure}"],
+        }
+        log.write_text("".join(f"12/29/26 12:00:00.1 {line}\n" for line in lines[writer]))
         starter.communicate()
         state.late_holds.check()
     split.clock.now += 100
