@@ -98,7 +98,11 @@ def _queue(run: Commands, request: AllocationRequest) -> str:
 
 
 def _vnodes(output: str) -> dict[str, dict[str, str]]:
-    return records(output, r"^(\S+)(?=\r?\n     \w+ = )")
+    """A banner without a line end runs into the first name, which usually begins with that of its host."""
+    vnodes = records(output, r"^(?!     \S+ = )(?:.* )?(\S+)(?=\r?\n     \w+ = )")
+    names = [*vnodes]
+    names[:1] = (name[max(0, name.rfind(vnodes[name].get(f"{_HAS}host", name))) :] for name in names[:1])
+    return dict(zip(names, vnodes.values()))
 
 
 def _hosts(run: Commands, request: AllocationRequest, queue: str) -> dict[str, dict[str, Attributes]] | None:

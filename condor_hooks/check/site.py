@@ -173,7 +173,7 @@ class SiteCheck:
         limit = f"{disk.limit_bytes / 2**30:.1f} GB" if disk.limit_bytes else "no limit"
         return Finding(GOOD, "quota", f"{(disk.used_bytes or 0) / 2**30:.1f} GB are used, of {limit}")
 
-    def _directory(self, shell: Shell, link: Link | None) -> Finding:
+    def _directory(self, shell: Shell, link: Link | None, is_repeat: bool = False) -> Finding:
         site, knob = self._site, f"{self._prefix}DIRECTORY"
         try:
             run_command(shell, "mkdir", "-p", "-m", "700", self._folder)
@@ -196,6 +196,9 @@ class SiteCheck:
             if mark not in run_command(shell, "tail", "-c", "600", posixpath.join(self._folder, _SCRIPT)):
                 raise Error("the login host sees other contents")
         except (Error, OSError) as error:
+            if isinstance(error, FileNotFoundError) and not is_repeat:  # A purge may have taken the empty folder.
+                files.close()
+                return self._directory(shell, link, is_repeat=True)
             return Finding(FAILED, "directory", sentences(f"cannot pass a file through {way}: {error}", advice))
         return Finding(GOOD, "directory", f"{site.directory}, through {way}")
 

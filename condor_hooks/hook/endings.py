@@ -6,7 +6,6 @@ from condor_hooks.protocol.life_cycle import MAIN, PROGRAMS, Exit
 from condor_hooks.protocol.messages import EXITED, HOLD, SIGNALLED, Outcome
 
 _POSSIBLE = {EXITED: range(256), SIGNALLED: range(1, 127)}
-KILLED = "ExitBySignal = true\nExitSignal = 9\n"
 
 
 def is_possible(ended: Exit) -> bool:
@@ -28,3 +27,8 @@ def attributes(outcome: Outcome) -> str:
         for name, (kind, code) in exits.items()
     ]
     return "".join(lines) + ("JobCoreDumped = true\n" if outcome.core_dumped else "")
+
+
+def or_killed(lines: str) -> str:
+    """Of a job without an ending, the shadow would take the hook's exit code, which is 0."""
+    return lines if "\nExitBySignal" in f"\n{lines}" else lines + "ExitBySignal = true\nExitSignal = 9\n"

@@ -110,7 +110,7 @@ class Run:
         elif not is_returning:
             with contextlib.suppress(OSError):
                 self._outputs.withhold_streams()
-        self._sandbox.write_result(self._usage + self._interruption + (self._ending or endings.KILLED))
+        self._write_interruption()
         return status
 
     def _requeue(self, reason: str) -> int:
@@ -125,8 +125,8 @@ class Run:
         self._rescue_checkpoint()
         self._give_up("held", str(hold))
         if holds.eviction_can_hold(self._ad) and not self._stop_requests():
-            self._interruption = hold.attributes(self._machine.text("Name") or "") + self._ending
-            self._sandbox.write_result(self._usage + self._interruption)
+            self._interruption = hold.attributes(self._machine.text("Name") or "")
+            self._write_interruption()
             return self._evict()
         if self._state and self._state.checkpoint and holds.put_off(self._ad, self._sandbox.chirp_config):
             self._explain(f"Its checkpoint is saved first, which a hold would lose: {hold}")
@@ -142,7 +142,7 @@ class Run:
         if self._state and self._state.checkpoint:
             with contextlib.suppress(OSError):
                 self._offer_at_eviction(with_outputs=False)
-                self._sandbox.write_result(self._usage + self._interruption)
+                self._write_interruption()
                 return EVICT
         return REQUEUE
 
@@ -165,8 +165,11 @@ class Run:
         if reason := reason or interruption.stop_reason(self._folder):
             self._interruption = interruption.attributes(reason)
             with contextlib.suppress(OSError):
-                self._sandbox.write_result(self._usage + self._interruption)
+                self._write_interruption()
             interruption.log(self._sandbox.chirp_config, reason)
+
+    def _write_interruption(self) -> None:
+        self._sandbox.write_result(self._usage + self._interruption + endings.or_killed(self._ending))
 
     def _give_up(self, verb: str = "end", problem: str = "") -> None:
         with contextlib.suppress(OSError):

@@ -18,7 +18,7 @@ from condor_hooks.condor.tools import run, tool
 from condor_hooks.routing.settings import TokenRule
 from condor_hooks.routing.tokens import Token
 
-_MOST_JOBS, _SUBMIT_SECONDS = 10_000, 10
+_MOST_JOBS, _SUBMIT_SECONDS = 10_000, 60  # A busy host takes more than 10 s for that many.
 _ON_ARRIVAL = {"ClusterId": 1, "ProcId": 0, "JobUniverse": 5}
 _SET_BY_THE_ROUTER = ("Managed", "ManagedManager", "RoutedToJobId", "StageInStart", "StageInFinish")
 _SET_BY_THE_SCHEDD = re.compile(r"AuthToken.*|x509UserProxy(VOName|FirstFQAN|FQAN|Subject)", re.IGNORECASE)

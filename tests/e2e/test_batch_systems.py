@@ -49,11 +49,12 @@ def test_a_two_node_allocation_through_a_banner(fake, empty, faults, banner):
 
 
 def test_a_check_on_two_nodes_names_the_one_that_fails(fake, empty, banner):
-    lines = check(empty, "--node", batch_system=fake, nodes=2, self_test="[ `hostname -s` = cn1 ]")
+    lines = check(empty, "--node", batch_system=fake, nodes=2, cpus=8, self_test="[ `hostname -s` = cn1 ]")
     assert [failure.partition(".")[0] for failure in failures(lines)] == [
         "DEMO self-test cn2: The site's SELF_TEST exited 1"
     ], lines
-    assert "ok DEMO cores cn1: 8 cores" in lines
+    (cores,) = (line for line in lines if " DEMO cores cn1: " in line)
+    assert f" {len(os.sched_getaffinity(0))} cores" in cores  # Only Slurm tells a node how many it claims to have.
     wait_for("the allocation to go", lambda: not empty.allocations())
     assert not empty.login.find("/gpfs/projects/demo", "-name", "*.check*")
 

@@ -161,7 +161,7 @@ def test_the_connected_cluster_also_under_purges(centre):
         assert job.read() == f"{CONNECTED_NODE}\n\n"
         return centre.allocations()
 
-    centre.serve("connected-arm.conf")
+    centre.serve("connected-arm.conf", "CONDOR_HOOKS_SITE_ARM_MAX_ALLOCATIONS = 1")
     first, directory = allocation_of_a_job(), "/gpfs/projects/demo/condor-hooks"
     centre.login.attempt("find", directory, "-mindepth", "3", "-delete")
     assert allocation_of_a_job() == first

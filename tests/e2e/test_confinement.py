@@ -66,7 +66,7 @@ def test_attributes_that_hide_from_start_still_run_nothing_on_the_bridge(idle):
     commands += ['environment = "PATH=.:/usr/bin:/bin ENV=mark PYTHONPATH=. PYTHONSTARTUP=json.py"']
     python = "open('/tmp/ran-here', 'w')"
     files = {**dict.fromkeys(("mark", "id", "awk", "find"), MARK), "json.py": python, "sitecustomize.py": python}
-    idle.submit("true", "\n".join(commands), files=files).wait()
+    idle.submit("true", "\n".join([*commands, "+Requirements = true"]), files=files).wait()
 
     plugin = f"+TransferPlugins = {only_in_the_starter('mine=mark')}\ntransfer_input_files = mark, mine://x/y"
     job = idle.submit("true", f"{plugin}\n+Requirements = true", files={"mark": MARK})

@@ -226,6 +226,21 @@ def test_pbss_nodes_and_reservations(pbs):
     assert [downtime.start for downtime in pbs.backend.downtimes(replace(REQUEST, partition="M1"))] == [NOON + 60]
 
 
+@pytest.mark.parametrize("banner", ["Quota: 4711", "  Welcome", "Welcome\n"])
+def test_a_banner_hides_none_of_pbss_nodes(pbs, banner, monkeypatch):
+    answer = pbs.run
+
+    def run(argv):
+        done = answer(argv)
+        done.stdout = banner + done.stdout
+        return done
+
+    monkeypatch.setattr(pbs, "run", run)
+    pbs.reservations["repair"] = pbs.backstage.Reservation(NOON, NOON + 60, ["cn1"])
+    assert sorted(group.gpus for group in pbs.backend.partition(REQUEST).groups) == [0, 2]
+    assert pbs.backend.downtimes(replace(REQUEST, nodes=2)) == [Downtime("repair", NOON, NOON + 60)]
+
+
 def test_with_a_restricted_key_nodes_and_downtimes_are_unknown(centre):
     centre.restricted = True
     assert (centre.backend.partition(REQUEST), centre.backend.downtimes(REQUEST)) == (None, None)
