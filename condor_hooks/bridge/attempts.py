@@ -135,8 +135,10 @@ class AttemptRegistry:
 
     def begin(self, node_name: str, uid: int, request: calls.Request) -> Node:
         node, name = self._state.nodes.by_name.get(node_name), request.attempt
-        if node is None or node.record.lost:
+        if node is None:
             raise AttemptLost("The node is gone")
+        if node.record.lost:
+            raise _gone(node)
         if name not in self._attempts:
             for earlier in [attempt for attempt in self.on(node).values() if attempt.record.uid == uid]:
                 self._drop(earlier, None)
@@ -161,7 +163,7 @@ class AttemptRegistry:
         """The attempt, provided that it is this uid's and can still yield a result."""
         attempt = self.of_user(uid, name)
         if attempt.node.record.lost and attempt.record.state is not AttemptState.FINISHED:
-            raise AttemptLost(f"The node {attempt.node.id.host} is gone: {attempt.node.record.lost}")
+            raise _gone(attempt.node)
         return attempt
 
     def announce(self, uid: int, name: str, serial: int, blob: Blob) -> None:
@@ -308,3 +310,7 @@ class AttemptRegistry:
             state.outbox.renew(node.name)
         state.transfers.want(name, {})
         node.last_busy = state.clock()
+
+
+def _gone(node: Node) -> AttemptLost:
+    return AttemptLost(f"The node {node.id.host} is gone: {node.record.lost}")

@@ -41,7 +41,8 @@ def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(bridge, ending
     wait_for(moved_on, "the slot to go and the jobs to rerun", timeout=30)
     for job in jobs:
         job.finish(starts=2)
-        assert job.notes == [f"Job was interrupted: {job.vacate_reason}"]
+        # It may match the slot once more, before that has heard the news.
+        assert {*job.notes} == {f"Job was interrupted: {job.vacate_reason}"}
         assert re.match("The node.*allocation (has ended|is ending)", job.vacate_reason)
 
 

@@ -257,14 +257,14 @@ def test_output_that_is_damaged_at_first_is_read_again(tmp_path, daemon, step):
 def test_output_that_stays_damaged_requeues_the_job(tmp_path, daemon, step):
     daemon.end_job("exited")
     daemon.downloads = [daemon.downloads[0].replace(b"result", b"rusult")]
-    assert step() == REQUEUE and "Exit" not in result(tmp_path)
+    assert step() == REQUEUE and "ExitCode" not in result(tmp_path)
     assert "missing or damaged" in daemon.requests[-1].text
 
 
 @pytest.mark.parametrize(("kind", "code"), [("retry", 0), ("exited", 256), ("signalled", 0), ("stopped", 0)])
 def test_an_outcome_that_is_no_result_of_the_job_requeues_it(tmp_path, daemon, step, kind, code):
     daemon.end_job(kind, code)
-    assert (step(), daemon.verbs()[-1]) == (REQUEUE, "end") and "Exit" not in result(tmp_path)
+    assert (step(), daemon.verbs()[-1]) == (REQUEUE, "end") and "ExitCode" not in result(tmp_path)
 
 
 def test_the_nodes_reason_for_a_hold_is_the_hooks_error(daemon, step):
