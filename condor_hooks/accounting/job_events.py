@@ -62,6 +62,7 @@ def steps(entry: Entry) -> list[Event]:
     events = [Event(entry.began, source, f"attempt {entry.attempt} begins with {cores} on {place}")]
     events += [Event(times[step], *description) for step, description in _STEPS.items() if step in times]
     usage = f"{entry.cpu_seconds:.1f} s of CPU time and {entry.memory_kb >> 10} MiB"
+    usage += f", with {entry.data_wait:.1f} s of waiting for input" * bool(entry.data_wait)
     ending = f"the attempt is over, after {usage}: {entry.ending}" if entry.outcome else f"it has used {usage} so far"
     events.append(Event(max(times.get(CLOSED, entry.ended), *(event.time for event in events)), source, ending))
     return sorted(events, key=lambda event: event.time)

@@ -33,6 +33,7 @@ class CoreHours:
     wasted: float = 0.0  # claimed by attempts that did not finish
     attempts: int = 0  # Each counts in the period in which it began.
     charged: float = 0.0  # the allocated hours at their price, in the unit of the budget
+    data_wait: float = 0.0  # in which jobs held their cores and waited for input, before an attempt or in it
 
 
 def tabulate(
@@ -49,6 +50,7 @@ def tabulate(
             hours.claimed += claimed
             hours.used += claimed and claimed * entry.cpu_seconds / entry.claimed
             hours.wasted += claimed * (entry.outcome not in ("", *FINISHED))
+            hours.data_wait += entry.cpus * entry.data_wait / 3600 * (index == 0 and entry.began >= query.since)
             hours.attempts += index == 0 and entry.began >= query.since
             if claimed:
                 shares = claims[day, entry.site, entry.allocation]

@@ -96,7 +96,7 @@ def _of_idle_job(evidence: Evidence) -> tuple[str, str]:
         said = f', which last said "{rejection.strip()}"' if isinstance(rejection, str) else ""
         return WAITS, f"{value(free[0], 'CondorHooksNode')} would take it now, so it waits for the negotiator{said}"
 
-    facts = site.services.names, bool(site.staging.storage)
+    facts = site.services.names, site.staging.schemes()
     refused = {model: refusals.refusal(job, model, *facts) for model in evidence.models}
     fitting = [model for model, refusal in refused.items() if not refusal]
     if not fitting:

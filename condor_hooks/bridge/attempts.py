@@ -12,24 +12,13 @@ from typing import TYPE_CHECKING, Any
 from condor_hooks.bridge.health import PROVEN_AFTER
 from condor_hooks.bridge.nodes import Node
 from condor_hooks.bridge.records import ATTEMPT_CHANGES, AttemptRecord, AttemptState
-from condor_hooks.bridge.usage import HEARD, QUEUED, SENT, STOPPING, in_words
+from condor_hooks.bridge.usage import HEARD, SENT, STOPPING, in_words
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import printable
+from condor_hooks.data.credentials import JobCredentials
 from condor_hooks.data.owners import Owner
 from condor_hooks.hook import calls, hook_fifo
-from condor_hooks.protocol.messages import (
-    CHECKPOINT_PLACES,
-    HOLD,
-    RETRY,
-    STOPPED,
-    Blob,
-    Order,
-    Outcome,
-    Progress,
-    Tail,
-    TransferRequest,
-    TransferResult,
-)
+from condor_hooks.protocol.messages import CHECKPOINT_PLACES, HOLD, RETRY, STOPPED, Blob, Order, Outcome, Progress, Tail
 
 if TYPE_CHECKING:
     from condor_hooks.bridge.state import SiteState
@@ -53,8 +42,16 @@ class Attempt:
         self.progress = record.final or Progress()
         self.finished = threading.Event()
         self._shown: dict[str, int] = {}  # how much of each stream the hook has been sent
+        self.credentials: JobCredentials | None = None
+        self.inputs: set[str] = set()  # the sources in the input cache that its node has yet to copy
+        self.input_wait = 0.0  # the seconds that it has taken to fetch those
         if record.final:
             self.finished.set()
+
+    @property
+    def requester(self) -> str:
+        """Its name in the transfer queue and in the staging area."""
+        return self.record.origin or self.name
 
     def wake_hook(self) -> None:
         hook_fifo.send(self.hook_folder, [hook_fifo.WAKE])
@@ -100,12 +97,22 @@ class AttemptRegistry:
         self._state, self._site = state, state.site
         self._records = state.table("attempt", AttemptRecord, ATTEMPT_CHANGES)
         self._attempts: dict[str, Attempt] = {}
+        self._heirs: dict[str, Attempt] = {}  # by the attempt whose result each has taken over
         self._by_node: dict[str, dict[str, Attempt]] = {}
         for name in self._records:
             self._add(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._attempts
+
+    def get(self, name: str) -> Attempt | None:
+        return self._attempts.get(name)
+
+    def all(self) -> Iterable[Attempt]:
+        return self._attempts.values()
+
+    def heir_of(self, name: str) -> Attempt | None:
+        return self._heirs.get(name)
 
     def on(self, node: Node) -> Mapping[str, Attempt]:
         return self._by_node.get(node.name, {})
@@ -115,7 +122,7 @@ class AttemptRegistry:
 
         def phase(attempt: Attempt) -> str:
             if attempt.record.state is AttemptState.FINISHED:
-                return calls.STAGING_OUT if self._state.transfers.waits(attempt.name) else calls.RETURNING
+                return calls.STAGING_OUT if self._state.transfers.waits(attempt.requester) else calls.RETURNING
             return calls.SENDING if attempt.record.state is AttemptState.SENDING else calls.RUNNING
 
         return collections.Counter(map(phase, self._attempts.values()))
@@ -150,6 +157,7 @@ class AttemptRegistry:
             self._add(name)
             entry = self._state.usage.new_entry(name, node, job, request.identity or {}, request.share.cpus)
             self._state.usage.record(entry._replace(starter=request.starter), at_once=True)
+            self._state.staging.take_over_inputs(self._attempts[name])
             log.info("%s: job %s begins on %s as attempt %s", self._site.id, job, node_name, name)
         return self.find(uid, name).node
 
@@ -199,14 +207,17 @@ class AttemptRegistry:
         if attempt.record.order is not None:
             self._change_order(attempt, attempt.record.order._replace(**changes))
 
-    def note_cached(self, attempt: Attempt, names: Iterable[str]) -> None:
-        self._store(attempt, attempt.record._replace(cached=sorted(names)))
+    def store(self, attempt: Attempt, record: AttemptRecord) -> None:
+        self._records[attempt.name] = record
+        attempt.record = record
+        if record.origin:
+            self._heirs[record.origin] = attempt
+        if record.final:
+            attempt.progress = record.final
+            attempt.finished.set()
 
-    def stage_out(self, uid: int, name: str, requests: Mapping[str, TransferRequest]) -> dict[str, TransferResult]:
-        """Put a finished job's output into the transfer queue, and return the results so far."""
-        attempt = self.find(uid, name)
-        self._state.usage.note(name, QUEUED)
-        return self._state.transfers.want(name, requests, attempt.owner)
+    def note_cached(self, attempt: Attempt, names: Iterable[str]) -> None:
+        self.store(attempt, attempt.record._replace(cached=sorted(names)))
 
     def end(self, uid: int, name: str, rerun_reason: str = "", hold_reason: str = "") -> None:
         """The hook is done with the attempt, or gone. What fails on the bridge says nothing of the node."""
@@ -220,7 +231,7 @@ class AttemptRegistry:
         elif record.state is AttemptState.STOPPING:
             outcome = Outcome(STOPPED, reason="before the node had answered")
         result = Outcome(HOLD, reason=printable(hold_reason)) if hold_reason else outcome
-        self._drop(attempt, result)
+        self._drop(attempt, result, is_sound=not rerun_reason)
         if outcome is not None and record.order is not None:
             self._state.health.record(record.node, record.job, outcome, self._state.clock())
         ending = in_words(result) if result else "given up"
@@ -235,29 +246,21 @@ class AttemptRegistry:
         self._state.cache.follow(attempt, progress)
         if progress.outcome is None:
             attempt.relay(progress, self._site.tail_size)
-            self._follow_transfers(attempt)
+            self._state.staging.apply_progress(attempt, progress)
             if self._state.clock() - attempt.began > PROVEN_AFTER:
                 self._state.health.worked(attempt.record.node, attempt.record.job)
             return False
         outcome = progress.outcome._replace(reason=printable(progress.outcome.reason))
-        final = progress._replace(stdout=None, stderr=None, outcome=outcome, stages=None, steps=None)
-        self._store(attempt, attempt.record._replace(final=final))
-        self._state.transfers.want(attempt.name, {})
+        final = progress._replace(
+            stdout=None, stderr=None, outcome=outcome, stages=None, steps=None, inputs_in_use=None
+        )
+        self.store(attempt, attempt.record._replace(final=final))
+        self._state.staging.apply_progress(attempt, progress)
         self._state.usage.note(attempt.name, HEARD)
         if outcome.output is not None:
             log.info("%s: job %s returns %d bytes", self._site.id, attempt.record.job, outcome.output.size)
-        attempt.progress = final
-        attempt.finished.set()
         attempt.wake_hook()
         return True
-
-    def transfer_ended(self, requester: str) -> None:
-        """The requester is an attempt, or a plugin, which asks for its results by itself."""
-        attempt = self._attempts.get(requester)
-        if attempt is not None and attempt.record.state is not AttemptState.FINISHED:
-            self._follow_transfers(attempt)
-        elif attempt is not None and not self._state.transfers.waits(requester):
-            attempt.wake_hook()
 
     def check_hooks(self) -> None:
         """End the attempts whose hook is gone, as after a reboot, and remind the others of a result or a loss.
@@ -266,39 +269,31 @@ class AttemptRegistry:
         """
         for attempt in [*self._attempts.values()]:
             finished = attempt.record.state is AttemptState.FINISHED
-            has_news = not self._state.transfers.waits(attempt.name) if finished else attempt.node.record.lost
-            look = [hook_fifo.LOOK] if attempt.record.state is AttemptState.RUNNING else []
+            has_news = not self._state.transfers.waits(attempt.requester) if finished else attempt.node.record.lost
+            # The hook looks for a suspension, and for a renewed credential.
+            is_watchful = attempt.record.state is AttemptState.RUNNING or (finished and attempt.record.has_credentials)
+            look = [hook_fifo.LOOK] if is_watchful else []
             if not hook_fifo.send(attempt.hook_folder, [hook_fifo.WAKE] if has_news else look):
                 self.end(attempt.record.uid, attempt.name)
 
-    def _follow_transfers(self, attempt: Attempt) -> None:
-        """Queue what the running job waits for. A result stays in the orders until the node has taken it."""
-        order, wanted = attempt.record.order, attempt.progress.stages or {}
-        if order is not None:
-            results = {number: result for number, result in (order.verdicts or {}).items() if number in wanted}
-            pending = {number: request for number, request in wanted.items() if number not in results}
-            results |= self._state.transfers.want(attempt.name, pending, attempt.owner)
-            if results != (order.verdicts or {}):
-                self._change_order(attempt, order._replace(verdicts=results or None))
-
     def _change_order(self, attempt: Attempt, order: Order) -> None:
-        self._store(attempt, attempt.record._replace(order=order))
+        self.store(attempt, attempt.record._replace(order=order))
         self._state.outbox.renew(attempt.record.node)
-
-    def _store(self, attempt: Attempt, record: AttemptRecord) -> None:
-        self._records[attempt.name] = record
-        attempt.record = record
 
     def _add(self, name: str) -> None:
         attempt = self._attempts[name] = Attempt(self._state, name, self._records[name])
         self._by_node.setdefault(attempt.record.node, {})[name] = attempt
+        if attempt.record.origin:
+            self._heirs[attempt.record.origin] = attempt
 
-    def _drop(self, attempt: Attempt, outcome: Outcome | None) -> None:
-        """Forget an attempt, have its node kill the job, and have its files removed."""
+    def _drop(self, attempt: Attempt, outcome: Outcome | None, is_sound: bool = True) -> None:
+        """Forget an attempt, have its node kill the job, and have its files removed, unless they can still serve."""
         state, name, node, order = self._state, attempt.name, attempt.node, attempt.record.order
+        state.results.settle(name, attempt.record, is_sound)
         state.late_holds.watch(name, node, attempt.record.uid)
         state.usage.close(name, node, outcome)  # first, so that a crash in between cannot lose the outcome
         del self._records[name], self._attempts[name], self._by_node[node.name][name]
+        self._heirs.pop(attempt.requester, None)
         if not self._by_node[node.name]:
             del self._by_node[node.name]
         serials = range(1, 1 + min(order.credentials_serial if order else 0, 10000))
@@ -308,7 +303,7 @@ class AttemptRegistry:
         state.outbox.discard([node.id.input(name), node.id.output(name), *credentials, *checkpoints])
         if order is not None:
             state.outbox.renew(node.name)
-        state.transfers.want(name, {})
+        state.transfers.want(attempt.requester, {})
         node.last_busy = state.clock()
 
 

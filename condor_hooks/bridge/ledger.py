@@ -14,6 +14,7 @@ from condor_hooks.protocol.messages import EXITED, SIGNALLED
 FILE = "ledger.sqlite"
 LOST = "lost"  # an outcome beside those that a node can report: nobody has seen the attempt end
 FINISHED = (EXITED, SIGNALLED)
+DATA_WAIT = "data wait"
 LAST_TIME = 2**33  # A later one is a sign of damage.
 
 
@@ -33,7 +34,7 @@ class Entry(NamedTuple):
     outcome: str = ""
     ending: str = ""  # in words
     starter: int = 0  # its pid on the bridge
-    steps: str = "{}"  # JSON: when each was reached
+    steps: str = "{}"  # JSON: when each was reached, and as DATA_WAIT the seconds that its job has waited for input
 
     @property
     def claimed(self) -> float:
@@ -42,6 +43,10 @@ class Entry(NamedTuple):
     @property
     def times(self) -> dict[str, float]:
         return dict(json.loads(self.steps))
+
+    @property
+    def data_wait(self) -> float:
+        return self.times.get(DATA_WAIT, 0.0)
 
 
 _COLUMNS = ", ".join(Entry._fields)

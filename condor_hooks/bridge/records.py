@@ -36,7 +36,7 @@ NODE_CHANGES: dict[Optional[NodeState], set[Optional[NodeState]]] = {
 }
 ATTEMPT_CHANGES: dict[Optional[AttemptState], set[Optional[AttemptState]]] = {
     None: {AttemptState.SENDING},
-    AttemptState.SENDING: {AttemptState.RUNNING, None},
+    AttemptState.SENDING: {AttemptState.RUNNING, AttemptState.FINISHED, None},  # the second by a kept result
     AttemptState.RUNNING: {AttemptState.STOPPING, AttemptState.FINISHED, None},
     AttemptState.STOPPING: {AttemptState.FINISHED, None},
     AttemptState.FINISHED: {None},
@@ -71,14 +71,26 @@ class AttemptRecord(NamedTuple):
     final: Optional[Progress] = None
     owner: Optional[Owner] = None  # from its job ad on the bridge
     cached: Optional[list[str]] = None  # the names of its files in the site's cache
+    has_credentials: Optional[bool] = None  # Its job has a token or a proxy for the storage, which is not stored.
+    key: Optional[str] = None  # a digest of all that decides its job's output, if some of that goes to URLs
+    origin: Optional[str] = None  # the earlier attempt whose result it has taken over
+    delivered: Optional[bool] = None  # The storage has all of its output.
 
     @property
     def state(self) -> AttemptState:
-        if self.order is None:
-            return AttemptState.SENDING
         if self.final is not None:
             return AttemptState.FINISHED
+        if self.order is None:
+            return AttemptState.SENDING
         return AttemptState.STOPPING if self.order.stop else AttemptState.RUNNING
+
+
+class KeptResult(NamedTuple):
+    job: str  # its GlobalJobId
+    owner: str
+    key: str
+    final: Progress
+    until: float  # when its schedd is next asked about the job, by the bridge's wall clock
 
 
 class CachedFile(NamedTuple):

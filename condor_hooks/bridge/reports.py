@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 
 from condor_hooks.common.errors import Refused
-from condor_hooks.protocol.messages import KINDS, MAX_CONNECTED_JOBS, MAX_JOB_TRANSFERS, Report
+from condor_hooks.data.transfer_queue import NUMBER
+from condor_hooks.protocol.messages import KINDS, MAX_CONNECTED_JOBS, MAX_JOB_TRANSFERS, MAX_STAGED_FILES, Report
 from condor_hooks.provision.settings import MAX_CPUS
 
-_MAX_ENDINGS = _MAX_SERVICES = 1000
+_MAX_ENDINGS = _MAX_SERVICES = _MAX_FOLDERS = 1000
 _MAX_SURVEY, _MAX_AGENT, _MAX_WANTED_STREAMS = 100000, 5000, 200
 _VERSION = re.compile(r"[0-9A-Za-z.+_-]{1,40}")
 
@@ -37,8 +38,12 @@ def check(report: Report) -> None:
     if not all(re.fullmatch("[0-9]{1,24}", number) for number in claims):
         raise Refused("it has a claim without a number")
     for stages in (progress.stages for progress in report.attempts.values() if progress.stages):
-        if len(stages) > MAX_JOB_TRANSFERS or any(len(stage.parcels) > 1 for stage in stages.values()):
+        if len(stages) > MAX_JOB_TRANSFERS or any(len(stage.parcels) > MAX_STAGED_FILES for stage in stages.values()):
             raise Refused("it asks for too many transfers")
+    for progress in report.attempts.values():
+        staged = (progress.outcome and progress.outcome.staged) or ()
+        if max(len(staged), len(progress.inputs_in_use or ())) > _MAX_FOLDERS or not all(map(NUMBER.fullmatch, staged)):
+            raise Refused("it tells of too many folders in the staging area, or of one without a number")
     if any(len(repr(progress.wanted_streams)) > _MAX_WANTED_STREAMS for progress in report.attempts.values()):
         raise Refused("it asks for too many streams")
     jobs = (*report.attempts.values(), *endings, *claims.values())

@@ -86,8 +86,13 @@ class _Call(socketserver.StreamRequestHandler):
         site, uid, name = self.server.sites[owner[0]], self._uid, request.attempt
         call, attempts, transfers = site.state.call, site.state.attempts, site.state.transfers
         if request.verb == "begin":
-            node_type = call(attempts.begin, owner[1], uid, request)
-            return Reply(terms=site.terms(node_type, Owner.of(request.identity or {})))
+            return Reply(
+                terms=site.terms(call(attempts.begin, owner[1], uid, request), Owner.of(request.identity or {}))
+            )
+        if request.credentials is not None and request.verb != "fetch":
+            call(site.state.staging.entrust, uid, name, request.credentials)
+        if request.verb == "resume":
+            return Reply(progress=call(site.state.staging.resume, uid, name, request.text[:64]))
         if request.verb == "poll":
             attempt = self._find(site, name)
             attempt.finished.wait(min(request.seconds, _LONGEST_POLL))
@@ -95,14 +100,14 @@ class _Call(socketserver.StreamRequestHandler):
         if request.verb == "checkpoints":
             return Reply(progress=call(attempts.checkpoints, uid, name, request.serial))
         if request.verb == "deliver":
-            results = call(attempts.stage_out, uid, name, request.stages or {})
-            return Reply(verdicts=site.transfers.keep_refused(name, results))
-        if request.verb == "fetch":  # a plugin's, before its job has an attempt
+            results = call(site.state.staging.stage_out, uid, name, request.stages or {})
+            return Reply(verdicts=site.transfers.keep_refused(self._find(site, name).requester, results))
+        if request.verb == "fetch":  # a plugin's or a hook's, before its job has an attempt
             ticket, inputs = f"{uid}-{name}", {n: wanted for n, wanted in (request.stages or {}).items() if wanted.url}
-            job_owner = Owner.of(request.identity or {})
-            transfers.want(ticket, inputs, job_owner, _PLUGIN_LEASE)
+            terms = Owner.of(request.identity or {}), _PLUGIN_LEASE, request.credentials
+            transfers.want(ticket, inputs, *terms)
             transfers.wait(ticket, min(request.seconds, _LONGEST_POLL))
-            return Reply(verdicts=transfers.want(ticket, inputs, job_owner, _PLUGIN_LEASE))
+            return Reply(verdicts=transfers.want(ticket, inputs, *terms))
         if request.verb == "stream":
             return self._stream(site, request)
         if request.verb == "image":
@@ -201,6 +206,8 @@ class _Call(socketserver.StreamRequestHandler):
         outcome = attempt.progress.outcome
         if outcome is None or outcome.output is None:
             raise AttemptLost("The attempt has no output")
+        if outcome.staged:
+            return layout.staged_archive(attempt.requester, outcome.staged[-1]), outcome.output.size
         return attempt.node.id.output(request.attempt), outcome.output.size
 
     def _checkpoint(self, site: SiteRuntime, request: Request) -> tuple[str, int]:

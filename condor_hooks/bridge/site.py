@@ -18,7 +18,7 @@ from condor_hooks.bridge.watch import SiteWatch
 from condor_hooks.bridge.workload import allocation_files
 from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import Error, StoreError
-from condor_hooks.condor.pool import Pool
+from condor_hooks.common.text import quoted
 from condor_hooks.config import access, pinned
 from condor_hooks.data import prefixes
 from condor_hooks.data.kept_output import Run
@@ -27,10 +27,13 @@ from condor_hooks.data.site import Jobs, SiteTransfers
 from condor_hooks.hook.calls import Terms
 from condor_hooks.protocol import capabilities
 from condor_hooks.protocol.layout import NodeId
+from condor_hooks.protocol.messages import UNCONFINED
+from condor_hooks.protocol.url_rules import SSH_SCHEMES
 from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.loop import Provisioner
 from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import Allocation, Charge, NodeSummary, Reading, WorkloadKind
+from condor_hooks.provision.slot import READ_PROBLEM
 from condor_hooks.provision.tracker import ProvisionerSettings
 from condor_hooks.services.attributes import of_services
 from condor_hooks.services.records import CopyRecord
@@ -82,15 +85,22 @@ class SiteRuntime:
             ),
             self.backend,
             self,
-            access.queues(site, self._services.planned_attributes),
+            access.queues(site, self._planned_attributes),
             self._operator,
             state.allocations,
             budget,
             chores=functools.partial(TrialAllocations(bridge, site).settle, backend_at, shell, budget.add),
         )
         logins = access.transfer_login(site, login), access.storage_logins(bridge, site)
-        self._watch = SiteWatch(state, access.all_queues(site, self._services.planned_attributes))
-        jobs = Jobs(self._is_live, self._run_of, Pool(site.collector, site.query_token_directory).held_jobs)
+        self._watch = SiteWatch(state, access.all_queues(site, self._planned_attributes))
+        pool = access.pool(site)
+        jobs = Jobs(
+            functools.partial(state.call, state.staging.has_files),
+            self._run_of,
+            pool.held_jobs,
+            functools.partial(state.call, state.staging.inputs_in_use),
+            functools.partial(state.results.review, pool.queued_jobs),
+        )
         self.transfers = SiteTransfers(
             site.staging,
             site.heartbeat_interval,
@@ -101,6 +111,7 @@ class SiteRuntime:
             state.transfers,
             state.file_owners,
             jobs,
+            lambda: (self._housekeeping.disk and self._housekeeping.disk.limit_bytes) or 0,
         )
 
     # For the daemon's main thread, which waits for no link and no database.
@@ -132,8 +143,9 @@ class SiteRuntime:
             self.state.peek(self.state.nodes.supply_self_tests, self._services.supplies_by_node())
             # A service that has come up may have to be tested with, before jobs match it.
             slots, attributes = self.state.peek(self.state.nodes.slots), self._services.slot_attributes()
+        reads = {READ_PROBLEM: quoted(self.state.transfers.read_problem)}
         return [
-            slot._replace(attributes={**attributes.get(slot.node, _NO_SERVICES), **(slot.attributes or {})})
+            slot._replace(attributes={**attributes.get(slot.node, _NO_SERVICES), **reads, **(slot.attributes or {})})
             for slot in slots
         ]
 
@@ -151,6 +163,7 @@ class SiteRuntime:
         return self.state.peek(self._pinned_knobs)
 
     def statistics(self) -> SiteStatistics:
+        transfers = self.state.transfers.statistics()._replace(cached_bytes=self.transfers.cached_bytes)
         return self.state.peek(self._state_statistics)._replace(
             ticks=self._exchange.ticks,
             tick_seconds=self._exchange.seconds,
@@ -160,7 +173,7 @@ class SiteRuntime:
             unused_nodes=self._watch.nodes.unused,
             starter_problems=self._watch.nodes.starter_problems,
             certificates=self._watch.certificates,
-            transfers=self.state.transfers.statistics() if self.site.staging.storage else None,
+            transfers=transfers if self.site.staging.storage else None,
             services=self._services.statistics() if self.site.services.names else None,
         )
 
@@ -176,7 +189,14 @@ class SiteRuntime:
         checksum = site.staging.storage_checksum
         limits_disk = site.enforce_disk and capabilities.CONFINEMENT in node.agent.capabilities
         terms = Terms(policy, variables, patience, site.lease, storage, checksum, services, limits_disk or None)
+        has_grid = capabilities.GRID_STORAGE in node.agent.capabilities
+        schemes, can_read = (
+            site.staging.schemes(has_grid),
+            has_grid and node.record.description.confinement != UNCONFINED,
+        )
         return terms._replace(
+            schemes=schemes if {*schemes} - {*SSH_SCHEMES} else None,
+            xrootd=(can_read and site.staging.xrootd_servers) or None,
             life_cycle=capabilities.LIFE_CYCLE in node.agent.capabilities or None,
             images=dict(node_type.images) or None,
             cache=capabilities.CACHE in node.agent.capabilities or None,
@@ -186,14 +206,15 @@ class SiteRuntime:
         entry = self.state.call(self.state.usage.find, attempt)
         return Run(entry.job, entry.ended) if entry else Run()
 
-    def _is_live(self, attempt: str) -> bool:
-        return self.state.call(lambda: attempt in self.state.attempts)
-
     def _transfer_ended(self, requester: str) -> None:
         with contextlib.suppress(StoreError):  # the node's next report asks for the result again
-            self.state.call(self.state.attempts.transfer_ended, requester)
+            self.state.call(self.state.staging.transfer_ended, requester)
 
     # For the provisioner's thread: see provision.actions.SiteNodes.
+
+    def _planned_attributes(self) -> dict[str, str]:
+        problem = self.state.transfers.read_problem
+        return self._services.planned_attributes() | ({READ_PROBLEM: quoted(problem)} if problem else {})
 
     def link_problem(self) -> str:
         return self._exchange.link_problem

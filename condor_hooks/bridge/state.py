@@ -11,9 +11,11 @@ from concurrent import futures
 from typing import Any, TypeVar
 
 from condor_hooks.bridge import file_owners, ledger
+from condor_hooks.bridge.attempt_transfers import AttemptTransfers
 from condor_hooks.bridge.attempts import AttemptRegistry
 from condor_hooks.bridge.cache_index import CacheIndex
 from condor_hooks.bridge.health import NodeHealth
+from condor_hooks.bridge.kept_results import KeptResults
 from condor_hooks.bridge.late_holds import LateHolds
 from condor_hooks.bridge.nodes import NodeRegistry
 from condor_hooks.bridge.outbox import Outbox
@@ -66,11 +68,13 @@ class SiteState:
         budgets = [other.limits.terms for other in bridge.hpc_sites.values()]
         self.usage = UsageRecorder(site, entries, self.table("entry", ledger.Entry), time_of_day, budgets)
         self.late_holds = LateHolds(bridge.slot_logs, self.usage)
+        self.results = KeptResults(self)
         try:
             self.nodes = NodeRegistry(self)
             self.attempts = AttemptRegistry(self)
         except KeyError as missing:
             raise store.damaged(f"it lacks the record of {missing}") from None
+        self.staging = AttemptTransfers(self)
         self.usage.close_orphans(self.attempts, [node.id for node in self.nodes.alive() if not node.has_slot])
 
     def job_usage(self) -> JobUsage:

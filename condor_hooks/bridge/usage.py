@@ -10,7 +10,7 @@ import json
 import logging
 from collections.abc import Callable, Collection, Container, Mapping, MutableMapping
 
-from condor_hooks.bridge.ledger import LOST, Entry, Ledger
+from condor_hooks.bridge.ledger import DATA_WAIT, LOST, Entry, Ledger
 from condor_hooks.bridge.nodes import Node
 from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.common.text import printable
@@ -85,6 +85,13 @@ class UsageRecorder:
         if name in self.running:
             self.record(reached(self.running[name], {step: self._clock()}))
 
+    def note_data_wait(self, name: str, before: float, while_running: float = 0.0) -> None:
+        """The seconds for which its job has waited for input. The node's word counts as far as it can be true."""
+        if entry := self.running.get(name):
+            seconds = round(before + min(while_running, max(0.0, self._clock() - entry.began)), 3)
+            if seconds > entry.data_wait:
+                self.record(entry._replace(steps=json.dumps(entry.times | {DATA_WAIT: seconds})))
+
     def close(self, name: str, node: Node, outcome: Outcome | None) -> None:
         entry, now = self.running.get(name), self._clock()
         if entry is not None:
@@ -97,11 +104,19 @@ class UsageRecorder:
         """An attempt that was closed as finished, or as stopped, has ended in a hold after all."""
         entry = self.find(name)
         if entry is not None and entry.outcome not in ("", HOLD):
-            held = closed(entry, Outcome(HOLD, reason=reason), "")
-            if name in self._unsaved:
-                self.record(held, at_once=True)
-            else:
-                self._ledger.change_outcome(held)
+            self._correct(entry, Outcome(HOLD, reason=reason))
+
+    def note_stored(self, name: str, outcome: Outcome) -> None:
+        """An attempt's output has reached the storage after all, so its hours were not wasted."""
+        with contextlib.suppress(Error):  # No job waits for the ledger.
+            if (entry := self.find(name)) and entry.outcome:
+                self._correct(entry, outcome._replace(reason=f"{outcome.code}, and its output was stored later"))
+
+    def _correct(self, entry: Entry, outcome: Outcome) -> None:
+        if entry.attempt in self._unsaved:
+            self.record(closed(entry, outcome, ""), at_once=True)
+        else:
+            self._ledger.change_outcome(closed(entry, outcome, ""))
 
     def flush(self) -> None:
         """Once in a heartbeat interval, write what running jobs have added and what could not be written before."""

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 
 from condor_hooks.bridge.node_watch import NodeWatch, WatchedNode
 from condor_hooks.bridge.nodes import Node
 from condor_hooks.bridge.state import SiteState
+from condor_hooks.common.errors import Error
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config import access
+from condor_hooks.data.credentials import claims
+from condor_hooks.data.grid.sessions import GridSessions
 from condor_hooks.protocol.messages import TESTING
 from condor_hooks.provision.loop import Queues
 from condor_hooks.ssh import certificates
@@ -34,12 +38,22 @@ class SiteWatch:
                 Credential(files[found.path], f"the SSH certificate {found.path}", found.valid_from, found.expires)
                 for found in certificates.among(files)
                 if found.expires is not None
-            ]
+            ] + self._storage_token()
             began = time.monotonic()
             nodes = state.call(lambda: [*map(self._watched, state.nodes.alive())])
             pause = min(50 * (time.monotonic() - began), _LONGEST_INTERVAL)  # Jobs need the state thread more.
             self.nodes.update(nodes, state.clock(), state.time_of_day())
             time.sleep(max(_INTERVAL, pause))
+
+    def _storage_token(self) -> list[Credential]:
+        path = self._state.site.staging.storage_token
+        with contextlib.suppress(Error):  # A transfer reports a file that cannot be read.
+            token = GridSessions(self._state.site.staging).site_credential()._replace(proxy="")
+            if token.expires < 2**33:
+                issued = claims(token.token).get("iat")
+                since = issued if isinstance(issued, int) and 0 < issued < token.expires else 0
+                return [Credential("token:storage", f"the storage token {path}", since, max(0.0, token.expires))]
+        return []
 
     def _credential_files(self) -> dict[str, str]:
         """Each with the kind of credential that it would be."""

@@ -24,6 +24,7 @@ from condor_hooks.check import (
     Finding,
     batch,
     budget,
+    grid_storage,
     images,
     logins,
     node_software,
@@ -227,7 +228,7 @@ class SiteCheck:
         for host, login in access.storage_logins(self._bridge, self._site).items():
             link = self._link(login, host)
             folders = dict.fromkeys(prefix.fixed_url for prefix in staging.storage)
-            for prefix in (prefix for prefix in folders if urls.parse(prefix).host == host):
+            for prefix in (prefix for prefix in folders if urls.parse(prefix).endpoint == host):
                 try:
                     with contextlib.closing(SftpStorage(link, urls.parse(prefix).path)) as folder:
                         folder.list("", 1)
@@ -239,6 +240,7 @@ class SiteCheck:
                     yield Finding(FAILED, "storage", f"{text}, or make that folder")
                 else:
                     yield Finding(GOOD, "storage", prefix)
+        yield from grid_storage.findings(self._site)
 
     def _services(self) -> Iterator[Finding]:
         if names := self._site.services.names:

@@ -39,6 +39,7 @@ def register(commands: Commands) -> None:
     usage.add_argument("--by", action="extend", type=_keys, metavar="KEY", help=keys)
     add_span(usage)
     usage.add_argument("--charged", action="store_true", help="add what the allocated hours cost the site's BUDGET")
+    usage.add_argument("--data-wait", action="store_true", help="add the core-hours in which jobs waited for input")
     add_formats(usage)
 
     apel = add("apel", _apel, "queue an APEL record of each attempt that has ended since the last time")
@@ -84,10 +85,10 @@ def _usage(arguments: argparse.Namespace) -> None:
         functools.partial(identity.vo, reader.vo_expression()),
         usage.UsageQuery(arguments.period, by, since, until),
     )
-    figures = [*_HOURS, "attempts", *["charged"] * arguments.charged]
+    figures = [*_HOURS, "attempts", *["charged"] * arguments.charged, *["data_wait"] * arguments.data_wait]
     rows = [[*key, *(round(getattr(hours, name), 6) for name in figures)] for key, hours in table.items()]
     if arguments.form:
-        names = {"charged": "charged_hours", **{name: f"{name}_core_hours" for name in _HOURS}}
+        names = {"charged": "charged_hours", **{name: f"{name}_core_hours" for name in (*_HOURS, "data_wait")}}
         figures = [names.get(name, name) for name in figures]
     else:
         print(f"Core-hours by {arguments.period}, in UTC" + "; charged in the unit of the BUDGET" * arguments.charged)

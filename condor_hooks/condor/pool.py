@@ -16,6 +16,7 @@ from condor_hooks.condor.tools import tool
 
 # Reading needs no identity unless the other side insists.
 _ANONYMOUS = {f"SEC_CLIENT_{need}": "OPTIONAL" for need in ("AUTHENTICATION", "ENCRYPTION", "INTEGRITY")}
+_MAX_IDS = 200  # in one constraint
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,15 @@ class Pool:
         """Their GlobalJobIds."""
         query = ["-allusers", "-name", schedd, "-constraint", "JobStatus == 5", "-af", "GlobalJobId"]
         return {*self._read("condor_q", *query).split()}
+
+    def queued_jobs(self, schedd: str, ids: Collection[str]) -> set[str]:
+        """Those of these GlobalJobIds whose jobs are neither removed nor complete."""
+        found, ids = set[str](), sorted(ids)
+        for start in range(0, len(ids), _MAX_IDS):
+            among = f"stringListMember(GlobalJobId, {classad2.quote(','.join(ids[start : start + _MAX_IDS]))})"
+            query = ["-constraint", f"{among} && JobStatus != 3 && JobStatus != 4", "-af", "GlobalJobId"]
+            found.update(self._read("condor_q", "-allusers", "-name", schedd, *query).split())
+        return found
 
     def job(self, schedd: str, job: JobId) -> classad2.ClassAd | None:
         """Of a cluster, this is an idle job if there is one."""

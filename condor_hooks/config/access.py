@@ -71,7 +71,7 @@ def storage_logins(bridge: Bridge, site: Site) -> dict[str, Login]:
     access = Access(site.id, [], options, knobs.stall_timeout, [knobs.storage_key], retry=site.login_retry)
     return {
         host: Login(dataclasses.replace(access, hosts=[host], role=f"storage{number}"), bridge.links_dir)
-        for number, host in enumerate(knobs.endpoints)
+        for number, host in enumerate(knobs.ssh_hosts)
     }
 
 
@@ -94,7 +94,10 @@ def pool(site: Site) -> Pool:
 
 def queues(site: Site, services: Callable[[], Mapping[str, str]]) -> ScheddQueues:
     survey = DemandQuery(pool(site), site.schedds, site.demand_constraint, site.min_idle_time, site.queue_poll_interval)
-    return ScheddQueues(site.id, site.types, survey, bool(site.staging.storage), services)
+    staging = site.staging
+    is_grid = staging.endpoints != staging.ssh_hosts
+    storage = (staging.schemes(), staging.xrootd_servers) if is_grid else bool(staging.storage)
+    return ScheddQueues(site.id, site.types, survey, storage, services)
 
 
 def all_queues(site: Site, services: Callable[[], Mapping[str, str]]) -> ScheddQueues:

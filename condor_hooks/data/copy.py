@@ -1,7 +1,8 @@
 """Copies files from one storage to another: in pieces, over several sessions, and again from where a link was lost.
 
 A file is written under a temporary name. Once all of it is there, the source and the target each take
-the checksum of every piece, and only if all agree does the file get its name.
+the checksum of every piece, and only if all agree does the file get its name. With a source that has no
+such checksums, the caller compares that of the whole file.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import hashlib
 import posixpath
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Optional, TypeVar
 
@@ -51,6 +52,10 @@ class CopyItem:
         return next((file.failed_step for file in self.files or () if file.problem), READ)
 
     @property
+    def errno(self) -> int:
+        return next((file.errno for file in self.files or () if file.problem), errno.EIO)
+
+    @property
     def is_done(self) -> bool:
         return self.files is not None and all(file.is_done for file in self.files)
 
@@ -72,10 +77,15 @@ class CopyFile:
     is_done: bool = False
     problem: str = ""
     failed_step: str = ""
+    errno: int = 0
+
+    @property
+    def piece_digests(self) -> list[str]:
+        return [self.digests[offset] for offset in sorted(self.digests)]
 
     @property
     def checksum(self) -> str:
-        return fingerprint(self.digests[offset] for offset in sorted(self.digests))
+        return fingerprint(self.piece_digests)
 
     def start_afresh(self) -> None:
         self.unsent = set() if self.size == FOLDER else {*range(0, max(self.size, 1), PIECE)}
@@ -83,12 +93,13 @@ class CopyFile:
     def length(self, offset: int) -> int:
         return min(PIECE, self.size - offset)
 
-    def fail(self, step: str, text: str) -> None:
+    def fail(self, step: str, text: str, number: int = 0) -> None:
         if not self.problem:
-            self.failed_step = step
+            self.failed_step, self.errno = step, number
             self.problem = f"cannot {step} {self.source if step == READ else self.target}: {text}"
 
 
+Pace = Callable[[Iterator[bytes]], Iterator[bytes]]  # It passes a copy's chunks on in its own time.
 FilePiece = tuple[CopyFile, int]
 Commit = Callable[[Storage, Sequence[CopyFile]], Sequence[Optional[Problem]]]
 
@@ -96,6 +107,15 @@ Commit = Callable[[Storage, Sequence[CopyFile]], Sequence[Optional[Problem]]]
 def temporary(target: str, token: str, tag: str = "") -> str:
     mark = hashlib.sha256(f"{token} {target!a}".encode()).hexdigest()[:16]
     return posixpath.join(posixpath.dirname(target), f".condor-hooks-{tag}{mark}.partial")
+
+
+def whole_adler32(digests: Sequence[str], size: int) -> str:
+    """That of a file, from those of its pieces."""
+    modulus, low, high = 65521, 1, 0
+    for number, digest in enumerate(digests):
+        length, (its_high, its_low) = min(PIECE, size - number * PIECE), divmod(int(digest, 16), 1 << 16)
+        low, high = (low + its_low - 1) % modulus, (high + its_high + length * (low - 1)) % modulus
+    return f"{high << 16 | low:08x}"
 
 
 def commit_files(target: Storage, files: Sequence[CopyFile]) -> Sequence[Problem | None]:
@@ -117,6 +137,7 @@ class Copy:
         self._renaming: set[CopyFile] = set()
         self.progress = 0  # grows whenever something is achieved
         self.sent = 0  # bytes
+        self.pace: Pace = iter
 
     def advance(self, sessions: Callable[[int], SessionPair], streams: int, commit: Commit = commit_files) -> None:
         """Go on until each item is done or has failed. After a LinkDown, call this again with new sessions.
@@ -187,7 +208,8 @@ class Copy:
     def _send(self, pair: SessionPair, parts: list[FilePiece]) -> None:
         parts = [(file, offset) for file, offset in parts if not file.problem]
         sources, targets = _pieces(parts)
-        for (file, offset), problem in zip(parts, pair.target.write_pieces(targets, pair.source.read_pieces(sources))):
+        problems = pair.target.write_pieces(targets, self.pace(pair.source.read_pieces(sources)))
+        for (file, offset), problem in zip(parts, problems):
             if problem is None:
                 # The file may have been removed, or its source replaced, since its other pieces were checked.
                 file.unchecked.update([offset, *file.digests])
@@ -195,19 +217,20 @@ class Copy:
                 self.progress += 1
                 self.sent += file.length(offset)
             else:
-                file.fail(WRITE, problem.text)
+                file.fail(WRITE, problem.text, problem.errno)
 
     def _check(self, pair: SessionPair, parts: list[FilePiece]) -> None:
         parts = [(file, offset) for file, offset in parts if not file.problem]
         digests = [
             storage.each(storage.checksum, [(*piece, self._algorithm) for piece in pieces])
             for storage, pieces in zip(pair, _pieces(parts))
+            if storage.has_piece_checksums
         ]
-        for (file, offset), original, copied in zip(parts, *digests):
+        for (file, offset), original, copied in zip(parts, digests[0], digests[-1]):
             file.unchecked.discard(offset)
             self.progress += 1
             if isinstance(original, Problem):
-                file.fail(READ, original.text)
+                file.fail(READ if pair.source.has_piece_checksums else WRITE, original.text)
             elif original == copied:
                 file.digests[offset] = original
             else:
@@ -234,7 +257,7 @@ class Copy:
             elif problem.errno == errno.ENOENT and file in unanswered:  # it may have been renamed, or removed
                 file.start_afresh()
             else:
-                file.fail(WRITE, problem.text)
+                file.fail(WRITE, problem.text, problem.errno)
 
 
 def _pieces(parts: Sequence[FilePiece]) -> tuple[list[Piece], list[Piece]]:

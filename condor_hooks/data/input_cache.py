@@ -31,18 +31,78 @@ class InputCache:
         self._settings, self._records, self._clock = settings, records, clock
         self._lock = threading.Lock()
         self._changing: set[str] = set()  # the keys whose records are being written
+        self._leaving: set[str] = set()  # those that have been chosen for eviction
+        self._reserved: dict[str, int] = {}  # the sizes of inputs whose records are yet to be written
+        self._used: dict[str, float] = {}  # when each was last asked for, more exactly than its record says
+
+    def now(self) -> float:
+        return self._clock()
 
     def find(self, key: str) -> KeptFolder | None:
-        """An input's record. The input then stays for at least KEEP_INPUT."""
-        kept = self._records.get(key)
+        """An input's record. The input then stays for KEEP_INPUT, unless its room is needed."""
+        with self._lock:
+            if key in self._leaving:
+                raise StoreError("the input is being evicted")
+            kept = self._records.get(key)
+            if kept is not None:
+                self._used[key] = self._clock()
         if kept is not None and kept.until < self._clock() + self._settings.keep_input:
             self._replace(key, kept, kept._replace(until=self._until()))
         return kept
 
-    def put(self, key: str, folder: str = "", result: TransferResult | None = None) -> KeptFolder:
-        kept = KeptFolder(folder or f"in.{secrets.token_hex(8)}", self._until(), result)
-        self._replace(key, self._records.get(key), kept)
+    def put(self, key: str, size: int, folder: str = "", result: TransferResult | None = None) -> KeptFolder:
+        kept = KeptFolder(folder or f"in.{secrets.token_hex(8)}", self._until(), result, size)
+        try:
+            self._replace(key, self._records.get(key), kept)
+            self._used[key] = self._clock()
+        finally:
+            self.unreserve(key)
         return kept
+
+    def reserve(
+        self, key: str, size: int, wanted: float, keys: Collection[str], sources: Collection[str], since: float
+    ) -> tuple[bool, dict[str, int]]:
+        """Set room aside for an input, and forget the least recently used for it, or until `wanted` bytes are free.
+
+        The inputs with these keys or sources stay, and so do those that were used later than `since`.
+        Returns whether there is room, and the size of each folder that should now be removed.
+        """
+        with self._lock:
+            inputs = self._inputs()
+            sizes = {name: _size(kept) for name, kept in inputs.items() if name not in self._leaving} | self._reserved
+            excess = sum(sizes.values()) - sizes.get(key, 0) + size - self._settings.input_cache_size
+            unused = [
+                name
+                for name, kept in inputs.items()
+                if not (name in keys or name in self._leaving or _is_among(kept, sources))
+                and self._used.get(name, 0) <= since
+            ]
+            if excess > sum(sizes[name] for name in unused):
+                return False, {}
+            chosen, needed = [], max(excess, wanted)
+            for name in sorted(unused, key=lambda name: (self._used.get(name, 0), inputs[name].until)):
+                if needed > 0:
+                    chosen.append(name)
+                    needed -= sizes[name]
+            self._leaving.update(chosen)
+            self._reserved.update({} if key in inputs else {key: size})
+        try:
+            for name in chosen:
+                self._replace(name, inputs[name], None)
+        except StoreError:
+            self.unreserve(key)
+            raise
+        finally:
+            self._leaving.difference_update(chosen)
+        return True, {inputs[name].folder: sizes[name] for name in chosen}
+
+    def unreserve(self, key: str) -> None:
+        with self._lock:
+            self._reserved.pop(key, None)
+
+    @property
+    def size(self) -> int:
+        return sum(map(_size, self._inputs().values()))
 
     def keep_output(self, folder: str) -> None:
         self._records[folder] = KeptFolder(folder, self._clock() + self._settings.keep_failed_output)
@@ -52,29 +112,33 @@ class InputCache:
 
     def outputs(self) -> list[str]:
         """The folders of kept output."""
-        return [key for key in [*self._records] if self._is_output(key)]
+        return [key for key, kept in self._all().items() if kept.folder == key]
 
     def expired_outputs(self) -> list[str]:
-        return [folder for folder in self.outputs() if self._records[folder].until < self._clock()]
+        return [key for key, kept in self._all().items() if kept.folder == key and kept.until < self._clock()]
 
     def renew_output(self, folder: str) -> None:
         self._records[folder] = KeptFolder(folder, self._clock() + min(_RENEWAL, self._settings.keep_failed_output))
 
     def forget_output(self, folder: str) -> None:
-        del self._records[folder]
+        self._records.pop(folder, None)
 
-    def folders(self, keys_in_use: Collection[str]) -> set[str]:
+    def folders(self, keys_in_use: Collection[str], sources_in_use: Collection[str] = ()) -> set[str]:
         """The folders that must stay. Other inputs are forgotten, but one that cannot be forgotten yet stays too."""
-        for key in [*self._records]:
+        for key, kept in self._inputs().items():
             with contextlib.suppress(StoreError):
-                if key in keys_in_use:
+                if key in keys_in_use or _is_among(kept, sources_in_use):
                     self.find(key)
-                elif (kept := self._records[key]).until < self._clock() and not self._is_output(key):
+                elif kept.until < self._clock():
                     self._replace(key, kept, None)
-        return {self._records[key].folder for key in [*self._records]}
+        return {kept.folder for kept in self._all().values()}
 
-    def _is_output(self, key: str) -> bool:
-        return self._records[key].folder == key
+    def _all(self) -> dict[str, KeptFolder]:
+        """Another thread may remove a record meanwhile."""
+        return {key: kept for key in [*self._records] if (kept := self._records.get(key))}
+
+    def _inputs(self) -> dict[str, KeptFolder]:
+        return {key: kept for key, kept in self._all().items() if kept.folder != key}
 
     def _until(self) -> float:
         return self._clock() + 1.1 * self._settings.keep_input  # the extra tenth spares most uses a write
@@ -88,7 +152,16 @@ class InputCache:
         try:
             if new is None:
                 del self._records[key]
+                self._used.pop(key, None)
             else:
                 self._records[key] = new
         finally:
             self._changing.discard(key)
+
+
+def _size(kept: KeptFolder) -> int:
+    return kept.size or (kept.verdict.size if kept.verdict else 0)
+
+
+def _is_among(kept: KeptFolder, sources: Collection[str]) -> bool:
+    return kept.verdict is not None and kept.verdict.source in sources

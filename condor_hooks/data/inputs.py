@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from condor_hooks.common.disk import FOLDER, MAX_DEPTH, Problem, Status, is_temporary
-from condor_hooks.data.permissions import Permissions, denied
+from condor_hooks.data.areas import denied
+from condor_hooks.data.permissions import Permissions
 from condor_hooks.data.resolver import Resolver, is_within
 from condor_hooks.data.storage.base import Storage
 
@@ -41,7 +42,7 @@ def survey(permissions: Permissions, asked: str) -> list[InputFile]:
         for file in private:
             if file.path not in own:
                 user = permissions.owner.user or "this job's owner"
-                raise _named(file.name, denied(f"it was not stored for {user}, and not everybody may read it"))
+                raise named(file.name, denied(f"it was not stored for {user}, and not everybody may read it"))
         # Folders have no owners. A closed one is hers to read if it has files, which are then all her own.
         if {*closed.values()} - {closed.get(file.name) for file in private}:
             raise denied("")
@@ -75,7 +76,7 @@ def _walk(permissions: Permissions, asked: str, files: list[InputFile], closed: 
             return
         for folder, names in zip(folders, storage.each(storage.list, [(f.path, sys.maxsize) for f in folders])):
             if isinstance(names, Problem):
-                raise _named(folder.name, OSError(*names))
+                raise named(folder.name, OSError(*names))
             for name in sorted(name for name in names if not is_temporary(name)):
                 if "/" in name or name in ("", ".", ".."):
                     raise OSError(errno.EINVAL, "the server lists a name outside it")
@@ -105,7 +106,7 @@ def _examine(permissions: Permissions, asked: str, name: str, path: str, closed:
         elif not stat.S_ISREG(status.mode):
             raise OSError(errno.EINVAL, "neither a plain file nor a folder")
     except OSError as error:
-        raise _named(name, error) from None
+        raise named(name, error) from None
     return InputFile(name, real, status)
 
 
@@ -113,5 +114,5 @@ def _is_private(permissions: Permissions, file: InputFile, closed: dict[str, str
     return (file.name in closed or not file.status.mode & stat.S_IROTH) and not permissions.area(file.path).shared
 
 
-def _named(name: str, error: OSError) -> OSError:
+def named(name: str, error: OSError) -> OSError:
     return OSError(error.errno, ": ".join(filter(None, (name, error.strerror))))

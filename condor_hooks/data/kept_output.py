@@ -12,7 +12,7 @@ from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.data.input_cache import InputCache
 
 log = logging.getLogger(__name__)
-_GLOBAL_JOB_ID = re.compile(r"(\w[\w.@-]*)#\d+\.\d+(#\d+)?", re.ASCII)
+GLOBAL_JOB_ID = re.compile(r"(\w[\w.@-]*)#\d+\.\d+(#\d+)?", re.ASCII)
 
 
 class Run(NamedTuple):
@@ -49,7 +49,7 @@ class KeptOutput:
         staying = set()
         for folder in due:
             run = runs.get(folder, Run())
-            found = _GLOBAL_JOB_ID.fullmatch(run.job) if last_runs.get(run.job) == run else None
+            found = GLOBAL_JOB_ID.fullmatch(run.job) if last_runs.get(run.job) == run else None
             if found and found[1] not in held:
                 held[found[1]] = self._ask(found[1])
             with contextlib.suppress(StoreError):  # it stays, and the next sweep tries again

@@ -14,9 +14,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from condor_hooks.common.disk import FOLDER, PIECE, Problem, Status, each, fingerprint
 from condor_hooks.common.errors import StoreError
+from condor_hooks.data.areas import denied
 from condor_hooks.data.copy import CopyFile
 from condor_hooks.data.owners import StoredFile
-from condor_hooks.data.permissions import Permissions, denied
+from condor_hooks.data.permissions import Permissions
 from condor_hooks.data.storage.base import Storage
 from condor_hooks.protocol.messages import OutputFile
 
@@ -38,7 +39,7 @@ class OutputGuard:
 
     def commit(self, storage: Storage, files: Sequence[CopyFile]) -> list[Problem | None]:
         """Name whole files. All is checked again, since the copy may have taken long."""
-        with _alone_at({self._permissions.place(file.target) for file in files}):
+        with alone_at({self._permissions.place(file.target) for file in files}):
             paths = [path for file in files for path in (file.temporary, file.target)]
             permissions = self._permissions.afresh(storage, paths)
             written = dict(zip(files, each(_written, [(permissions, file) for file in files])))
@@ -76,11 +77,7 @@ class OutputGuard:
         permissions, (parent, name) = self._permissions, posixpath.split(asked)
         resolve = permissions.resolver.resolve
         real = resolve(asked) if is_folder else posixpath.join(resolve(parent), name)
-        permissions.confine(asked, real)
-        if not is_folder:  # its temporary name lies beside it
-            permissions.confine(asked, posixpath.dirname(real))
-        if (area := permissions.area(real)).read_only:
-            raise denied(f"{area.root} is read-only for this job")
+        permissions.check_writable(asked, real, is_folder)
         status = permissions.resolver.status(real)
         if is_folder and status and not stat.S_ISDIR(status.mode):
             raise OSError(errno.EEXIST, "it is not a folder")
@@ -127,7 +124,7 @@ def _written(permissions: Permissions, file: CopyFile) -> Status:
 
 
 @contextlib.contextmanager
-def _alone_at(places: set[str]) -> Iterator[None]:
+def alone_at(places: set[str]) -> Iterator[None]:
     """Only a transfer to one of the same names waits for this."""
     with _renamed:
         _renamed.wait_for(lambda: _renaming.isdisjoint(places))

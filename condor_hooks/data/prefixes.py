@@ -50,7 +50,8 @@ class Prefix(NamedTuple):
         """The prefix with its fields filled in, or None if the job lacks one of their values."""
         if not all(_VALUES[name](owner) for name in _FIELD.findall(self.url)):
             return None
-        url = _FIELD.sub(lambda field: _as_name(_VALUES[field[1]](owner)), self.url)
+        percent = "%25" if urls.parse(self.url).protocol == urls.HTTP else "%"
+        url = _FIELD.sub(lambda field: _as_name(_VALUES[field[1]](owner)).replace("%", percent), self.url)
         is_outsider = bool(self.members) and not any(map(owner.is_named_by, self.members))
         return Prefix(url, self.read_only or is_outsider, self.shared and not is_outsider)
 
@@ -102,10 +103,13 @@ def _as_name(value: str) -> str:
 
 
 def _checked(word: str) -> str:
+    word += "/" * (re.fullmatch(r"(?i)(roots?|davs|https)://[^/]+", word) is not None)
     try:
         path = urls.parse(word).path
     except Error:
         raise Mistake(f"{word} is not such a URL") from None
+    if urls.service(word):
+        raise Mistake(f"{word} names a token's service, which only a job can do")
     if ".." in urls.steps(path) or urls.steps(path)[:1] == ["~"]:
         raise Mistake(f"{word} has .. or ~")
     if glued := _GLUED_WORD.search(path):
@@ -128,9 +132,9 @@ def _check_apart(prefixes: Sequence[Prefix]) -> None:
     words: dict[object, object] = {}
     for prefix in prefixes:
         url = urls.parse(_FIELD.sub("{}", prefix.url))
-        folder = urls.server(url.host), *urls.steps(url.path)
+        folder = url.server, *urls.steps(url.path)
         other = seen.setdefault(folder, prefix)
         if _FIELD.findall(other.url) != _FIELD.findall(prefix.url):
             raise Mistake(f"{other.url} and {prefix.url} could be the same folder, so give each its own parent")
-        if words.setdefault((urls.user(url.host), folder), prefix[1:]) != prefix[1:]:
+        if words.setdefault((url.user, folder), prefix[1:]) != prefix[1:]:
             raise Mistake(f"{prefix.url} is listed twice with different words, so join the two entries")

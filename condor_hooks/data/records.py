@@ -29,6 +29,7 @@ class KeptFolder(NamedTuple):
     folder: str
     until: float  # by the bridge's wall clock
     verdict: Optional[TransferResult] = None  # the result of fetching an input, once it is whole
+    size: Optional[int] = None  # that an input has, or will have
 
 
 class PartialFiles(NamedTuple):

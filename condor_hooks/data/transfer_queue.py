@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import errno
 import logging
 import math
 import posixpath
@@ -22,16 +23,27 @@ from condor_hooks.common.backoff import backoff
 from condor_hooks.common.errors import Error, Refused, StoreError
 from condor_hooks.common.text import bytes_of, printable
 from condor_hooks.data import prefixes
+from condor_hooks.data.bandwidth import Bandwidth
 from condor_hooks.data.copy import Copy
+from condor_hooks.data.credentials import JobCredentials
 from condor_hooks.data.owners import NOBODY, Owner
 from condor_hooks.data.records import TransferTotals
 from condor_hooks.data.settings import TransferSettings
+from condor_hooks.data.storage import urls
 from condor_hooks.protocol.archive import check_name
-from condor_hooks.protocol.messages import CHECKSUMS, TransferRequest, TransferResult
+from condor_hooks.protocol.messages import (
+    CHECKSUMS,
+    FOR_CHECKSUM,
+    FOR_STATUS,
+    PURPOSES,
+    TransferRequest,
+    TransferResult,
+)
 from condor_hooks.status.statistics import DirectionStatistics, TransferStatistics
 
 log = logging.getLogger(__name__)
 OUT, IN = "out", "in"
+EXAMINE = "examine"  # A question about a file has a queue of its own, so that it waits for no copy.
 NUMBER = re.compile(r"[0-9]{1,9}")  # of a transfer, among those of its requester
 _LONGEST_PAUSE = 60
 _RATE_WINDOW = 60
@@ -52,8 +64,12 @@ class Transfer:
     failures: int = 0  # since it last made progress
     problem: str = ""
     active: float = 0.0  # seconds
+    credentials: JobCredentials | None = None  # the newest that its job has
+    furthest: int = 0  # that any of its turns has come
+    stuck_since: float = math.inf
     # What the worker keeps from one turn to the next:
     copy: Copy | None = None
+    stored: int = 0  # how many of its files a grid server has
     cache_key: str = ""
     restarts: int = 0  # how often its input has changed in mid-copy
     unreadable_since: float = math.inf  # since when the shared filesystem has shown a wrong source
@@ -65,6 +81,10 @@ class Transfer:
     @property
     def direction(self) -> str:
         return IN if self.request.url else OUT
+
+    @property
+    def lane(self) -> str:
+        return EXAMINE if self.request.url and self.request.purpose in (FOR_STATUS, FOR_CHECKSUM) else self.direction
 
 
 @dataclass
@@ -111,13 +131,22 @@ class TransferQueue:
         self._requesters: dict[str, dict[str, Transfer]] = {}
         self._leases: dict[str, float] = {}
         limits = {OUT: settings.max_stage_out, IN: settings.max_stage_in}
-        self._queues = {(host, way): _HostQueue(limits[way]) for host in settings.endpoints for way in limits}
-        self._moved: dict[str, collections.deque[tuple[float, int]]] = {way: collections.deque() for way in limits}
+        lanes = {**limits, EXAMINE: settings.max_stage_in}
+        self._queues = {(host, lane): _HostQueue(lanes[lane]) for host in settings.endpoints for lane in lanes}
+        self._moved = {way: collections.Counter[int]() for way in limits}  # the bytes of each second
+        self._bandwidth = Bandwidth(
+            settings.bandwidth, {OUT: settings.output_share, IN: 100 - settings.output_share}, clock
+        )
         self._totals = {way: stored_totals.get(way, TransferTotals()) for way in limits}
         self.free_space: int | None = None  # on the shared filesystem
 
     def want(
-        self, requester: str, requests: Mapping[str, TransferRequest], owner: Owner = NOBODY, lease: float = 0.0
+        self,
+        requester: str,
+        requests: Mapping[str, TransferRequest],
+        owner: Owner = NOBODY,
+        lease: float = 0.0,
+        credentials: JobCredentials | None = None,
     ) -> dict[str, TransferResult]:
         """Replace what this requester wants, for good or for `lease` seconds. Returns the results so far."""
         with self._changed:
@@ -130,6 +159,9 @@ class TransferQueue:
                 for number in requests
                 if number not in kept
             }
+            for transfer in (kept | new).values():
+                if transfer.credentials != credentials:  # It may have been waiting for these.
+                    transfer.credentials, transfer.not_before = credentials, 0.0
             refused = [transfer for transfer in new.values() if transfer.result]
             self._leases.pop(requester, None)
             if requests:
@@ -140,6 +172,21 @@ class TransferQueue:
         for transfer in refused:
             _log_failure(transfer)
         return results
+
+    def take_over(self, prefix: str) -> list[TransferResult]:
+        """End the requests of those whose names begin so, and return their results."""
+        with self._changed:
+            names = [name for name in self._leases if name.startswith(prefix)]
+            results = [transfer.result for name in names for transfer in self._requesters[name].values()]
+            for name in names:
+                self.want(name, {})
+        return [*filter(None, results)]
+
+    def fetched_size(self, transfer: Transfer) -> int:
+        """That of the other inputs which its job needs in the cache at the same time."""
+        with self._changed:
+            others = self._requesters.get(transfer.requester, {}).values() if transfer.requester in self._leases else ()
+            return sum({other.result.source: other.result.size for other in others if other.result}.values())
 
     def waits(self, requester: str) -> bool:
         with self._changed:
@@ -156,19 +203,31 @@ class TransferQueue:
                 self.want(requester, {})
             return self._changed.wait_for(lambda: self._next(alone), seconds)
 
-    def moved(self, transfer: Transfer, size: int) -> None:
+    def moved(self, transfer: Transfer, size: int) -> float:
+        """Count some bytes. Returns the seconds to wait before the next."""
         with self._changed:
-            self._moved[transfer.direction].append((self._clock(), size))
-            transfer.failures, transfer.problem = 0, ""
+            self._moved[transfer.direction][int(self._clock())] += size
+        return self._bandwidth.delay(transfer.direction, size)
 
-    def postpone(self, transfer: Transfer, problem: str) -> None:
-        """End the transfer's turn. It is tried again later, however often that takes."""
+    def reached(self, transfer: Transfer, amount: int) -> None:
+        """A copy that starts anew and fails at the same place makes no progress."""
+        with self._changed:
+            if amount > transfer.furthest:
+                transfer.furthest, transfer.stuck_since = amount, math.inf
+                transfer.failures, transfer.problem = 0, ""
+
+    def stuck_for(self, transfer: Transfer) -> float:
+        return self._clock() - transfer.stuck_since
+
+    def postpone(self, transfer: Transfer, problem: str, is_excused: bool = False) -> None:
+        """End the transfer's turn. It is tried again later. A wait that `is_excused` does not count as stuck."""
         if transfer.wanted and problem != transfer.problem:
             log.warning("transfer %s waits: %s", transfer.name, printable(problem))
         with self._changed:
             queue = self._leave(transfer)
             if transfer.wanted:
                 transfer.failures, transfer.problem = transfer.failures + 1, problem
+                transfer.stuck_since = math.inf if is_excused else min(transfer.stuck_since, self._clock())
                 pause = backoff(transfer.failures, 1, _LONGEST_PAUSE)
                 transfer.not_before = self._clock() + random.uniform(pause / 2, pause)
                 queue.add(transfer)
@@ -196,32 +255,40 @@ class TransferQueue:
     @property
     def problem(self) -> str:
         """Why no new job should match."""
-        with self._changed:
-            requesters = {requester for queue in self._queues.values() for requester in queue.waiting}
-        if len(requesters) >= self._settings.max_backlog:
+        if self._backlog(OUT) >= self._settings.max_backlog:
             return f"at least {self._settings.max_backlog} jobs wait in the transfer queue"
         if self.free_space is not None and self.free_space < self._settings.min_free_space:
             return f"the shared filesystem has less than {self._settings.min_free_space >> 20} MiB free"
         return ""
 
+    @property
+    def read_problem(self) -> str:
+        """Why no new job that reads from the storage should match."""
+        limit = min(self._settings.max_read_backlog, self._settings.max_backlog)
+        return f"at least {limit} jobs wait for input in the transfer queue" if self._backlog(IN) >= limit else ""
+
+    def _backlog(self, lane: str) -> int:
+        with self._changed:
+            return len({name for (_, its), queue in self._queues.items() if its == lane for name in queue.waiting})
+
     def statistics(self) -> TransferStatistics:
         with self._changed:
             directions = {direction: self._figures(direction, self._clock()) for direction in self._totals}
-            return TransferStatistics(self.problem, self.free_space, directions)
+            return TransferStatistics(self.problem, self.free_space, directions, self.read_problem)
 
     def _figures(self, direction: str, now: float) -> DirectionStatistics:
         queues = [queue for (_, way), queue in self._queues.items() if way == direction]
         pending = [transfer for queue in queues for transfers in queue.waiting.values() for transfer in transfers]
         totals, moved = self._totals[direction], self._moved[direction]
-        while moved and moved[0][0] < now - _RATE_WINDOW:
-            moved.popleft()
+        for second in [second for second in moved if second < now - _RATE_WINDOW]:
+            del moved[second]
         return DirectionStatistics(
             pending=len(pending),
             active=sum(len(queue.active) for queue in queues),
             done=totals.done,
             failed=totals.failed,
             shared=totals.shared,
-            bytes_per_second=sum(size for _, size in moved) // _RATE_WINDOW,
+            bytes_per_second=sum(moved.values()) // _RATE_WINDOW,
             waiting_seconds=round(totals.waited, 1),
             active_seconds=round(totals.active, 1),
             longest_wait=round(max((now - transfer.asked for transfer in pending), default=0), 1),
@@ -233,9 +300,9 @@ class TransferQueue:
         try:
             transfer.endpoint, transfer.paths = self._admit(owner, number, request)
         except (Error, Refused, UnicodeError) as error:
-            self._record(transfer, TransferResult(str(error)))
+            self._record(transfer, TransferResult(str(error), errno=errno.EACCES))
         else:
-            self._queues[transfer.endpoint, transfer.direction].add(transfer)
+            self._queues[transfer.endpoint, transfer.lane].add(transfer)
             self._changed.notify_all()
         return transfer
 
@@ -248,11 +315,14 @@ class TransferQueue:
         for file, url in zip(request.parcels, found):
             check_name(file.name)
             if file.checksum:  # its temporary name lies beside it
-                prefixes.admit(f"{url.scheme}://{url.host}{posixpath.dirname(url.path)}", allowed)
+                prefixes.admit(str(url._replace(path=posixpath.dirname(url.path))), allowed)
         well_formed = NUMBER.fullmatch(number) and (request.url or request.algorithm in CHECKSUMS)
-        if not well_formed or len({url.host for url in found}) != 1:
+        fits_purpose = request.purpose is None or (
+            request.purpose in PURPOSES and all(url.protocol == urls.XROOTD for url in found)
+        )
+        if not (well_formed and fits_purpose) or len({url.endpoint for url in found}) != 1:
             raise Error("the request for a transfer is malformed")
-        return found[0].host, [url.path for url in found]
+        return found[0].endpoint, [url.path for url in found]
 
     def _next(self, alone: bool) -> Transfer | None:
         if alone and any(queue.active for queue in self._queues.values()):
@@ -266,12 +336,12 @@ class TransferQueue:
     def _cancel(self, transfer: Transfer) -> None:
         transfer.wanted = False
         if transfer.result is None:
-            queue = self._queues[transfer.endpoint, transfer.direction]
+            queue = self._queues[transfer.endpoint, transfer.lane]
             if transfer not in queue.active:
                 queue.remove(transfer)
 
     def _leave(self, transfer: Transfer) -> _HostQueue:
-        queue = self._queues[transfer.endpoint, transfer.direction]
+        queue = self._queues[transfer.endpoint, transfer.lane]
         transfer.active += self._clock() - queue.active.pop(transfer)
         self._changed.notify_all()
         return queue
@@ -279,12 +349,16 @@ class TransferQueue:
     def _record(self, transfer: Transfer, result: TransferResult) -> None:
         waited = max(0.0, self._clock() - transfer.asked - transfer.active)
         shared = transfer.direction == IN and not result.error and transfer.copy is None
+        if transfer.request.purpose is None:  # An agent that asks so may not know the newer fields.
+            result = result._replace(errno=None, changed=None, adler32=None)
         transfer.result = result._replace(error=result.error[-2000:], waited=waited, active=transfer.active)
         transfer.copy = None
+        if transfer.lane == EXAMINE:
+            return
         change = TransferTotals(not result.error, bool(result.error), shared, waited, transfer.active)
         self._totals[transfer.direction] = TransferTotals._make(map(sum, zip(self._totals[transfer.direction], change)))
 
 
 def _log_failure(transfer: Transfer) -> None:
-    if transfer.result and transfer.result.error:
+    if transfer.result and transfer.result.error and transfer.lane != EXAMINE:
         log.warning("transfer %s failed: %s", printable(transfer.name), printable(transfer.result.error))

@@ -6,6 +6,7 @@ Hooks wait through an upgrade, so the names of the fields stay, and a new field 
 
 from typing import NamedTuple, Optional
 
+from condor_hooks.data.credentials import JobCredentials
 from condor_hooks.protocol.messages import (
     Blob,
     JobServices,
@@ -36,6 +37,7 @@ class Request(NamedTuple):
     stages: Optional[dict[str, TransferRequest]] = None
     identity: Optional[dict[str, str]] = None
     starter: int = 0  # The starter's pid.
+    credentials: Optional[JobCredentials] = None  # The job's own for grid storage.
 
 
 class Terms(NamedTuple):
@@ -52,6 +54,8 @@ class Terms(NamedTuple):
     life_cycle: Optional[bool] = None  # The node's agent has the capability of this name.
     images: Optional[dict[str, str]] = None  # The site's IMAGES.
     cache: Optional[bool] = None  # The node's agent has the capability of this name.
+    schemes: Optional[list[str]] = None  # Those of the queue, if it has any beside scp and sftp.
+    xrootd: Optional[list[str]] = None  # The servers for which the node can stand in.
 
 
 class Reply(NamedTuple):

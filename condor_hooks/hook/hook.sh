@@ -73,19 +73,27 @@ suspension_has_changed() {
     if [ -e "$own/suspended" ]; then [ "$value" != '"Suspended"' ]; else [ "$value" = '"Suspended"' ]; fi
 }
 
+has_new_credential() {
+    for credential in "$own"/credential.*; do
+        [ "$credential" -nt "$own/sent" ] && return
+    done
+}
+
 # The daemon's lines: "ad TEXT" replaces .job.ad.out, "out TEXT" and "err TEXT" extend what
 # condor_tail shows, and "wake" says that there is work for Python. A bare "out" comes every few seconds.
 step
 while read -r verb text <&3; do
     case $verb in
     out | err)
-        if [ "$text" ]; then printf %b "$text" >>"$own/$verb"; elif suspension_has_changed; then step; fi
+        if [ "$text" ]; then
+            printf %b "$text" >>"$own/$verb"
+        elif suspension_has_changed || has_new_credential; then
+            step
+        fi
         ;;
     ad)
         printf %b "$text" >"$own/ad"
-        for credential in "$own"/credential.*; do
-            [ "$credential" -nt "$own/sent" ] && step
-        done
+        has_new_credential && step
         ;;
     *) step ;;
     esac

@@ -11,8 +11,9 @@ from condor_hooks.condor.jobad import Ad
 from condor_hooks.data import owners, prefixes
 from condor_hooks.hook.calls import Terms
 from condor_hooks.hook.client import Requeue
+from condor_hooks.hook.credentials import FOLDER as CREDENTIAL_FOLDER
 from condor_hooks.hook.sandbox import STAND_IN, Sandbox
-from condor_hooks.protocol import disk_request
+from condor_hooks.protocol import disk_request, url_rules
 from condor_hooks.protocol.life_cycle import MAIN, POST, PRE, Checkpointing, Exit, Script, Success
 from condor_hooks.protocol.messages import (
     EXITED,
@@ -26,13 +27,12 @@ from condor_hooks.protocol.messages import (
     Policy,
     TransferResult,
     UrlTransfers,
-    is_queued_url,
 )
 from condor_hooks.protocol.tunnel import CVMFS, FRONTIER
 
-CREDENTIAL_FOLDER = ".condor_creds"
 _SENT = {".job.ad", ".machine.ad", CREDENTIAL_FOLDER}  # the reserved names that the node does get
 _RUNSCRIPT = "/.singularity.d/runscript"  # What `apptainer run` starts, such as a Docker image's ENTRYPOINT.
+_LONGEST_XROOTD_REQUEST = "65000"  # Version 5 has 16 bits for these seconds.
 _NO_GPU = "10000"  # HTCondor gives this to a job without GPUs.
 
 
@@ -78,6 +78,7 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
         supplies=services,
         gpus=_gpus(machine) or None,
         disk_limit_kb=machine.number("Disk") if terms.limits_disk and disk_request.is_stated(job.number) else None,
+        xrootd=terms.xrootd,
         hint_interactive=job.flag("InteractiveJob", False) or None,
         hint_streamed=streamed or None,
     )
@@ -173,15 +174,16 @@ def _url_transfers(job: Ad, terms: Terms, inputs: dict[str, TransferResult]) -> 
 
     def admitted(url: str) -> str:
         """Refuse a URL outside the writable storage before the job runs, and spell each host in one way."""
-        if not is_queued_url(url):
+        if not url_rules.is_queued(url, terms.schemes):
             return url
         scheme, _, host, path = [*url.split("/", 3), ""][:4]
         allowed = prefixes.parse(" ".join(terms.storage or ()))
-        return f"scp://{prefixes.admit(f'{scheme}//{host}/{path}', allowed, is_output=True).host}/{path}"
+        found = prefixes.admit(f"{scheme}//{host}/{path}", allowed, is_output=True)
+        service = scheme[: scheme.rfind("+") + 1]
+        return f"{service}{'scp' if found.scheme == 'sftp' else found.scheme}://{found.host}/{path}"
 
-    return UrlTransfers(
-        terms.checksum, inputs, admitted(destination), {name: admitted(remaps[name]) for name in remaps}
-    )
+    remaps = {name: admitted(remaps[name]) for name in remaps}
+    return UrlTransfers(terms.checksum, inputs, admitted(destination), remaps, terms.schemes)
 
 
 def _executable(job: Ad) -> str:
@@ -270,6 +272,8 @@ def _environment(job: Ad, program: str, machine: Ad, terms: Terms, sandbox: str)
         _CONDOR_SLOT=(machine.text("Name") or "").partition("@")[0],
     )
     environment.update(_gpu_variables(machine))
+    if terms.xrootd:  # The client counts the time for which it is told to wait.
+        environment.setdefault("XRD_REQUESTTIMEOUT", _LONGEST_XROOTD_REQUEST)
     proxy = job.text("x509userproxy")
     if proxy:
         environment["X509_USER_PROXY"] = f"{SCRATCH}/{os.path.basename(proxy)}"

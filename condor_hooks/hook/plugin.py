@@ -17,12 +17,13 @@ from functools import partial
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import bytes_of
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.hook import manifest, transfer_results
+from condor_hooks.hook import credentials, manifest, transfer_results
 from condor_hooks.hook.calls import SENDING
 from condor_hooks.hook.client import Client, Requeue
 from condor_hooks.hook.phase import Phase
 from condor_hooks.hook.sandbox import STAND_IN, Sandbox
 from condor_hooks.protocol.messages import RESERVED, TransferRequest, TransferResult
+from condor_hooks.protocol.url_rules import SSH_SCHEMES, is_queued
 from condor_hooks.transfer import ads
 from condor_hooks.transfer.ads import Request, Results
 
@@ -41,11 +42,13 @@ def _fetch(folder: str, socket: str, requests: Sequence[Request]) -> Results:
         if name in RESERVED or "/" in name or name in (".", ".."):
             raise Error(f"an input cannot be named {name} on a split slot")
     wanted = {str(number): TransferRequest(request.url, "", []) for number, request in enumerate(requests)}
-    identity = manifest.identity(Ad.read(os.path.join(folder, ".job.ad")))
+    job = Ad.read(os.path.join(folder, ".job.ad"))
+    identity, is_grid = manifest.identity(job), not all(is_queued(request.url, SSH_SCHEMES) for request in requests)
     client, results = Client(socket, os.urandom(12).hex(), check), dict[str, TransferResult]()
     try:
         while len(results) < len(wanted) and not any(result.error for result in results.values()):
-            results = client.call("fetch", stages=wanted, identity=identity, seconds=5).verdicts or {}
+            own = credentials.of_job(job, os.getcwd()) if is_grid else None
+            results = client.call("fetch", stages=wanted, identity=identity, credentials=own, seconds=5).verdicts or {}
     except Requeue as reason:  # Only the hook can requeue the job, and it does so when it finds these results.
         results = dict.fromkeys(wanted, TransferResult(str(reason), rerun=True, mode=0o600))
     # The first failure that the starter is told of becomes the hold reason.

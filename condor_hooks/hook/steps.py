@@ -16,7 +16,8 @@ from condor_hooks.common.files import write_atomically
 from condor_hooks.common.retry import retry
 from condor_hooks.common.text import printable
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.hook import cached, endings, manifest, suspension, transfer_results
+from condor_hooks.data.credentials import JobCredentials
+from condor_hooks.hook import cached, credentials, endings, manifest, prefetch, suspension, transfer_results
 from condor_hooks.hook.calls import RETURNING, RUNNING, SENDING, STAGING_OUT, state_attributes, usage_attributes
 from condor_hooks.hook.client import Download, Requeue
 from condor_hooks.hook.holds import Hold
@@ -24,7 +25,7 @@ from condor_hooks.hook.run import DONE, FAILED, WAIT, HookState, Run, Stopped
 from condor_hooks.hook.sandbox import Returned
 from condor_hooks.protocol import messages
 from condor_hooks.protocol.life_cycle import Exit
-from condor_hooks.protocol.messages import RESULT, Blob, Outcome, Progress, TransferRequest, TransferResult
+from condor_hooks.protocol.messages import RESULT, Blob, Job, Outcome, Progress, TransferRequest, TransferResult
 
 _BRIDGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.ENFILE)
 _FIRST_POLLS = (0.5,) * 4  # A short job is seen through without a second start of Python.
@@ -69,8 +70,11 @@ class HookStep(Run):
                 raise Requeue(result.error)
         identity = manifest.identity(self._ad)
         job_id, starter = self._ad.text("GlobalJobId") or "", int(self._starter)
+        prefetch.run(self._ad, identity, sandbox.path, self._client)
         terms = self._client.call("begin", text=job_id, share=share, identity=identity, starter=starter).terms
         assert terms is not None
+        if own := credentials.of_job(self._ad, sandbox.path) if terms.schemes else None:
+            self._client.call("poll", credentials=own)
         job = manifest.resolve(self._ad, machine_ad, terms, sandbox.path, inputs)
         job = cached.with_image(job, self._ad, terms, self._client)
         if job.hint_streamed:
@@ -79,8 +83,10 @@ class HookStep(Run):
             chirp_gateway.create_streamed_files(sandbox, self._ad, job)
         write_atomically(self._path("sent"), [])
         try:
-            job, common = cached.with_common_input(job, self._ad, terms, self._client, sandbox)
-            self._client.send(sandbox.input_archive(job, job_ad, machine_ad, without=common), 0, terms.lease)
+            is_resumed = self._resume(job)
+            if not is_resumed:
+                job, common = cached.with_common_input(job, self._ad, terms, self._client, sandbox)
+                self._client.send(sandbox.input_archive(job, job_ad, machine_ad, without=common), 0, terms.lease)
         except (PermissionError, FileNotFoundError, Refused) as error:
             raise Error(f"Cannot read the job's input on the bridge: {error}") from None
         self._tolerated_stops = 1
@@ -94,16 +100,35 @@ class HookStep(Run):
         for name in {job.stdout, job.stderr} - {""}:
             with open(sandbox.file(name), "ab" if job.append else "wb") as stream:
                 sizes[name] = stream.tell()
-        return self._save(HookState(self._attempt, job, terms, sizes))
+        return self._save(HookState(self._attempt, job, terms, sizes, credentials=own, is_resumed=is_resumed or None))
+
+    def _resume(self, job: Job) -> bool:
+        """Whether the daemon has kept this job's result."""
+        if job.routes is None:
+            return False
+        from condor_hooks.hook import resumption
+
+        key = resumption.key(job, self._ad, self._sandbox)
+        if key is None or self._client.call("resume", text=key).progress is None:
+            return False
+        from condor_hooks.hook import chirp
+
+        chirp.send(self._sandbox.chirp_config, [chirp.log_event("Job does not run again: its output has been kept")])
+        return True
+
+    def _credentials(self, state: HookState) -> Optional[JobCredentials]:
+        """The newest that the job has, for the transfer queue."""
+        return state.credentials and (credentials.of_job(self._ad, self._sandbox.path) or state.credentials)
 
     def _follow(self, state: HookState, waits: tuple[float, ...]) -> int:
         self._phase.enter("")  # The phase is unknown until the daemon has answered.
+        own = self._credentials(state)
         for seconds in waits:
             while True:
                 if is_stopping := self._stop_requests():
                     self._client.call("stop")
                 suspension.follow(self._folder, self._client)
-                progress = self._client.call("poll", seconds=seconds).progress or Progress()
+                progress = self._client.call("poll", seconds=seconds, credentials=own).progress or Progress()
                 state = self._relay_chirps(state, progress)
                 if progress.outcome is not None:
                     return self._finish(state, progress, progress.outcome)
@@ -149,6 +174,10 @@ class HookStep(Run):
                 self._end()
                 return self._stopped(with_outputs=True)
             state = state._replace(stages=returned.stages, problem=returned.problem)
+            if state.is_resumed:
+                from condor_hooks.hook import resumption
+
+                state = state._replace(stages=resumption.readdressed(returned.stages, job))
             if returned.stages:
                 for link in map(self._path, ("out", "err")):  # hook.sh may have tails yet to read.
                     os.unlink(link)
@@ -157,7 +186,7 @@ class HookStep(Run):
         problem = state.problem
         if state.stages:
             self._phase.enter(STAGING_OUT)
-            results = self._delivered(state.stages)
+            results = self._delivered(state, state.stages)
             if results is None:
                 return WAIT
             problem = problem or next((result.error for result in results if result.error), "")
@@ -170,10 +199,11 @@ class HookStep(Run):
         self._sandbox.write_result(self._usage + self._ending)
         return DONE
 
-    def _delivered(self, stages: dict[str, TransferRequest]) -> Optional[list[TransferResult]]:
+    def _delivered(self, state: HookState, stages: dict[str, TransferRequest]) -> Optional[list[TransferResult]]:
         """The results, once the transfer queue has them all. The plugin can then tell the starter how it went."""
         self._tolerated_stops = 0
-        results = self._client.call("deliver", stages=stages).verdicts or {}
+        os.utime(self._path("sent"))
+        results = self._client.call("deliver", stages=stages, credentials=self._credentials(state)).verdicts or {}
         if len(results) < len(stages):
             return None
         for result in results.values():
@@ -224,6 +254,8 @@ class HookStep(Run):
         paths = [path for path in map(self._sandbox.file, state.job.credentials) if os.path.exists(path)]
         if any(os.stat(path).st_mtime_ns > sent for path in paths):
             os.utime(self._path("sent"))
+            if own := self._credentials(state):
+                self._client.call("poll", credentials=own)
             state = self._save(state._replace(credentials_serial=state.credentials_serial + 1))
             self._client.send(self._sandbox.credentials_archive(state.job), state.credentials_serial, state.terms.lease)
 

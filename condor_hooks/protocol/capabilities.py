@@ -14,6 +14,7 @@ CONFINEMENT = "confinement"  # It confines jobs where the node allows, and keeps
 CREDENTIALS = "credentials"  # It replaces the proxy or the tokens of a running job.
 DEADLINES = "deadlines"  # It has a startd of its own advertise the times of a drain.
 DRAIN = "drain"  # It closes a startd of its own to new jobs, and leaves once that is empty.
+GRID_STORAGE = "grid-storage"  # It knows URLs beside scp:// and sftp://, and answers a job's xrootd client.
 LIFE_CYCLE = "life-cycle"  # It runs a job's scripts, restarts it at a checkpoint, and tells success from failure.
 SELF_TEST = "self-test"  # It runs a trial job before it takes any other, and reports the result.
 SERVICES = "services"  # It keeps tunnels and tries /cvmfs.

@@ -58,6 +58,11 @@ def staged(folder: str) -> str:
     return "%s/%s" % (STAGE, folder)
 
 
+def staged_archive(attempt: str, number: str) -> str:
+    """The output archive of a job that has files for URLs. It may have to outlast its attempt."""
+    return staged("%s.%s/output" % (attempt, number))
+
+
 def cached(name: str) -> str:
     return "%s/%s" % (CACHE, name)
 

@@ -60,6 +60,9 @@ UNCONFINED = "none"  # In place of the name of a node's way to confine its jobs.
 
 CHECKSUMS = ("adler32", "sha256")
 MAX_JOB_TRANSFERS = 16  # The most transfers that one running job has in the queue.
+MAX_STAGED_FILES = 50  # The most files in one of those.
+# What a job's xrootd client wants of a URL. The second and the third move no file.
+FOR_READ, FOR_STATUS, FOR_CHECKSUM, FOR_WRITE = PURPOSES = ("read", "status", "checksum", "write")
 MAX_CONNECTED_JOBS = 1000  # The most that one report may have.
 
 
@@ -119,6 +122,7 @@ class TransferRequest(NamedTuple):
     url: str
     algorithm: str
     parcels: List[OutputFile]
+    purpose: Optional[str] = None  # One of PURPOSES, if an xrootd client waits for the result.
 
 
 class TransferResult(NamedTuple):
@@ -132,6 +136,10 @@ class TransferResult(NamedTuple):
     checksum: str = ""
     waited: float = 0.0
     active: float = 0.0
+    # These are set only if the request has a purpose.
+    errno: Optional[int] = None
+    changed: Optional[int] = None  # In seconds, by the storage's clock.
+    adler32: Optional[str] = None  # Of the whole file.
 
 
 class UrlTransfers(NamedTuple):
@@ -141,6 +149,7 @@ class UrlTransfers(NamedTuple):
     inputs: Dict[str, TransferResult]  # By file name. The archive has an empty stand-in for each.
     destination: str
     remaps: Dict[str, str]
+    schemes: Optional[List[str]] = None  # Those of the queue. None stands for scp and sftp.
 
 
 class Order(NamedTuple):
@@ -307,6 +316,7 @@ class Outcome(NamedTuple):
     hold: Optional[HoldCode] = None
     exits: Optional[Dict[str, Exit]] = None  # Of the PROGRAMS that have ended, whatever the kind of the outcome.
     core_dumped: Optional[bool] = None
+    staged: Optional[List[str]] = None  # The numbers of its folders in the staging area. The last has `output`.
 
 
 class Progress(NamedTuple):
@@ -320,6 +330,8 @@ class Progress(NamedTuple):
     checkpoints: Optional[List[Checkpoint]] = None  # The first stays until the bridge has it or a newer one.
     suspended: Optional[int] = None  # How many processes are stopped, once the job has ever been suspended.
     wanted_streams: Optional[List[str]] = None  # The kinds of stream that the job waits for.
+    inputs_in_use: Optional[List[str]] = None  # The `source` of each fetched input that must stay in the cache.
+    data_wait: Optional[float] = None  # The seconds in which the running job has waited for an input.
 
 
 class Ending(NamedTuple):
@@ -406,6 +418,8 @@ class Job(NamedTuple):
     # These are set only for an agent with the capability CACHE.
     image_size: Optional[int] = None  # It is set if `image` is a file in the site's cache.
     common_input: Optional[CommonInput] = None
+    # This is set only for an agent with the capability GRID_STORAGE.
+    xrootd: Optional[List[str]] = None  # The host and port of each server for which the node stands in.
     hint_interactive: Optional[bool] = None  # Its program only waits for a session of condor_ssh_to_job.
     hint_streamed: Optional[List[str]] = None  # Those of `stdout` and `stderr` that are shown while it runs.
 
@@ -420,11 +434,6 @@ class Changes(NamedTuple):
     removed: List[str]
     stages: Optional[Dict[str, TransferRequest]] = None  # The archive has an empty stand-in for each of their files.
     folder_links: Optional[List[str]] = None  # The links to folders, which the archive lacks.
-
-
-def is_queued_url(url: str) -> bool:
-    """Whether the bridge's transfer queue moves the files of this URL. HTCondor's own plugins move all others."""
-    return url.lower().startswith(("scp://", "sftp://"))
 
 
 def usable(lifetime: float) -> float:

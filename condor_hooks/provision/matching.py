@@ -76,7 +76,9 @@ class ModelSlot:
             start = f"{slot.has_image(node_type)} && {start}"
         published = {**slot.attributes(site, node_type, site_name), "Requirements": start}
         if services and node_type.workload.slots_on_bridge:
-            published.update(services, Requirements=f"{slot.SERVED} && {start}")
+            clauses = {"CondorHooksServices": slot.SERVED, slot.READ_PROBLEM: slot.MAY_READ}
+            published.update(services)
+            published["Requirements"] = " && ".join([*(clauses[name] for name in clauses if name in services), start])
         ad = self.ad = self._empty_slot(sample, published, now)
         # What the knobs alone say of a slot, for as long as no real one has said the rest.
         self._planned = self._empty_slot("", published, now) if outdated or not sample else None

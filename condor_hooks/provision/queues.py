@@ -47,11 +47,12 @@ class ScheddQueues:
         site: str,
         node_types: Mapping[str, NodeType],
         query: DemandQuery,
-        has_storage: bool,
+        storage: object,
         services: Callable[[], Mapping[str, str]],
     ) -> None:
+        """`storage` changes with what the slots say of the site's storage."""
         self._services = services
-        self._site, self._node_types, self._query, self._has_storage = site, node_types, query, has_storage
+        self._site, self._node_types, self._query, self._storage = site, node_types, query, storage
         self.slot_samples: dict[str, SlotSample] = {}
         self._last_answer: dict[str, float] = {}  # when each schedd last answered, or was first known
         self._now = 0.0
@@ -144,6 +145,6 @@ class ScheddQueues:
         queue = knobs.partition, knobs.clusters, knobs.submit_options
         where = *queue, knobs.node_cpus, knobs.node_memory, knobs.node_arch
         how = knobs.connected, knobs.condor_dir, knobs.startd_image, knobs.container_runtime, knobs.startd_config
-        what = knobs.node_gpus, knobs.cpus, knobs.memory, knobs.slot_attrs, self._has_storage
+        what = knobs.node_gpus, knobs.cpus, knobs.memory, knobs.slot_attrs, self._storage
         gpus = (knobs.gpu_prefix, knobs.gpu_trials) if knobs.node_gpus else ()
         return hashlib.sha256(repr((where, how, (*what, *gpus))).encode()).hexdigest()

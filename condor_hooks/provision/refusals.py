@@ -18,9 +18,9 @@ _UNITS = ("cores", "MB of memory", "GPUs")
 _MAX_TEXT, _MAX_VALUES = 200, 4
 
 
-def refusal(job: classad2.ClassAd, model: ModelSlot, services: Collection[str], has_storage: bool) -> str:
-    """Why no slot of this node type can run the job, or "" if one may. `services` are all that the site has."""
-    return next(_refusals(job, model, services, has_storage), "")
+def refusal(job: classad2.ClassAd, model: ModelSlot, services: Collection[str], schemes: Collection[str]) -> str:
+    """Why no slot of this node type can run the job, or "" if one may. The site has these services and URL schemes."""
+    return next(_refusals(job, model, services, schemes), "")
 
 
 def missing_service(job: classad2.ClassAd, ad: classad2.ClassAd) -> str:
@@ -48,6 +48,8 @@ def obstacle(job: classad2.ClassAd, ad: classad2.ClassAd, now: float) -> str:
         return "less time is left than the job declares"
     if service := missing_service(job, ad):
         return f"the job waits for {service}"
+    if not start.holds(slot.MAY_READ):
+        return f"no job that reads from the storage starts: {value(ad, slot.READ_PROBLEM)}"
     for resource, words in (("GPUs", "few GPUs are"), ("Cpus", "few cores are"), ("Memory", "little memory is")):
         if start.holds(f"TARGET.Request{resource} > (MY.{resource} ?: 0)"):
             return f"too {words} free"
@@ -64,7 +66,9 @@ def obstacle(job: classad2.ClassAd, ad: classad2.ClassAd, now: float) -> str:
     return ""
 
 
-def _refusals(job: classad2.ClassAd, model: ModelSlot, services: Collection[str], has_storage: bool) -> Iterator[str]:
+def _refusals(
+    job: classad2.ClassAd, model: ModelSlot, services: Collection[str], schemes: Collection[str]
+) -> Iterator[str]:
     start, wishes = Clauses(model.ad, job), Clauses(job, model.ad)
     refusing = [clause for clause in start.failing() if not model.may_take(job, clause)]
     for clause in refusing:
@@ -90,9 +94,10 @@ def _refusals(job: classad2.ClassAd, model: ModelSlot, services: Collection[str]
             yield f"its WantServices has {name}, and the site has {', '.join(services) or 'no services'}"
     yield from _too_large(job, model)
     for clause in wishes.failing():
-        needs_storage = re.search(r'(?i)"(scp|sftp)".*HasFileTransferPluginMethods', clause)
-        if needs_storage and model.node_type.workload.slots_on_bridge and not has_storage:
-            yield f"it has a file with an {needs_storage[1]}:// URL, and the site's STORAGE is not set"
+        needs_storage = re.search(r'(?i)"(scp|sftp|roots?)".*HasFileTransferPluginMethods', clause)
+        if needs_storage and model.node_type.workload.slots_on_bridge and needs_storage[1].lower() not in schemes:
+            url = f"{'an' if needs_storage[1][0] in 'sS' else 'a'} {needs_storage[1]}:// URL"
+            yield f"it has a file with {url}, and the site's STORAGE {'has none' if schemes else 'is not set'}"
         elif model.may_satisfy(job, clause):
             continue
         elif re.search(r"(?i)\bArch\b", clause) and not re.search(r"\|\|", clause):

@@ -24,6 +24,11 @@ CONFINEMENT = "CondorHooksConfinement"  # The attribute that names the node's me
 # Whether all the services that the job needs work on a split node. The slot must have both of its attributes, as
 # the negotiator of HTCondor 23 makes an error of ?: after a slot's own string.
 SERVED = "stringListISubsetMatch(TARGET.WantServices ?: CondorHooksDefaultServices, CondorHooksServices)"
+READ_PROBLEM = "CondorHooksReadProblem"  # Why a split slot takes no job that reads from the site's storage.
+MAY_READ = (
+    f'({READ_PROBLEM} is undefined || {READ_PROBLEM} == "" || TARGET.XrootdInputs is undefined && '
+    'regexp("(^|[, +])(scp|sftp|roots?|davs|https)://", TARGET.TransferInput, "i") =!= true)'
+)
 NOT_INTERACTIVE = "TARGET.InteractiveJob =!= true"
 AGENT_CAPABILITIES = "CondorHooksAgentCapabilities"
 # Whether the node's agent, which may be older than the bridge, can do what the job needs.
@@ -97,7 +102,7 @@ def configuration(node_type: NodeType, workload: WorkloadKind, published: Mappin
     in_time = "time() < GLIDEIN_ToRetire && (CondorHooksRunTime ?: 0) <= GLIDEIN_ToDie - time()"
     clauses = [
         "CondorHooksReady",
-        *([SPLITTABLE, _AGENT_ABLE, SERVED, has_image(node_type)] if workload.slots_on_bridge else []),
+        *([SPLITTABLE, _AGENT_ABLE, SERVED, MAY_READ, has_image(node_type)] if workload.slots_on_bridge else []),
         in_time,
         *([] if node_type.ssh_to_job else [NOT_INTERACTIVE]),
         confined_or_named(node_type),

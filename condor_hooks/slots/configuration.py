@@ -12,7 +12,8 @@ from condor_hooks.common.text import quoted
 from condor_hooks.condor.config import assignment
 from condor_hooks.config.settings import Bridge
 from condor_hooks.gpu import slot as gpu
-from condor_hooks.protocol.capabilities import CACHE, STREAMS
+from condor_hooks.protocol.capabilities import CACHE, GRID_STORAGE, STREAMS
+from condor_hooks.protocol.messages import UNCONFINED
 from condor_hooks.provision import slot as common
 from condor_hooks.provision.records import SPLIT
 from condor_hooks.slots import description
@@ -58,6 +59,15 @@ class Host:
         return cls(inherited, knobs["FULL_HOSTNAME"], logs, knobs["STARTD"], advertise, SshServer.of(knobs))
 
 
+def url_schemes(bridge: Bridge, slot: Slot) -> list[str]:
+    """Those of the slot's file transfer plugin."""
+    return bridge.hpc_sites[slot.site].staging.schemes(with_grid=GRID_STORAGE in _capabilities(slot))
+
+
+def _capabilities(slot: Slot) -> list[str]:
+    return (slot.attributes or {}).get(common.AGENT_CAPABILITIES, "").strip('"').split(",")
+
+
 def render(bridge: Bridge, host: Host, slot: Slot) -> str:
     site, folder = bridge.hpc_sites[slot.site], bridge.slots_dir / str(slot.node)
     node_type = site.node_type(slot.node_type)
@@ -91,7 +101,10 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         "CondorHooksAllocation": quoted(slot.node.allocation),
         "CondorHooksBatchId": quoted(slot.batch_id),
     }
-    capabilities = (slot.attributes or {}).get(common.AGENT_CAPABILITIES, "").strip('"').split(",")
+    capabilities, schemes = _capabilities(slot), url_schemes(bridge, slot)
+    can_read = GRID_STORAGE in capabilities and slot.description.confinement != UNCONFINED
+    attributes["HasXrootd"] = bool(can_read and site.staging.xrootd_servers)
+    attributes["CondorHooksXrootdServers"] = quoted(",".join(site.staging.xrootd_servers) * can_read)
     attributes["HasDockerURL"] = bool(node_type.registries and slot.description.containers and CACHE in capabilities)
     has_sessions = node_type.ssh_to_job and STREAMS in capabilities
     parts = [
@@ -99,7 +112,7 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         *(assignment(name, value) for name, value in host.inherited.items()),
         _COMMON,
         *(assignment(name, value) for name, value in knobs.items()),
-        _STAGING if site.staging.storage else "",
+        f"# The plugin has {', '.join(schemes)}.\n{_STAGING}" if schemes else "",
         common.configuration(node_type, SPLIT, attributes),
         host.ssh_server.configuration() if host.ssh_server and has_sessions else NO_SESSIONS,
         gpu.configuration(slot.gpus, node_type.gpu_prefix, node_type.gpu_reserved_cpus) if slot.gpus else "",

@@ -21,7 +21,7 @@ from condor_hooks.hook.holds import HOLD_REQUEST, StartdHold
 from condor_hooks.hook.interruption import STOP_FAST, STOP_REASON
 from condor_hooks.protocol import readiness
 from condor_hooks.services.attributes import of_services
-from condor_hooks.slots.configuration import Host, render
+from condor_hooks.slots.configuration import Host, render, url_schemes
 from condor_hooks.slots.folder import has_starters
 from condor_hooks.slots.records import SETTLE, WAITING_TO_SHUT_DOWN, Slot
 
@@ -80,6 +80,7 @@ class Startd:
         """Reconfigure the startd if its configuration has changed, and tell it whether to take jobs."""
         text = render(bridge, host, slot)
         if text != self._configuration or force:
+            write_atomically(str(self._folder / "schemes"), [",".join(url_schemes(bridge, slot)).encode()], 0o644)
             write_atomically(str(self._folder / "condor_config"), [bytes_of(text)], 0o644)
             if not self.stopping:
                 _signal(self._pid, signal.SIGHUP)

@@ -48,6 +48,8 @@ class TransferStatistics(NamedTuple):
     problem: str  # why the queue takes no more jobs
     free_bytes: Optional[int]
     directions: dict[str, DirectionStatistics]  # "out" and "in", which JSON has beside the other fields
+    read_problem: str = ""  # why it takes no more jobs that read
+    cached_bytes: int = 0
 
 
 class ServiceStatistics(NamedTuple):
@@ -148,7 +150,8 @@ def read(path: Path, site: str) -> SiteStatistics:
 def as_json(value: Any) -> Any:
     """A record as the dicts and lists that json.dumps takes. Unlike the codec, this keeps fields that are None."""
     if isinstance(value, TransferStatistics):
-        return {"problem": value.problem, "free_bytes": value.free_bytes, **as_json(value.directions)}
+        fields = value._asdict()
+        return {**as_json(fields.pop("directions")), **fields}
     if hasattr(value, "_asdict"):
         return as_json(value._asdict())
     if isinstance(value, dict):

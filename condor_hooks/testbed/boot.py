@@ -6,12 +6,12 @@ import json
 import secrets
 import shutil
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import condor_hooks
 from condor_hooks.common.errors import Error
-from condor_hooks.testbed import services
+from condor_hooks.testbed import grid_storage, services
 from condor_hooks.testbed.host import Host, wait_for
 
 FILES = Path(__file__).parent / "files"
@@ -58,6 +58,7 @@ def boot(hosts: Mapping[str, Host], series: int, progress: Callable[[str], None]
             *(threads.submit(_step, hosts[name], "node", munge_key) for name in NODES),
             threads.submit(_step, hosts[CONNECTED_NODE], "connected", munge_key),
         ]
+        grid = threads.submit(_start_grid_storage, hosts["storage"], started[1])
         install_product(bridge)
         _drop_in(bridge, "bridge")
         services.start(hosts)
@@ -67,6 +68,8 @@ def boot(hosts: Mapping[str, Host], series: int, progress: Callable[[str], None]
     client_key = _step(bridge, "bridge", token, host_key, signing_key, storage_key)
     login.shell('echo "$1" >>.ssh/authorized_keys', client_key, user="hpcuser")
     bridge.run("condor_master")
+    grid_storage.trust(hosts["storage"], (ap, bridge))
+    bridge.shell('install -o condor -g condor -m 600 <(echo "$1") "$2"', grid.result(), grid_storage.SITE_TOKEN)
     ap.write("/etc/ssh/ssh_known_hosts", f"storage,storage.testbed.test {storage_key}\n")
     keys = ap.path("/home/alice/.ssh/id_ed25519.pub"), bridge.path("/etc/condor/hpc/storage_key.pub")
     hosts["storage"].write("/etc/ssh/authorized_keys", "".join(key.read_text() for key in keys))
@@ -77,6 +80,14 @@ def boot(hosts: Mapping[str, Host], series: int, progress: Callable[[str], None]
     except Error as error:
         logs = bridge.attempt("sh", "-c", "tail -n 15 /var/log/condor/CondorHooks*Log").stdout
         raise Error(f"{error}\n{logs}") from None
+
+
+def _start_grid_storage(storage: Host, booted: Future[str]) -> str:
+    """Returns the site's token."""
+    booted.result()
+    for action in ("install", "start"):
+        grid_storage.control(storage, action)
+    return grid_storage.token(storage, "storage.read:/ storage.create:/ storage.modify:/")
 
 
 def _step(host: Host, role: str, *arguments: str) -> str:

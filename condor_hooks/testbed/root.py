@@ -20,8 +20,8 @@ PACKAGES = (
     "mariadb-server-core,munge,"
     "nftables,openssh-client,openssh-server,openssl,procps,prometheus,promtool,python3,python3-jinja2,python3-jwt,"
     "python3-paramiko,python3-pip,python3-prometheus-client,python3-pyotp,python3-requests,python3-setuptools,"
-    "python3-venv,rpm,rsync,slurm-client,slurmctld,slurmd,slurmdbd,squid,sshfs,strace,tini,xrootd-client,"
-    "xrootd-server"
+    "python3-venv,python3-xrootd,rpm,rsync,slurm-client,slurmctld,slurmd,slurmdbd,squid,sshfs,strace,tini,"
+    "xrootd-client,xrootd-scitokens-plugins,xrootd-server"
 )
 
 

@@ -13,7 +13,7 @@ from condor_hooks.common.errors import Error
 from condor_hooks.condor import config
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.data.copy import CopyFile, CopyItem
-from condor_hooks.data.storage import urls
+from condor_hooks.data.storage import SCHEMES, urls
 from condor_hooks.ssh.login import Access
 from condor_hooks.transfer import ads, cleanup, retry, settings
 from condor_hooks.transfer.ads import Request
@@ -32,6 +32,8 @@ def _transfer(requests: Sequence[Request], upload: bool) -> ads.Results:
     for request in requests:
         try:
             scheme, host, path = urls.parse(request.url)
+            if scheme not in SCHEMES:
+                raise Error("expected a URL such as scp://[user@]host[:port]/path")
         except Error as error:
             yield request, ads.result(request, str(error))
             continue

@@ -42,7 +42,9 @@ class SplitWorkload(Workload):
         A job that has only the transfer queue to wait for needs no node.
         """
         state, attempts = self._state, self._state.attempts.on(self._node)
-        queued = sum(attempt.finished.is_set() and state.transfers.waits(name) for name, attempt in attempts.items())
+        queued = sum(
+            attempt.finished.is_set() and state.transfers.waits(attempt.requester) for attempt in attempts.values()
+        )
         if len(attempts) > queued:
             return True
         try:

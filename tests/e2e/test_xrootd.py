@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cmssw
 import pytest
 
+from condor_hooks.testbed import grid_storage
 from condor_hooks.testbed.boot import DROP_INS
 from condor_hooks.testbed.host import wait_for
 
@@ -112,6 +113,7 @@ class Region:
 @pytest.fixture(scope="module")
 def region(pool):
     region = Region(pool.rig)
+    grid_storage.control(pool.rig["storage"], "stop")  # It has the port.
     try:
         region.install("federation", FEDERATION)
         region.start("federation")
@@ -138,6 +140,7 @@ def region(pool):
             host.run("rm", "-rf", f"{TOP}/{name}")
         wait_for("the redirector to end", lambda: not region.processes())
         region.ap.run("rm", "-rf", LOG, "/var/spool/xrootd/condor-hooks")
+        grid_storage.control(pool.rig["storage"], "start")
 
 
 @pytest.fixture

@@ -67,6 +67,7 @@ class Job:
         self.chirps = {}  # the expressions that the hook has set through the starter
         self.notes, self.vacate_reason = [], ""  # the generic events in its log, and why it last was given back
         self.hold_reason, self.hold_codes, self.despite_problem = "", (6, 0), False
+        self.is_leaving = False
         self.starter = None  # of the latest run
         bridge.pool.jobs.append(self)
 
@@ -91,7 +92,7 @@ class Job:
         self.starter.stop(EVICTED)
 
     def remove(self):
-        self.is_idle = False
+        self.is_idle, self.is_leaving = False, True
         if self.starter is not None and self.starter.is_alive():
             self.starter.stop(ABORTED)
         else:

@@ -10,7 +10,7 @@ import sys
 from importlib import resources
 from pathlib import Path
 
-from jobs import format_ad
+from jobs import HELD, TERMINATED, format_ad
 from processes import write_program
 from starter import Starter
 
@@ -58,9 +58,10 @@ class Node:
 
 class Pool:
     def __init__(self, bridge):
-        self._bridge, self._idle = bridge, ""
+        self._bridge, self._lists = bridge, {"idle_jobs": "", "queued_jobs": ""}
         self.nodes, self.jobs, self.job_numbers = {}, [], itertools.count(1)
-        (bridge.folder / "idle_jobs").touch()
+        for name in self._lists:
+            (bridge.folder / name).touch()
         (bridge.folder / "held_jobs").touch()  # for tests to fill
 
     def step(self):
@@ -80,10 +81,12 @@ class Pool:
             if node := next((node for _, node in sorted(self.nodes.items()) if node.takes(job)), None):
                 node.start(job)
         idle = "\n".join(format_ad({**job.ad, "JobCount": 1}) for job in self.jobs if job.is_idle)
-        if idle != self._idle:
-            (self._bridge.folder / "idle_jobs.new").write_text(idle)
-            (self._bridge.folder / "idle_jobs.new").replace(self._bridge.folder / "idle_jobs")
-            self._idle = idle
+        queued = [job for job in self.jobs if not (job.is_leaving or job.events[-1:] in ([TERMINATED], [HELD]))]
+        lists = {"idle_jobs": idle, "queued_jobs": "".join(f"{job.ad['GlobalJobId']}\n" for job in queued)}
+        for name, text in lists.items() - self._lists.items():
+            (self._bridge.folder / f"{name}.new").write_text(text)
+            (self._bridge.folder / f"{name}.new").replace(self._bridge.folder / name)
+        self._lists = lists
 
     def kill_starters(self):
         for starter in [job.starter for job in self.jobs if job.starter]:

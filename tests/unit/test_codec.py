@@ -53,11 +53,14 @@ progresses = st.builds(
         st.none() | st.builds(HoldCode, numbers, numbers),
         st.none() | st.dictionaries(texts, st.builds(Exit, texts, numbers), max_size=2),
     ),
-    st.none() | st.dictionaries(texts, st.builds(TransferRequest, texts, texts, parcels), max_size=2),
+    st.none()
+    | st.dictionaries(texts, st.builds(TransferRequest, texts, texts, parcels, st.none() | texts), max_size=2),
     st.none() | st.dictionaries(texts, seconds, max_size=2),
     st.none() | st.lists(st.builds(Checkpoint, numbers, numbers, st.builds(Blob, numbers, numbers)), max_size=2),
     st.none() | numbers,
     st.none() | st.lists(texts, max_size=2),
+    st.none() | st.lists(texts, max_size=2),
+    st.none() | seconds,
 )
 endings = st.dictionaries(texts, st.builds(Ending, texts, st.just(Outcome("exited"))), max_size=2)
 claim = st.builds(ConnectedJob, texts, st.just({"Owner": "é"}), numbers, seconds, seconds, st.just(Usage()), st.none())

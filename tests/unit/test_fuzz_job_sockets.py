@@ -9,6 +9,7 @@ from fuzzing import encoded, fuzzed, survey
 
 from condor_hooks.agent.isolation.view import Mount, View
 from condor_hooks.agent.jobs.chirp import ChirpServer
+from condor_hooks.agent.jobs.queue_client import QueueClient
 from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.agent.jobs.stage_server import StageServer
 from condor_hooks.agent.jobs.staging_area import StagingArea
@@ -16,7 +17,7 @@ from condor_hooks.agent.pipe import readable
 from condor_hooks.common import codec, disk
 from condor_hooks.common.files import remove_tree
 from condor_hooks.protocol.chirp import MAX_ATTRIBUTES, MAX_EXPRESSION
-from condor_hooks.protocol.messages import Progress, TransferResult, UrlTransfers
+from condor_hooks.protocol.messages import Progress, TransferResult
 
 VERBS = ["set_job_attr", "set_job_attr_delayed", "get_job_attr_delayed"]
 URL = "scp://storage/data/file"
@@ -90,13 +91,12 @@ def test_a_stage_request_gets_one_line_and_touches_nothing_beyond_the_jobs_view(
     outside, sent = survey(tmp_path), set()
 
     def be_the_bridge():
-        codec.loads(Progress, codec.dumps(Progress(stages=stages.requests)))
+        asked = codec.loads(Progress, codec.dumps(queue.describe(Progress()))).stages or {}
         sent.update(content for _, content in survey(shared / "stage").values())
-        stages.results = dict.fromkeys(
-            stages.requests, TransferResult("", False, "input", 6, 0, False, "adler32", checksum)
-        )
+        queue.take_results(dict.fromkeys(asked, TransferResult("", False, "input", 6, 0, False, "adler32", checksum)))
 
-    stages = StageServer(StagingArea(context, "a" * 24), sandbox, UrlTransfers("adler32", {}, "", {}), be_the_bridge)
+    queue = QueueClient(StagingArea(context, "a" * 24), "adler32", be_the_bridge)
+    stages = StageServer(queue, sandbox)
     for case in cases:
         remove_tree(sandbox.home)
         os.makedirs(sandbox.path("folder"))

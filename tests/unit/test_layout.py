@@ -63,7 +63,7 @@ MAY_IMPORT["cli"] = {*MAY_IMPORT}
 
 # Newer versions of classad2 import htcondor2 themselves.
 BINDINGS = {"classad2", "htcondor2"}
-LIBRARIES = {*BINDINGS, "jinja2", "matplotlib", "prometheus_client", "pyotp", "requests"}
+LIBRARIES = {*BINDINGS, "jinja2", "matplotlib", "prometheus_client", "pyotp", "requests", "XRootD"}
 # The modules that each role's process imports when it starts, and the libraries that those may load.
 ROLES = {
     "hook": ("hook.steps", {"classad2"}),
@@ -129,7 +129,7 @@ def test_neither_the_packages_nor_the_modules_import_each_other_in_a_cycle():
 
 def test_the_libraries_here_are_those_that_the_package_declares():
     declared = re.findall(r"(?m)^ +([\w-]+)>=", (PACKAGE.parent / "setup.cfg").read_text().partition("\ntest =")[0])
-    assert {name.replace("-", "_") for name in declared} == {"htcondor", *LIBRARIES - BINDINGS}
+    assert {name.replace("-", "_") for name in declared} == {"htcondor", *map(str.lower, LIBRARIES - BINDINGS)}
 
 
 @pytest.mark.parametrize("role", ROLES)

@@ -110,7 +110,8 @@ def test_what_is_no_longer_asked_for_is_dropped(queue, clock):
 
 
 def test_the_limit_on_waiting_counts_jobs_and_not_files(queue):
-    queue.want("x", numbered(*map(inward, "abcdefg")))
+    queue.want("w", numbered(inward("a")))
+    queue.want("x", numbered(*map(out, "abcdefg")))
     queue.want("y", numbered(out("a")))
     assert not queue.problem
     queue.want("z", numbered(out("b")))
@@ -155,7 +156,9 @@ def test_any_other_is_refused(rest):
         prefixes.admit(f"scp://{rest}", site(STORAGE=STORAGE).staging.storage)
 
 
-@pytest.mark.parametrize("text", ["a:/data", "scp://a", "scp://a/~/data", "scp://a/data/../x", "https://a/data"])
+@pytest.mark.parametrize(
+    "text", ["a:/data", "scp://a", "scp://a/~/data", "scp://a/data/../x", "http://a/data", "root://me@a//data"]
+)
 def test_a_wrong_prefix_is_refused(text):
     with pytest.raises(Error, match=f"{SITE}STORAGE = .*expected a list of scp://"):
         bridge(STORAGE=text)
@@ -163,7 +166,7 @@ def test_a_wrong_prefix_is_refused(text):
 
 def test_an_input_stays_while_it_is_used_and_failed_output_for_its_time(clock):
     cache = InputCache(site(KEEP_INPUT=100, KEEP_FAILED_OUTPUT=1000).staging, {}, clock)
-    used, unused = cache.put("used").folder, cache.put("unused").folder
+    used, unused = cache.put("used", 1).folder, cache.put("unused", 1).folder
     cache.keep_output("job.0")
     clock.now += 99
     assert cache.folders(["used"]) == {used, unused, "job.0"}

@@ -49,6 +49,8 @@ def test_format_1_is_read_and_written_whole(tmp_path, site):
     path.write_text(json.dumps(stored(site)))
     statistics.write(path, {"MN": statistics.read(path, "MN")}, 5.0)
     added = {name: value for name, value in statistics.SiteStatistics()._asdict().items() if value is not None}
+    if "transfers" in site:
+        site = {**site, "transfers": {**site["transfers"], "read_problem": "", "cached_bytes": 0}}
     assert json.loads(path.read_text()) == stored({**added, **site})
 
 

@@ -190,7 +190,7 @@ def test_an_interactive_job_is_demand_only_for_slots_that_have_an_sshd(has_sshd,
     (node_type,) = site().types.values()
     model = ModelSlot("MN", node_type, "MN", f'Arch = "X86_64"\nHasSshd = {has_sshd}', 1e9, {})
     job = parse_ad(text_of({**JOB, "InteractiveJob": "true"}))
-    assert refusals.refusal(job, model, [], has_storage=True) == reason
+    assert refusals.refusal(job, model, [], schemes=["scp", "sftp"]) == reason
     assert bool(matches(job, [model])) == has_sshd
 
 
@@ -243,7 +243,7 @@ def test_a_job_is_told_of_a_refusal_exactly_if_the_provisioner_does_not_count_it
         (node_type,) = site(START=chance.choice(["true", "MY.Y || TARGET.X"]), NODE_GPUS=1).types.values()
         sample = chance.choice(["", 'Arch = "X86_64"\nOpSysMajorVer = 9'])
         job, model = parse_ad(text_of({**JOB, **attributes})), ModelSlot("MN", node_type, "MN", sample, 1e9, {})
-        refused = bool(refusals.refusal(job, model, [], has_storage=True))
+        refused = bool(refusals.refusal(job, model, [], schemes=["scp", "sftp"]))
         assert refused == (not matches(job, [model])), (attributes, node_type.start, sample)
         seen.add(refused)
     assert seen == {True, False}

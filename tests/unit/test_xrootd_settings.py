@@ -63,7 +63,7 @@ def test_a_wrong_value_is_refused_in_one_line_with_the_knobs_name(name, text):
 
 @pytest.mark.parametrize(
     ("knob", "needs", "does_not"),
-    [("SERVERS", region.redirector, catalogue.storage_json), ("SITE", catalogue.site_local_config, region.redirector)],
+    [("SERVERS", region.redirector, catalogue.of_region), ("SITE", catalogue.of_region, region.redirector)],
 )
 def test_a_file_needs_only_its_own_knobs(knob, needs, does_not):
     assert does_not(settings(**{knob: ""})) == does_not(settings())
@@ -83,7 +83,7 @@ def test_a_file_needs_only_its_own_knobs(knob, needs, does_not):
     ],
 )
 def test_the_catalogue_goes_from_local_storage_to_the_region_to_the_federation(text, name):
-    given = settings(LOCAL_STORAGE=text)
+    given = catalogue.of_region(settings(LOCAL_STORAGE=text))
     prefixes = {one["volume"]: one["protocols"][0]["prefix"] for one in json.loads(catalogue.storage_json(given))}
     order = ET.fromstring(catalogue.site_local_config(given)).findall("site/data-access/catalog")
     names = [prefixes[one.get("volume")] + "/store/f" for one in order]

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Has the bridge's transfer queue move a file for a running job, and waits for the result. Bash, because a
+# Has the bridge's transfer queue move a file or a folder for a running job, and waits for the result. Bash, because a
 # container may have no Python.
 fail() {
     printf 'condor-hooks-stage: %s\n' "$1" >&2

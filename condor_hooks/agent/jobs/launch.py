@@ -21,6 +21,7 @@ from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.agent.jobs.starter import Starter
 from condor_hooks.agent.limits import cores, rlimits
 from condor_hooks.agent.services.cvmfs import CvmfsMount
+from condor_hooks.agent.xrootd.endpoint import HOSTS
 from condor_hooks.common.files import read_end
 from condor_hooks.common.text import excerpt, native
 from condor_hooks.protocol.life_cycle import (
@@ -128,6 +129,8 @@ class JobProcess:
         binds = [self._context.bin, *map(native, self._job.policy.binds)]
         if self._job.supplies is not None:
             binds += ["%s:%s:ro" % (native(path), native(path)) for path in self._job.supplies.mirrors.values()]
+        if self._job.xrootd:
+            binds.append("%s:%s:ro" % (HOSTS, HOSTS))
         if self._cvmfs is not None:
             binds.append("%s:%s:ro" % (self._seen(CVMFS), CVMFS))
         bound = [scratch, *(Bind.parse(bind).target for bind in binds)]

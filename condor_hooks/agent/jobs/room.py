@@ -10,6 +10,7 @@ from condor_hooks.agent.isolation.view import WHOLE_NODE
 from condor_hooks.agent.isolation.visibility import CVMFS, ViewBuilder
 from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.agent.services.cvmfs import CvmfsMount
+from condor_hooks.agent.xrootd.endpoint import HOSTS
 from condor_hooks.common.text import native
 from condor_hooks.protocol.messages import Job
 
@@ -32,6 +33,8 @@ def room_for(job: Job, sandbox: Sandbox, context: NodeContext, cvmfs: Optional[C
         builder.protect(path)
     for path in (*_site_software(job), *context.trusted):
         builder.protect(path)
+    if job.xrootd:
+        builder.add(sandbox.hosts_file, HOSTS)
     if cvmfs is not None:
         builder.add_mount(CVMFS, cvmfs.mount)
     builder.add_software(native(policy.default_image))

@@ -18,10 +18,10 @@ from condor_hooks.agent.isolation.confinement import Confinement
 from condor_hooks.agent.jobs import cached, output_urls, packing, scripts, url_inputs
 from condor_hooks.agent.jobs.checkpoints import Checkpoints
 from condor_hooks.agent.jobs.chirp import ChirpServer
+from condor_hooks.agent.jobs.data_access import DataAccess
 from condor_hooks.agent.jobs.launch import JobProcess
 from condor_hooks.agent.jobs.room import room_for
 from condor_hooks.agent.jobs.sandbox import Sandbox
-from condor_hooks.agent.jobs.stage_server import StageServer
 from condor_hooks.agent.jobs.staging_area import StagingArea
 from condor_hooks.agent.jobs.suspension import Suspension
 from condor_hooks.agent.limits.disk import DiskLimit
@@ -37,7 +37,7 @@ from condor_hooks.agent.streams.sessions import Sessions
 from condor_hooks.common.errors import Damaged, Refused
 from condor_hooks.common.files import remove_tree, write_atomically
 from condor_hooks.common.retry import retry
-from condor_hooks.protocol import messages
+from condor_hooks.protocol import layout, messages
 from condor_hooks.protocol.archive import Archive
 from condor_hooks.protocol.life_cycle import MAIN, POST, PRE, Exit
 from condor_hooks.protocol.messages import RETRY, STOPPED, Blob, Job, Order, Outcome, Progress, Tail, Usage
@@ -71,7 +71,8 @@ class _Abandoned(Exception):
 
 def is_urgent(progress: Progress, earlier: Progress) -> bool:
     """Whether somebody waits for the bridge to hear of the change."""
-    return any(getattr(progress, name) != getattr(earlier, name) for name in ("stages", "suspended", "wanted_streams"))
+    names = "stages", "inputs_in_use", "suspended", "wanted_streams"
+    return any(getattr(progress, name) != getattr(earlier, name) for name in names)
 
 
 def _job_processes() -> List[processes.Process]:
@@ -147,26 +148,27 @@ class JobRunner:
             job = job._replace(outputs=None if job.outputs is None else [*job.outputs, job.core_name])
         if self._order.stop:
             # HTCondor sends nothing to a URL when it evicts a job.
-            output = self._send_output(job._replace(routes=None)) if job.output_on_stop else None
+            output = self._send_output(job._replace(routes=None))[0] if job.output_on_stop else None
             return Outcome(STOPPED, output=output, core_dumped=core_dumped)
         if job.success is not None and ended != job.success.exit:
             job = packing.after_failure(job, job.success)
         seconds = self._steps[messages.ENDED] - self._steps[messages.STARTED]
-        return Outcome(kind, code, seconds=seconds, output=self._send_output(job), core_dumped=core_dumped)
+        output, staged = self._send_output(job)
+        return Outcome(kind, code, seconds=seconds, output=output, core_dumped=core_dumped, staged=staged)
 
     def _run_to_end(self, job: Job) -> None:
         """Run the job, and again after each checkpoint."""
-        stages = StageServer(self._staging, self._sandbox, job.routes, self._wake)
+        data = DataAccess(job, self._sandbox, self._staging, self._wake)
         access_point = AccessPoint(self._wake)
-        chirp = ChirpServer(job.policy.chirp_attributes, stages.serve, access_point)
+        chirp = ChirpServer(job.policy.chirp_attributes, data.stages.serve, access_point)
         streams = JobStreams(self._context, job, self._sandbox, access_point)
         write_atomically(self._sandbox.path(".chirp.config"), [chirp.config])
         self._stream_starts = {name: self._sandbox.size(name) if job.append else 0 for name in (job.stdout, job.stderr)}
         self._gpus_at_start = self._gpu_meter.read(job.gpus or ()) if self._gpu_meter else {}
-        with contextlib.closing(stages), contextlib.closing(streams):
+        with contextlib.closing(data), contextlib.closing(streams):
             while True:
                 try:
-                    has_checkpoint = self._execute(job, chirp, stages, streams)
+                    has_checkpoint = self._execute(job, chirp, data, streams)
                 finally:
                     # Whatever else went wrong, a shortage may be the cause, and only now is all of the job's use known.
                     self._disk.check_room(has_ended=True)
@@ -176,12 +178,12 @@ class JobRunner:
                 self._save_checkpoint(job)
                 self._sandbox.clear_for_restart()
 
-    def _execute(self, job: Job, chirp: ChirpServer, stages: StageServer, streams: JobStreams) -> bool:
+    def _execute(self, job: Job, chirp: ChirpServer, data: DataAccess, streams: JobStreams) -> bool:
         """Returns once no process of the job is left, and says whether the job has stopped for a checkpoint."""
         self._prepare_services(job)
         room = room_for(job, self._sandbox, self._context, self._cvmfs)
         self._sandbox.view, confinement = room.view, self._context.mechanism(room)
-        self._confinement, watch = confinement, functools.partial(self._watch, job, chirp, stages, streams)
+        self._confinement, watch = confinement, functools.partial(self._watch, job, chirp, data, streams)
 
         def run(name: str) -> None:
             script = (job.scripts or {}).get(name)
@@ -217,7 +219,10 @@ class JobRunner:
             self._measure(job, chirp)
             used = resource.getrusage(resource.RUSAGE_CHILDREN)
             usage = Usage(used.ru_utime, used.ru_stime, used.ru_maxrss, *self._progress.usage[3:])
-            self._progress = Progress(usage, chirps=self._progress.chirps, suspended=self._suspension.ended())
+            waited = data.queue.describe(self._progress).data_wait
+            self._progress = Progress(
+                usage, chirps=self._progress.chirps, suspended=self._suspension.ended(), data_wait=waited
+            )
 
     def _save_checkpoint(self, job: Job) -> None:
         self._wait_for_ending_signal()
@@ -268,7 +273,7 @@ class JobRunner:
         self,
         job: Job,
         chirp: ChirpServer,
-        stages: StageServer,
+        data: DataAccess,
         streams: JobStreams,
         process: Optional[JobProcess],
         stopped: bool = True,
@@ -291,21 +296,22 @@ class JobRunner:
             sample, self._sample = self._sample, None
             if sample is not None:
                 self._memory.check(processes.read_all(sample))
-            reported, stages.results = self._progress, self._order.verdicts or {}
+            reported = self._progress
+            data.queue.take_results(self._order.verdicts)
             is_due = time.monotonic() >= next_measurement
             if is_due:
                 next_measurement = time.monotonic() + self._heartbeat
                 self._measure(job, chirp)
                 self._disk.check_limit()
-            self._progress = self._progress._replace(
-                stages=stages.requests.copy() or None, suspended=self._suspension.count, wanted_streams=streams.wanted
+            self._progress = data.queue.describe(
+                self._progress._replace(suspended=self._suspension.count, wanted_streams=streams.wanted)
             )
             if is_due or is_urgent(self._progress, reported):
                 self._report()
             self._checkpoints.drop_up_to(self._order.checkpoint or 0)
             self._refresh_credentials()
-            for ready in self._wait(next_measurement - time.monotonic(), chirp.sockets):
-                chirp.serve(ready)
+            for ready in self._wait(next_measurement - time.monotonic(), [*chirp.sockets, *data.sockets]):
+                (data.xrootd.accept if ready in data.sockets else chirp.serve)(ready)
 
     def _measure(self, job: Job, chirp: ChirpServer) -> None:
         self._disk.measure()
@@ -334,8 +340,11 @@ class JobRunner:
             self._credentials_serial = serial
             remove_tree(path)
 
-    def _send_output(self, job: Job) -> Blob:
-        """Put what is bound for URLs into the staging area, and the rest into the output archive."""
+    def _send_output(self, job: Job) -> Tuple[Blob, Optional[List[str]]]:
+        """Put what is bound for URLs into the staging area, and the rest into the output archive.
+
+        Returns the archive's blob, and the numbers of the folders in the staging area.
+        """
         found, changes = self._sandbox.output(job)
         members, files_by_host = output_urls.divert(job, found)
         stages = {}
@@ -346,9 +355,13 @@ class JobRunner:
                 functools.partial(self._staging.put, number, files, algorithm, self._wait)
             )
         output = packing.archive(job, changes._replace(stages=stages or None), members)
+        staged = [*stages, self._staging.next_number()] if stages else None
+        if staged:
+            self._output_path = self._context.shared(layout.staged_archive(self._attempt, staged[-1]))
+            self._write_shared(lambda: os.makedirs(os.path.dirname(self._output_path), exist_ok=True))
         blob = self._write_archive(self._output_path, output)
         self._steps[messages.PACKED] = time.monotonic()
-        return blob
+        return blob, staged
 
     def _write_archive(self, path: str, archive: Archive) -> Blob:
         self._write_shared(lambda: write_atomically(path, map(self._unless_abandoned, archive.chunks())))

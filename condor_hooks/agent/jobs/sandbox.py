@@ -37,6 +37,7 @@ class Sandbox:
         self.scratch, self.work, self.confinement = (os.path.join(home, name) for name in ("scratch", "work", "root"))
         self.temporary = {target: os.path.join(home, target.strip("/").replace("/", "-")) for target in TEMPORARY}
         self.incoming = os.path.join(home, "incoming")  # Files that the job has asked for, until they are whole.
+        self.hosts_file = os.path.join(home, "hosts")  # The job's /etc/hosts, if it has one of its own.
         # What counts as its disk. The confinement may have a copy of its image.
         self.filled = [self.scratch, self.work, self.incoming, self.confinement, *self.temporary.values()]
         self.view = WHOLE_NODE

@@ -1,35 +1,33 @@
 """Serves a running job's calls of condor-hooks-stage, each in a thread of its own."""
 
 import contextlib
+import itertools
 import os
 import socket
 import stat
 import threading
-from typing import Callable, Dict, List, Optional
+from typing import Iterator, List, Optional, Tuple
 
 from condor_hooks.agent.errors import JobError
+from condor_hooks.agent.jobs.queue_client import QueueClient
 from condor_hooks.agent.jobs.sandbox import Sandbox
-from condor_hooks.agent.jobs.staging_area import StagingArea, Wait
+from condor_hooks.agent.jobs.staging_area import Wait
 from condor_hooks.agent.pipe import readable
+from condor_hooks.common.disk import MAX_DEPTH
 from condor_hooks.common.errors import Damaged, Refused
 from condor_hooks.common.files import remove_tree
 from condor_hooks.common.text import bytes_of, text_of
+from condor_hooks.protocol import url_rules
 from condor_hooks.protocol.archive import check_name
-from condor_hooks.protocol.messages import MAX_JOB_TRANSFERS, TransferRequest, TransferResult, UrlTransfers
+from condor_hooks.protocol.messages import MAX_STAGED_FILES
 
 _MAX_REQUEST = 10000
-_STEP = 0.1
 
 
 class StageServer:
-    def __init__(
-        self, staging: StagingArea, sandbox: Sandbox, urls: Optional[UrlTransfers], wake: Callable[[], object]
-    ) -> None:
-        """`wake` is called when `requests` has changed."""
-        self._staging, self._sandbox, self._urls, self._wake = staging, sandbox, urls, wake
-        self.requests: Dict[str, TransferRequest] = {}  # The runner reports these to the bridge.
-        self.results: Dict[str, TransferResult] = {}  # The runner sets these from its orders.
-        self._turns = threading.Semaphore(MAX_JOB_TRANSFERS)
+    def __init__(self, queue: Optional[QueueClient], sandbox: Sandbox) -> None:
+        """A site without storage has no queue."""
+        self._queue, self._sandbox = queue, sandbox
         self._threads: List[threading.Thread] = []
         self._closed = False
 
@@ -52,8 +50,10 @@ class StageServer:
         with client, contextlib.suppress(OSError):
             try:
                 direction, path, url = self._read_request(client)
-                with self._turns:
-                    self._transfer(direction, path, url, wait)
+                if self._queue is None:
+                    raise JobError("this site has no storage")
+                move = self._stage_in if direction == b"in" else self._stage_out
+                move(self._queue, self._in_scratch(os.fsdecode(path)), text_of(url), wait)
                 answer = ""
             except (JobError, Refused) as error:
                 answer = str(error)
@@ -72,52 +72,61 @@ class StageServer:
             data += more
         return data.split(b"\0")[:3]
 
-    def _transfer(self, direction: bytes, path: bytes, url: bytes, wait: Wait) -> None:
-        if self._urls is None:
-            raise JobError("this site has no storage")
-        # Outside the scratch directory, a job in a container sees other files than this process does.
-        path, alias = os.path.normpath(path), os.fsencode(self._sandbox.alias)
-        if alias and path.startswith(alias + b"/"):
-            path = os.fsencode(self._sandbox.scratch) + path[len(alias) :]
-        if not path.startswith(os.fsencode(self._sandbox.scratch) + b"/"):
-            raise JobError("%s is not in the job's scratch directory" % text_of(path))
-        check_name(os.path.relpath(os.fsdecode(path), self._sandbox.scratch))
-        number = self._staging.next_number()
-        if direction == b"in":
-            self._stage_in(number, text_of(url), path, wait)
-            return
-        with self._sandbox.view.pinned(os.fsdecode(path)) as file:
-            if not stat.S_ISREG(os.stat(file).st_mode):
-                raise JobError("%s is not a plain file" % text_of(path))
-            files = [(text_of(os.path.basename(path)), os.fsencode(file), text_of(url))]
-            stage = self._staging.put(number, files, self._urls.algorithm, wait)
-        try:
-            self._ask_queue(number, stage, wait)
-        finally:
-            self._staging.remove(number)
+    def _in_scratch(self, path: str) -> str:
+        """Outside the scratch directory, a job in a container sees other files than this process does."""
+        path, alias, scratch = os.path.normpath(path), self._sandbox.alias, self._sandbox.scratch
+        if alias and path.startswith(alias + "/"):
+            path = scratch + path[len(alias) :]
+        if not path.startswith(scratch + "/"):
+            raise JobError("%s is not in the job's scratch directory" % _text(path))
+        check_name(os.path.relpath(path, scratch))
+        return path
 
-    def _ask_queue(self, number: str, request: TransferRequest, wait: Wait) -> TransferResult:
-        self.requests[number] = request
-        self._wake()
-        try:
-            result = self.results.get(number)
-            while result is None:
-                wait(_STEP)
-                result = self.results.get(number)
-        finally:
-            del self.requests[number]
-            self._wake()
-        if result.error:
-            raise JobError(result.error)
-        return result
+    def _stage_out(self, queue: QueueClient, path: str, url: str, wait: Wait) -> None:
+        name = _text(os.path.basename(path))
+        files = self._files(path, name, url_rules.join(url, name) if url.endswith("/") else url, 0)
+        for batch in iter(lambda: list(itertools.islice(files, MAX_STAGED_FILES)), []):
+            with contextlib.ExitStack() as pins:
+                pinned = [(name, os.fsencode(self._pin(pins, path)), url) for name, path, url in batch]
+                error = queue.store(pinned, None, wait).error
+            if error:
+                raise JobError(error)
 
-    def _stage_in(self, number: str, url: str, path: bytes, wait: Wait) -> None:
-        fetched = self._ask_queue(number, TransferRequest(url or "no URL", "", []), wait)
-        partial = os.path.join(self._sandbox.incoming, number)
+    def _pin(self, pins: contextlib.ExitStack, path: str) -> str:
+        pinned = pins.enter_context(self._sandbox.view.pinned(path))
+        if stat.S_IFMT(os.stat(pinned).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+            raise JobError("%s is neither a plain file nor a folder" % _text(path))
+        return pinned
+
+    def _files(self, path: str, name: str, url: str, depth: int) -> Iterator[Tuple[str, str, str]]:
+        """The files and empty folders at a path. As in HTCondor's transfers, a link to a folder in it is refused."""
+        view = self._sandbox.view
+        with view.pinned(path) as pinned:
+            is_folder = os.path.isdir(pinned)
+            entries = sorted(os.listdir(pinned)) if is_folder else []
+        real = view.resolve(path)
+        if is_folder and depth and (real != path or depth > MAX_DEPTH):
+            raise JobError("%s is a link to a folder, or lies too deep" % _text(path))
+        if not entries:
+            yield name, path, url
+        for entry in entries:
+            text = _text(entry)
+            yield from self._files(os.path.join(real, entry), name + "/" + text, url_rules.join(url, text), depth + 1)
+
+    def _stage_in(self, queue: QueueClient, path: str, url: str, wait: Wait) -> None:
+        fetched = queue.fetch(url or "no URL", None, wait)
+        partial = os.path.join(self._sandbox.incoming, queue.staging.next_number())
         try:
-            self._staging.get(fetched, os.fsencode(partial), wait)
-            self._sandbox.move_in(partial, os.fsdecode(path))
+            if fetched.error:
+                raise JobError(fetched.error)
+            queue.staging.get(fetched, os.fsencode(partial), wait)
+            self._sandbox.move_in(partial, path)
         except Damaged as error:
             raise JobError("the file did not reach the node whole, so try again: %s" % error) from None
         finally:
+            queue.release(fetched)
             remove_tree(partial)
+
+
+def _text(path: str) -> str:
+    return text_of(os.fsencode(path))

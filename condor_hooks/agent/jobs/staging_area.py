@@ -20,6 +20,7 @@ from condor_hooks.protocol import layout
 from condor_hooks.protocol.messages import OutputFile, TransferRequest, TransferResult
 
 Wait = Callable[[float], object]  # It lets some seconds pass. A copy calls it for every chunk, and ends if it raises.
+_LATE = (errno.ENOENT, errno.ENODATA, errno.ESTALE)
 
 
 class StagingArea:
@@ -45,7 +46,6 @@ class StagingArea:
                 status = os.stat(path)
                 checksum = _copy_file(path, target, status.st_size, algorithm, wait)
                 os.chmod(target, status.st_mode & 0o777)
-                url += name.rpartition("/")[2] if url.endswith("/") else ""
                 staged.append(OutputFile(name, url, status.st_size, checksum))
         except BaseException:
             self.remove(number)
@@ -64,8 +64,30 @@ class StagingArea:
             remove_tree(os.fsdecode(source))  # The queue then fetches it anew for whoever wants it next.
             raise
 
+    def open(self, fetched: TransferResult, wait: Wait) -> int:
+        """A descriptor for reading an input where it lies. Raises Damaged as `get` does, but compares only the size."""
+        source = os.path.join(self._directory, bytes_of(fetched.source))
+        try:
+            return retry(lambda: _open(source, fetched.size), (Damaged,), self._timeout, wait)
+        except Damaged:
+            remove_tree(os.fsdecode(source))
+            raise
+
     def _folder(self, number: str) -> bytes:
         return os.path.join(self._directory, bytes_of(layout.staged("%s.%s" % (self._attempt, number))))
+
+
+def _open(source: bytes, size: int) -> int:
+    try:
+        descriptor = os.open(source, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except OSError as error:
+        if error.errno in _LATE:
+            raise Damaged(error.strerror) from None
+        raise
+    if os.fstat(descriptor).st_size != size:
+        os.close(descriptor)
+        raise Damaged("it has the wrong size")
+    return descriptor
 
 
 def _copy_in(fetched: TransferResult, source: bytes, target: bytes, wait: Wait) -> None:
@@ -81,7 +103,7 @@ def _copy_in(fetched: TransferResult, source: bytes, target: bytes, wait: Wait) 
             checksums.append(_copy_file(original, copy, size, fetched.algorithm, wait))
             os.chmod(copy, mode)
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENODATA, errno.ESTALE):
+        if error.errno in _LATE:
             raise Damaged(error.strerror) from None
         raise
     if disk.fingerprint(sorted(checksums)) != fetched.checksum:

@@ -53,6 +53,7 @@ class SplitWorkload(Workload):
         capabilities.CACHE,
         capabilities.CONFINEMENT,
         capabilities.CREDENTIALS,
+        capabilities.GRID_STORAGE,
         capabilities.LIFE_CYCLE,
         capabilities.SELF_TEST,
         capabilities.SERVICES,

@@ -27,6 +27,7 @@ class Storage(ABC):
     """
 
     operations = 0  # requests so far, for the statistics
+    has_piece_checksums = True  # or else `checksum` would move the bytes a second time over a long way
 
     @abstractmethod
     def stat(self, path: str) -> Status: ...

@@ -1,0 +1,1 @@
+"""The grid's storage: root://, davs:// and https://, with tokens and proxies."""
