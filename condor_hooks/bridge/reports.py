@@ -6,10 +6,17 @@ import re
 
 from condor_hooks.common.errors import Refused
 from condor_hooks.data.transfer_queue import NUMBER
-from condor_hooks.protocol.messages import KINDS, MAX_CONNECTED_JOBS, MAX_JOB_TRANSFERS, MAX_STAGED_FILES, Report
+from condor_hooks.protocol.messages import (
+    KINDS,
+    MAX_CONNECTED_JOBS,
+    MAX_JOB_TRANSFERS,
+    MAX_STAGED_FILES,
+    MAX_STAGED_FOLDERS,
+    Report,
+)
 from condor_hooks.provision.settings import MAX_CPUS
 
-_MAX_ENDINGS = _MAX_SERVICES = _MAX_FOLDERS = 1000
+_MAX_ENDINGS = _MAX_SERVICES = 1000
 _MAX_SURVEY, _MAX_AGENT, _MAX_WANTED_STREAMS = 100000, 5000, 200
 _VERSION = re.compile(r"[0-9A-Za-z.+_-]{1,40}")
 
@@ -42,7 +49,8 @@ def check(report: Report) -> None:
             raise Refused("it asks for too many transfers")
     for progress in report.attempts.values():
         staged = (progress.outcome and progress.outcome.staged) or ()
-        if max(len(staged), len(progress.inputs_in_use or ())) > _MAX_FOLDERS or not all(map(NUMBER.fullmatch, staged)):
+        count = max(len(staged), len(progress.inputs_in_use or ()))
+        if count > MAX_STAGED_FOLDERS or not all(map(NUMBER.fullmatch, staged)):
             raise Refused("it tells of too many folders in the staging area, or of one without a number")
     if any(len(repr(progress.wanted_streams)) > _MAX_WANTED_STREAMS for progress in report.attempts.values()):
         raise Refused("it asks for too many streams")

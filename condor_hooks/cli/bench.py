@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _PARTS = {
     "split": ("latency", "confinement", "idle", "transfer", "memory", "scale"),
-    "transfer": ("plugin", "queue", "rush"),
+    "transfer": ("plugin", "queue", "rush", "reads", "shares"),
 }
 
 

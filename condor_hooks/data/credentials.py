@@ -1,4 +1,4 @@
-"""Tokens and proxies for grid storage. A job's own are kept in the daemon's memory alone.
+"""Tokens and proxies for grid storage. The daemon keeps a job's own only in its memory.
 
 The codec reads these annotations at run time, so they are real types.
 """

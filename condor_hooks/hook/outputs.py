@@ -15,6 +15,7 @@ from collections.abc import Collection, Sequence
 
 from condor_hooks.common.files import remove_tree
 from condor_hooks.condor.jobad import Ad
+from condor_hooks.hook.credentials import token_files
 from condor_hooks.hook.sandbox import STAND_IN, STREAMS, Sandbox
 from condor_hooks.protocol.messages import RESERVED
 
@@ -40,6 +41,11 @@ class Outputs:
     @property
     def has_checkpoint(self) -> bool:
         return os.path.isdir(self.checkpoint)
+
+    @property
+    def _credentials(self) -> set[str]:
+        """The transfer queue may need them until the end."""
+        return {*self._sandbox.credential_names(self._job), *token_files(self._job)}
 
     def drop_inputs(self) -> None:
         """Keep only what the starter itself may need, and the streams."""
@@ -112,7 +118,7 @@ class Outputs:
         sandbox, preserve = self._sandbox, self._job.flag("PreserveRelativePaths", False)
         names = {name for name in os.listdir(sandbox.path) if not sandbox.is_own(name)} - {*RESERVED, *STREAMS}
         if self._own is None:
-            names -= {*sandbox.credential_names(self._job)}
+            names -= self._credentials
         links = sandbox.new_folder()
         for entry in entries:
             name = os.path.normpath(entry)
@@ -126,7 +132,7 @@ class Outputs:
         os.rename(links, sandbox.file(STAND_IN))
 
     def _keep_only(self, names: Collection[str]) -> None:
-        kept = {*names, *RESERVED, _STARTER_LOG, *self._sandbox.credential_names(self._job)}
+        kept = {*names, *RESERVED, _STARTER_LOG, *self._credentials}
         for name in {*os.listdir(self._sandbox.path)} - kept:
             remove_tree(self._sandbox.file(name))
 

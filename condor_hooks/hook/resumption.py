@@ -34,7 +34,11 @@ def key(job: Job, ad: Ad, sandbox: Sandbox) -> str | None:
     facts = [
         [job.executable, job.arguments, job.stdin, job.stdout, job.stderr, job.outputs, job.success, scripts],
         [[sorted(environment.items()) for environment in environments], job.image, job.policy.default_image],
-        [ad.text("XrootdInputs"), sorted((name, found.checksum) for name, found in job.routes.inputs.items())],
+        [
+            ad.text("XrootdInputs"),
+            ad.number("CheckpointNumber"),
+            sorted((name, found.checksum) for name, found in job.routes.inputs.items()),
+        ],
         {name: servers.index(server) for name, server in queued.items()},
     ]
     digest = hashlib.sha256(codec.dumps(facts))

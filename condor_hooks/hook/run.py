@@ -12,7 +12,6 @@ from condor_hooks.common import codec
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import printable
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.data.credentials import JobCredentials
 from condor_hooks.hook import checkpoints, endings, holds, interruption, manifest
 from condor_hooks.hook.calls import STATE_FILE, Terms
 from condor_hooks.hook.client import Client, Requeue
@@ -37,7 +36,6 @@ class HookState(NamedTuple):
     stages: Optional[dict[str, TransferRequest]] = None  # It is set once the sandbox has the rest of the output.
     problem: Optional[str] = None  # Why the starter will hold the job for that output.
     checkpoint: Optional[int] = None  # The serial of the one that the sandbox has.
-    credentials: Optional[JobCredentials] = None  # As they were at the start. The job's output may take their place.
     is_resumed: Optional[bool] = None  # The result is that of an earlier run.
 
 

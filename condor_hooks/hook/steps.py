@@ -100,7 +100,7 @@ class HookStep(Run):
         for name in {job.stdout, job.stderr} - {""}:
             with open(sandbox.file(name), "ab" if job.append else "wb") as stream:
                 sizes[name] = stream.tell()
-        return self._save(HookState(self._attempt, job, terms, sizes, credentials=own, is_resumed=is_resumed or None))
+        return self._save(HookState(self._attempt, job, terms, sizes, is_resumed=is_resumed or None))
 
     def _resume(self, job: Job) -> bool:
         """Whether the daemon has kept this job's result."""
@@ -118,7 +118,7 @@ class HookStep(Run):
 
     def _credentials(self, state: HookState) -> Optional[JobCredentials]:
         """The newest that the job has, for the transfer queue."""
-        return state.credentials and (credentials.of_job(self._ad, self._sandbox.path) or state.credentials)
+        return credentials.of_job(self._ad, self._sandbox.path) if state.terms.schemes else None
 
     def _follow(self, state: HookState, waits: tuple[float, ...]) -> int:
         self._phase.enter("")  # The phase is unknown until the daemon has answered.

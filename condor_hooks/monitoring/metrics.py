@@ -47,6 +47,7 @@ HELP = {
     "link_up": "Whether an SSH link is open.",
     "link_failing": "Whether it cannot be used. Most links are closed when idle.",
     "transfers": "Transfers in the queue, pending or active.",
+    "input_cache_bytes": "What inputs from URLs take up on the shared filesystem.",
     "transfers_ended_total": "Transfers that have ended, done or failed.",
     "transfer_bytes_per_second": "The queue's rate over the last minute.",
     "transfer_waiting_seconds_total": "The time that ended transfers have waited.",
@@ -124,6 +125,8 @@ def _add_statistics(add: Callable[..., None], statistics: SiteStatistics) -> Non
         add("disk_limit_bytes", disk.limit_bytes or None)
         add("disk_used_files", disk.used_files or None)
         add("disk_limit_files", disk.limit_files or None)
+    if statistics.transfers:
+        add("input_cache_bytes", statistics.transfers.cached_bytes)
     for direction, queue in statistics.directions.items():
         add("transfers", queue.pending, direction=direction, state="pending")
         add("transfers", queue.active, direction=direction, state="active")

@@ -78,7 +78,10 @@ def _transfers(statistics: SiteStatistics) -> list[str]:
         seconds = queue.waiting_seconds / ended, queue.active_seconds / ended, queue.longest_wait
         rate, times = f"{queue.bytes_per_second / 1e6:.1f}", map("{:.0f} s".format, seconds)
         rows.append([direction, *map(str, counts), rate, *times, queue.trouble])
-    return _table(rows)
+    lines = _table(rows)
+    if statistics.transfers and statistics.transfers.read_problem:
+        lines += table([[f"No job that reads from the storage starts: {statistics.transfers.read_problem}."]])
+    return lines
 
 
 def _services(statistics: SiteStatistics) -> list[str]:

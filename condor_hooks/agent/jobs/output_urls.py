@@ -7,7 +7,7 @@ from condor_hooks.agent.errors import JobError
 from condor_hooks.common.text import text_of
 from condor_hooks.protocol.archive import Member
 from condor_hooks.protocol.life_cycle import OUTPUT_TOO_LARGE
-from condor_hooks.protocol.messages import Job
+from condor_hooks.protocol.messages import MAX_STAGED_FOLDERS, Job
 from condor_hooks.protocol.url_rules import Destinations, server_of
 
 _MAX_URL_OUTPUTS = 10000
@@ -31,4 +31,6 @@ def divert(job: Job, members: Sequence[Member]) -> Tuple[List[Member], List[List
         kept.append(Member(member.name, 0, 0, b"") if url and member.source is not None else member)
     if sum(map(len, servers.values())) > _MAX_URL_OUTPUTS:
         raise JobError("The output sends more than %d files to URLs" % _MAX_URL_OUTPUTS, OUTPUT_TOO_LARGE)
+    if len(servers) >= MAX_STAGED_FOLDERS:
+        raise JobError("The output goes to %d servers or more" % MAX_STAGED_FOLDERS, OUTPUT_TOO_LARGE)
     return kept, list(servers.values())

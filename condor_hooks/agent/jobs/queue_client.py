@@ -7,7 +7,13 @@ import time
 from typing import Callable, Dict, Iterator, List, Optional, Sequence, Tuple
 
 from condor_hooks.agent.jobs.staging_area import StagingArea, Wait
-from condor_hooks.protocol.messages import MAX_JOB_TRANSFERS, Progress, TransferRequest, TransferResult
+from condor_hooks.protocol.messages import (
+    MAX_JOB_TRANSFERS,
+    MAX_STAGED_FOLDERS,
+    Progress,
+    TransferRequest,
+    TransferResult,
+)
 
 _STEP = 0.1
 _MAX_FETCHES = MAX_JOB_TRANSFERS - 4  # The other turns stay free for output.
@@ -34,7 +40,7 @@ class QueueClient:
             waited = self._waited + (time.monotonic() - self._since if self._waiting else 0)
             return progress._replace(
                 stages=self._requests.copy() or None,
-                inputs_in_use=sorted(+self._in_use) or None,
+                inputs_in_use=sorted(+self._in_use)[:MAX_STAGED_FOLDERS] or None,
                 data_wait=round(waited, 3) or None,
             )
 

@@ -1,7 +1,6 @@
 """Serves a running job's calls of condor-hooks-stage, each in a thread of its own."""
 
 import contextlib
-import itertools
 import os
 import socket
 import stat
@@ -85,7 +84,7 @@ class StageServer:
     def _stage_out(self, queue: QueueClient, path: str, url: str, wait: Wait) -> None:
         name = _text(os.path.basename(path))
         files = self._files(path, name, url_rules.join(url, name) if url.endswith("/") else url, 0)
-        for batch in iter(lambda: list(itertools.islice(files, MAX_STAGED_FILES)), []):
+        for batch in _batches(files):
             with contextlib.ExitStack() as pins:
                 pinned = [(name, os.fsencode(self._pin(pins, path)), url) for name, path, url in batch]
                 error = queue.store(pinned, None, wait).error
@@ -126,6 +125,17 @@ class StageServer:
         finally:
             queue.release(fetched)
             remove_tree(partial)
+
+
+def _batches(files: Iterator[Tuple[str, str, str]]) -> Iterator[List[Tuple[str, str, str]]]:
+    """Each is one transfer, which has to fit into the node's reports."""
+    batch: List[Tuple[str, str, str]] = []
+    for file in files:
+        if len(batch) == MAX_STAGED_FILES or sum(len(name + url) for name, _, url in batch) > _MAX_REQUEST:
+            yield batch
+            batch = []
+        batch.append(file)
+    yield batch
 
 
 def _text(path: str) -> str:

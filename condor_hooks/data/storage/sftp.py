@@ -13,7 +13,8 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from condor_hooks.common.disk import Status
+from condor_hooks.common import disk
+from condor_hooks.common.disk import PIECE, Piece, Problem, Status
 from condor_hooks.common.files import PARTIAL
 from condor_hooks.common.text import bytes_of
 from condor_hooks.data.storage.base import Storage
@@ -25,7 +26,7 @@ from condor_hooks.ssh.sftp import STANDARD_BLOCK, Offset, Reply, SftpClient
 _BATCH = 200  # files open at once
 _CHANNEL_WINDOW = 2 << 20  # all that one of OpenSSH's channels has in flight
 _NEARLY_FULL = 16 << 20
-_FSYNC = b"fsync@openssh.com"
+_FSYNC, _REPLACE = b"fsync@openssh.com", b"posix-rename@openssh.com"
 # Errors that will not pass by themselves. A refused login is known by other means.
 _PERMANENT = re.compile(
     "Host key verification failed|Name or service not known|cannot run ssh|No user exists|Bad (owner|configuration)"
@@ -160,7 +161,7 @@ class SftpStorage(Storage):
         self._ask(sftp.SETSTAT, names[0], sftp.PERMISSIONS, mode)  # some storage has no modes
         if replace:
             with contextlib.suppress(OSError):  # without that extension, a file cannot be replaced in one step
-                self._call(sftp.EXTENDED, b"posix-rename@openssh.com", *names)
+                self._call(sftp.EXTENDED, _REPLACE, *names)
                 return
         self._call(sftp.RENAME, *names)  # which fails if the name is taken
 
@@ -183,12 +184,50 @@ class SftpStorage(Storage):
         self._call(sftp.REMOVE, self._path(path))
 
     def each(self, method: Callable[..., Any], items: Iterable[Sequence[Any]]) -> Sequence[Any]:
+        """A batch does only what goes well. Any other item is done alone, which gives its error."""
+        items = [*items]
+        batched: dict[Any, Callable[..., Any]] = {self.checksum: self._checksums, self.commit: self._commits}
+        if method in batched and 1 < len(items) == len({item[:2] for item in map(tuple, items)}):
+            found: dict[int, Any] = batched[method](items)
+            alone = iter(super().each(method, [item for number, item in enumerate(items) if number not in found]))
+            return [found[number] if number in found else next(alone) for number in range(len(items))]
         if method != self.lstat:
             return super().each(method, items)
         results: list[Any] = []  # Each transfer asks about every step of its paths, so these share a round trip.
         for batch in _batches([path for (path,) in items]):
             results += super().each(self._result, [(self._ask(sftp.LSTAT, self._path(path)),) for path in batch])
         return results
+
+    def read_pieces(self, pieces: Sequence[Piece]) -> Iterator[bytes]:
+        contents = self._read_small(pieces) if len(pieces) > 1 else {}
+        for number, piece in enumerate(pieces):
+            yield from filter(None, contents.pop(number)) if number in contents else super().read_pieces([piece])
+
+    def write_pieces(self, pieces: Sequence[Piece], data: Iterator[bytes]) -> Sequence[Problem | None]:
+        """Several pieces share their round trips."""
+        if len(pieces) < 2:
+            return super().write_pieces(pieces, data)
+        folders = sorted({posixpath.dirname(path) for path, _, _ in pieces} - {""})
+        problems = dict(zip(folders, super().each(self.make_folder, zip(folders))))
+        asked = [[self._open(path, sftp.FOR_WRITING)] for path, _, _ in pieces]
+        for replies, (_, offset, length) in zip(asked, pieces):
+            handle = super().each(self._result, [replies])[0]
+            for chunk in disk.exactly(lambda _: next(data), length):
+                if not isinstance(handle, Problem):
+                    replies += [reply for reply, _ in self._send_blocks(handle, offset, chunk)]
+                offset += len(chunk)
+            if not isinstance(handle, Problem):
+                if self.durable and _FSYNC in self.connect().extensions:
+                    replies.append(self._ask(sftp.EXTENDED, _FSYNC, handle))
+                self._ask(sftp.CLOSE, handle)
+
+        def confirm(path: str, replies: Sequence[Reply]) -> None:
+            with self._explaining(path):
+                for reply in replies:
+                    self._result(reply)
+
+        failures = super().each(confirm, [(piece[0], replies) for piece, replies in zip(pieces, asked)])
+        return [problems.get(posixpath.dirname(piece[0])) or failure for piece, failure in zip(pieces, failures)]
 
     def remove(self, paths: Sequence[str]) -> None:
         for batch in _batches(paths):
@@ -234,6 +273,42 @@ class SftpStorage(Storage):
                     failures[path] = error
         self.remove([path + ending for path in failures for ending in ("", PARTIAL)])
         return failures
+
+    def _read_small(self, pieces: Sequence[Piece]) -> dict[int, Sequence[bytes]]:
+        """By their numbers, the blocks of those pieces that could be read whole in one go."""
+        block, small, room = self.connect().block, {}, PIECE
+        for number, piece in enumerate(pieces[:_BATCH]):
+            if piece[2] <= min(room, self._window):
+                small[number], room = self._open(piece[0], sftp.FOR_READING), room - piece[2]
+        asked, contents = {}, dict[int, Sequence[bytes]]()
+        for number, opening in small.items():
+            _, offset, length = pieces[number]
+            ranges = [(at, min(block, offset + length - at)) for at in range(offset, offset + length, block)]
+            with contextlib.suppress(OSError), self._opened(opening) as handle:
+                asked[number] = [(self._ask(sftp.READ, handle, Offset(at), size), size) for at, size in ranges]
+        for number, replies in asked.items():
+            with contextlib.suppress(OSError):
+                blocks = [self._result(reply) or b"" for reply, _ in replies]
+                if [*map(len, blocks)] == [size for _, size in replies]:
+                    contents[number] = blocks
+        return contents
+
+    def _checksums(self, items: Sequence[Sequence[Any]]) -> dict[int, str]:
+        contents = self._read_small([(path, offset, length) for path, offset, length, _ in items])
+        return {number: disk.digest(items[number][3], blocks) for number, blocks in contents.items()}
+
+    def _commits(self, items: Sequence[Sequence[Any]]) -> dict[int, None]:
+        asked, renamed = [self._ask(sftp.STAT, self._path(item[0])) for item in items[:_BATCH]], {}
+        for number, status in enumerate(super().each(self._result, zip(asked))):
+            temporary, final, size, mode, *more = items[number]
+            if isinstance(status, Status) and status.size == size:
+                names = self._path(temporary), self._path(final)
+                self._ask(sftp.SETSTAT, names[0], sftp.PERMISSIONS, mode)
+                renamed[number] = (
+                    self._ask(sftp.EXTENDED, _REPLACE, *names) if all(more) else self._ask(sftp.RENAME, *names)
+                )
+        results = super().each(self._result, zip(renamed.values()))
+        return {number: None for number, result in zip(renamed, results) if result is None}
 
     def _path(self, path: str) -> bytes:
         return bytes_of(posixpath.join(self._root, path))

@@ -8,17 +8,24 @@ import hashlib
 import random
 import time
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 
 from condor_hooks.common.errors import Error
+from condor_hooks.testbed import grid_storage
 from condor_hooks.testbed.bench import Figure
 from condor_hooks.testbed.boot import NODES
 from condor_hooks.testbed.faults import BRISK, Faults
 from condor_hooks.testbed.host import wait_for
-from condor_hooks.testbed.pool import EVICTED, EXECUTE, HELD, TERMINATED, Cluster, Pool
+from condor_hooks.testbed.pool import EVICTED, EXECUTE, HELD, RENDEZVOUS, TERMINATED, Cluster, Pool
 
-# The job hides every failure, and even its death, behind the exit code that it was given.
+# The job hides every failure, and even its death, behind the exit code that it was given. Of every four jobs, three
+# send their result to a URL, one has its input from a URL, and one reads it by xrootd.
 _SCRIPT = """trap 'exit $2' TERM
 sleep $3
+case $5 in
+2) mv by-url input ;;
+3) xrdcp -sf root://storage//data/by-url input || rm input ;;
+esac
 for _ in $(seq $4); do cat input; echo $1; done >result
 echo $1 $(sha256sum <input)
 exit $2"""
@@ -27,20 +34,25 @@ _COMMANDS = """output = out.$(Process)
 code = $(Process) % 7 == 3 ? 3 : 0
 seconds = $(Process) % 5
 copies = $(Process) % 20 == 0 ? 40 : 1
-arguments = $(Cluster).$(Process) $INT(code) $INT(seconds) $INT(copies)
-transfer_input_files = input
+way = $(Process) % 4
+inputs = input, input, davs://storage:1094/data/by-url, job.sh
+places = ./, scp://alice@storage/data/, davs://storage:1094/data/, root://storage//data/
+arguments = $(Cluster).$(Process) $INT(code) $INT(seconds) $INT(copies) $INT(way)
+transfer_input_files = $CHOICE(way, inputs)
 transfer_output_files = result
 request_disk = 10MB
 job_lease_duration = 40
-transfer_output_remaps = "result = result.$(Process)"
+transfer_output_remaps = "result = $CHOICE(way, places)result.$(Cluster).$(Process)"
 """
+_STORAGE = "scp://alice@storage/data root://storage//data davs://storage:1094/data"
 
 
 class Chaos:
     def __init__(self, pool: Pool, seed: int, progress: Callable[[str], None]) -> None:
         self._pool, self._faults, self._progress = pool, Faults(pool), progress
         self._random = random.Random(seed)
-        self._knobs: dict[str, object] = {**BRISK, "NODE_REST": "10s", "LEASE": "20s"}
+        self._knobs: dict[str, object] = {**BRISK, "NODE_REST": "10s", "LEASE": "20s", "KEEP_INPUT": "5s"}
+        self._knobs.update(STORAGE=_STORAGE, STORAGE_TOKEN=grid_storage.SITE_TOKEN)
         faults = self._faults
         self._kinds: dict[str, Callable[[str], object]] = {
             "agent killed": faults.kill_agent,
@@ -52,6 +64,7 @@ class Chaos:
             "link frozen": lambda _: self._during(faults.frozen_link(), 5, 12),
             "link cut beyond the lease": lambda _: self._during(faults.cut_link(), 23, 24),
             "sshd killed again and again": lambda _: self._during(faults.sshd_killed_every(2), 6, 9),
+            "xrootd server down": lambda _: self._during(self._stopped_storage(), 4, 10),
             "daemon killed": lambda _: faults.kill_daemon(),
             "daemon reconfigured": lambda _: pool.configure(**self._knobs),
             "bridge rebooted": lambda _: faults.reboot_bridge(),
@@ -69,6 +82,7 @@ class Chaos:
             raise Error(f"--only is {min(unknown)!r}: expected one of {', '.join(map(repr, self._kinds))}")
         kinds = [kind for kind in self._kinds if not only or kind in only]
         pool = self._pool
+        pool.rig["storage"].write("/data/by-url", _INPUT)
         pool.configure(**self._knobs)
         pool.renew_allocations()
         plan = [kind for _ in range(rounds) for kind in self._random.sample(kinds, len(kinds))]
@@ -91,7 +105,7 @@ class Chaos:
         pool.renew_allocations()  # a new agent sweeps its node for what a killed one has left
         pool.configure(**self._knobs, ALLOCATIONS=0)
         with contextlib.suppress(Error):
-            wait_for("the clean-up", lambda: not self._faults.leftovers())
+            wait_for("the clean-up", lambda: not self._leftovers())
         yield from self._verdict(clusters, plan)
 
     def _submit(self, jobs: int) -> Cluster:
@@ -101,16 +115,18 @@ class Chaos:
 
     def _verdict(self, clusters: dict[Cluster, int], plan: list[str]) -> Iterator[Figure]:
         wrong: collections.Counter[str] = collections.Counter()
+        data = self._pool.rig["storage"].path("/data")
         for cluster, jobs in clusters.items():
             endings = [(event["Proc"], event.get("ReturnValue")) for event in cluster.events(TERMINATED)]
             for event in cluster.events(HELD):
                 self._progress(f"A job of cluster {cluster.id} was held: {event.get('HoldReason')}")
             for process in range(jobs):
-                mistake = _mistake(cluster, process, [code for proc, code in endings if proc == process])
+                codes = [code for proc, code in endings if proc == process]
+                mistake = _mistake(cluster, process, codes, data if process % 4 else cluster.folder)
                 if mistake:
                     self._progress(f"Job {cluster.id}.{process}: {mistake}")
                     wrong[mistake] += 1
-        leftovers = self._faults.leftovers()
+        leftovers = self._leftovers()
         for leftover in leftovers:
             self._progress(f"Left behind: {leftover}")
         yield Figure("jobs", sum(clusters.values()))
@@ -124,6 +140,17 @@ class Chaos:
     def _during(self, fault: contextlib.AbstractContextManager[object], shortest: float, longest: float) -> None:
         with fault:
             time.sleep(self._random.uniform(shortest, longest))
+
+    def _leftovers(self) -> list[str]:
+        partial = self._pool.rig["storage"].path("/data").glob(".*.partial")
+        staged = self._pool.login.path(RENDEZVOUS).glob("*/stage/*")
+        return [*self._faults.leftovers(), *(path.name for path in (*partial, *staged))]
+
+    @contextlib.contextmanager
+    def _stopped_storage(self) -> Iterator[None]:
+        grid_storage.control(self._pool.rig["storage"], "stop")
+        yield
+        grid_storage.control(self._pool.rig["storage"], "start")
 
     def _time_limit(self, node: str) -> None:
         before = self._pool.allocations()
@@ -148,7 +175,7 @@ class Chaos:
         self._pool.configure(**self._knobs)
 
 
-def _mistake(cluster: Cluster, process: int, endings: list[int | None]) -> str:
+def _mistake(cluster: Cluster, process: int, endings: list[int | None], folder: Path) -> str:
     if len(endings) != 1:
         return "jobs completed twice" if endings else "jobs lost"
     name = f"{cluster.id}.{process}"
@@ -158,7 +185,7 @@ def _mistake(cluster: Cluster, process: int, endings: list[int | None]) -> str:
         f"{_INPUT}{name}\n" * (40 if process % 20 == 0 else 1),
     )
     try:
-        found = (endings[0], cluster.read(f"out.{process}"), cluster.read(f"result.{process}"))
+        found = (endings[0], cluster.read(f"out.{process}"), (folder / f"result.{name}").read_text())
     except OSError:
         return "jobs with a wrong exit code or output"
     return "" if found == expected else "jobs with a wrong exit code or output"

@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from condor_hooks.testbed.bench import DAEMON, ROUND_TRIP_MS, Figure, cpu_seconds, delayed, warm_memory
+from condor_hooks.testbed.bench import DAEMON, ROUND_TRIP_MS, Figure, cpu_seconds, delayed, warm_memory, xrootd
 from condor_hooks.testbed.boot import NODES
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import Pool
@@ -15,6 +15,12 @@ from condor_hooks.testbed.pool import Pool
 _PLUGIN = "/usr/local/libexec/condor-hooks/scp_plugin"
 _JOBS = 300
 _AT_ONCE, _EACH_MIB = 15, 128
+_TARGETS = {
+    ("big", "plugin"): 2,
+    ("big", "plugin, SFTP only"): 1.2,
+    ("many", "plugin"): 30,
+    ("many", "plugin, SFTP only"): 30,
+}
 # Prints a command's seconds, and the peak memory of the largest of its processes in KiB.
 _MEASURE = (
     "import resource, subprocess, sys, time; began = time.monotonic()\n"
@@ -31,14 +37,13 @@ def plugin(pool: Pool) -> Iterator[Figure]:
     peaks = []
     for label, port in (("", contextlib.nullcontext(22)), (f", {ROUND_TRIP_MS} ms", delayed(storage))):
         with port as number:
-            targets = {"big": (1.5, 3), "many": (20, 1)} if label else {"big": (1.5, 3)}
-            for name, (target, rounds) in targets.items():
+            for name, rounds in ({"big": 3, "many": 1} if label else {"big": 3}).items():
                 what = ("1 GiB" if name == "big" else "1000 files of 64 KiB") + label
                 measured = {way: _upload(pool, argv, name, rounds) for way, argv in _ways(pool, name, number).items()}
                 scp = measured.pop("scp")[0]
                 yield Figure(f"{what}: scp", scp, "s")
                 for way, (seconds, _) in measured.items():
-                    yield Figure(f"{what}: {way}", scp / seconds, "x scp", at_least=target if way == "plugin" else None)
+                    yield Figure(f"{what}: {way}", scp / seconds, "x scp", at_least=_TARGETS.get((name, way)))
                 peaks += [peak for way, (_, peak) in measured.items() if way.startswith("plugin")]
     yield Figure("the plugin's peak memory", max(peaks) * 1024 / 1e6, "MB", at_most=64)
     yield from _together(pool)
@@ -106,10 +111,10 @@ def rush(pool: Pool) -> Iterator[Figure]:
     stored = storage.shell(f"for n in $(seq 0 {_JOBS - 1}); do cksum </data/$n || echo; done").splitlines()
     whole = sum(job.read(f"out.{number}").strip() == checksum for number, checksum in enumerate(stored))
     yield Figure(f"queue, {_JOBS} jobs that end together: complete", whole, at_least=_JOBS)
-    yield Figure(f"queue, {_JOBS} jobs that end together: time", seconds, "s")
+    yield Figure(f"queue, {_JOBS} jobs that end together: time", seconds, "s", at_most=60)
 
 
-PARTS: dict[str, Callable[[Pool], Iterator[Figure]]] = {"plugin": plugin, "queue": queue, "rush": rush}
+PARTS: dict[str, Callable[[Pool], Iterator[Figure]]] = {"plugin": plugin, "queue": queue, "rush": rush, **xrootd.PARTS}
 
 
 def _ways(pool: Pool, name: str, port: int) -> Mapping[str, list[str]]:
