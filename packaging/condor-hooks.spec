@@ -43,6 +43,7 @@ Recommends:     openssh-server
 Recommends:     rsync
 Suggests:       apptainer
 Suggests:       bubblewrap
+Suggests:       python3-xrootd
 
 %description bridge
 The drop-ins for a bridge host.

@@ -105,6 +105,8 @@ class _Call(socketserver.StreamRequestHandler):
         if request.verb == "fetch":  # a plugin's or a hook's, before its job has an attempt
             ticket, inputs = f"{uid}-{name}", {n: wanted for n, wanted in (request.stages or {}).items() if wanted.url}
             terms = Owner.of(request.identity or {}), _PLUGIN_LEASE, request.credentials
+            if any(wanted.purpose for wanted in inputs.values()):  # What the plugin has fetched must stay meanwhile.
+                transfers.renew(f"{uid}-", _PLUGIN_LEASE)
             transfers.want(ticket, inputs, *terms)
             transfers.wait(ticket, min(request.seconds, _LONGEST_POLL))
             return Reply(verdicts=transfers.want(ticket, inputs, *terms))

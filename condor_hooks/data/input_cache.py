@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, MutableMapping
@@ -11,6 +10,7 @@ from collections.abc import Callable, Collection, MutableMapping
 from condor_hooks.common.errors import StoreError
 from condor_hooks.data.records import KeptFolder
 from condor_hooks.data.settings import TransferSettings
+from condor_hooks.protocol import layout
 from condor_hooks.protocol.messages import TransferResult
 
 _RENEWAL = 3600  # how often a schedd is asked whether a job is still held
@@ -51,7 +51,7 @@ class InputCache:
         return kept
 
     def put(self, key: str, size: int, folder: str = "", result: TransferResult | None = None) -> KeptFolder:
-        kept = KeptFolder(folder or f"in.{secrets.token_hex(8)}", self._until(), result, size)
+        kept = KeptFolder(folder or layout.input_folder(key), self._until(), result, size)
         try:
             self._replace(key, self._records.get(key), kept)
             self._used[key] = self._clock()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ipaddress
+import re
 from dataclasses import dataclass
 
 from condor_hooks.condor.knobs import PATH, WORDS, KnobType, count, duration, knob, list_of, matching, one_of, size
@@ -11,6 +13,14 @@ from condor_hooks.protocol.messages import CHECKSUMS
 from condor_hooks.ssh import HOST_PATTERN
 
 _ALWAYS = urls.PROTOCOLS.keys() - {"https"}
+
+
+def _redirect(text: str) -> str:
+    if "/" in text:
+        return str(ipaddress.ip_network(text, strict=False))
+    if not re.fullmatch(r"(\*|(\w[\w-]*)?\*\.\w[\w.-]*|\w[\w.-]*)(:\d{1,5})?", text, re.ASCII):
+        raise ValueError(text)
+    return text
 
 
 @dataclass(frozen=True)
@@ -36,9 +46,7 @@ class TransferSettings:
         PATH, "", "The folder of their CAs. If empty, /etc/grid-security/certificates, or without that the system's."
     )
     storage_redirects: tuple[str, ...] = knob(
-        list_of(
-            matching(r"(\*|(\w[\w-]*)?\*\.\w[\w.-]*|\w[\w.-]*)(:\d{1,5})?", ""), "a list of host[:port] or *.domain"
-        ),
+        list_of(KnobType("", _redirect), "a list of host[:port], *.domain, or networks such as 192.0.2.0/24"),
         "",
         "The further hosts to which those may redirect, and which then get the credential too.",
     )

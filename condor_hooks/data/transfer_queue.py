@@ -173,6 +173,11 @@ class TransferQueue:
             _log_failure(transfer)
         return results
 
+    def renew(self, prefix: str, lease: float) -> None:
+        """Keep for longer the requests of those whose names begin so."""
+        with self._changed:
+            self._leases.update((name, self._clock() + lease) for name in [*self._leases] if name.startswith(prefix))
+
     def take_over(self, prefix: str) -> list[TransferResult]:
         """End the requests of those whose names begin so, and return their results."""
         with self._changed:
@@ -184,8 +189,11 @@ class TransferQueue:
 
     def fetched_size(self, transfer: Transfer) -> int:
         """That of the other inputs which its job needs in the cache at the same time."""
+        # The hook's files for xrootd come on top of the plugin's. The names of both begin with the job's uid.
+        prefix = transfer.requester.partition("-")[0] + "-" if transfer.request.purpose else transfer.requester
         with self._changed:
-            others = self._requesters.get(transfer.requester, {}).values() if transfer.requester in self._leases else ()
+            names = [name for name in self._leases if name.startswith(prefix)]
+            others = [other for name in names for other in self._requesters[name].values()]
             return sum({other.result.source: other.result.size for other in others if other.result}.values())
 
     def waits(self, requester: str) -> bool:

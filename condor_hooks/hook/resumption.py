@@ -10,7 +10,7 @@ from condor_hooks.condor import jobad
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.hook import credentials
 from condor_hooks.hook.sandbox import Sandbox
-from condor_hooks.protocol import url_rules
+from condor_hooks.protocol import layout, url_rules
 from condor_hooks.protocol.messages import Job, TransferRequest
 
 
@@ -31,14 +31,15 @@ def key(job: Job, ad: Ad, sandbox: Sandbox) -> str | None:
     programs = ["", *sorted(job.scripts or ())]
     environments = [{**jobad.environment(ad, name), "BEARER_TOKEN": ""} for name in programs]
     scripts = [script._replace(environment={}) for _, script in sorted((job.scripts or {}).items())]
+    # A folder's checksum does not cover the names in it.
+    inputs = sorted(
+        (name, found.checksum, found.is_folder and layout.input_version(found.source))
+        for name, found in job.routes.inputs.items()
+    )
     facts = [
         [job.executable, job.arguments, job.stdin, job.stdout, job.stderr, job.outputs, job.success, scripts],
         [[sorted(environment.items()) for environment in environments], job.image, job.policy.default_image],
-        [
-            ad.text("XrootdInputs"),
-            ad.number("CheckpointNumber"),
-            sorted((name, found.checksum) for name, found in job.routes.inputs.items()),
-        ],
+        [ad.text("XrootdInputs"), ad.number("CheckpointNumber"), ad.number("NumJobCompletions"), inputs],
         {name: servers.index(server) for name, server in queued.items()},
     ]
     digest = hashlib.sha256(codec.dumps(facts))

@@ -1,5 +1,6 @@
 """Where each file lies, relative to one bridge's rendezvous directory, and how often to look."""
 
+import os
 import re
 from typing import NamedTuple, Optional, Tuple
 
@@ -56,6 +57,16 @@ class NodeId(NamedTuple):
 def staged(folder: str) -> str:
     """It lies outside any allocation's folder, since a transfer can outlast its node."""
     return "%s/%s" % (STAGE, folder)
+
+
+def input_folder(key: str) -> str:
+    """A new name for a cached input. Its first half stands for the key, which changes whenever the input does."""
+    return "in.%s%s" % (key[:8], os.urandom(4).hex())
+
+
+def input_version(source: str) -> str:
+    """That half, from a path in such a folder."""
+    return source[len(staged("in.")) :][:8]
 
 
 def staged_archive(attempt: str, number: str) -> str:

@@ -62,8 +62,9 @@ CHECKSUMS = ("adler32", "sha256")
 MAX_JOB_TRANSFERS = 16  # The most transfers that one running job has in the queue.
 MAX_STAGED_FILES = 50  # The most files in one of those.
 MAX_STAGED_FOLDERS = 1000  # The most inputs in use, or folders of output, that a report names for one job.
-# What a job's xrootd client wants of a URL. The second and the third move no file.
-FOR_READ, FOR_STATUS, FOR_CHECKSUM, FOR_WRITE = PURPOSES = ("read", "status", "checksum", "write")
+# What a job's xrootd client wants of a URL. The second and the third move no file, and the last replaces none.
+PURPOSES = ("read", "status", "checksum", "write", "create")
+FOR_READ, FOR_STATUS, FOR_CHECKSUM, FOR_WRITE, FOR_CREATION = PURPOSES
 MAX_CONNECTED_JOBS = 1000  # The most that one report may have.
 
 

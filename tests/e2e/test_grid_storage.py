@@ -91,13 +91,15 @@ def test_xrootds_own_clients_read_examine_and_write_and_get_its_errors(grid):
         xrdcp -Nf x root://storage/$private/file 2>&1 | grep -m1 -o '\\[30..\\]' | uniq
         /usr/bin/python3 -c "from XRootD import client
 file = client.File(); file.open('root://storage/$public/big'); whole = open('big', 'rb').read()
-print(all(whole[c.offset:][:c.length] == c.buffer for c in file.vector_read([(7, 9), (30 << 20, 99)])[1]))"
+print(all(whole[c.offset:][:c.length] == c.buffer for c in file.vector_read([(7, 9), (30 << 20, 99)])[1]))
+import os, time; file = client.File(); file.open('root://storage/$private/last', 8); file.write(b'unawaited')
+file.close(callback=lambda *_: None); time.sleep(0.1); print(flush=True); os._exit(0)"
     """
     assert grid.run(script, "transfer_output_files = x").split() == [
         *(checksum, "big", "adler32", checksum, "Size:", str(40 << 20), "IsDir"),
         *("[3011]", "[3010]", "[3010]", "[3016]", "one", "exists", "two", "[3010]", "True"),
     ]
-    assert grid.texts(grid.private) == {"file": "secret\n", "new/x": "two\n"}
+    assert grid.texts(grid.private) == {"file": "secret\n", "new/x": "two\n", "last": "unawaited"}
 
 
 def test_a_cached_file_goes_only_to_a_job_whose_own_credential_could_read_it(grid):

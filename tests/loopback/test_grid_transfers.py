@@ -17,6 +17,7 @@ from web_storage import WebStorage, make_authority
 from condor_hooks.agent.xrootd import wire
 from condor_hooks.common.disk import PIECE
 from condor_hooks.data.credentials import Credential, JobCredentials
+from condor_hooks.protocol import layout
 from condor_hooks.protocol.messages import TransferRequest
 
 
@@ -70,7 +71,7 @@ def redirect(door, target):
 @pytest.mark.parametrize("is_tls", [True, False])
 def test_a_redirect_to_a_listed_host_is_followed_and_only_tls_carries_the_token(make_site, servers, door, is_tls):
     disk = servers[1 if is_tls else 2]
-    site = make_site(STORAGE_REDIRECTS=disk.host)
+    site = make_site(STORAGE_REDIRECTS=disk.host if is_tls else "127.0.0.0/8")
     redirect(door, disk.url)
     assert site.turn(site.output("a b/%2541"), credentials=own("mine")).error == ""
     assert (site.storage / "a b/%41").read_bytes() == DATA
@@ -81,7 +82,7 @@ def test_a_redirect_to_a_listed_host_is_followed_and_only_tls_carries_the_token(
 
 @pytest.mark.parametrize("target", ["{url}", "https://x@{host}", "file://{host}", "https://{door}@{host}"])
 def test_a_redirect_elsewhere_is_refused_before_any_connection(make_site, servers, door, target):
-    site, other = make_site(STORAGE_REDIRECTS="*.example"), servers[1]
+    site, other = make_site(STORAGE_REDIRECTS="*.example, ::/0, 10.0.0.0/8"), servers[1]
     redirect(door, target.format(url=other.url, host=other.host, door=door.host))
     for request in (site.output(), site.input()):
         assert "the server redirects to" in site.turn(request, credentials=own("mine")).error
@@ -90,17 +91,18 @@ def test_a_redirect_elsewhere_is_refused_before_any_connection(make_site, server
 
 @contextlib.contextmanager
 def xrootd_redirector(port, text):
-    """It sends each request for a file on. Yields its host."""
+    """It sends each request for a file on, and calls /folder a folder. Yields its host."""
 
     def serve(client):
         with client, client.makefile("rb") as reader, contextlib.suppress(OSError, struct.error):
             reader.read(len(wire.HANDSHAKE))
-            version = struct.pack("!II", wire.VERSION, 1)
+            version = struct.pack("!II", wire.VERSION, 2)
             client.sendall(wire.RESPONSE.pack(b"", 0, 8) + version)
             while True:
                 stream, verb, _, length = wire.REQUEST.unpack(reader.read(wire.REQUEST.size))
-                reader.read(length)
                 usual = {wire.PROTOCOL: (0, version), wire.LOGIN: (0, bytes(16))}
+                if reader.read(length) == b"/folder":
+                    usual[wire.STAT] = 0, wire.status(0, True, 1)
                 status, body = usual.get(verb, (4004, struct.pack("!i", port) + text.encode()))
                 client.sendall(wire.RESPONSE.pack(stream, status, len(body)) + body)
 
@@ -121,6 +123,11 @@ def test_xrootd_follows_a_redirect_only_to_a_listed_host_and_never_to_a_file(mak
         with xrootd_redirector(int(second.partition(":")[2]), "127.0.0.1") as first:
             errors = [make_site(f"root://{first}//", STORAGE_REDIRECTS=more).fetch(ALICE, "x") for more in ("", second)]
         assert f"redirects to {second}, which is not in" in errors[0] and "redirects to no xrootd URL" in errors[1]
+
+
+def test_a_folder_behind_a_redirector_is_refused_and_not_fetched_in_part(make_site):
+    with xrootd_redirector(1094, "elsewhere.example") as host:
+        assert "only one server's part" in make_site(f"root://{host}//").fetch(ALICE, "folder")
 
 
 def test_a_wrong_checksum_gives_no_file_its_name_and_no_job_its_input(make_site, door):
@@ -171,6 +178,39 @@ def test_an_expired_token_waits_for_its_renewal_but_not_for_ever(make_site, door
     error = to_the_end(site, request, requester=secrets.token_hex(12), credentials=expired).error
     assert "token has expired" in error and "10m" in error.replace(" ", "").replace("min", "m")
     assert {token for *_, token in door.requests} == {"new"}
+
+
+def test_a_file_that_outlasts_its_token_is_named_with_the_next_one(make_site, door):
+    site, seen = make_site(), []
+    request = site.output("output")
+
+    def expire_during_the_upload(method, _, token):
+        if token == "first" and seen:
+            return 401, {}
+        if method == "PUT":
+            seen.append(site.queue.want("a" * 24, {"0": request}, ALICE, 0, own("second")))
+        return None
+
+    door.answer = expire_during_the_upload
+    site.queue.want("a" * 24, {"0": request}, ALICE, 0, own("first"))
+    site.worker.attempt(site.queue.take(), site.told.append)
+    assert (site.storage / "output").read_bytes() == DATA and len(seen) == 1
+
+
+def test_a_token_that_the_server_ignores_replaces_no_other_owners_file(make_site):
+    site = make_site()
+    assert site.store(ALICE, "hers") == ""
+    assert "was not stored for bob" in site.turn(*site.stage({"hers": "his"}), BOB, own("junk")).error
+
+
+def test_a_folder_in_which_only_names_have_changed_is_another_version(make_site):
+    site, versions = make_site(), set()
+    assert site.store(ALICE, "folder/a") == ""
+    for name in "ba":
+        next((site.storage / "folder").iterdir()).rename(site.storage / "folder" / name)
+        result = site.turn(TransferRequest(f"{site.url}/folder", "", []), secrets.token_hex(12))
+        versions.add((result.checksum, layout.input_version(result.source)))
+    assert len(versions) == 2
 
 
 def test_a_server_that_stays_down_ends_in_an_error_and_the_output_is_kept(make_site, door):

@@ -26,10 +26,10 @@ class Client:
         (folder / "incoming").mkdir(exist_ok=True)
         context = SimpleNamespace(directory=str(folder), settings=SimpleNamespace(heartbeat_interval=0))
         self.queue, self.result = QueueClient(StagingArea(context, "a" * 24), "adler32", self.be_the_bridge), FETCHED
-        self.room = threading.Semaphore(ROOM)
+        self.shared = connection.Shared(self.queue, str(folder / "incoming"), ROOM)
         self.socket, self._theirs = socket.socketpair()
         self.socket.settimeout(60)
-        served = connection.Connection(self._theirs, "se:1094", self.queue, str(folder / "incoming"), self.room)
+        served = connection.Connection(self._theirs, "se:1094", self.shared)
         self._thread = threading.Thread(target=served.serve)
         self._thread.start()
         self._reader = self.socket.makefile("rb")
@@ -67,7 +67,9 @@ def test_a_client_is_told_to_wait_and_its_request_stays_the_same_one(client, mon
     monkeypatch.setattr(connection, "_PATIENCE", 0.02)
     client.result = None
     while not client.progress().stages:
-        assert client.ask(wire.OPEN, struct.pack("!HH", 0, 0x10 | wire.OPEN_REFRESH), b"//data/f?x=y")[0] == wire.WAIT
+        assert (
+            client.ask(wire.OPEN, struct.pack("!HH", 0o666, 0x10 | wire.OPEN_REFRESH), b"//data/f?x=y")[0] == wire.WAIT
+        )
     assert client.ask(wire.OPEN, struct.pack("!HH", 0, 0x10), b"//data/f?x=y")[0] == wire.WAIT
     assert [request.url for request in client.progress().stages.values()] == ["root://se:1094//data/f"]
     client.result = FETCHED
@@ -85,10 +87,24 @@ def test_a_copy_that_is_cut_short_is_not_served(client, tmp_path):
     assert status == wire.ERROR and b"did not reach the node whole" in text and not (tmp_path / "input").exists()
 
 
-def test_a_file_with_a_hole_is_not_stored(client):
-    _, handle = client.ask(wire.OPEN, struct.pack("!HH", 0, wire.OPEN_REPLACE), b"/f")
-    assert client.ask(wire.WRITE, handle + struct.pack("!Q", 1 << 30), b"x") == (wire.OK, b"")
-    assert b"never written" in client.ask(wire.CLOSE, handle)[1]
+@pytest.mark.parametrize(
+    ("path", "offset", "is_stored"), [(b"/f", 10, True), (b"/f", 1 << 30, False), (b"/f?oss.asize=2", 0, False)]
+)
+def test_a_file_that_is_cut_short_or_mostly_a_hole_is_not_stored(client, path, offset, is_stored):
+    _, handle = client.ask(wire.OPEN, struct.pack("!HH", 0, wire.OPEN_REPLACE), path)
+    assert client.ask(wire.WRITE, handle + struct.pack("!Q", offset), b"x") == (wire.OK, b"")
+    status, text = client.ask(wire.CLOSE, handle)
+    assert (status == wire.OK, b"never written" not in text) == (is_stored, is_stored)
+
+
+def test_an_open_that_the_client_has_given_up_is_closed_and_answers_no_later_request(client, monkeypatch):
+    monkeypatch.setattr(connection, "_PATIENCE", 0.02)
+    client.result = None
+    assert client.ask(wire.OPEN, data=b"/f")[0] == wire.WAIT
+    monkeypatch.setattr(connection, "_PATIENCE", 60)
+    client.result = FETCHED
+    assert client.ask(wire.STAT, data=b"/f") == (wire.OK, wire.status(len(CONTENT), False, 0))
+    assert all(client.shared.files.acquire(timeout=60) for _ in range(ROOM)) and not client.progress().inputs_in_use
 
 
 @fuzzed
@@ -108,6 +124,6 @@ def test_each_request_gets_one_answer_and_a_client_that_goes_leaves_nothing(case
                 status, _ = client.ask(verb, fields, data[:5000])
                 cases.reach((verb, status))
         assert client.progress()._replace(data_wait=None) == Progress() and not os.listdir(tmp_path / "incoming")
-        assert all(client.room.acquire(blocking=False) for _ in range(ROOM))
-        assert len(os.listdir("/proc/self/fd")) == descriptors
+        assert all(room.acquire(blocking=False) for room in (client.shared.files, client.shared.requests) * ROOM)
+        assert len(os.listdir("/proc/self/fd")) <= descriptors
     cases.expect((wire.OPEN, wire.OK), (wire.READ, wire.ERROR), (wire.STAT, wire.OK))

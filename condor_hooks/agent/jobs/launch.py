@@ -21,7 +21,7 @@ from condor_hooks.agent.jobs.sandbox import Sandbox
 from condor_hooks.agent.jobs.starter import Starter
 from condor_hooks.agent.limits import cores, rlimits
 from condor_hooks.agent.services.cvmfs import CvmfsMount
-from condor_hooks.agent.xrootd.endpoint import HOSTS
+from condor_hooks.agent.xrootd import endpoint
 from condor_hooks.common.files import read_end
 from condor_hooks.common.text import excerpt, native
 from condor_hooks.protocol.life_cycle import (
@@ -101,6 +101,7 @@ class JobProcess:
 
     def _environment(self) -> Dict[str, str]:
         environment = {native(name): self._sandbox.expand(value) for name, value in self._job.environment.items()}
+        environment = {**(endpoint.variables() if self._job.xrootd else {}), **environment}
         environment["_CONDOR_BIN"] = self._context.bin
         environment["PATH"] = environment.get("PATH", _DEFAULT_PATH) + ":" + self._context.bin
         if "CONDOR_STARTER_PID" in environment:
@@ -130,7 +131,7 @@ class JobProcess:
         if self._job.supplies is not None:
             binds += ["%s:%s:ro" % (native(path), native(path)) for path in self._job.supplies.mirrors.values()]
         if self._job.xrootd:
-            binds.append("%s:%s:ro" % (HOSTS, HOSTS))
+            binds.append("%s:%s:ro" % (endpoint.HOSTS, endpoint.HOSTS))
         if self._cvmfs is not None:
             binds.append("%s:%s:ro" % (self._seen(CVMFS), CVMFS))
         bound = [scratch, *(Bind.parse(bind).target for bind in binds)]

@@ -22,7 +22,7 @@ _MAX_FETCHES = MAX_JOB_TRANSFERS - 4  # The other turns stay free for output.
 class QueueClient:
     def __init__(self, staging: StagingArea, algorithm: str, wake: Callable[[], object]) -> None:
         """`wake` is called when there is something new to report."""
-        self.staging, self._algorithm, self._wake = staging, algorithm, wake
+        self.staging, self._algorithm, self.wake = staging, algorithm, wake
         self._changed = threading.Condition()
         self._requests: Dict[str, TransferRequest] = {}
         self._results: Dict[str, TransferResult] = {}
@@ -59,7 +59,7 @@ class QueueClient:
         with self._changed:
             self._in_use[result.source] -= not result.error
             self._in_use = +self._in_use
-        self._wake()
+        self.wake()
 
     def store(self, files: Sequence[Tuple[str, bytes, str]], purpose: Optional[str], wait: Wait) -> TransferResult:
         """Each file or empty folder is given as its name, its path and its URL."""
@@ -77,7 +77,7 @@ class QueueClient:
         with self._changed:
             number = number or self.staging.next_number()
             self._requests[number] = request
-        self._wake()
+        self.wake()
         try:
             found: List[TransferResult] = []
             while not found:
@@ -89,7 +89,7 @@ class QueueClient:
         finally:
             with self._changed:
                 del self._requests[number]
-            self._wake()
+            self.wake()
 
     @contextlib.contextmanager
     def _counted_wait(self) -> Iterator[None]:

@@ -280,13 +280,16 @@ class JobRunner:
     ) -> int:
         """Serve the running job until this process ends, and return its wait status. Unless `stopped`, it can be.
 
-        Without a process, serve it for as long as its streams delay its end.
+        Without a process, serve it for as long as its streams, or files that it has closed, delay its end.
         """
         next_measurement = time.monotonic() + min(1, self._heartbeat)
+        if process is None:
+            data.xrootd.take_last_closes()
         while True:
             status = processes.reap(process.pid if process else 0)
             streams.follow(self._order, job_runs=process is not None and status is None)
-            if status is not None or not (process or streams.delays_end(self._order)):
+            is_storing = data.xrootd.is_storing and not self._order.stop
+            if status is not None or not (process or is_storing or streams.delays_end(self._order)):
                 return status or 0
             self._suspension.follow(bool(self._order.suspended) and not self._order.stop)
             if process and self._order.stop and not stopped:

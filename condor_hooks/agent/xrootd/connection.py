@@ -4,12 +4,15 @@ import contextlib
 import errno
 import functools
 import itertools
+import math
 import os
+import re
 import socket
 import struct
 import threading
+import time
 from concurrent.futures import Future, TimeoutError
-from typing import Callable, Dict, List, Sequence, Tuple, Union
+from typing import Callable, Dict, List, Sequence, Set, Tuple, Union
 
 from condor_hooks.agent.jobs.queue_client import QueueClient
 from condor_hooks.agent.xrootd import wire
@@ -18,6 +21,7 @@ from condor_hooks.common.text import text_of
 from condor_hooks.protocol.messages import FOR_CHECKSUM, FOR_STATUS
 
 _PATIENCE = 5.0  # A client drops a connection that is silent for a minute.
+_ABANDONED_AFTER = 10.0  # A client that was told to wait for a second has not come back.
 _MAX_REQUEST, _MAX_READ, _CHUNK = 1 << 16, 1 << 30, 1 << 20
 _MAX_URL = 4000
 _CONFIGURATION = {"readv_iov_max": wire.MAX_VECTOR_ITEMS, "readv_ior_max": wire.MAX_VECTOR_ITEM, "chksum": "0:adler32"}
@@ -26,16 +30,34 @@ Extent = Tuple[OpenFile, int, int]  # A file, an offset and a length.
 Reply = Sequence[Union[bytes, Extent]]
 
 
+class Shared:
+    """What all of a job's connections have in common."""
+
+    def __init__(self, queue: QueueClient, folder: str, most: int) -> None:
+        """Files that the job writes grow in `folder`. It may have `most` files open, and as many slow requests."""
+        self.queue, self.folder = queue, folder
+        self.files, self.requests = threading.Semaphore(most), threading.Semaphore(most)
+        self.new_files: Set[NewFile] = set()  # Those that are open.
+        self.closed_files: Set[NewFile] = set()  # Those that are on their way to the storage.
+        self.has_ended = threading.Event()
+
+
+class _Pending:
+    """A slow request, whose client is told to wait and then sends it again."""
+
+    def __init__(self, verb: int, arguments: bytes) -> None:
+        self.request, self.told = (verb, arguments), math.inf
+        self.future: "Future[bytes]" = Future()
+
+
 class Connection:
-    def __init__(
-        self, client: socket.socket, server: str, queue: QueueClient, folder: str, room: threading.Semaphore
-    ) -> None:
-        """The client takes us for `server`, a host and a port. Each open file or request takes one of `room`."""
-        self._client, self._server, self._queue, self._folder, self._room = client, server, queue, folder, room
+    def __init__(self, client: socket.socket, server: str, shared: Shared) -> None:
+        """The client takes us for `server`, a host and a port."""
+        self._client, self._server, self._shared, self._queue = client, server, shared, shared.queue
         self._reader = client.makefile("rb")
         self._files: Dict[int, OpenFile] = {}
         self._handles = itertools.count(1)
-        self._pending: Dict[Tuple[bytes, int, bytes, bytes], "Future[bytes]"] = {}
+        self._pending: Dict[bytes, _Pending] = {}  # By the ids of their streams.
         self._workers: List[threading.Thread] = []
         self._sending, self._closed = threading.Lock(), threading.Event()
 
@@ -72,9 +94,9 @@ class Connection:
             self._send(stream, wire.ERROR, [wire.error(error)])
             return
         if callable(reply):
-            if verb == wire.OPEN:  # The client drops this option when it repeats a request.
-                fields = fields[:3] + bytes([fields[3] & ~wire.OPEN_REFRESH])
-            self._answer_later((stream, verb, fields, data), reply)
+            if verb == wire.OPEN:  # When it repeats this, a client drops an option, or by mistake a bit of the mode.
+                fields = bytes([fields[2], fields[3] & ~wire.OPEN_REFRESH])
+            self._answer_later(stream, _Pending(verb, fields + data), reply)
         else:
             self._send(stream, wire.OK, reply)
 
@@ -86,7 +108,7 @@ class Connection:
         if verb == wire.READ_VECTOR:
             return self._read_vector(data)
         if verb == wire.OPEN:
-            return functools.partial(self._open, self._url(data), handle & 0xFFFF)
+            return functools.partial(self._open, self._url(data), handle & 0xFFFF, data)
         if verb == wire.CLOSE:
             if isinstance(self._files.get(handle), CachedFile):
                 self._discard(handle)
@@ -154,40 +176,50 @@ class Connection:
                 reply = wire.error(error)
         self._send(stream, wire.ERROR if reply else wire.OK, [reply])
 
-    def _open(self, url: str, options: int) -> bytes:
-        is_new = options & (wire.OPEN_NEW | wire.OPEN_REPLACE)
+    def _open(self, url: str, options: int, asked: bytes) -> bytes:
+        shared, is_new = self._shared, options & (wire.OPEN_NEW | wire.OPEN_REPLACE)
         if options & wire.OPEN_TO_CHANGE and not is_new:
             raise OSError(errno.ENOTSUP, "on this node, a file can be replaced but not changed")
-        if not self._room.acquire(blocking=False):
+        if not shared.files.acquire(blocking=False):
             raise OSError(errno.EMFILE, "the job has too many files open by xrootd")
+        file: OpenFile
         try:
-            may_replace = bool(options & wire.OPEN_REPLACE)
-            file = (
-                NewFile(self._queue, url, self._folder, may_replace, self._wait)
-                if is_new
-                else CachedFile(self._queue, url, self._wait)
-            )
+            if is_new:
+                size = re.search(rb"[?&]oss\.asize=(\d{1,18})", asked)
+                may_replace = bool(options & wire.OPEN_REPLACE)
+                file = NewFile(self._queue, url, shared.folder, may_replace, int(size[1]) if size else 0, self._wait)
+                shared.new_files.add(file)
+            else:
+                file = CachedFile(self._queue, url, self._wait)
         except BaseException:
-            self._room.release()
+            shared.files.release()
             raise
         handle = next(self._handles)
         self._files[handle] = file
         return struct.pack("!I", handle) + (bytes(8) + file.status() if options & wire.OPEN_WITH_STATUS else b"")
 
     def _store(self, handle: int) -> bytes:
-        file = self._files.pop(handle, None)
+        """This goes on without the client, which need not wait for the answer to its close."""
+        file, shared = self._files.pop(handle, None), self._shared
         if not isinstance(file, NewFile):
             raise OSError(errno.EBADF, "the file is not open")
+        shared.closed_files.add(file)
+        shared.new_files.discard(file)
         try:
-            file.store(self._wait)
+            file.store(functools.partial(_wait, shared.has_ended))
         finally:
             file.discard()
-            self._room.release()
+            shared.files.release()
+            shared.closed_files.discard(file)
+            self._queue.wake()
         return b""
 
     def _discard(self, handle: int) -> None:
-        self._files.pop(handle).discard()
-        self._room.release()
+        file = self._files.pop(handle, None)
+        if file is not None:
+            self._shared.new_files.difference_update([file])
+            file.discard()
+            self._shared.files.release()
 
     def _status(self, url: str) -> bytes:
         return status_of(succeeded(self._queue.examine(url, FOR_STATUS, self._wait)))
@@ -199,16 +231,30 @@ class Connection:
         digest = known[0] if known else succeeded(self._queue.examine(url, FOR_CHECKSUM, self._wait)).adler32
         return wire.text("adler32 %s" % digest)
 
-    def _answer_later(self, request: Tuple[bytes, int, bytes, bytes], work: Callable[[], bytes]) -> None:
-        """A client that is told to wait sends the same request again, and then gets the result of the same work."""
-        stream, future = request[0], self._pending.get(request)
-        if future is None:
-            if not self._room.acquire(blocking=False):
+    def _answer_later(self, stream: bytes, pending: _Pending, work: Callable[[], bytes]) -> None:
+        """A request that comes again gets the result of the same work."""
+        self._drop_abandoned(stream, pending)
+        if stream not in self._pending:
+            if not self._shared.requests.acquire(blocking=False):
                 self._tell_to_wait(stream)
                 return
-            future = self._pending[request] = Future()
-            self._start(functools.partial(self._work, work, future))
-        self._start(functools.partial(self._answer, request, future))
+            self._pending[stream] = pending
+            self._start(functools.partial(self._work, work, pending.future))
+        self._pending[stream].told = math.inf
+        self._start(functools.partial(self._answer, stream, self._pending[stream]))
+
+    def _drop_abandoned(self, stream: bytes, new: _Pending) -> None:
+        """A client whose own time has run out says nothing, and gives the stream's id to a later request."""
+        for name, old in list(self._pending.items()):
+            is_late = old.request[0] != wire.CLOSE and time.monotonic() > old.told + _ABANDONED_AFTER
+            if is_late or (name == stream and old.request != new.request):
+                self._pending.pop(name, None)
+                if old.request[0] == wire.OPEN:
+                    old.future.add_done_callback(self._discard_opened)
+
+    def _discard_opened(self, future: "Future[bytes]") -> None:
+        if future.exception() is None:
+            self._discard(struct.unpack_from("!I", future.result())[0])
 
     def _work(self, work: Callable[[], bytes], future: "Future[bytes]") -> None:
         try:
@@ -216,20 +262,23 @@ class Connection:
         except OSError as error:
             future.set_exception(error)
         finally:
-            self._room.release()
+            self._shared.requests.release()
 
-    def _answer(self, request: Tuple[bytes, int, bytes, bytes], future: "Future[bytes]") -> None:
+    def _answer(self, stream: bytes, pending: _Pending) -> None:
         with contextlib.suppress(OSError):
             try:
-                error = future.exception(_PATIENCE)
+                error = pending.future.exception(_PATIENCE)
             except TimeoutError:
-                self._tell_to_wait(request[0])
+                pending.told = time.monotonic()
+                self._tell_to_wait(stream)
                 return
-            self._pending.pop(request, None)
+            if self._pending.get(stream) is not pending:
+                return
+            self._pending.pop(stream, None)
             if isinstance(error, OSError):
-                self._send(request[0], wire.ERROR, [wire.error(error)])
+                self._send(stream, wire.ERROR, [wire.error(error)])
             else:
-                self._send(request[0], wire.OK, [future.result()])
+                self._send(stream, wire.OK, [pending.future.result()])
 
     def _tell_to_wait(self, stream: bytes) -> None:
         self._send(stream, wire.WAIT, [struct.pack("!I", 1), wire.text("the request is in the bridge's queue")])
@@ -244,8 +293,7 @@ class Connection:
         self._workers.append(worker)
 
     def _wait(self, seconds: float) -> None:
-        if self._closed.wait(seconds):
-            raise ConnectionAbortedError
+        _wait(self._closed, seconds)
 
     def _receive(self, size: int) -> bytes:
         data = self._reader.read(size)
@@ -267,3 +315,8 @@ class Connection:
                     if not sent:
                         raise ConnectionAbortedError
                     offset, left = offset + sent, left - sent
+
+
+def _wait(end: threading.Event, seconds: float) -> None:
+    if end.wait(seconds):
+        raise ConnectionAbortedError

@@ -2,16 +2,17 @@
 
 import contextlib
 import errno
+import logging
 import os
 import socket
 import struct
 import threading
+import time
 from typing import Dict, List, Sequence, Set, Tuple
 
 from condor_hooks.agent import processes
-from condor_hooks.agent.errors import NodeError
 from condor_hooks.agent.jobs.queue_client import QueueClient
-from condor_hooks.agent.xrootd.connection import Connection
+from condor_hooks.agent.xrootd.connection import Connection, Shared
 from condor_hooks.common.files import write_atomically
 
 HOSTS = "/etc/hosts"
@@ -22,14 +23,15 @@ _ADDRESS_TRIES = 10
 class Endpoint:
     def __init__(self, servers: Sequence[str], queue: QueueClient, folder: str, hosts_file: str) -> None:
         """Each server is a host and a port. Files that the job writes grow in `folder`."""
-        self._queue, self._folder, self._room = queue, folder, threading.Semaphore(_MAX_FILES)
+        self._shared = Shared(queue, folder, _MAX_FILES)
         self._servers: Dict[socket.socket, str] = {}
         self._served: Dict[threading.Thread, Connection] = {}
         ports: Dict[str, List[int]] = {}
         for host, _, port in (server.rpartition(":") for server in servers):
             ports.setdefault(host, []).append(int(port))
         if ports:
-            addresses = {host: self._listen(host, ports[host]) for host in ports}
+            found = {host: self._listen(host, ports[host]) for host in ports}
+            addresses = {host: address for host, address in found.items() if address}
             write_atomically(hosts_file, [_hosts_file(addresses)], 0o644)
 
     @property
@@ -45,12 +47,23 @@ class Endpoint:
             if len(self._served) >= _MAX_CONNECTIONS:
                 client.close()
                 return
-            connection = Connection(client, self._servers[listener], self._queue, self._folder, self._room)
+            connection = Connection(client, self._servers[listener], self._shared)
             thread = threading.Thread(target=_serve, args=(client, connection), daemon=True)
             thread.start()
             self._served[thread] = connection
 
+    @property
+    def is_storing(self) -> bool:
+        return bool(self._shared.closed_files)
+
+    def take_last_closes(self) -> None:
+        """A program that has ended may have sent its close just before."""
+        deadline = time.monotonic() + 1
+        while self._shared.new_files and time.monotonic() < deadline:
+            time.sleep(0.01)
+
     def close(self) -> None:
+        self._shared.has_ended.set()
         for listener in self._servers:
             listener.close()
         for thread, connection in self._served.items():
@@ -74,7 +87,19 @@ class Endpoint:
                 opened.pop_all()
             self._servers.update({listener: "%s:%d" % (host, port) for listener, port in listeners.items()})
             return address
-        raise NodeError("Cannot listen on the node's loopback in the place of %s: %s" % (host, problem.strerror))
+        # Most jobs may never use it, so this is no reason to fail them all.
+        logging.warning("cannot listen on the node's loopback in the place of %s: %s", host, problem.strerror)
+        return ""
+
+
+def variables() -> Dict[str, str]:
+    """nscd would answer from the node's own hosts file. With LOCALDOMAIN set, glibc does not ask it for hosts."""
+    if not os.path.exists("/run/nscd/socket"):
+        return {}
+    with contextlib.suppress(OSError), open("/etc/resolv.conf", encoding="latin-1") as lines:
+        searched = [words[1:] for words in map(str.split, lines) if words[:1] in (["search"], ["domain"])]
+        return {"LOCALDOMAIN": " ".join(searched[-1] if searched else ())}
+    return {"LOCALDOMAIN": ""}
 
 
 def _hosts_file(addresses: Dict[str, str]) -> bytes:

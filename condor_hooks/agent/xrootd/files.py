@@ -11,9 +11,10 @@ from condor_hooks.agent.jobs.staging_area import Wait
 from condor_hooks.agent.xrootd import wire
 from condor_hooks.common.errors import Damaged
 from condor_hooks.common.files import remove_tree
-from condor_hooks.protocol.messages import FOR_READ, FOR_STATUS, FOR_WRITE, TransferResult
+from condor_hooks.protocol.messages import FOR_CREATION, FOR_READ, FOR_STATUS, FOR_WRITE, TransferResult
 
 _FETCHES = 2  # A copy that the shared filesystem has lost is fetched once more.
+_MAX_GAPS = 64 << 20  # They cost the job no disk, but would fill the shared filesystem.
 
 
 def succeeded(result: TransferResult) -> TransferResult:
@@ -69,13 +70,16 @@ class CachedFile(OpenFile):
 class NewFile(OpenFile):
     """It grows in the job's scratch space, and goes to the storage when the client closes it."""
 
-    def __init__(self, queue: QueueClient, url: str, folder: str, may_replace: bool, wait: Wait) -> None:
+    def __init__(
+        self, queue: QueueClient, url: str, folder: str, may_replace: bool, announced: int, wait: Wait
+    ) -> None:
+        """A client may have `announced` the file's size."""
         if not may_replace and not queue.examine(url, FOR_STATUS, wait).error:
             raise OSError(errno.EEXIST, "%s exists" % url)
         self._queue, self.url = queue, url
         self.descriptor, self._path = tempfile.mkstemp(dir=folder)
         os.fchmod(self.descriptor, 0o644)
-        self._written = 0
+        self._purpose, self._announced, self._written = FOR_WRITE if may_replace else FOR_CREATION, announced, 0
         self._failure: Optional[OSError] = None
 
     def write(self, data: bytes, offset: int) -> None:
@@ -90,9 +94,10 @@ class NewFile(OpenFile):
     def store(self, wait: Wait) -> None:
         if self._failure is not None:
             raise self._failure
-        if self.size > self._written:
+        # A client that fails in mid-copy closes the file too.
+        if not self._announced <= self.size <= self._written + _MAX_GAPS:
             raise OSError(errno.EINVAL, "a part of the file was never written")
-        succeeded(self._queue.store([("file", os.fsencode(self._path), self.url)], FOR_WRITE, wait))
+        succeeded(self._queue.store([("file", os.fsencode(self._path), self.url)], self._purpose, wait))
 
     def status(self) -> bytes:
         return wire.status(self.size, False, int(os.fstat(self.descriptor).st_mtime))

@@ -1,7 +1,8 @@
 """What one job may do on a grid server.
 
-With its own credential, the server decides. With the site's, the rules for owners apply. Since such a server shows no
-modes, a file is everybody's to read if the server gives it without any credential.
+With its own credential, the server decides, except that the job replaces no file that was stored for another owner.
+With the site's, the rules for owners apply. Since such a server shows no modes, a file is everybody's to read if the
+server gives it without any credential.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ class GridAccess:
         """`is_own` says that the session has the job's credential. `anonymous` is None if it has none at all."""
         self.storage, self.areas, self.records = storage, areas, records
         self._is_own, self._anonymous = is_own, anonymous
+        self.may_replace = True
 
     def examine(self, path: str, with_checksum: bool) -> tuple[Status, str | None]:
         """A job learns the size or the checksum of a file by the site's credential only if it may read the file."""
@@ -40,7 +42,7 @@ class GridAccess:
         is_file = stat.S_ISREG(status.mode)
         if is_file and not self._is_own:
             return status, self._check_readable(path, status)
-        return status, self.storage.adler32(path) if is_file and with_checksum else None
+        return status, self.storage.adler32(path, status.size) if is_file and with_checksum else None
 
     def survey(self, path: str, takes_folders: bool) -> dict[InputFile, str | None]:
         """The input and then all in it, each file with the server's checksum, provided that the job may read all."""
@@ -69,8 +71,15 @@ class GridAccess:
         """The records of a file that exists, provided that the job may try to replace it."""
         if not stat.S_ISREG(status.mode):
             raise OSError(errno.EEXIST, "it exists, and is not a plain file")
-        if self._is_own or self.areas.area(path).shared:
-            return self.records.find(self.areas.place(path))[-2:]
+        if not self.may_replace:
+            raise OSError(errno.EEXIST, "it exists")
+        versions = self.records.find(self.areas.place(path))[-2:]
+        # A server may ignore a credential that it does not know, and then trust the bridge's address.
+        is_anothers = any(
+            it.owner not in self.areas.owner.names and (it.size, it.changed) == status[1:] for it in versions
+        )
+        if self.areas.area(path).shared or (self._is_own and not is_anothers):
+            return versions
         if own := self._own_versions(path, status, None):
             return own
         raise denied(f"it exists, and was not stored for {self._user}")
@@ -88,7 +97,7 @@ class GridAccess:
     def _check_readable(self, path: str, status: Status) -> str | None:
         """Returns the server's checksum."""
         self.storage.try_to_read(path, status.size)
-        checksum = self.storage.adler32(path)
+        checksum = self.storage.adler32(path, status.size)
         if self._is_own or self._anonymous is None or self.areas.area(path).shared:
             return checksum
         if not self._own_versions(path, status, checksum):

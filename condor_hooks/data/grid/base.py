@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import errno
 import fnmatch
+import ipaddress
 import os
 import posixpath
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,23 +19,37 @@ from condor_hooks.common.errors import Error
 from condor_hooks.data.storage.base import Storage
 
 MAX_REDIRECTS = 10
+HOST = r"[\w.-]+|\[[0-9A-Fa-f:.]+\]"  # in a redirect
+SPREAD = "a redirector lists only one server's part of a folder, so name the files"
+_SLOWEST_DISK = 10 << 20  # bytes a second
 
 
 class Reach(NamedTuple):
     """Where and how a site's sessions may connect."""
 
     addresses: Sequence[tuple[str, int]]  # of the servers in STORAGE
-    patterns: Sequence[str]  # host[:port], for the servers to which those may redirect
+    patterns: Sequence[str]  # host[:port] or a network, for the servers to which those may redirect
     authorities: str  # a folder of certificates, or empty for the system's
     timeout: float
 
     def check(self, host: str, port: int) -> None:
-        host, named = host.lower(), [pattern.lower().partition(":") for pattern in self.patterns]
-        if (host, port) not in self.addresses and not any(
-            fnmatch.fnmatchcase(host, name) and own_port in ("", str(port)) for name, _, own_port in named
-        ):
+        host = host.lower().strip("[]")
+        if (host, port) not in self.addresses and not any(_fits(host, port, pattern) for pattern in self.patterns):
             text = f"the server redirects to {host[:255]}:{port}, which is not in this site's STORAGE_REDIRECTS"
             raise OSError(errno.EACCES, text)
+
+    def time_to_sum(self, size: int) -> float:
+        """A server that has not stored a file's checksum is silent while it reads the file."""
+        return self.timeout + size / _SLOWEST_DISK
+
+
+def _fits(host: str, port: int, pattern: str) -> bool:
+    if "/" not in pattern:
+        name, _, own_port = pattern.lower().partition(":")
+        return fnmatch.fnmatchcase(host, name) and own_port in ("", str(port))
+    with contextlib.suppress(ValueError):  # xrootd writes an IPv4 address as ::1.2.3.4.
+        return ipaddress.ip_address(re.sub(r"^::(ffff:)?(?=\d+\.)", "", host)) in ipaddress.ip_network(pattern)
+    return False
 
 
 class Unreadable(Error):
@@ -50,11 +66,11 @@ class GridStorage(Storage):
     has_piece_checksums = False
 
     @abstractmethod
-    def put(self, path: str, size: int, chunks: Iterator[bytes]) -> None:
-        """Write a new file, whose folder exists."""
+    def put(self, path: str, size: int, chunks: Iterator[bytes]) -> bool:
+        """Write a new file, whose folder exists. Returns whether it went to another server."""
 
     @abstractmethod
-    def adler32(self, path: str) -> str | None:
+    def adler32(self, path: str, size: int) -> str | None:
         """The server's own, as eight hex digits, or None if it has none."""
 
     @abstractmethod
@@ -69,7 +85,7 @@ class GridStorage(Storage):
         return None
 
     def whole_checksum(self, path: str, size: int) -> str:
-        return self.adler32(path) or disk.digest("adler32", self.read_range(path, 0, size))
+        return self.adler32(path, size) or disk.digest("adler32", self.read_range(path, 0, size))
 
     def try_to_read(self, path: str, size: int) -> None:
         """A server may let a credential examine a file that it would not give."""

@@ -25,7 +25,7 @@ from condor_hooks.data.storage import urls
 from condor_hooks.data.transfer_queue import EXAMINE, OUT, Transfer
 from condor_hooks.data.turns import Postponed, TransferContext, check_wanted, failure, hpc_session, pace
 from condor_hooks.protocol import layout
-from condor_hooks.protocol.messages import FOR_CHECKSUM, FOR_READ, TransferResult
+from condor_hooks.protocol.messages import FOR_CHECKSUM, FOR_CREATION, FOR_READ, TransferResult
 from condor_hooks.ssh import LinkDown
 
 
@@ -38,17 +38,20 @@ class GridTransfers:
             credential, is_own = self._credential(transfer)
         except Error as error:
             return TransferResult(str(error), errno=errno.EACCES)
-        _check_valid(credential, is_own)
-        result = (self._send if transfer.direction == OUT else self._read)(transfer, credential, is_own)
+        result = (self._send if transfer.direction == OUT else self._read)(transfer)
         if result.error and result.errno == errno.EACCES:
-            _check_valid(credential, is_own)
-            with contextlib.suppress(Error):
-                is_renewed = self._credential(transfer)[0] != credential
-                if not is_renewed:
-                    whose = "the job's own" if is_own else "no" if credential == ANONYMOUS else "the site's"
-                    return result._replace(error=f"{result.error} (with {whose} credential)")
-            raise Postponed(result.error, errno.EACCES, is_urgent=True)
+            if self._valid_credential(transfer)[0] != credential:
+                raise Postponed(result.error, errno.EACCES)
+            whose = "the job's own" if is_own else "no" if credential == ANONYMOUS else "the site's"
+            return result._replace(error=f"{result.error} (with {whose} credential)")
         return result
+
+    def _valid_credential(self, transfer: Transfer) -> tuple[Credential, bool]:
+        credential, is_own = self._credential(transfer)
+        if credential.expires < time.time():
+            text = f"the {'job' if is_own else 'site'}'s token has expired, and has not been renewed"
+            raise Postponed(text, errno.EACCES, is_urgent=True)
+        return credential, is_own
 
     def _credential(self, transfer: Transfer) -> tuple[Credential, bool]:
         """The newest, and whether it is the job's own."""
@@ -57,17 +60,20 @@ class GridTransfers:
         return (own, True) if own != ANONYMOUS else (self._context.grid.site_credential(), False)
 
     @contextlib.contextmanager
-    def _access(self, transfer: Transfer, credential: Credential, is_own: bool) -> Iterator[GridAccess]:
+    def _access(self, transfer: Transfer) -> Iterator[GridAccess]:
+        credential, is_own = self._valid_credential(transfer)
         take = functools.partial(self._context.grid.take, transfer.endpoint)
         anonymous = None if credential == ANONYMOUS else functools.partial(take, ANONYMOUS)
         areas = Areas(transfer.endpoint, self._settings.storage, transfer.owner)
         with take(credential) as storage:
-            yield GridAccess(storage, areas, self._context.owners, is_own, anonymous)
+            access = GridAccess(storage, areas, self._context.owners, is_own, anonymous)
+            access.may_replace = transfer.request.purpose != FOR_CREATION
+            yield access
 
-    def _read(self, transfer: Transfer, credential: Credential, is_own: bool) -> TransferResult:
+    def _read(self, transfer: Transfer) -> TransferResult:
         (path,), purpose = transfer.paths, transfer.request.purpose
         try:
-            with self._access(transfer, credential, is_own) as access:
+            with self._access(transfer) as access:
                 if transfer.lane == EXAMINE:
                     return _examine(access, path, with_checksum=purpose == FOR_CHECKSUM)
                 found = access.survey(path, takes_folders=purpose != FOR_READ)
@@ -81,24 +87,26 @@ class GridTransfers:
         except OSError as error:
             return failure(f"cannot read {path}", error)
 
-    def _send(self, transfer: Transfer, credential: Credential, is_own: bool) -> TransferResult:
+    def _send(self, transfer: Transfer) -> TransferResult:
         context, request = self._context, transfer.request
         folder, path = context.path(layout.staged(transfer.name)), transfer.paths[0]
         waiting = [*zip(transfer.paths, request.parcels)][transfer.stored :]
         try:
-            with self._access(transfer, credential, is_own) as access, hpc_session(context) as hpc:
-                upload = Upload(access, hpc, request.algorithm, pace(context.queue, transfer))
+            with hpc_session(context) as hpc:
+                upload = Upload(
+                    functools.partial(self._access, transfer), hpc, request.algorithm, pace(context.queue, transfer)
+                )
                 for path, file in waiting:
                     check_wanted(transfer)
                     upload.check(path, file)
-                aside = self._new_temporary_names(transfer, access.storage, [path for path, _ in waiting])
+                aside = self._new_temporary_names(transfer, [path for path, _ in waiting])
                 for (path, file), name in zip(waiting, aside):
                     check_wanted(transfer)
                     upload.store(f"{folder}/{file.name}", path, name, file)
                     transfer.stored += 1
                     context.queue.reached(transfer, transfer.stored)
         except Exception as error:
-            self._remove_temporary_file(transfer, credential, len(waiting), is_down=isinstance(error, LinkDown))
+            self._remove_temporary_file(transfer, len(waiting), is_down=isinstance(error, LinkDown))
             if isinstance(error, OSError):
                 return failure(f"cannot write {path}", error)
             raise
@@ -106,16 +114,17 @@ class GridTransfers:
             del context.partials[transfer.name]
         return TransferResult(size=sum(file.size for file in request.parcels))
 
-    def _new_temporary_names(self, transfer: Transfer, storage: GridStorage, targets: Sequence[str]) -> list[str]:
+    def _new_temporary_names(self, transfer: Transfer, targets: Sequence[str]) -> list[str]:
         """Each turn has its own, since a credential that may create a file need not be able to replace one."""
         partials, token = self._context.partials, secrets.token_hex(8)
         if (earlier := partials.get(transfer.name)) and earlier.endpoint == transfer.endpoint:
-            storage.remove(earlier.paths)
+            with self._access(transfer) as access:
+                access.storage.remove(earlier.paths)
         names = [temporary(target, token) for target in targets]
         partials[transfer.name] = PartialFiles(transfer.endpoint, names)
         return names
 
-    def _remove_temporary_file(self, transfer: Transfer, credential: Credential, count: int, is_down: bool) -> None:
+    def _remove_temporary_file(self, transfer: Transfer, count: int, is_down: bool) -> None:
         """Of the turn's `count` names, only one can exist. The sweeper would not have the job's credential."""
         partials = self._context.partials
         if (record := partials.get(transfer.name)) is None or record.endpoint != transfer.endpoint:
@@ -125,14 +134,8 @@ class GridTransfers:
         with contextlib.suppress(Error, OSError):
             partials[transfer.name] = record._replace(paths=left)
             if not (is_down and transfer.wanted):
-                with self._context.grid.take(transfer.endpoint, credential) as storage:
-                    storage.remove(left)
-
-
-def _check_valid(credential: Credential, is_own: bool) -> None:
-    if credential.expires < time.time():
-        text = f"the {'job' if is_own else 'site'}'s token has expired, and has not been renewed"
-        raise Postponed(text, errno.EACCES, is_urgent=True)
+                with self._access(transfer) as access:
+                    access.storage.remove(left)
 
 
 def _examine(access: GridAccess, path: str, with_checksum: bool) -> TransferResult:

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import posixpath
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from condor_hooks.common import disk
 from condor_hooks.common.disk import PIECE, Problem
@@ -20,42 +20,48 @@ from condor_hooks.data.turns import SourceDamaged
 from condor_hooks.protocol.messages import OutputFile
 
 _MAX_MISMATCHES = 3
+Connect = Callable[[], contextlib.AbstractContextManager[GridAccess]]
 
 
 class Upload:
     """Its methods raise OSError for a problem with the target."""
 
-    def __init__(self, access: GridAccess, hpc: Storage, algorithm: str, pace: Pace) -> None:
-        self._access, self._storage, self._hpc = access, access.storage, hpc
-        self._algorithm, self._pace = algorithm, pace
+    def __init__(self, connect: Connect, hpc: Storage, algorithm: str, pace: Pace) -> None:
+        """Each step takes a session from `connect`, since a file may take longer than a token lasts."""
+        self._connect, self._hpc, self._algorithm, self._pace = connect, hpc, algorithm, pace
         self._folders: set[str] = set()
 
     def check(self, target: str, file: OutputFile) -> None:
         """What can be refused before anything is stored."""
-        self._access.areas.check_writable(target, target, is_folder=not file.checksum)
-        status = self._storage.find(target)
-        if status and file.checksum:
-            self._access.versions_to_replace(target, status)
-        elif status and not stat.S_ISDIR(status.mode):
-            raise OSError(errno.EEXIST, "it is not a folder")
+        with self._connect() as access:
+            access.areas.check_writable(target, target, is_folder=not file.checksum)
+            status = access.storage.find(target)
+            if status and file.checksum:
+                access.versions_to_replace(target, status)
+            elif status and not stat.S_ISDIR(status.mode):
+                raise OSError(errno.EEXIST, "it is not a folder")
 
     def store(self, source: str, target: str, temporary: str, file: OutputFile) -> None:
         folder = posixpath.dirname(target) if file.checksum else target
         if folder not in self._folders:
-            self._storage.make_folder(folder)
+            with self._connect() as access:
+                access.storage.make_folder(folder)
             self._folders.add(folder)
         if not file.checksum:
             return
         checksum = self._source_checksum(source, file)
         for _ in range(_MAX_MISMATCHES):
             chunks = self._pace(self._hpc.read_pieces([(source, 0, file.size)]))
-            self._storage.put(temporary, file.size, chunks)
+            with self._connect() as access:
+                is_spread = access.storage.put(temporary, file.size, chunks)
             for _ in chunks:  # to end the other session's exchange
                 pass
-            if self._storage.whole_checksum(temporary, file.size) == checksum:
-                self._commit(temporary, target, file.size, checksum)
-                return
-            self._storage.delete(temporary)
+            with self._connect() as access:
+                if access.storage.whole_checksum(temporary, file.size) == checksum:
+                    written = StoredFile(access.areas.owner.user, file.size, 0, "adler32", checksum)
+                    _commit(access, temporary, target, written, is_spread)
+                    return
+                access.storage.delete(temporary)
         raise OSError(errno.EIO, f"its adler32 checksum was wrong {_MAX_MISMATCHES} times")
 
     def _source_checksum(self, source: str, file: OutputFile) -> str:
@@ -76,27 +82,25 @@ class Upload:
                 found.append(digest)
         return found
 
-    def _commit(self, temporary: str, target: str, size: int, checksum: str) -> None:
-        """While a file is replaced, both versions are recorded."""
-        access, place = self._access, self._access.areas.place(target)
-        with alone_at({place}):
-            existing = self._storage.find(target)
-            old = access.versions_to_replace(target, existing) if existing else []
-            # A credential that may only create could otherwise never repeat a transfer whose answer was lost.
-            if existing and any(self._is_same(version, existing, size, checksum) for version in old):
-                self._storage.remove([temporary])
-                return
-            new = StoredFile(access.areas.owner.user, size, self._storage.stat(temporary).changed, "adler32", checksum)
-            access.records.replace({place: [*old, new]})
-            try:
-                self._storage.commit(temporary, target, size, 0, replace=bool(existing))
-                new = new._replace(changed=self._storage.stat(target).changed)  # A rename may count as a change.
-            except OSError:
-                access.records.replace({place: old})
-                raise
-            with contextlib.suppress(StoreError):  # a version too many fits no file
-                access.records.replace({place: [new]})
 
-    def _is_same(self, version: StoredFile, existing: disk.Status, size: int, checksum: str) -> bool:
-        own = StoredFile(self._access.areas.owner.user, size, existing.changed, "adler32", checksum)
-        return version == own and existing.size == size
+def _commit(access: GridAccess, temporary: str, target: str, written: StoredFile, is_spread: bool) -> None:
+    """While a file is replaced, both versions are recorded."""
+    storage, place = access.storage, access.areas.place(target)
+    with alone_at({place}):
+        existing = storage.find(target)
+        old = access.versions_to_replace(target, existing) if existing else []
+        # A credential that may only create could otherwise never repeat a transfer whose answer was lost.
+        if existing and existing.size == written.size and written._replace(changed=existing.changed) in old:
+            storage.remove([temporary])
+            return
+        access.records.replace({place: [*old, written._replace(changed=storage.stat(temporary).changed)]})
+        try:
+            if existing and is_spread:  # The old file may lie on another server, which a rename would not touch.
+                storage.delete(target)
+            storage.commit(temporary, target, written.size, 0, replace=bool(existing))
+            written = written._replace(changed=storage.stat(target).changed)  # A rename may count as a change.
+        except OSError:
+            access.records.replace({place: old})
+            raise
+        with contextlib.suppress(StoreError):  # a version too many fits no file
+            access.records.replace({place: [written]})

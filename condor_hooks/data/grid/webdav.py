@@ -24,7 +24,7 @@ from condor_hooks.common import disk
 from condor_hooks.common.disk import SECOND, Status
 from condor_hooks.common.text import bytes_of
 from condor_hooks.data.credentials import Credential
-from condor_hooks.data.grid.base import MAX_REDIRECTS, GridStorage, Reach, in_memory
+from condor_hooks.data.grid.base import HOST, MAX_REDIRECTS, SPREAD, GridStorage, Reach, in_memory
 from condor_hooks.data.storage.urls import Url
 from condor_hooks.ssh import LinkDown
 
@@ -43,7 +43,7 @@ _ERRORS = {
     507: errno.ENOSPC,
 }
 _MAX_LISTING = 64 << 20
-_CONTINUE_TIME = 5  # after which a server is taken to ignore `Expect`
+_CONTINUE_TIME = 60  # after which a server is taken to ignore `Expect`. A redirector may first search for 5 s.
 _PROPERTIES = b'<propfind xmlns="DAV:"><prop><resourcetype/><getcontentlength/><getlastmodified/></prop></propfind>'
 _REFUSED_TLS = re.compile(r"CERTIFICATE_VERIFY_FAILED[^(]*|ALERT_\w*(?:CERTIFICATE|UNKNOWN_CA)\w*|PEM lib")
 _NETWORK = (requests.RequestException, urllib3.exceptions.HTTPError, http.client.HTTPException, OSError)
@@ -95,23 +95,24 @@ class WebdavStorage(GridStorage):
                     pass
             yield from disk.exactly(read, length)
 
-    def adler32(self, path: str) -> str | None:
+    def adler32(self, path: str, size: int) -> str | None:
         try:
-            with self._request("HEAD", path, {"Want-Digest": "adler32"}) as response:
+            with self._request("HEAD", path, {"Want-Digest": "adler32"}, summed=size) as response:
                 found = re.search(r"(?i)\badler32=([0-9a-f]{1,8})(?:,|$)", response.headers.get("Digest", ""))
         except OSError as error:
-            if error.errno != errno.ENOTSUP:
+            if error.errno not in (errno.ENOTSUP, errno.EACCES):  # Before 5.9, XRootD forbids what it cannot do.
                 raise
+            self._request("HEAD", path).close()
             return None
         return found[1].lower().zfill(8) if found else None
 
-    def put(self, path: str, size: int, chunks: Iterator[bytes]) -> None:
+    def put(self, path: str, size: int, chunks: Iterator[bytes]) -> bool:
         url = self._url(path)
-        for _ in range(MAX_REDIRECTS):
+        for redirects in range(MAX_REDIRECTS):
             status, reason, location, is_sent = self._put(url, size, chunks)
             if status not in _REDIRECTS:
                 self._check(status, reason)
-                return
+                return redirects > 0
             if is_sent:
                 raise OSError(errno.ENOTSUP, "the server redirects an upload only after it has taken the data")
             url = self._redirected(url, location)
@@ -138,6 +139,8 @@ class WebdavStorage(GridStorage):
     def _properties(self, path: str, depth: int) -> dict[str, Status]:
         with self._request("PROPFIND", path, {"Depth": str(depth)}, _PROPERTIES) as response, self._network():
             text = response.raw.read(_MAX_LISTING) if response.status_code == 207 else b""
+        if depth and self._is_xrootd and urlsplit(response.url).netloc.lower() != self._server.host.lower():
+            raise OSError(errno.ENOTSUP, SPREAD)
         try:
             entries = ElementTree.fromstring(text).findall("{DAV:}response")
             return {self._path(entry.findtext("{DAV:}href", "")): _status(entry) for entry in entries}
@@ -150,16 +153,17 @@ class WebdavStorage(GridStorage):
         return re.sub("/+", "/", path if self._is_xrootd else unquote(path, errors="surrogateescape")).rstrip("/")
 
     def _request(
-        self, method: str, path: str, headers: Mapping[str, str] | None = None, body: bytes | None = None
+        self, method: str, path: str, headers: Mapping[str, str] | None = None, body: bytes = b"", summed: int = 0
     ) -> requests.Response:
-        url = self._url(path)
+        """The server may have to read `summed` bytes before it answers."""
+        url, timeout = self._url(path), (self._reach.timeout, self._reach.time_to_sum(summed))
         for _ in range(MAX_REDIRECTS):
             request = requests.Request(method, url, {**(headers or {}), **self._authorization(url)}, data=body)
             with self._network():
                 prepared = self._session.prepare_request(request)
                 # Session.send would read all of a redirect's body, however long.
                 response = self._session.get_adapter(url).send(
-                    prepared, True, self._reach.timeout, self._reach.authorities or True, self._proxy or None
+                    prepared, True, timeout, self._reach.authorities or True, self._proxy or None
                 )
             self._is_xrootd = response.headers.get("Server", "").lower().startswith("xrootd")
             if response.status_code < 300:
@@ -214,7 +218,7 @@ class WebdavStorage(GridStorage):
         try:
             parts = urlsplit(urljoin(url, location))
             port = parts.port or {"http": 80, "https": 443}[parts.scheme]
-            if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.-]+(:\d+)?", parts.netloc, re.ASCII):
+            if parts.scheme not in ("http", "https") or not re.fullmatch(rf"({HOST})(:\d+)?", parts.netloc, re.ASCII):
                 raise ValueError(location)
         except (ValueError, KeyError):
             raise OSError(errno.EINVAL, "the server redirects to no HTTP URL with a plain host") from None

@@ -31,7 +31,7 @@ class XrootdStorage(GridStorage):
     def __init__(self, server: Url, credential: Credential, reach: Reach) -> None:
         if importlib.util.find_spec("XRootD") is None:
             raise OSError(errno.ENOTSUP, "the bridge lacks XRootD's Python library: install python3-xrootd there")
-        self._host = server.host
+        self._host, self._reach = server.host, reach
         self._socket, theirs = socket.socketpair()
         with theirs:
             for end in (self._socket, theirs):
@@ -71,20 +71,24 @@ class XrootdStorage(GridStorage):
             yield from chunks
             size = length and self._receive("size")
 
-    def put(self, path: str, size: int, chunks: Iterator[bytes]) -> None:
+    def put(self, path: str, size: int, chunks: Iterator[bytes]) -> bool:
         self._call("put", path, size)
         for chunk in chunks:
             with self._channel():
                 self._socket.sendall(chunk)
-        self._receive()
+        return bool(self._receive())
 
-    def adler32(self, path: str) -> str | None:
+    def adler32(self, path: str, size: int) -> str | None:
+        usual = self._socket.gettimeout()
+        self._socket.settimeout(self._reach.time_to_sum(size))
         try:
             found = re.match(r"adler32 ([0-9a-fA-F]{1,8})\b", self._call("adler32", path))
         except OSError as error:
             if error.errno not in (errno.ENOTSUP, errno.EINVAL):
                 raise
             return None
+        finally:
+            self._socket.settimeout(usual)
         return found[1].lower().zfill(8) if found else None
 
     def delete(self, path: str) -> None:

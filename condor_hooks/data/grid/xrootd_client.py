@@ -18,11 +18,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from condor_hooks.data.grid.base import MAX_REDIRECTS, Reach, in_memory
+from condor_hooks.data.grid.base import HOST, MAX_REDIRECTS, SPREAD, Reach, in_memory
 
 _BLOCK, _BLOCKS_IN_FLIGHT = 2 << 20, 4
 _SERVER_ERROR, _REDIRECT, _TLS_ERROR, _AUTHENTICATION_FAILED = 400, 401, 110, 204
 _CHECKSUM_QUERY, _READ, _NEW_FILE = 3, 0x10, 0x8 | 0x100 | 0x1000  # The server drops a new file that is not closed.
+_IS_MANAGER = 0x2
 _ERRORS = {
     3000: errno.EINVAL,
     3002: errno.ENAMETOOLONG,
@@ -38,7 +39,7 @@ _ERRORS = {
     3030: errno.EACCES,
 }
 _PASSING = (3008, 3012, 3014, 3017, 3020, 3024, 3034, 3035)
-_TARGET = re.compile(r"redirect: x?(roots?)://(?:[^@/]*@)?([\w.-]+):(\d{1,5})/([^?\n]*)\??(.*)", re.ASCII)
+_TARGET = re.compile(rf"redirect: x?(roots?)://(?:[^@/]*@)?({HOST}):(\d{{1,5}})/([^?\n]*)\??(.*)", re.ASCII)
 
 
 class Down(Exception):
@@ -51,6 +52,7 @@ class Client:
 
         self._library, self._channel, self._server, self._reach = client, channel, server, reach
         self._threads = ThreadPoolExecutor(_BLOCKS_IN_FLIGHT)
+        self._was_redirected = False  # at the last request
         self._reading: tuple[str, int, Any] | None = None  # a path, the offset that would come next, and its file
 
     def stat(self, path: str) -> list[object]:
@@ -58,6 +60,8 @@ class Client:
         return [bool(found.flags & 0x2), found.size, found.modtime]
 
     def names(self, path: str) -> list[str]:
+        if self._ask(path, lambda system, _: system.protocol()).hostinfo & _IS_MANAGER:
+            raise OSError(errno.ENOTSUP, SPREAD)
         return [entry.name for entry in self._ask(path, lambda system, path: system.dirlist(path))]
 
     def adler32(self, path: str) -> str:
@@ -93,7 +97,7 @@ class Client:
         if not length or length % _BLOCK:
             self._close_file()
 
-    def put(self, path: str, size: int) -> None:
+    def put(self, path: str, size: int) -> bool:
         """One block is written while the next arrives. All of them are taken, also after an error."""
         file = self._open(path, _NEW_FILE, 0o644)
         self.answer(value=None)
@@ -109,6 +113,7 @@ class Client:
         if status is not None:
             _check(status)
         _check(file.close()[0])
+        return self._was_redirected
 
     def answer(self, data: bytes = b"", **fields: object) -> None:
         self._channel.write(json.dumps(fields).encode() + b"\n")
@@ -152,6 +157,7 @@ class Client:
             status, result = attempt(server, path + query)
             if status.code != _REDIRECT:
                 _check(status)
+                self._was_redirected = server != self._server
                 return result
             target = _TARGET.search(status.message)
             if target is None:
@@ -169,6 +175,8 @@ def _check(status: Any) -> None:
     if status.ok:
         return
     said = re.sub(r"^\[\w+\] (Server responded with an error: )?|\?\S+", "", " ".join(status.message.split()))[:300]
+    if status.code == _SERVER_ERROR and "checksum not supported" in said:  # which has the number of a passing error
+        raise OSError(errno.ENOTSUP, said)
     if status.code == _SERVER_ERROR and status.errno not in _PASSING:
         raise OSError(_ERRORS.get(status.errno, errno.EIO), said)
     if status.code == _AUTHENTICATION_FAILED or (status.code == _TLS_ERROR and status.fatal):
@@ -191,6 +199,7 @@ def _environment(token: str, proxy_file: str, reach: Reach) -> dict[str, str]:
         "XRD_CONNECTIONRETRY": "1",
         "XRD_CONNECTIONWINDOW": seconds,
         "XRD_STREAMERRORWINDOW": "0",
+        **dict.fromkeys(("XRD_REQUESTTIMEOUT", "XRD_STREAMTIMEOUT"), "65000"),  # The daemon keeps the time.
     }
     return {name: value for name, value in variables.items() if value}
 
