@@ -72,6 +72,7 @@ class AttemptTransfers:
         if is_stored and attempt.record.key and not attempt.record.delivered:
             self._attempts.store(attempt, attempt.record._replace(delivered=True))
             if attempt.record.origin and attempt.progress.outcome:
+                self._state.late_holds.forget(attempt.record.origin)
                 self._state.usage.note_stored(attempt.record.origin, attempt.progress.outcome)
         return results
 

@@ -27,6 +27,10 @@ class LateHolds:
             slot = f"slot1_{uid - node.record.first_uid + 1}"
             self._watched[attempt] = entry.starter, self._logs / node.name / f"StarterLog.{slot}"
 
+    def forget(self, attempt: str) -> None:
+        """Its output has been stored since, and a starter that has lost its shadow can outlast that."""
+        self._watched.pop(attempt, None)
+
     def check(self) -> None:
         """Read what the starters that have ended have logged."""
         for attempt, (pid, path) in [*self._watched.items()]:

@@ -105,6 +105,25 @@ def test_a_hold_that_only_the_starters_log_shows_is_recorded_once_the_starter_ha
     assert (entry.outcome, entry.claimed, "output failed: no room" in entry.ending) == (outcome, 20, outcome == "hold")
 
 
+def test_output_that_is_stored_later_stays_useful_when_the_held_runs_starter_ends_after_that(split, tmp_path):
+    state, heir = split.state, "b" * 24
+    state.late_holds = LateHolds(tmp_path, state.usage)
+    log = tmp_path / str(CN1) / f"StarterLog.slot1_{UID - state.nodes.by_name[str(CN1)].record.first_uid + 1}"
+    log.parent.mkdir()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as starter:
+        split.report(10, Progress(outcome=EXITED))
+        state.usage.running[ATTEMPT] = state.usage.running[ATTEMPT]._replace(starter=starter.pid)
+        state.attempts.end(UID, ATTEMPT, "", "no room")
+        lines = ["a line", "DoUpload: (Condor error code 13, subcode 1) no room", "a line"]
+        log.write_text("".join(f"12/29/26 12:00:00.1 (pid:{starter.pid}) {line}\n" for line in lines))
+        state.attempts.begin(str(CN1), UID, Request("begin", heir, text="ap#1.0#1", share=Resources(2, 100, 100)))
+        attempt = state.attempts.get(heir)
+        state.attempts.store(attempt, attempt.record._replace(key="k", origin=ATTEMPT, final=Progress(outcome=EXITED)))
+        state.staging.stage_out(UID, heir, {})
+    state.late_holds.check()
+    assert state.usage.find(ATTEMPT).outcome == "exited"
+
+
 def test_a_claim_ends_with_its_nodes_last_sign_of_life(split):
     split.report(100, Progress(Usage(50.0)))
     split.clock.now += 5000
