@@ -95,6 +95,11 @@ class _HostQueue:
     waiting: dict[str, collections.deque[Transfer]] = field(default_factory=dict)  # by requester, the next first
     active: dict[Transfer, float] = field(default_factory=dict)  # each with its start
 
+    @property
+    def backlog(self) -> set[str]:
+        """The requesters that wait. Another try of a transfer that has failed is a part of that wait."""
+        return {*self.waiting, *(transfer.requester for transfer in self.active if transfer.failures)}
+
     def take(self, now: float) -> Transfer | None:
         if len(self.active) >= self.limit:
             return None
@@ -277,7 +282,7 @@ class TransferQueue:
 
     def _backlog(self, lane: str) -> int:
         with self._changed:
-            return len({name for (_, its), queue in self._queues.items() if its == lane for name in queue.waiting})
+            return len({name for (_, its), queue in self._queues.items() if its == lane for name in queue.backlog})
 
     def statistics(self) -> TransferStatistics:
         with self._changed:

@@ -7,7 +7,7 @@ import zlib
 
 import classad2
 import pytest
-from samples import site
+from samples import Clock, site
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.jobad import Ad
@@ -124,3 +124,16 @@ def test_a_read_backlog_keeps_away_only_the_jobs_that_read():
         queue.want(str(count), {"0": TransferRequest("root://se//data/f", "", [])})
         slot = classad2.ClassAd({READ_PROBLEM: queue.read_problem, "Requirements": classad2.ExprTree(MAY_READ)})
         assert [classad2.parseOne(job).matches(slot) for job in jobs] == matching and not queue.problem
+
+
+def test_a_backlog_lasts_through_the_further_tries_of_a_transfer_until_it_moves():
+    clock = Clock()
+    queue = TransferQueue(site(STORAGE=STORAGE, MAX_READ_BACKLOG=1).staging, {}, clock)
+    queue.want("job", {"0": TransferRequest("root://se//data/f", "", [])})
+    transfer = queue.take()
+    assert not queue.read_problem
+    queue.postpone(transfer, "the server is down")
+    clock.now += 60
+    assert queue.take() is transfer and queue.read_problem
+    queue.reached(transfer, 1)
+    assert not queue.read_problem
