@@ -150,7 +150,7 @@ def traces(pool):
     return pool.ap.run("condor_q", "-all", "-constraint", 'JobBatchName == "condor-hooks-trace"', "-af", "ClusterId")
 
 
-@both_series
+@pytest.mark.both_series(release=True)
 def test_a_trace_times_each_step_of_a_real_job_and_leaves_nothing(idle):
     lines = idle.bridge.run(*trace_command(idle)).splitlines()[1:]
     steps = [(float(line[:9]), float(line[9:18]), line[31:]) for line in lines if "waiting" not in line]

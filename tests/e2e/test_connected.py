@@ -51,7 +51,7 @@ def test_from_zero_to_zero(empty, faults):
     assert from_zero_to_zero(empty, faults, allocations=1, jobs=3, site=NET) == {"cn3"}
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_each_job_is_given_its_own_gpu(empty):
     empty.configure(TYPE_NET_NODE_GPUS=2)
     then = "echo $CUDA_VISIBLE_DEVICES >gpu"
@@ -62,7 +62,7 @@ def test_each_job_is_given_its_own_gpu(empty):
     assert sorted(job.job.read("gpu") for job in jobs) == ["0\n", "1\n"]
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_a_trace_brings_an_allocation_and_the_nodes_jobs_are_in_the_accounts(empty):
     def rows():
         shown = empty.bridge.run("condor-hooks", "usage", "--json", "--period=year", "--by=node_type,vo")
@@ -107,7 +107,7 @@ def test_the_startd_is_unprivileged_behind_ccb_and_its_token_is_its_own_narrow_a
     job.finish()
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_revoke_blocks_the_token_and_removes_the_startd_even_without_the_link(empty, faults):
     job = gated(empty)
     job.running()
@@ -162,7 +162,7 @@ def test_the_end_of_an_allocation_completes_no_job(empty, faults, ending):
     assert job.count(TERMINATED) == 0
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_a_drain_lets_jobs_finish_and_starts_no_more(empty):
     running = gated(empty)
     running.running()

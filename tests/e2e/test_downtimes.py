@@ -51,7 +51,7 @@ def test_an_allocation_that_waits_behind_a_window_is_replaced_by_one_that_fits(e
     long.wait()
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_a_wait_shows_slurms_reason_and_start_and_the_allocation_can_be_cancelled(empty):
     cpf = empty.ap.run("condor-hooks", "monitor", "path", "allocations.cpf").strip()
     empty.configure(MONITOR, **QUICK, QUEUE_WAIT_ALARM="2s", SUBMIT_OPTIONS="--begin=now+1hour")

@@ -145,7 +145,7 @@ def test_condor_q_shows_the_node_and_the_phase(watched):
     assert re.search(rf"\b{idle.id}\.0 +alice +\S+ +I +1 +- +- +job.sh", shown)
 
 
-@both_series
+@pytest.mark.both_series(release=True)
 def test_a_site_whose_slots_join_another_pool_is_in_both(watched):
     far = {("CondorHooksSite", "FAR"), ("CondorHooksLink", "FAR")}
     wait_for("its ads there", lambda: advertised(watched, *OTHER) == far)
@@ -250,7 +250,7 @@ def test_an_allocations_log_and_a_links_are_rotated_under_their_writers(watched)
         assert log.with_name(f"{log.name}.old").read_text().endswith("last words\n")
 
 
-@both_series
+@pytest.mark.both_series(release=True)
 def test_ads_go_when_the_daemon_or_the_monitor_stops(watched):
     bridge = watched.bridge
     for daemon in ("CONDOR_HOOKS_BRIDGE", "CONDOR_HOOKS_MONITOR"):

@@ -131,7 +131,7 @@ def test_the_jobs_of_all_schedds_count_or_of_those_that_are_named(empty):
         wait_for("the schedd to end", lambda: len(empty.ap.pids("^condor_schedd")) == 1)
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_node_types_with_gpus_and_with_overcommitted_cores(empty, two_gpus):
     empty.configure(
         NODE_TYPES="cpu, gpu",
@@ -178,7 +178,7 @@ def test_an_allocation_retires_and_its_replacement_starts_while_it_drains(empty)
     second.finish()
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_a_job_starts_only_where_its_declared_run_time_is_left(empty):
     empty.configure(LIFETIME="1h", DRAIN_PERIOD="1m")
     began = time.time()
@@ -221,7 +221,7 @@ def test_a_budget_shortens_an_allocation_and_then_allows_no_more(empty):
     assert [limit[:2] for limit in empty.login.run("squeue", "-h", "-t", "PD,R", "-o", "%l").split()] == ["5:"]
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_why_follows_a_job_with_a_url_from_a_site_without_a_slot_to_its_node(empty):
     def why(job):
         return empty.bridge.run("condor-hooks", "why", job.id)

@@ -82,7 +82,7 @@ def test_an_image_is_fetched_once_for_all_jobs_and_again_when_its_tag_moves(regi
     assert "REGISTRIES does not include that" in site.bridge.run("condor-hooks", "why", f"{elsewhere.id}.0")
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_a_job_without_an_executable_runs_the_entry_point_of_its_image(registry, site, base, fetching):
     fetching()
     store, _ = image(base, "entered", Entrypoint=["/bin/cat"], Cmd=["/absent"])

@@ -95,7 +95,7 @@ def test_a_wrong_knob_is_refused_and_the_old_configuration_stays(site):
     site.submit("true").wait()
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_slots_join_another_pool_with_its_own_token_through_ccb(site):
     site.ap.shell((SCRIPTS / "other-pool.sh").read_text())
     other = ["env", "CONDOR_CONFIG=/etc/other-pool/condor_config"]
@@ -218,7 +218,7 @@ class TestContainers:
         job.wait(reruns=True)
         assert job.read() == "x\n"
 
-    @pytest.mark.both_series
+    @pytest.mark.both_series(release=True)
     def test_an_image_in_a_registry_does_not_match_by_default(self, runtime, idle):
         remote = [idle.submit("true", f"container_image = {scheme}://debian") for scheme in ("docker", "oras")]
         idle.submit("true", "priority = -1").wait()

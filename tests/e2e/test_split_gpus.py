@@ -28,7 +28,7 @@ def transform(pool):
         yield
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_jobs_bring_a_node_and_get_its_devices_while_those_are_healthy(empty, two_gpus, bridge_gpu, transform):
     t4, v100 = two_gpus
     node = empty.rig["cn2"]

@@ -98,7 +98,7 @@ def test_the_sites_key_serves_only_the_listed_folders(storage):
     assert "is not in this site's storage" in held(job, 6) and not storage.pool.login.path(witness).exists()
 
 
-@both_series
+@pytest.mark.both_series(release=True)
 def test_without_storage_a_job_with_such_a_url_does_not_match(storage):
     def offered():
         return {"scp" in slot["HasFileTransferPluginMethods"].split(",") for slot in storage.pool.slots()}
@@ -216,7 +216,7 @@ def test_an_input_that_cannot_fit_is_held_and_not_tried_for_ever(storage, series
         node.run("mount", "-o", "remount,size=8g", "/scratch")
 
 
-@both_series
+@pytest.mark.both_series(release=True)
 def test_condor_q_shows_each_phase_in_turn(storage, faults):
     pool = storage.pool
     storage.put("echo in >small")

@@ -84,7 +84,7 @@ def test_a_job_reads_on_while_its_tunnels_are_killed_and_frozen(way, request, si
     wait_for("their other ends to close", lambda: not site.login.run("ss", "-Hltn", "src 127.0.0.1"))
 
 
-@pytest.mark.both_series
+@pytest.mark.both_series(release=True)
 def test_a_failing_service_stops_only_the_jobs_that_need_it(site, via_login):
     origin = site.rig["conditions"]
     site.configure(**via_login, FORWARDS="web=8080:conditions:80", TUNNEL_BUDGET="1MB", HEARTBEAT_INTERVAL="5s")
