@@ -105,6 +105,8 @@ def test_a_job_ends_as_it_would_without_the_wrapper_and_is_noted(node, script, s
 def test_a_transfer_that_holds_the_job_is_its_outcome_and_no_fault_of_the_node(node, line, kind, reason):
     with node.start("/bin/true") as process:
         (node.writable / "StarterLog.slot1_2").write_text(f"12/29/26 12:00:00 (pid:7) {line}\nAll jobs have exited\n")
+        node.claim.hasten_vacating()
+        assert (node.claim.evict_at < time.monotonic() + 10) == (kind == "hold")
         _, job = node.wait(process)
     assert (job.outcome.kind, job.outcome.reason, bool(job.outcome.service)) == (kind, reason, kind == "hold")
 

@@ -39,6 +39,7 @@ _SPARED_KB = 64 << 10
 # For the starter's transfers and their plugins. A job could pose as these, so they cannot go uncounted.
 _TRANSFER_MB = 512
 _HOLD_TIME = 60  # If the job has not gone by then, it is evicted.
+_REPORT_TIME = 5  # For a starter to tell its shadow of a failed transfer.
 _EVENT = re.compile(r"(?:ended (-?[0-9]{1,3}) ([0-9]{1,12}) ([0-9]{1,12})|unstartable ([0-9]{1,3}) (.*))\Z")
 
 
@@ -111,6 +112,11 @@ class Claim:
             self._verdict = Outcome(error.kind, reason=plain(str(error)[:900]))
             self.evict_at = time.monotonic() + (_HOLD_TIME if isinstance(error, JobError) else 0)
             self._kill_job()
+
+    def hasten_vacating(self) -> None:
+        """After a transfer that holds the job, a starter of HTCondor 23 can wait out its vacate time for the shadow."""
+        if self._failed_transfer():
+            self.evict_at = min(self.evict_at, time.monotonic() + _REPORT_TIME)
 
     def close(self, events: Sequence[str]) -> None:
         if "evicted" in events:

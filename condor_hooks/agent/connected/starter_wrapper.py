@@ -82,6 +82,7 @@ class StarterWrapper:
             return self._supervise(folder, starter)
 
     def _supervise(self, folder: StarterFolder, starter: int) -> int:
+        is_vacating = False
         while True:
             for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
                 if pid == starter:
@@ -91,11 +92,14 @@ class StarterWrapper:
             for number in os.read(self._signals, 4096) if self._signals in ready else b"":
                 if number in _PASSED_ON:
                     os.kill(starter, number)
+                is_vacating |= number == signal.SIGTERM
             events = folder.read_events()
             if claim is None and events:
                 self._claim = self._begin(folder)
             elif claim is not None:
                 claim.follow(events)
+                if is_vacating:
+                    claim.hasten_vacating()
                 if time.monotonic() >= claim.evict_at:
                     claim.evict_at = float("inf")
                     os.kill(starter, signal.SIGQUIT)
