@@ -24,7 +24,7 @@ class Local:
         return None
 
     def conflicts(self, request: AllocationRequest) -> list[str]:
-        return ["no option has any effect without a batch system"] if request.options else []
+        return []
 
     def listing(self, run: Commands, clusters: Collection[str]) -> list[ListedJob]:
         # The header keeps a banner's last digits from running into the first process id.

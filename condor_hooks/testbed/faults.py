@@ -82,7 +82,7 @@ class Faults:
         try:
             yield lambda: total() - before
         finally:
-            self._rig.heal()
+            self._rig.heal(login.name, self._pool.bridge.name)
 
     def kill_sshd(self) -> None:
         self._pool.login.kill("KILL", self._pool.login.pids(_SESSIONS))

@@ -89,8 +89,9 @@ class Rig:
             for address in boot.ADDRESSES[peer.name].values():
                 host.run("nft", f"add rule inet testbed cut ip saddr {address} drop")
 
-    def heal(self) -> None:
-        for name in boot.ADDRESSES:
+    def heal(self, *hosts: str) -> None:
+        """Remove the faults in the network of these hosts, or of all."""
+        for name in hosts or boot.ADDRESSES:
             self[name].run("nft", "flush chain inet testbed cut")
 
     def _holder(self) -> int | None:

@@ -128,7 +128,8 @@ def test_a_replica_under_var_is_mounted_and_jobs_wait_while_a_purge_is_repaired(
     for host in (site.login, site.rig["cn1"], site.rig["cn2"]):
         host.run("ln", "-sfT", SOFTWARE, folder)
     site.configure(**{**REPLICA, "SOFTWARE_DIRECTORY": folder})
-    assert "CVMFS" not in site.bridge.attempt("condor-hooks", "check").stdout
+    findings = site.bridge.attempt("condor-hooks", "check").stdout.splitlines()
+    assert findings and not [line for line in findings if "CVMFS" in line and not line.startswith("ok")]
     stratum.reaches(1)
 
     site.bridge.write("/tmp/preload.wait", "")

@@ -282,6 +282,7 @@ def test_too_little_room_stops_matches_and_a_full_filesystem_holds_no_job(storag
     wait_for("the slots to say so", lambda: all("MiB free" in slot["CondorHooksProblem"] for slot in pool.slots()))
     storage.configure()
     storage.put("head -c 5M /dev/urandom >big")
+    pool.login.shell(f"rm -rf {ROOT}/stage/in.*")  # or the cache would make room
     with unreachable(storage):
         job = storage.submit("cksum <big", f"transfer_input_files = {storage.url}/big")
         waiting(pool, "in", 1)
