@@ -168,8 +168,8 @@ def test_jobs_for_an_hpc_site_are_pulled_into_the_bridges_pool(idle, sites):
     ce.configure(routed.knobs(pull={"KIND": "site", **there}, hpc=there))
     witness = "/gpfs/projects/demo/pulled"
     script = f"hostname -s >node; until [ -e {witness} ]; do sleep 0.2; done; exit 3"
-    pulled = submit(ce, f'+DESIRED_Sites = "T1_ELSEWHERE, {SPLIT}"', script=script)
-    asked = submit(ce, '+WantRoute = "hpc"', script="hostname -s >node")
+    pulled = submit(ce, f'+DESIRED_Sites = "T1_ELSEWHERE, {SPLIT}"\n+maxWallTime = 60', script=script)
+    asked = submit(ce, '+WantRoute = "hpc"\n+maxWallTime = 60', script="hostname -s >node")
     other = submit(ce, f'+DESIRED_Sites = "{SPLIT}_2"')
     pulled.wait(RUNNING)
     idle.login.write(witness, "")
