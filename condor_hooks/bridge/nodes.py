@@ -293,7 +293,7 @@ class NodeRegistry:
             beating=any(now - node.last_report < 2 * self._site.heartbeat_interval for node in alive),
             busy=bool(alive) and last_busy >= now,
             worked=any(node.record.worked for node in nodes),
-            idle_for=max(0.0, now - last_busy),
+            idle_for=0.0 if any(node.self_test.is_awaited for node in alive) else max(0.0, now - last_busy),
             began=min(node.record.began for node in nodes),
             dies=min(node.record.dies for node in nodes),
             outdated=any(node.record.description.confinement is None for node in nodes) or None,

@@ -121,11 +121,17 @@ class NodeSelfTest:
         Those give the administrator time to act.
         """
         node = self._node
-        if node.has_slot and not self.passed and self._failure is None and not node.allocation.draining:
-            node.last_busy = now  # no job could have come, so this is not idleness
+        if self.is_awaited:
+            node.last_busy = now
         reason = self.problem if self.failure else self._cannot_confine
         patience = max(node.late_after, self._node_type.idle_timeout if node.record.worked or not self.failure else 0)
         return reason if reason and now - self._failed_at > patience and not node.workload.is_busy() else ""
+
+    @property
+    def is_awaited(self) -> bool:
+        """No job can come meanwhile, so this is not idleness."""
+        node = self._node
+        return node.has_slot and not self.passed and self._failure is None and not node.allocation.draining
 
     @property
     def _cannot_confine(self) -> str:

@@ -55,11 +55,11 @@ def test_software_is_read_only_and_a_job_has_temporary_folders_a_terminal_and_it
 
 
 def test_a_jobs_variables_act_only_inside_its_confinement(site, runtime):
-    """The prologue is bash, and gets the job's variables."""
-    site.configure(BINDS="", PROLOGUE="export READY=yes", CONTAINER_RUNTIME=runtime)
+    """The prologue gets the job's variables, and this one runs a file that they name."""
+    site.configure(BINDS="", PROLOGUE='export READY=yes; . "${EARLY:-/dev/null}"', CONTAINER_RUNTIME=runtime)
     site.renew_allocations()
     early = f"cat {KEYS} {CLOSED} >>seen; ls {ROOT} >>seen; echo ran >>seen; ln -sf {HOME}/planted _condor_stderr\n"
-    variables = f'environment = "BASH_ENV=early SHLVL=5 APPTAINER_BIND={HOME}:/tmp"\ntransfer_input_files = early'
+    variables = f'environment = "EARLY=./early SHLVL=5 APPTAINER_BIND={HOME}:/tmp"\ntransfer_input_files = early'
     files = {"early": early, "job.sh": "#!/bin/sh\necho $READY /tmp/.ssh/*; echo x >&2\n"}
     image = f"container_image = {IMAGE}\ntransfer_container = false"
     jobs = [

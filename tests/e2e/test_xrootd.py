@@ -328,6 +328,11 @@ def test_condor_off_stops_it_and_jobs_then_read_from_the_federation(region):
     try:
         wait_for("the redirector to end", lambda: not region.processes())
         assert region.log().endswith("Stopped\n")
+        # Until then, the federation can send a reader to the region, or make it wait for that.
+        wait_for(
+            "the federation to drop the region",
+            lambda: re.findall(r":(\d+) ", region.ap.attempt("xrdfs", "conditions", "locate", "*").stdout) == ["2094"],
+        )
         assert region.read("far") == (GLOBAL, "distant")
     finally:
         region.ap.run("condor_on", "-daemon", f"{PREFIX}DAEMON")

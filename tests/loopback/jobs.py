@@ -62,6 +62,8 @@ class Job:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         (self.folder / "job.sh").chmod(0o755)
         self.ad = {**_AD, "GlobalJobId": f"ap.loopback.test#{self.id}#{int(time.time())}", **attributes}
+        if "RequestDisk" not in attributes:  # HTCondor's default request follows the usage, and is no limit.
+            self.ad.setdefault("DiskUsage", self.ad["RequestDisk"])
         self.events, self.nodes = [], []  # and the node of each run
         self.result = {}  # what the hook told the starter at the end of the last run
         self.chirps = {}  # the expressions that the hook has set through the starter

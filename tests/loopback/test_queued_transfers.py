@@ -90,8 +90,8 @@ def test_an_output_that_is_damaged_on_the_shared_filesystem_is_not_stored(storag
     with unreachable(storage):
         job = storage.send("echo right >x", "x")
         wait_until_put_back(bridge, "out")
-        (folder,) = staged_outputs(bridge)
-        (folder / "x").write_text("wrong\n")
+        (staged,) = bridge.rendezvous.glob("stage/*/x")
+        staged.write_text("wrong\n")
     job.wait(reruns=True)
     assert (storage.texts(), job.count(EVICTED)) == ({"x": "right\n"}, 1)
 

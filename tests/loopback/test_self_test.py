@@ -34,9 +34,9 @@ def test_the_sites_script_runs_as_a_job_does_and_before_any(bridge):
     seen = f'echo "$TOOL,$1,$CONDOR_HOOKS_SELF_TEST,$(ls {bridge.rendezvous} 2>/dev/null)" >>{gate}.seen'
     script.write_text(f"#!/bin/sh\n{seen}\nuntil [ -e {gate} ]; do sleep 0.1; done\n")
     job = bridge.submit("echo ${CONDOR_HOOKS_SELF_TEST-unset}")
-    bridge.start(**ON_DEMAND, SELF_TEST=f"{script} deep", PROLOGUE="export TOOL=loaded", IDLE_TIMEOUT="1s")
+    bridge.start(**ON_DEMAND, SELF_TEST=f"{script} deep", PROLOGUE="export TOOL=loaded", IDLE_TIMEOUT="8s")
     bridge.wait_for_problem("the node is testing itself")
-    bridge.outlast(2)  # That is no idleness.
+    bridge.outlast(9)  # That is no idleness.
     assert not job.count(EXECUTE) and [decision["action"] for decision in bridge.decisions()] == ["submit"]
     gate.touch()
     assert job.wait().read() == "unset\n"
