@@ -116,7 +116,7 @@ def _submitted(path: str, text: str) -> classad2.ClassAd:
         # condor_submit reads an included file, or a queue statement's list, to its end.
         limits = ("timeout", str(_SUBMIT_SECONDS), "prlimit", f"--as={512 << 20}", "--core=0")
         options = ("-maxjobs", str(_MOST_JOBS), "-dry-run", str(ads), "-disable", "-file", str(copy))
-        done = run([*limits, "condor_submit", *options], {})
+        done = run([*limits, "condor_submit", *options], {}, timeout=2 * _SUBMIT_SECONDS)
         said = " ".join(done.stderr.decode(errors="replace").replace(str(copy), path).split())[:300]
         if "-maxjobs" in said:
             raise Error(f"{path} queues more than {_MOST_JOBS} jobs, which is the limit. Queue only the job to explain")

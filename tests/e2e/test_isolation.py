@@ -56,7 +56,7 @@ def test_software_is_read_only_and_a_job_has_temporary_folders_a_terminal_and_it
 
 def test_a_jobs_variables_act_only_inside_its_confinement(site, runtime):
     """The prologue gets the job's variables, and this one runs a file that they name."""
-    site.configure(BINDS="", PROLOGUE='export READY=yes; . "${EARLY:-/dev/null}"', CONTAINER_RUNTIME=runtime)
+    site.configure(BINDS="", PROLOGUE='export READY=yes; . "${EARLY:-/dev/null}" || true', CONTAINER_RUNTIME=runtime)
     site.renew_allocations()
     early = f"cat {KEYS} {CLOSED} >>seen; ls {ROOT} >>seen; echo ran >>seen; ln -sf {HOME}/planted _condor_stderr\n"
     variables = f'environment = "EARLY=./early SHLVL=5 APPTAINER_BIND={HOME}:/tmp"\ntransfer_input_files = early'

@@ -137,6 +137,7 @@ def test_each_report_has_the_agents_version_and_capabilities(node):
         capabilities.CACHE,
         capabilities.CONFINEMENT,
         capabilities.CREDENTIALS,
+        capabilities.GRID_STORAGE,
         capabilities.LIFE_CYCLE,
         capabilities.SELF_TEST,
         capabilities.SERVICES,

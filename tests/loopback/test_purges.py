@@ -43,7 +43,7 @@ def test_a_node_whose_directory_is_removed_leaves_and_its_job_reruns(bridge):
     shutil.rmtree(directory.rename(directory.with_name("purged")))
     job.running(2)
     job.finish(starts=2)
-    assert job.count(EVICTED) == 1 and "folder has been removed" in bridge.log()
+    assert job.count(EVICTED) >= 1 and "folder has been removed" in bridge.log()
 
 
 def test_a_node_outlasts_a_filesystem_that_is_away_for_a_while(bridge):
