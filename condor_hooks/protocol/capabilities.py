@@ -26,7 +26,7 @@ URL_TRANSFERS = "url-transfers"  # It passes a job's files to and from the bridg
 # An agent gives a job back if its manifest has an unknown field, unless the field's name begins with this.
 HINT_PREFIX = "hint_"
 
-# The capability that a field needs, for the fields of Orders and for those of each Order in them.
+# The capability that a field needs, for the fields of Orders, of each Order in them, and of its verdicts.
 _NODE_FIELDS = {
     "problem": DRAIN,
     "drain": DRAIN,
@@ -44,6 +44,7 @@ _ATTEMPT_FIELDS = {
     "suspended": SUSPENSION,
     "verdicts": URL_TRANSFERS,
 }
+_VERDICT_FIELDS = {"adler32": GRID_STORAGE, "changed": GRID_STORAGE, "errno": GRID_STORAGE}
 
 
 class AgentInfo(NamedTuple):
@@ -70,4 +71,8 @@ def understood(orders: "Orders", agent: AgentInfo) -> "Orders":
         ends = {name: end._replace(salt=None) for name, end in services.tunnels.hops.items()}
         orders = orders._replace(services=services._replace(tunnels=services.tunnels._replace(hops=ends)))
     attempts = {name: order._replace(**defaults(order, _ATTEMPT_FIELDS)) for name, order in orders.attempts.items()}
+    for name, order in attempts.items():
+        if order.verdicts:
+            verdicts = {key: it._replace(**defaults(it, _VERDICT_FIELDS)) for key, it in order.verdicts.items()}
+            attempts[name] = order._replace(verdicts=verdicts)
     return orders._replace(attempts=attempts, **defaults(orders, _NODE_FIELDS))

@@ -26,7 +26,7 @@ NO_FILE = "it exists, and is not a plain file"
 def start(request, sshd, tmp_path, short_tmp_path, caplog, monkeypatch):
     """A function that starts a site with this STORAGE, as a new daemon would."""
     sshd.configure(request.param)
-    monkeypatch.setattr("condor_hooks.data.worker._CLOCK_SKEW", -10)  # which spares each new input a second
+    monkeypatch.setattr("condor_hooks.data.fetcher._CLOCK_SKEW", -10)  # which spares each new input a second
     umask = os.umask(0o022)
     with contextlib.ExitStack() as sites:
 

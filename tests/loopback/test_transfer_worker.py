@@ -132,12 +132,12 @@ class TestFailingStore:
 
     def test_a_record_that_is_being_written_delays_no_other_and_is_not_changed_twice(self, site, monkeypatch):
         cache, seen = site.context.cache, []
-        cache.put("old")
+        cache.put("old", 1)
         site.now += 86400
 
         def while_the_sweeper_writes():
             monkeypatch.undo()
-            seen.append(cache.put("other").folder)
+            seen.append(cache.put("other", 1).folder)
             with pytest.raises(StoreError):
                 cache.find("old")
 
