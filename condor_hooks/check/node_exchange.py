@@ -18,7 +18,6 @@ from condor_hooks.check import proofs
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.common.files import remove_tree
-from condor_hooks.condor.pool import Pool
 from condor_hooks.config import access
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.data.storage.base import Storage
@@ -164,8 +163,7 @@ class NodeExchange:
         if self.nodes and time.monotonic() >= self._next_query:
             self._next_query = time.monotonic() + 1
             with contextlib.suppress(Error):
-                pool = Pool(self._site.collector, self._site.query_token_directory)
-                for slot in pool.slots(f'CondorHooksAllocation == "{self._trial.name}"'):
+                for slot in access.pool(self._site).slots(f'CondorHooksAllocation == "{self._trial.name}"'):
                     if node := self.nodes.get(slot.get("CondorHooksNode")):
                         node.in_pool = True
         for node in self.nodes.values():

@@ -35,10 +35,6 @@ def wait_until_put_back(bridge, direction):
     wait_for(reached, "a transfer to wait")
 
 
-def staged_outputs(bridge):
-    return [*(bridge.rendezvous / "stage").glob("[0-9a-f]*")]
-
-
 def cached_input(bridge, size):
     (path,) = (path for path in bridge.rendezvous.glob("stage/in.*/data") if path.stat().st_size == size)
     return path
