@@ -140,7 +140,10 @@ class Node:
             self.record = record
 
     def lose(self, reason: str) -> None:
+        """An operator's order is the reason, also if the node or the batch system is first to tell of its effect."""
         if not self.record.lost:
+            if ending := self.terms.ending:
+                reason = f"its allocation is ending: {ending}" if ending == drains.CANCELLED else ending
             self.update(self.record._replace(lost=reason or "it has left"))
             log.info("%s: node %s is gone: %s", self._state.site.id, self.name, reason)
             self._state.outbox.renew(self.name)
@@ -243,7 +246,7 @@ class NodeRegistry:
                 if node.allocation.ended:
                     node.lose(_ended(node))
                 elif ending := node.terms.ending:
-                    node.lose(f"its allocation is ending: {ending}" if ending == drains.CANCELLED else ending)
+                    node.lose(ending)
                 elif node.silence > timeout and not in_doubt:
                     node.lose(f"it has been silent for {timeout:g} s")
                 elif node.deafness > timeout:

@@ -76,7 +76,7 @@ def boot(hosts: Mapping[str, Host], series: int, progress: Callable[[str], None]
 
     progress("Waiting for the bridge to see the pool and Slurm")
     try:
-        wait_for("the pool", lambda: _pool_is_ready(ap, bridge), timeout=90)
+        wait_for("the pool", lambda: _pool_is_ready(ap, bridge))
     except Error as error:
         logs = bridge.attempt("sh", "-c", "tail -n 15 /var/log/condor/CondorHooks*Log").stdout
         raise Error(f"{error}\n{logs}") from None

@@ -16,6 +16,8 @@ from condor_hooks.common.errors import Error
 
 T = TypeVar("T")
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# The seconds after which a wait has hung. Beside other rigs, what takes ten seconds alone can take over a minute.
+PATIENCE = 240
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Host:
         ]
 
     def attempt(
-        self, *command: str, user: str = "root", stdin: str = "", timeout: float = 120
+        self, *command: str, user: str = "root", stdin: str = "", timeout: float = PATIENCE
     ) -> subprocess.CompletedProcess[str]:
         """Run a command that may fail."""
         argv = self.argv(command, user)
@@ -42,7 +44,7 @@ class Host:
             argv, input=stdin, capture_output=True, encoding="utf-8", errors="replace", timeout=timeout
         )
 
-    def run(self, *command: str, user: str = "root", stdin: str = "", timeout: float = 120) -> str:
+    def run(self, *command: str, user: str = "root", stdin: str = "", timeout: float = PATIENCE) -> str:
         """Run a command that must succeed, and return what it printed."""
         done = self.attempt(*command, user=user, stdin=stdin, timeout=timeout)
         if done.returncode:
@@ -81,7 +83,7 @@ class Host:
         self.attempt("kill", "-s", signal, *map(str, pids))
 
 
-def wait_for(what: str, condition: Callable[[], T | None], timeout: float = 60, every: float = 0) -> T:
+def wait_for(what: str, condition: Callable[[], T | None], timeout: float = PATIENCE, every: float = 0) -> T:
     """Return the condition's first true value.
 
     Unless `every` is given, a costly condition is asked less often as the wait goes on, to spare the CPU.

@@ -14,7 +14,7 @@ from typing import Any
 from unittest import mock
 
 from condor_hooks.common.errors import Error
-from condor_hooks.testbed.host import Host, wait_for
+from condor_hooks.testbed.host import PATIENCE, Host, wait_for
 from condor_hooks.testbed.rig import Rig
 
 Ad = dict[str, Any]
@@ -64,7 +64,7 @@ class Cluster:
     def count(self, event: int) -> int:
         return len(self.events(event))
 
-    def wait(self, event: int = TERMINATED, times: int = 1, timeout: float = 90, reruns: bool = False) -> None:
+    def wait(self, event: int = TERMINATED, times: int = 1, timeout: float = PATIENCE, reruns: bool = False) -> None:
         """Wait for an event, and fail at once if a job ends, is held or is unexpectedly evicted instead."""
         unexpected = {HELD, ABORTED, *([] if reruns else [EVICTED])} - {event}
         if event in (HELD, ABORTED):  # HTCondor logs an eviction first
@@ -193,7 +193,7 @@ class Pool:
         self.bridge.run("condor_reconfig")
         wait_for("the reconfiguration", lambda: self.bridge_log().count("Configuration read") > before)
 
-    def settle(self, nodes: int = 2, timeout: float = 120) -> list[Ad]:
+    def settle(self, nodes: int = 2, timeout: float = PATIENCE) -> list[Ad]:
         """Wait until exactly this many split slots exist, all ready and in allocations that still run."""
 
         def settled() -> list[list[Ad]]:

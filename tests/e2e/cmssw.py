@@ -33,7 +33,7 @@ def fetch(host, url, volume=""):
     if url.startswith("file:"):
         done = host.attempt("cat", url.removeprefix("file:"), user="alice")
     else:
-        done = host.attempt("env", *CLIENT, "XRD_LOGLEVEL=Debug", "xrdcp", "-s", url, "-", user="alice", timeout=60)
+        done = host.attempt("env", *CLIENT, "XRD_LOGLEVEL=Debug", "xrdcp", "-s", url, "-", user="alice")
     return Attempt(volume, "" if done.returncode else done.stdout, done.stderr)
 
 

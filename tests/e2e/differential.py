@@ -52,7 +52,7 @@ def files_of(job):
 
 
 def seen_by_user(job, is_held, reruns=False):
-    job.wait(HELD if is_held else TERMINATED, timeout=180, reruns=reruns)
+    job.wait(HELD if is_held else TERMINATED, reruns=reruns)
     ad = job.held() if is_held else job.history()[0]
     # A job that is held for its output has ended.
     names = ENDING if not is_held else (*HOLD, "ExitCode") if ad["HoldReasonCode"] == 12 else HOLD

@@ -40,9 +40,9 @@ class Gated:
         path = self.pool.login.path(f"{self.marks}.starts")
         return path.read_text().split() if path.exists() else []
 
-    def running(self, times=1, timeout=60):
+    def running(self, times=1):
         """Wait for a start, and return its node."""
-        wait_for(f"start {times} of job {self.job.id}", lambda: len(self.starts) >= times, timeout, every=0.05)
+        wait_for(f"start {times} of job {self.job.id}", lambda: len(self.starts) >= times, every=0.05)
         return self.starts[times - 1]
 
     def shows(self, node, phase):
@@ -57,10 +57,10 @@ class Gated:
         host, allocation, attempt = re.findall(pattern, self.pool.bridge_log())[-1]
         return NodeId(allocation, host), attempt
 
-    def finish(self, starts=1, timeout=90):
+    def finish(self, starts=1):
         """The job completes once, with the output of its last start, and was never held."""
         self.open()
-        self.job.wait(reruns=starts != 1, timeout=timeout)
+        self.job.wait(reruns=starts != 1)
         assert self.job.read() == f"done on {self.starts[-1]}\n"
         assert (self.job.history()[0]["ExitCode"], self.job.count(TERMINATED), self.job.count(HELD)) == (0, 1, 0)
         assert starts is None or len(self.starts) == starts

@@ -50,7 +50,7 @@ def from_zero_to_zero(pool, faults, allocations, commands="", **options):
     began = time.time()
     job = pool.submit("sleep 4; hostname -s", f"request_cpus = 4\n{commands}", **options)
     job.wait(times=options["jobs"])
-    wait_for("zero again", lambda: not (pool.allocations() or pool.slots() or faults.leftovers()), timeout=60)
+    wait_for("zero again", lambda: not (pool.allocations() or pool.slots() or faults.leftovers()))
     assert [one["action"] for one in pool.decisions(began)].count("submit") == allocations
     return {job.read(f"out.{number}").strip() for number in range(options["jobs"])}
 

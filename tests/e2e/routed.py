@@ -65,7 +65,7 @@ class Job:
     def copy(self):
         return wait_for(f"job {self.id} to be routed", self.copies)[0]
 
-    def wait(self, status, timeout=90):
+    def wait(self, status):
         def reached():
             ad = self.ad
             spooling = ad["JobStatus"] == HELD and ad["HoldReasonCode"] == SPOOLING
@@ -75,13 +75,13 @@ class Job:
             done = status != COMPLETED or ad.get("Managed") == "ScheddDone"
             return ad["JobStatus"] == status and done and not spooling and ad
 
-        return wait_for(f"status {status} of job {self.id}", reached, timeout, every=0.5)
+        return wait_for(f"status {status} of job {self.id}", reached, every=0.5)
 
-    def result(self, timeout=90):
+    def result(self):
         """What the job has reported, once it has completed and its submitter has fetched the output."""
         out = self.ce.host.path(f"{self.folder}/out")
         if not out.exists() or not out.read_text():
-            self.wait(COMPLETED, timeout)
+            self.wait(COMPLETED)
             self.run("condor_transfer_data", self.id)
         return {name: json.loads(value) for name, value in re.findall(r"(?m)^(\w+) = (.*)", out.read_text())}
 

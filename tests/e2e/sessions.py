@@ -10,7 +10,7 @@ WAITS = "echo ready >ready; until [ -e go ]; do sleep 0.2; done"
 
 
 def ssh(job, *words, options=(), stdin="", user="alice"):
-    return job.ap.attempt("condor_ssh_to_job", *options, job.id, *words, user=user, stdin=stdin, timeout=60)
+    return job.ap.attempt("condor_ssh_to_job", *options, job.id, *words, user=user, stdin=stdin)
 
 
 def start(pool, commands="", **options):

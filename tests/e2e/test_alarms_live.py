@@ -18,7 +18,7 @@ def alarm(pool, name, *words):
         text = pool.status()["alarms"].get(name, "")
         return all(word in text for word in words) and text
 
-    text = wait_for(f"the alarm {name} with {words}", raised, timeout=120)
+    text = wait_for(f"the alarm {name} with {words}", raised)
     wait_for(f"{name} in the site's ad", lambda: name in advertised(pool))
     return text
 

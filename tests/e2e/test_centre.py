@@ -101,7 +101,7 @@ def test_the_profile_has_its_habits_and_the_demo_site_gets_whole_nodes_there(cen
 
     centre.configure(PROLOGUE="module load python")
     job = centre.submit(PYTHON, "request_cpus = 8\nrequest_memory = 8GB")
-    job.wait(timeout=60)
+    job.wait()
     assert job.read() == "/apps/python/3\n" and len(centre.allocations()) == 1
     assert "MaxSessions is 2" in centre.bridge_log()
 
@@ -109,7 +109,7 @@ def test_the_profile_has_its_habits_and_the_demo_site_gets_whole_nodes_there(cen
 def in_image(centre, commands=""):
     script = '#!/bin/sh\ncat /which; echo "$PYTHONHOME"; pwd; echo made >made\n'
     job = centre.submit("", commands, files={"job.sh": script}, site="T3_XX_HPC")
-    job.wait(timeout=60)
+    job.wait()
     which, python_home, folder = job.read().splitlines()
     assert (which, python_home) == ("the image", "")
     return folder
@@ -149,7 +149,7 @@ def test_the_tutorial_with_its_lines_for_modules_and_a_task_layout(centre):
     (more,) = re.findall(r"```\n(CONDOR_HOOKS_SITE_HPC_SETUP.*?)```", (DOCS / "tutorial.md").read_text(), re.DOTALL)
     centre.serve("tutorial.conf", more)
     job = centre.submit('echo "$PYTHONHOME$LD_LIBRARY_PATH$LOADEDMODULES"', site="T3_XX_HPC")
-    job.wait(timeout=60)
+    job.wait()
     assert job.read() == "\n"
 
 
@@ -157,7 +157,7 @@ def test_the_connected_cluster_also_under_purges(centre):
     def allocation_of_a_job():
         commands = f'request_cpus = 8\nrequirements = Arch == "aarch64" || Arch == "{os.uname().machine}"'
         job = centre.submit('hostname -s; echo "$LD_LIBRARY_PATH"', commands, site=None)
-        job.wait(timeout=60)
+        job.wait()
         assert job.read() == f"{CONNECTED_NODE}\n\n"
         return centre.allocations()
 
@@ -197,6 +197,6 @@ def test_the_pbs_machine_where_a_person_logs_in(centre):
         centre.serve("mfa-pbs.conf")
         centre.bridge.run("condor-hooks", "login", "PB", stdin="secret\n")
         job = centre.submit("hostname -s", "request_gpus = 1", site="T3_XX_LAB")
-        job.wait(timeout=60)
+        job.wait()
         assert job.read() == "cn2\n" and "MaxSessions is 2" in centre.bridge.run("condor-hooks", "status")
         centre.clear()

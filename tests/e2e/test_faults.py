@@ -69,12 +69,12 @@ def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(configure, idl
     assert [job.running() for job in jobs] == ["cn1"] * 3
     (slot,) = idle.slots('PartitionableSlot && CondorHooksNode == "cn1"')
     getattr(faults, ending)("cn1")
-    wait_for("Slurm to end it", lambda: slot["CondorHooksBatchId"] not in idle.allocations(), timeout=90)
+    wait_for("Slurm to end it", lambda: slot["CondorHooksBatchId"] not in idle.allocations())
 
     def moved_on():
         return all(len(job.starts) == 2 for job in jobs) and not idle.slots(f'Name == "{slot["Name"]}"')
 
-    wait_for("the slot to go and the jobs to rerun", moved_on, timeout=30)
+    wait_for("the slot to go and the jobs to rerun", moved_on)
     for job in jobs:
         job.finish(starts=2)
         assert re.search("Job was interrupted: The node.*allocation", job.job.log)
@@ -144,7 +144,7 @@ def test_transfers_resume_where_they_stopped_while_sshd_is_killed_again_and_agai
 
     with faults.slow_link(20 << 20) as traffic, repeatedly(strike, 0.2):
         job = idle.submit_from(iwd, "transfer_input_files = big")
-        job.wait(timeout=240)
+        job.wait()
         sent = traffic()
     digests = [hashlib.sha256((job.folder / name).read_bytes()).digest() for name in ("big", "copy")]
     assert digests[0] == digests[1]
@@ -251,7 +251,7 @@ def test_after_a_reboot_the_bridge_cleans_up_and_its_jobs_rerun(idle, faults):
     job.running()
     _, attempt = job.attempt()
     faults.reboot_bridge()
-    job.running(2, timeout=120)
+    job.running(2)
     wait_for(
         "the first attempt's traces to go",
         lambda: not idle.rig["cn1"].find("/scratch", "/gpfs", "-name", f"{attempt}*"),

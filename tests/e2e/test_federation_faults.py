@@ -27,8 +27,8 @@ def submissions(gateway):
     return {ad["ClusterId"] for ad in (*gateway.ads("condor_q", "-all"), *gateway.ads("condor_history"))}
 
 
-def ran_at_home_after_all(job, timeout=90):
-    result = job.result(timeout)
+def ran_at_home_after_all(job):
+    result = job.result()
     assert job.ad["ChirpCondorHooksSentTo"] == "peer.testbed.test"
     return result["GATEWAY"] == "ce" and "CONDOR_HOOKS_REROUTED_FROM" not in result
 
@@ -47,12 +47,12 @@ def test_jobs_run_at_home_while_the_peer_is_down_and_go_there_again_when_it_is_b
     finish_at_the_peer()
     wait_for("a result at the peer", peer.host.path("/tmp/finished").exists)
     late = submit(ce, token=ce.token())
-    assert ran_at_home_after_all(late) and ran_at_home_after_all(running, 120) and ran_at_home_after_all(unmatched)
+    assert ran_at_home_after_all(late) and ran_at_home_after_all(running) and ran_at_home_after_all(unmatched)
     assert ran_at_home_after_all(twice)
     wait_for("the lease to end the peer's copy", lambda: not peer.host.pids("^sleep 600"))
 
     pool.rig.heal()
-    assert submit(ce, token=ce.token()).result(120)["GATEWAY"] == "peer"
+    assert submit(ce, token=ce.token()).result()["GATEWAY"] == "peer"
     ce.host.path(f"{twice.folder}/out").unlink()
     assert twice.result()["GATEWAY"] == "ce" and twice.ad["JobStatus"] == COMPLETED
 

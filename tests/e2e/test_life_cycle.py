@@ -138,7 +138,7 @@ def test_a_job_that_is_retried_goes_on_from_its_last_checkpoint_and_one_that_alw
     flaky = [idle.submit(saves + "[ $(wc -l <state) = 2 ]", commands, site=site) for site in (ORDINARY, SPLIT)]
     hopeless = idle.submit(saves + "exit 3", commands)
     for job, code in zip((*flaky, hopeless), (0, 0, 3)):
-        wait_for("the job's end", lambda job=job: not job.queued(), timeout=180)
+        wait_for("the job's end", lambda job=job: not job.queued())
         assert job.history()[0]["ExitCode"] == code
 
 

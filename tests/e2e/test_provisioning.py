@@ -174,7 +174,7 @@ def test_an_allocation_retires_and_its_replacement_starts_while_it_drains(empty)
     second = Gated(empty, first=None)
     assert second.running() != first.running()
     first.finish()
-    wait_for("the old allocation to end", lambda: slot["CondorHooksBatchId"] not in empty.allocations(), timeout=20)
+    wait_for("the old allocation to end", lambda: slot["CondorHooksBatchId"] not in empty.allocations())
     second.finish()
 
 

@@ -82,6 +82,6 @@ def runs(request, pool):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_job_looks_the_same_to_its_user(runs, seed):
     ordinary, split = runs[seed]
-    wait_for("the ordinary slot", lambda: ordinary.count(HELD) or ordinary.count(TERMINATED), 180)
+    wait_for("the ordinary slot", lambda: ordinary.count(HELD) or ordinary.count(TERMINATED))
     is_held = bool(ordinary.count(HELD))
     assert seen_by_user(split, is_held)[:2] == seen_by_user(ordinary, is_held)[:2], random_case(seed)

@@ -56,7 +56,7 @@ def cached(pool):
 
 def shown(pool, command, jobs=1):
     job = pool.submit("", command, files=SHOW, jobs=jobs)
-    job.wait(times=jobs, timeout=90)
+    job.wait(times=jobs)
     assert [ad["ExitCode"] for ad in job.history(jobs)] == [0] * jobs
     (text,) = {path.read_text() for path in job.folder.glob("out*")}
     return text
@@ -115,7 +115,7 @@ def test_an_image_that_cannot_be_had_or_started_holds_its_job_and_costs_no_node(
         registry.push("grid/app:empty", image({}, "")[0]): "Cannot start a container from",
     }
     for job, reason in [(site.submit("", command, files=SHOW), reason) for command, reason in reasons.items()]:
-        job.wait(HELD, timeout=90)
+        job.wait(HELD)
         ad = job.held()
         assert reason in ad["HoldReason"]
         assert (ad["HoldReasonCode"], ad["HoldReasonSubCode"]) == ((21, 45) if series == 23 else (45, 0))
@@ -137,7 +137,7 @@ def test_an_image_runs_nothing_and_changes_nothing_on_the_bridge(registry, site,
     for tag, files in (("scripts", scripts), ("links", links)):
         store, _ = image(base, tag, files, Entrypoint=["sh", "-c", canary])
         job = site.submit("", registry.push(f"grid/app:{tag}", store), files=SHOW)
-        wait_for("the job's end", lambda job=job: job.count(HELD) or job.count(5), timeout=90)
+        wait_for("the job's end", lambda job=job: job.count(HELD) or job.count(5))
     assert state() == before and "grid/app:scripts (sha256" in site.bridge_log()
 
 
@@ -146,7 +146,7 @@ def test_the_cache_gives_up_its_oldest_image_but_none_that_a_job_uses(registry, 
     filled = [image(base, str(n), {"filler": random.Random(n).randbytes(2 << 20)})[0] for n in range(3)]
     commands = [registry.push(f"grid/app:{number}", store) for number, store in enumerate(filled)]
     lasting = site.submit("", commands[0], files={"job.sh": "#!/bin/sh\necho up; sleep 600\n"})
-    wait_for("the job", lambda: lasting.count(EXECUTE) and lasting.tail() == "up\n", timeout=90)
+    wait_for("the job", lambda: lasting.count(EXECUTE) and lasting.tail() == "up\n")
     oldest = max(cached(site), key=lambda path: path.stat().st_mtime)
     assert [shown(site, command) for command in commands[1:]] == ["1\na b\n", "2\na b\n"]
     wait_for("the removals", lambda: len(cached(site)) == 2)

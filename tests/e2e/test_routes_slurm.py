@@ -121,18 +121,18 @@ def test_check_passes(ce):
     ],
 )
 def test_a_job_runs_where_its_route_says(jobs, name, place):
-    result = jobs[name].result(45)
+    result = jobs[name].result()
     assert (result["Partition"], result["Node"], result["GPUs"]) == place
 
 
 @pytest.mark.parametrize("name", ["text", "text on a route"])
 def test_arguments_and_variables_arrive_as_they_were_written(jobs, name):
-    result = jobs[name].result(45)
+    result = jobs[name].result()
     assert (result["Arguments"], result["Texts"], result["GATEWAY"]) == (TEXTS, TEXTS, "ce")
 
 
 def test_arguments_in_the_old_syntax_stay_text(jobs):
-    assert jobs["arm"].result(45)["Arguments"] == ["one", "$HOME;two"]
+    assert jobs["arm"].result()["Arguments"] == ["one", "$HOME;two"]
 
 
 @pytest.mark.parametrize("command", REFUSED)

@@ -54,7 +54,7 @@ def test_stopping_a_job_delivers_its_signal_and_then_kills_its_tree(idle, where,
     wait_for("the job's children", lambda: len(processes(idle, "^sleep 700[12]")) == 2)
     job.command(tool)
     job.wait(event)
-    wait_for("the job's tree to end", lambda: not processes(idle, "^sleep 700[12]"), timeout=20)
+    wait_for("the job's tree to end", lambda: not processes(idle, "^sleep 700[12]"))
     assert witness(idle, where, job).read_text() == (kill_sig or "SIGTERM") + "\n"
 
 
@@ -64,7 +64,7 @@ def test_a_job_that_ignores_its_signal_is_killed_after_its_vacate_time(idle, whe
     job = submit_witnessed(idle, where, script, "job_max_vacate_time = 3")
     job.command("condor_rm")
     job.wait(ABORTED)
-    wait_for("the job to end", lambda: not processes(idle, "job.sh /"), timeout=25)
+    wait_for("the job to end", lambda: not processes(idle, "job.sh /"))
     assert witness(idle, where, job).read_text() == "got\n"
 
 
@@ -130,7 +130,7 @@ def test_condor_tail_shows_both_streams_and_the_result_is_whole(idle, where):
         "seq 20000; printf '%s\\n' 'a\\n $x é'; echo oops >&2; touch \"$1\"; until [ -s \"$1\" ]; do sleep 0.2; done"
     )
     job = submit_witnessed(idle, where, script)
-    wait_for("stdout", lambda: (job.tail() or "").endswith("19999\n20000\na\\n $x é\n"), timeout=30)
+    wait_for("stdout", lambda: (job.tail() or "").endswith("19999\n20000\na\\n $x é\n"))
     assert wait_for("stderr", lambda: job.tail("-no-stdout", "-stderr")) == "oops\n"
     witness(idle, where, job).write_text("end")
     job.wait()
@@ -197,7 +197,7 @@ def test_a_new_proxy_and_token_reach_the_job_and_none_is_left_or_logged(idle, si
         job = submit_witnessed(idle, SPLIT, script, "x509userproxy = ../renewed.pem\nuse_oauth_services = demo")
     idle.ap.shell("echo renewed-secret >>renewed.pem", user="alice")
     idle.ap.write("/var/lib/condor/oauth/alice/demo.use", '{"access_token": "renewed-secret"}', 0o600)
-    job.wait(timeout=120)
+    job.wait()
     assert job.read() == "600\n700\n600\n"
 
     places = {"bridge": "/var/lib/condor-hooks /var/log/condor", "login": "/gpfs", "cn1": "/scratch", "cn2": "/scratch"}
@@ -206,7 +206,7 @@ def test_a_new_proxy_and_token_reach_the_job_and_none_is_left_or_logged(idle, si
         search = "grep -rlsD skip -E 'BEGIN PRIVATE KEY|(first|renewed)-secret' {} || true"
         return "".join(idle.rig[host].shell(search.format(folders)) for host, folders in places.items())
 
-    wait_for("every copy to go", lambda: not copies(), timeout=20)
+    wait_for("every copy to go", lambda: not copies(), timeout=60)
 
 
 @both_series

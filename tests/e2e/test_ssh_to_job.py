@@ -59,7 +59,7 @@ def test_an_interactive_job_lasts_as_long_as_its_shell_and_returns_what_was_made
         terminal.type("tr a-z A-Z <data >made; hostname -s; exit\r")
         terminal.expect(r"cn[12]\r\n")
         assert terminal.process.wait(60) == 0
-    job.wait(timeout=60)
+    job.wait()
     assert job.read("made") == "DATA\n"
 
 

@@ -173,8 +173,8 @@ class Bridge:
         path = self.folder / "log" / "CondorHooksBridgeLog"
         return path.read_text(errors="replace") if path.exists() else ""
 
-    def wait_for_log(self, text, times=1, timeout=60):
-        wait_for(lambda: self.log().count(text) >= times, f"{text!r} in the daemon's log", timeout)
+    def wait_for_log(self, text, times=1):
+        wait_for(lambda: self.log().count(text) >= times, f"{text!r} in the daemon's log")
 
     def status(self):
         return json.loads(self.run("status", "DEMO", "--json"))[0]

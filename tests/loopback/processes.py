@@ -9,10 +9,12 @@ import threading
 import time
 from pathlib import Path
 
+from condor_hooks.testbed.host import PATIENCE
+
 MARK = "LOOPBACK_FOLDER"  # a variable by which a fixture knows its processes after their parents have gone
 
 
-def wait_for(condition, what, timeout=60):
+def wait_for(condition, what, timeout=PATIENCE):
     """The condition's first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):

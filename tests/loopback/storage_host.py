@@ -106,7 +106,7 @@ class StorageHost:
         """Returns why the job was held, if it was. Each call starts the bridge's daemon."""
         self.start_bridge(BINDS=f"{source}:{source}:ro", **knobs)
         job = self.send(f"cp {source} x", name, RequestDisk=BIG >> 10)
-        wait_for(lambda: job.events[1:], "the job to end", timeout=120)
+        wait_for(lambda: job.events[1:], "the job to end")
         assert job.events in ([EXECUTE, HELD], [EXECUTE, TERMINATED])
         return job.hold_reason
 

@@ -50,7 +50,7 @@ def test_an_allocation_retires_and_its_replacement_starts_while_it_drains(bridge
     second = bridge.gated()
     assert second.running() != first.running()
     first.finish()
-    wait_for(lambda: slot["batch_id"] not in bridge.allocations(), "the old allocation to end", timeout=20)
+    wait_for(lambda: slot["batch_id"] not in bridge.allocations(), "the old allocation to end")
     second.finish()
 
 

@@ -45,7 +45,9 @@ def test_a_node_reports_before_any_daemon_has_run_and_the_first_daemon_charges_i
     assert not failures(lines) and not leftovers(bridge)
     assert f"{SITE}NODE_CPUS = {len(os.sched_getaffinity(0))}" in lines
     bridge.start(ALLOCATIONS=0).wait_for_log("of a check is charged")
-    assert not [*bridge.state.glob("checks/*.record"), *bridge.state.glob("checks/*.lock")]
+    wait_for(
+        lambda: not [*bridge.state.glob("checks/*.record"), *bridge.state.glob("checks/*.lock")], "its files to go"
+    )
     assert json.loads(bridge.run("usage", "--json"))
 
 
@@ -114,7 +116,7 @@ def test_a_check_ends_at_its_timeout_and_has_no_allocation_beyond_the_budget(bri
     grant = {"BUDGET": 100, "BUDGET_SPENT": 100, "BUDGET_START": "2020-01-01", "BUDGET_END": "2099-01-01"}
     assert "no node is tried, as the BUDGET of 100 core-hours" in failures(bridge.check("--node", **grant))[-1]
     assert "has no node type 'gpu'" in bridge.attempt("check", "--node", "--type=gpu").stderr
-    assert any("no node of the type DEFAULT is tried" in line for line in bridge.check("--node", SUBMIT_OPTIONS="-a 9"))
+    assert "no node of the type DEFAULT is tried" in " ".join(bridge.check("--node", DIRECTORY="/proc/none"))
 
 
 def test_every_knob_that_names_something_missing_is_named(bridge):

@@ -38,7 +38,7 @@ def test_when_an_allocation_ends_its_slot_goes_and_its_jobs_rerun(bridge, ending
     def moved_on():
         return all(len(job.starts) == 2 for job in jobs) and slot["node"] not in [s["node"] for s in bridge.slots()]
 
-    wait_for(moved_on, "the slot to go and the jobs to rerun", timeout=30)
+    wait_for(moved_on, "the slot to go and the jobs to rerun")
     for job in jobs:
         job.finish(starts=2)
         # It may match the slot once more, before that has heard the news.

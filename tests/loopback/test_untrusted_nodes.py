@@ -71,7 +71,7 @@ def test_malformed_reports_are_refused_with_a_reason_and_disturb_nothing(bridge)
     fifo = f"reports/{job.attempt()[0]}.cn1.{7 * 10**9}"
     os.mkfifo(bridge.rendezvous / fifo)
     for reason in [*reports, "has no more nodes", f"{fifo}: it is too large, or not a plain file"]:
-        bridge.wait_for_log(reason, timeout=15)
+        bridge.wait_for_log(reason)
     job.finish()
     assert len(bridge.slots()) == 1
 
