@@ -92,7 +92,7 @@ class AttemptTransfers:
         if attempt is not None and attempt.record.state is not AttemptState.FINISHED:
             self._follow(attempt)
         elif attempt is not None and not self._queue.waits(requester):
-            attempt.wake_hook()
+            self._attempts.wakes.add(attempt.name, attempt.wake_hook)
 
     def _follow(self, attempt: Attempt) -> None:
         """Queue what the running job waits for. A result stays in the orders until the node has taken it."""

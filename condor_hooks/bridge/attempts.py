@@ -13,6 +13,7 @@ from condor_hooks.bridge.health import PROVEN_AFTER
 from condor_hooks.bridge.nodes import Node
 from condor_hooks.bridge.records import ATTEMPT_CHANGES, AttemptRecord, AttemptState
 from condor_hooks.bridge.usage import HEARD, SENT, STOPPING, in_words
+from condor_hooks.bridge.wakes import Wakes
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import printable
 from condor_hooks.data.credentials import JobCredentials
@@ -97,6 +98,7 @@ class AttemptRegistry:
         self._state, self._site = state, state.site
         self._records = state.table("attempt", AttemptRecord, ATTEMPT_CHANGES)
         self._attempts: dict[str, Attempt] = {}
+        self.wakes = Wakes(state.clock)
         self._heirs: dict[str, Attempt] = {}  # by the attempt whose result each has taken over
         self._by_node: dict[str, dict[str, Attempt]] = {}
         for name in self._records:
@@ -259,7 +261,7 @@ class AttemptRegistry:
         self._state.usage.note(attempt.name, HEARD)
         if outcome.output is not None:
             log.info("%s: job %s returns %d bytes", self._site.id, attempt.record.job, outcome.output.size)
-        attempt.wake_hook()
+        self.wakes.add(attempt.name, attempt.wake_hook)
         return True
 
     def check_hooks(self) -> None:
@@ -272,9 +274,10 @@ class AttemptRegistry:
             has_news = not self._state.transfers.waits(attempt.requester) if finished else attempt.node.record.lost
             # The hook looks for a suspension, and for a renewed credential.
             is_watchful = attempt.record.state is AttemptState.RUNNING or (finished and attempt.record.has_credentials)
-            look = [hook_fifo.LOOK] if is_watchful else []
-            if not hook_fifo.send(attempt.hook_folder, [hook_fifo.WAKE] if has_news else look):
+            if not hook_fifo.send(attempt.hook_folder, [hook_fifo.LOOK] if is_watchful and not has_news else []):
                 self.end(attempt.record.uid, attempt.name)
+            elif has_news and attempt.name not in self.wakes and not hook_fifo.has_unread(attempt.hook_folder):
+                self.wakes.add(attempt.name, attempt.wake_hook)
 
     def _change_order(self, attempt: Attempt, order: Order) -> None:
         self.store(attempt, attempt.record._replace(order=order))
@@ -294,6 +297,7 @@ class AttemptRegistry:
         state.usage.close(name, node, outcome)  # first, so that a crash in between cannot lose the outcome
         del self._records[name], self._attempts[name], self._by_node[node.name][name]
         self._heirs.pop(attempt.requester, None)
+        self.wakes.forget(name)
         if not self._by_node[node.name]:
             del self._by_node[node.name]
         serials = range(1, 1 + min(order.credentials_serial if order else 0, 10000))

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from condor_hooks.bridge import wakes
 from condor_hooks.bridge.attempts import Attempt, AttemptLost
 from condor_hooks.bridge.cache import CacheUser
 from condor_hooks.bridge.cache_index import COMMON_INPUT
@@ -20,6 +21,7 @@ from condor_hooks.bridge.uids import UidPool
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Refused, StoreError
 from condor_hooks.data.owners import Owner
+from condor_hooks.data.transfer_queue import OUT
 from condor_hooks.hook.calls import Reply, Request
 from condor_hooks.images import ImageError
 from condor_hooks.protocol import layout
@@ -100,8 +102,7 @@ class _Call(socketserver.StreamRequestHandler):
         if request.verb == "checkpoints":
             return Reply(progress=call(attempts.checkpoints, uid, name, request.serial))
         if request.verb == "deliver":
-            results = call(site.state.staging.stage_out, uid, name, request.stages or {})
-            return Reply(verdicts=site.transfers.keep_refused(self._find(site, name).requester, results))
+            return self._deliver(site, request)
         if request.verb == "fetch":  # a plugin's or a hook's, before its job has an attempt
             ticket, inputs = f"{uid}-{name}", {n: wanted for n, wanted in (request.stages or {}).items() if wanted.url}
             terms = Owner.of(request.identity or {}), _PLUGIN_LEASE, request.credentials
@@ -140,6 +141,18 @@ class _Call(socketserver.StreamRequestHandler):
 
     def _find(self, site: SiteRuntime, name: str) -> Attempt:
         return site.state.call(site.state.attempts.find, self._uid, name)
+
+    def _deliver(self, site: SiteRuntime, request: Request) -> Reply:
+        """While the queue keeps up, a short wait spares the hook another start of Python."""
+        state, stages, name = site.state, request.stages or {}, request.attempt
+        requester = self._find(site, name).requester
+        results = state.call(state.staging.stage_out, self._uid, name, stages)
+        if len(results) < len(stages) and state.transfers.backlog(OUT) < wakes.PLACES:
+            state.transfers.wait(requester, min(request.seconds, _LONGEST_POLL))
+            results = state.call(state.staging.stage_out, self._uid, name, stages)
+        if len(results) < len(stages):
+            state.call(state.attempts.wakes.end_turn, name)
+        return Reply(verdicts=site.transfers.keep_refused(requester, results))
 
     def _stream(self, site: SiteRuntime, request: Request) -> Reply:
         """After the answer, the connection carries packets both ways until the caller is gone."""

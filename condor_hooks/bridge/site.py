@@ -243,6 +243,7 @@ class SiteRuntime:
             if state.store.problem:
                 state.store.probe()
         state.nodes.tend(self._exchange.take_listened(), self._provisioner.suspensions)
+        state.attempts.wakes.tend()
         state.late_holds.check()
         state.usage.flush()
         served = {

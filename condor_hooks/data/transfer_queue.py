@@ -268,7 +268,7 @@ class TransferQueue:
     @property
     def problem(self) -> str:
         """Why no new job should match."""
-        if self._backlog(OUT) >= self._settings.max_backlog:
+        if self.backlog(OUT) >= self._settings.max_backlog:
             return f"at least {self._settings.max_backlog} jobs wait in the transfer queue"
         if self.free_space is not None and self.free_space < self._settings.min_free_space:
             return f"the shared filesystem has less than {self._settings.min_free_space >> 20} MiB free"
@@ -278,9 +278,9 @@ class TransferQueue:
     def read_problem(self) -> str:
         """Why no new job that reads from the storage should match."""
         limit = min(self._settings.max_read_backlog, self._settings.max_backlog)
-        return f"at least {limit} jobs wait for input in the transfer queue" if self._backlog(IN) >= limit else ""
+        return f"at least {limit} jobs wait for input in the transfer queue" if self.backlog(IN) >= limit else ""
 
-    def _backlog(self, lane: str) -> int:
+    def backlog(self, lane: str) -> int:
         with self._changed:
             return len({name for (_, its), queue in self._queues.items() if its == lane for name in queue.backlog})
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
 import stat
+import termios
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -32,7 +34,7 @@ def lines(verb: str, data: bytes) -> list[bytes]:
 def send(folder: Path, messages: Iterable[bytes] = ()) -> bool:
     """Write without waiting, and return whether a hook is there at all."""
     try:
-        fifo = os.open(f"{folder}/bell", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        fifo = _open(folder)
     except OSError as error:
         # Our own shortage of descriptors or memory says nothing about the hook.
         return error.errno not in (errno.ENXIO, errno.ENOENT, errno.ELOOP)
@@ -45,3 +47,14 @@ def send(folder: Path, messages: Iterable[bytes] = ()) -> bool:
         return True
     finally:
         os.close(fifo)
+
+
+def has_unread(folder: Path) -> bool:
+    """Whether the hook is too busy to have read its last lines."""
+    with contextlib.suppress(OSError), open(_open(folder), "wb", buffering=0) as fifo:
+        return any(fcntl.ioctl(fifo, termios.FIONREAD, bytes(4)))
+    return False
+
+
+def _open(folder: Path) -> int:
+    return os.open(f"{folder}/bell", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)

@@ -9,10 +9,12 @@ from condor_hooks.common.errors import Error
 from condor_hooks.condor import images, jobad
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.data import owners, prefixes
+from condor_hooks.hook import STAND_IN
 from condor_hooks.hook.calls import Terms
 from condor_hooks.hook.client import Requeue
 from condor_hooks.hook.credentials import FOLDER as CREDENTIAL_FOLDER
-from condor_hooks.hook.sandbox import STAND_IN, Sandbox
+from condor_hooks.hook.outputs import returns_output_when_evicted
+from condor_hooks.hook.sandbox import Sandbox
 from condor_hooks.protocol import disk_request, url_rules
 from condor_hooks.protocol.life_cycle import MAIN, POST, PRE, Checkpointing, Exit, Script, Success
 from condor_hooks.protocol.messages import (
@@ -94,11 +96,6 @@ def resolve(job: Ad, machine: Ad, terms: Terms, sandbox: str, inputs: dict[str, 
         scripts=scripts or None,
         target_dir=target_dir,
     )
-
-
-def returns_output_when_evicted(job: Ad) -> bool:
-    """By the job's own word. slots/slot.conf gives that of a job with checkpoints another name."""
-    return (job.text("CondorHooksWhenToTransferOutput") or job.text("WhenToTransferOutput")) == "ON_EXIT_OR_EVICT"
 
 
 def _signal(job: Ad, name: str) -> str:

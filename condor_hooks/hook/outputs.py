@@ -15,8 +15,9 @@ from collections.abc import Collection, Sequence
 
 from condor_hooks.common.files import remove_tree
 from condor_hooks.condor.jobad import Ad
+from condor_hooks.hook import STAND_IN
 from condor_hooks.hook.credentials import token_files
-from condor_hooks.hook.sandbox import STAND_IN, STREAMS, Sandbox
+from condor_hooks.hook.sandbox import STREAMS, Sandbox
 from condor_hooks.protocol.messages import RESERVED
 
 CHANGES = "changes.ad"  # What prepare.sh has changed in the starter's job ad. It lies in the hook's folder.
@@ -138,6 +139,11 @@ class Outputs:
 
     def _is_file(self, name: str) -> bool:
         return "/" not in name and os.path.isfile(self._sandbox.file(name))
+
+
+def returns_output_when_evicted(job: Ad) -> bool:
+    """By the job's own word. slots/slot.conf gives that of a job with checkpoints another name."""
+    return (job.text("CondorHooksWhenToTransferOutput") or job.text("WhenToTransferOutput")) == "ON_EXIT_OR_EVICT"
 
 
 def _inside(entries: list[str] | None) -> list[str] | None:

@@ -7,70 +7,24 @@ the waiting, since an upload holds a place in the schedd's own queue, and this p
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import sys
 import time
 from collections.abc import Sequence
 from functools import partial
 
-from condor_hooks.common.errors import Error
 from condor_hooks.common.text import bytes_of
-from condor_hooks.condor.jobad import Ad
-from condor_hooks.hook import credentials, manifest, transfer_results
-from condor_hooks.hook.calls import SENDING
-from condor_hooks.hook.client import Client, Requeue
-from condor_hooks.hook.phase import Phase
-from condor_hooks.hook.sandbox import STAND_IN, Sandbox
-from condor_hooks.protocol.messages import RESERVED, TransferRequest, TransferResult
-from condor_hooks.protocol.url_rules import SSH_SCHEMES, is_queued
+from condor_hooks.hook import STAND_IN, transfer_results
+from condor_hooks.protocol.messages import TransferResult
 from condor_hooks.transfer import ads
 from condor_hooks.transfer.ads import Request, Results
 
 
 def _fetch(folder: str, socket: str, requests: Sequence[Request]) -> Results:
-    starter, phase = os.getppid(), Phase(folder, Sandbox(os.getcwd()))
-    phase.enter(SENDING)
+    from condor_hooks.hook import url_inputs  # It would double the time of an upload.
 
-    def check() -> None:
-        if os.getppid() != starter:
-            raise Error("the starter has ended")
-        phase.show_if_lasting()
-
-    names = [_name(request) for request in requests]
-    for name in names:
-        if name in RESERVED or "/" in name or name in (".", ".."):
-            raise Error(f"an input cannot be named {name} on a split slot")
-    wanted = {str(number): TransferRequest(request.url, "", []) for number, request in enumerate(requests)}
-    job = Ad.read(os.path.join(folder, ".job.ad"))
-    identity, is_grid = manifest.identity(job), not all(is_queued(request.url, SSH_SCHEMES) for request in requests)
-    client, results = Client(socket, os.urandom(12).hex(), check), dict[str, TransferResult]()
-    try:
-        while len(results) < len(wanted) and not any(result.error for result in results.values()):
-            own = credentials.of_job(job, os.getcwd()) if is_grid else None
-            results = client.call("fetch", stages=wanted, identity=identity, credentials=own, seconds=5).verdicts or {}
-    except Requeue as reason:  # Only the hook can requeue the job, and it does so when it finds these results.
-        results = dict.fromkeys(wanted, TransferResult(str(reason), rerun=True, mode=0o600))
-    # The first failure that the starter is told of becomes the hold reason.
-    first_failure = next((result for result in results.values() if result.error), TransferResult())
-    inputs = {name: results.get(number, first_failure) for name, number in zip(names, wanted)}
-    try:
-        for name, result in inputs.items():
-            _make_stand_in(bytes_of(name), result)
-        transfer_results.add(folder, transfer_results.INPUTS, inputs)
-    except OSError as error:
-        raise Error(f"cannot note the inputs on the bridge: {error}") from None
-    return ((request, _result_ad(request, inputs[name])) for request, name in zip(requests, names))
-
-
-def _make_stand_in(name: bytes, result: TransferResult) -> None:
-    if result.is_folder:
-        os.makedirs(name, exist_ok=True)
-    elif result.rerun or not result.error:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(name)
-        with open(name, "wb") as file:
-            os.fchmod(file.fileno(), result.mode & 0o777)
+    inputs = url_inputs.fetch(folder, socket, [request.url for request in requests], [*map(_name, requests)])
+    return ((request, _result_ad(request, inputs[_name(request)])) for request in requests)
 
 
 def _report(folder: str, requests: Sequence[Request]) -> Results:

@@ -12,11 +12,11 @@ from condor_hooks.common import codec
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import printable
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.hook import checkpoints, endings, holds, interruption, manifest
+from condor_hooks.hook import checkpoints, endings, holds, interruption
 from condor_hooks.hook.calls import STATE_FILE, Terms
 from condor_hooks.hook.client import Client, Requeue
 from condor_hooks.hook.holds import Hold
-from condor_hooks.hook.outputs import CHANGES, Outputs
+from condor_hooks.hook.outputs import CHANGES, Outputs, returns_output_when_evicted
 from condor_hooks.hook.phase import Phase
 from condor_hooks.hook.sandbox import Sandbox
 from condor_hooks.protocol.life_cycle import CANNOT_START
@@ -102,7 +102,7 @@ class Run:
     def _stopped(self, with_outputs: bool) -> int:
         """Unless the node has said otherwise, the job was killed. A starter with nothing to return must end fast."""
         self._explain()
-        is_returning = self._ad.flag("WantFTOnCheckpoint", False) or manifest.returns_output_when_evicted(self._ad)
+        is_returning = self._ad.flag("WantFTOnCheckpoint", False) or returns_output_when_evicted(self._ad)
         status = REQUEUE if is_returning else DONE
         if with_outputs or (self._state and self._state.checkpoint):
             with contextlib.suppress(OSError):  # Half of a checkpoint must not replace a whole one.

@@ -14,11 +14,11 @@ from condor_hooks.common import codec
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.common.files import remove_tree
 from condor_hooks.condor.jobad import Ad
+from condor_hooks.hook import STAND_IN
 from condor_hooks.protocol import archive
 from condor_hooks.protocol.archive import Archive, Member
 from condor_hooks.protocol.messages import RESERVED, RESULT, SCRATCH, Blob, Changes, Job, TransferRequest
 
-STAND_IN = ".condor_hooks"  # This folder stands for the outputs that the starter cannot be given by name.
 STREAMS = ("_condor_stdout", "_condor_stderr")
 
 

@@ -17,7 +17,7 @@ from condor_hooks.common.retry import retry
 from condor_hooks.common.text import printable
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.data.credentials import JobCredentials
-from condor_hooks.hook import cached, credentials, endings, manifest, prefetch, suspension, transfer_results
+from condor_hooks.hook import credentials, endings, suspension, transfer_results
 from condor_hooks.hook.calls import RETURNING, RUNNING, SENDING, STAGING_OUT, state_attributes, usage_attributes
 from condor_hooks.hook.client import Download, Requeue
 from condor_hooks.hook.holds import Hold
@@ -29,6 +29,7 @@ from condor_hooks.protocol.messages import RESULT, Blob, Job, Outcome, Progress,
 
 _BRIDGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.ENFILE)
 _FIRST_POLLS = (0.5,) * 4  # A short job is seen through without a second start of Python.
+_DELIVERY = 3.0  # So is a short transfer.
 
 
 class HookStep(Run):
@@ -57,6 +58,8 @@ class HookStep(Run):
             return self._hold(error if isinstance(error, Hold) else Hold(_reason(error)))
 
     def _begin(self) -> HookState:
+        from condor_hooks.hook import cached, manifest, prefetch  # They would slow every later step by half.
+
         sandbox = self._sandbox
         self._phase.enter(SENDING)
         sandbox.open_to_starter(os.stat(os.path.dirname(self._folder)).st_uid)  # HTCondor's user owns that folder.
@@ -203,7 +206,8 @@ class HookStep(Run):
         """The results, once the transfer queue has them all. The plugin can then tell the starter how it went."""
         self._tolerated_stops = 0
         os.utime(self._path("sent"))
-        results = self._client.call("deliver", stages=stages, credentials=self._credentials(state)).verdicts or {}
+        own = self._credentials(state)
+        results = self._client.call("deliver", stages=stages, credentials=own, seconds=_DELIVERY).verdicts or {}
         if len(results) < len(stages):
             return None
         for result in results.values():
