@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -16,18 +16,18 @@ from condor_hooks.protocol.capabilities import CACHE, GRID_STORAGE, STREAMS
 from condor_hooks.protocol.messages import UNCONFINED
 from condor_hooks.provision import slot as common
 from condor_hooks.provision.records import SPLIT
-from condor_hooks.slots import description
+from condor_hooks.slots import description, plugins
 from condor_hooks.slots.records import Slot
 from condor_hooks.slots.ssh_to_job import NO_SESSIONS, SshServer
 
 # The knobs that a slot takes from the bridge's HTCondor. Any other might describe the bridge, or run things on it.
 _INHERITED = re.compile(
-    r"((STARTD|STARTER)\.)?("
+    r"(STARTD|STARTER)\.FILETRANSFER_PLUGINS|((STARTD|STARTER)\.)?("
     r"(SEC|ALLOW|DENY|AUTH_SSL|CERTIFICATE|KERBEROS|SCITOKENS|TRUST|COLLECTOR|CCB|NETWORK|PRIVATE_NETWORK"
     r"|SHARED_PORT|TCP_FORWARDING|PROCD|DAEMON_SOCKET)_\w+"
     r"|RELEASE_DIR|LOCAL_DIR|ETC|BIN|SBIN|LIB|LIBEXEC|SHARE|LOCK|RUN|STARTER|CONDOR_HOST|CONDOR_IDS|UID_DOMAIN"
     r"|DEFAULT_DOMAIN_NAME|NO_DNS|BIND_ALL_INTERFACES|(ENABLE|PREFER)_IPV[46]|USE_SHARED_PORT|USE_PROCD"
-    r"|(IN_|OUT_)?(LOW|HIGH)PORT|FILETRANSFER_PLUGINS|UPDATE_INTERVAL|POLLING_INTERVAL|KILLING_TIMEOUT"
+    r"|(IN_|OUT_)?(LOW|HIGH)PORT|UPDATE_INTERVAL|POLLING_INTERVAL|KILLING_TIMEOUT"
     r"|MACHINEMAXVACATETIME|SHUTDOWN_GRACEFUL_TIMEOUT|CLAIM_WORKLIFE|DELEGATE_\w+|(ALL|STARTD|STARTER)_DEBUG)"
 )
 _COMMON = (resources.files("condor_hooks.slots") / "slot.conf").read_text()
@@ -48,15 +48,15 @@ class Host:
     startd: str
     advertise: str
     ssh_server: SshServer | None = None
+    plugins: Sequence[str] = ()
 
     @classmethod
     def of(cls, knobs: Mapping[str, str], customised: Collection[str]) -> Host:
         inherited = {name: knobs[name] for name in knobs if name in customised and _INHERITED.fullmatch(name)}
-        if "FILETRANSFER_PLUGINS" in inherited:  # the ordinary scp plugin needs a user with an account
-            plugins = re.findall(r"[^,\s]+", inherited["FILETRANSFER_PLUGINS"])
-            inherited["FILETRANSFER_PLUGINS"] = ", ".join(path for path in plugins if path != knobs.get(_SCP_PLUGIN))
+        paths = re.findall(r"[^,\s]+", knobs.get("FILETRANSFER_PLUGINS", ""))
+        usable = [path for path in paths if path != knobs.get(_SCP_PLUGIN)]  # That needs a user with an account.
         logs, advertise = Path(knobs["LOG"], "condor-hooks"), f"{knobs['SBIN']}/condor_advertise"
-        return cls(inherited, knobs["FULL_HOSTNAME"], logs, knobs["STARTD"], advertise, SshServer.of(knobs))
+        return cls(inherited, knobs["FULL_HOSTNAME"], logs, knobs["STARTD"], advertise, SshServer.of(knobs), usable)
 
 
 def url_schemes(bridge: Bridge, slot: Slot) -> list[str]:
@@ -79,6 +79,7 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         "LOG": host.logs / str(slot.node),
         "EXECUTE": folder / "execute",
         "SPOOL": folder / "spool",
+        "FILETRANSFER_PLUGINS": plugins.listed(host.plugins, folder),
         "STARTER_UPDATE_INTERVAL": round(site.usage_interval),
         "STARTER_MAX_FILE_DESCRIPTORS": site.starter_updates(node_type) + 2048,
         "CHIRP_DELAYED_UPDATE_PREFIX": ",".join(site.chirp_attrs),

@@ -27,7 +27,7 @@ from condor_hooks.condor.master import Shutdown
 from condor_hooks.config import accounts, in_force, loading, pinned
 from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.protocol import layout
-from condor_hooks.slots import folder
+from condor_hooks.slots import folder, plugins
 from condor_hooks.slots.configuration import Host
 from condor_hooks.slots.records import SHUTTING_DOWN, Slot, SlotList
 from condor_hooks.slots.startd import Startd, end_orphans, recorded_process
@@ -91,7 +91,7 @@ class Supervisor(Daemon):
             if startd.slot and (site := self._bridge.hpc_sites.get(startd.slot.site)):
                 # We cannot see whether the site's own file has changed.
                 has_own_file = bool(site.node_type(startd.slot.node_type).startd_config)
-                self._write_ssh_files(name)
+                self._write_host_files(name)
                 startd.configure(self._bridge, self._host, startd.slot, force=has_own_file)
         return False
 
@@ -210,12 +210,14 @@ class Supervisor(Daemon):
         startd = self._startds[name]
         if startd.slot is None:  # it is new, or adopted
             folder.write_scripts(self._bridge.slots_dir / name, self._code, self._bridge.socket)
-            self._write_ssh_files(name)
+            self._write_host_files(name)
         elif slot.problem != startd.slot.problem:
             log.info("The slot of %s: %s", name, slot.problem or "ready")
         startd.configure(self._bridge, self._host, slot)
 
-    def _write_ssh_files(self, name: str) -> None:
+    def _write_host_files(self, name: str) -> None:
+        """Those that follow the knobs of the bridge's own HTCondor."""
+        plugins.write_stand_ins(self._host.plugins, self._bridge.slots_dir / name, self._account)
         if self._host.ssh_server is not None:
             self._host.ssh_server.write_files(self._bridge.slots_dir / name, self._bridge.socket)
 
