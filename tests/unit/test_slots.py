@@ -25,7 +25,7 @@ from condor_hooks.config import pinned
 from condor_hooks.hook.holds import Hold
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.life_cycle import HoldCode
-from condor_hooks.slots import startd, supervisor
+from condor_hooks.slots import plugins, startd, supervisor
 from condor_hooks.slots.configuration import Host, render
 from condor_hooks.slots.records import SETTLE, Slot, SlotList
 from condor_hooks.testbed.host import wait_for
@@ -140,7 +140,20 @@ def test_a_slot_takes_only_the_bridges_own_security_and_network_knobs():
     knobs = {"LOG": "/", "SBIN": "/", "STARTD": "/s", "FULL_HOSTNAME": "b", "CONDOR_HOOKS_SCP_PLUGIN": "/scp"}
     own = {"SEC_DEFAULT_ENCRYPTION": "REQUIRED", "USER_JOB_WRAPPER": "/w", "FILETRANSFER_PLUGINS": "/curl, /scp"}
     host = Host.of({**knobs, **own, "ALLOW_READ": "*"}, own)
-    assert host.inherited == {"SEC_DEFAULT_ENCRYPTION": "REQUIRED", "FILETRANSFER_PLUGINS": "/curl"}
+    assert host.inherited == {"SEC_DEFAULT_ENCRYPTION": "REQUIRED"} and host.plugins == ["/curl"]
+
+
+def test_a_slow_plugin_is_asked_for_its_ad_once_and_does_every_transfer(tmp_path):
+    real, calls = tmp_path / "odd name" / "box_plugin.py", tmp_path / "calls"
+    real.parent.mkdir()
+    real.write_text(f'#!/bin/sh\necho "$*" >>{calls}\necho "A = 1"\n[ "$1" = -classad ]\n')
+    real.chmod(0o755)
+    plugins.write_stand_ins(["/curl", str(real)], tmp_path, pwd.getpwuid(os.getuid()))
+    curl, box = plugins.listed(["/curl", str(real)], tmp_path).split(", ")
+    assert curl == "/curl" and Path(box).name == real.name
+    runs = [subprocess.run([box, word], capture_output=True, text=True) for word in ("-classad", "-upload") * 2]
+    assert [(run.returncode, run.stdout) for run in runs] == [(0, "A = 1\n"), (1, "A = 1\n")] * 2
+    assert calls.read_text().split() == ["-classad", "-upload", "-upload"]
 
 
 def test_a_slot_in_another_pool_has_none_of_the_bridges_tokens():
