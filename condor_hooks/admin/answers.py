@@ -13,7 +13,7 @@ from condor_hooks.common.durations import format_duration
 from condor_hooks.condor.ads import value
 from condor_hooks.condor.clauses import Clauses
 from condor_hooks.config.settings import Site
-from condor_hooks.provision import refusals
+from condor_hooks.provision import batches, refusals
 from condor_hooks.provision.demand import kind_of, longest_job
 from condor_hooks.provision.matching import ModelSlot, matches
 from condor_hooks.provision.records import LiveAllocation
@@ -61,11 +61,12 @@ class Evidence:
 
 def answer(evidence: Evidence) -> Answer:
     job = evidence.job
-    verdict, reason = _of_state(job, evidence.slots) or _of_idle_job(evidence)
+    site_names = {model.kind.site_name for model in evidence.models}
+    verdict, reason = _of_state(job, evidence.slots, site_names) or _of_idle_job(evidence)
     return Answer(f"{job['ClusterId']}.{job['ProcId']}", evidence.schedd, evidence.site.id, verdict, reason)
 
 
-def _of_state(job: classad2.ClassAd, slots: Sequence[classad2.ClassAd]) -> tuple[str, str] | None:
+def _of_state(job: classad2.ClassAd, slots: Sequence[classad2.ClassAd], site_names: set[str]) -> tuple[str, str] | None:
     state = value(job, "JobStatus")
     if state == _HELD:
         return NOT_IDLE, f"it is held: {value(job, 'HoldReason')}"
@@ -75,6 +76,9 @@ def _of_state(job: classad2.ClassAd, slots: Sequence[classad2.ClassAd]) -> tuple
         return REFUSED, f"a job of the {universe} universe takes no slot"
     if copy := value(job, "RoutedToJobId"):
         return NOT_IDLE, f"the job router has handed it on as the job {copy}"
+    if value(job, "Managed") == "External" and (batch := value(job, batches.BATCH)):
+        where = f"it is exported to {value(job, batches.EXPORTED_TO)}, in the batch of the allocation {batch}"
+        return NOT_IDLE if site_names.isdisjoint([value(job, batches.EXPORTED_TO)]) else RUNS, where
     if state == _IDLE:
         return None
     host = str(value(job, "RemoteHost"))
@@ -117,6 +121,7 @@ def _allocations(evidence: Evidence, fitting: Sequence[ModelSlot]) -> Iterator[s
         live.name
         for live in evidence.held
         if run_times.get(kind_of(live), float("inf")) <= longest_job(live.allocation.lifetime)
+        and not live.nodes.exported
     }
     awaited = [*waiting([held for held in status.allocations if held.name in useful])]
     yield from awaited
@@ -146,6 +151,8 @@ def _hindrance(evidence: Evidence, model: ModelSlot, is_demand: bool) -> str:
     if not is_demand:
         optional = model.request(job).gpus and model.can_spare_gpus(job)
         return "it has RequiresGPU = 0" if optional else "it needs no GPU"
+    if model.node_type.workload.exports and evidence.schedd != site.export_schedd:
+        return f"the EXPORT_SCHEDD is not {evidence.schedd}"
     if site.schedds and evidence.schedd not in site.schedds:
         return f"SCHEDDS does not name {evidence.schedd}"
     for clause in Clauses(job, job).failing(site.demand_constraint):

@@ -16,6 +16,7 @@ from condor_hooks.agent import processes
 from condor_hooks.agent.connected.workload import ConnectedWorkload
 from condor_hooks.agent.errors import NodeError
 from condor_hooks.agent.jobs.workload import SplitWorkload
+from condor_hooks.agent.lumberjack.workload import LumberjackWorkload
 from condor_hooks.agent.rendezvous import RendezvousClient
 from condor_hooks.agent.scratch import scratch_folder
 from condor_hooks.agent.survey import survey
@@ -54,7 +55,8 @@ def _serve(directory: str, node: NodeId, scratch: str, settings: AgentSettings, 
     processes.adopt_orphans()
     context, description = survey(directory, node, scratch, settings)
     logging.info("started: %s", description)
-    workload = SplitWorkload if settings.startd is None else ConnectedWorkload
+    with_startd = LumberjackWorkload if settings.has_batch else ConnectedWorkload
+    workload = SplitWorkload if settings.startd is None else with_startd
     python = "%s at %s" % (sys.version.split()[0], sys.executable[-500:])
     agent = AgentInfo(__version__, [*workload.CAPABILITIES], python, os.path.dirname(scratch)[-500:])
     rendezvous = RendezvousClient(context, description, agent, unknown)

@@ -7,6 +7,7 @@ import contextlib
 import functools
 
 from condor_hooks.bridge import cache
+from condor_hooks.bridge.batches import BatchCarrier
 from condor_hooks.bridge.exchange import Exchange
 from condor_hooks.bridge.housekeeping import Housekeeping
 from condor_hooks.bridge.images import ImageFetcher
@@ -42,7 +43,7 @@ from condor_hooks.slots.folder import has_starters
 from condor_hooks.slots.records import Slot
 from condor_hooks.ssh.link import FAST_CIPHER, Link, LocalShell
 from condor_hooks.ssh.site_shell import SiteShell
-from condor_hooks.status.statistics import Confinement, SiteStatistics
+from condor_hooks.status.statistics import BatchStatistics, Confinement, SiteStatistics
 
 _MAX_PROBLEMS = 5
 _NO_SERVICES = of_services({}, [])
@@ -73,6 +74,9 @@ class SiteRuntime:
             self.streams.tunnel_end,
         )
         self._services = SiteServices(site.services, site_access, state.table("copy", CopyRecord))
+        self._carrier = None
+        if site.export_schedd:
+            self._carrier = BatchCarrier(state, self.backend.rendezvous, shell, self.link_problem)
         self._operator = OperatorFiles(bridge.daemon_dir, site.id)
         self._provisioner = Provisioner(
             ProvisionerSettings(
@@ -125,12 +129,14 @@ class SiteRuntime:
         start_thread(f"the provisioner of {self.site.id}", self._provisioner.run)
         start_thread(f"the housekeeping of {self.site.id}", lambda: self._housekeeping.run(max_log))
         start_thread(f"the watch over {self.site.id}", self._watch.run)
+        if self._carrier is not None:
+            start_thread(f"the batches of {self.site.id}", self._carrier.run)
         if self.site.staging.storage:
             self.transfers.start(self._transfer_ended)
 
     def close(self) -> None:
         self._services.close()
-        for link in self._links:
+        for link in (*self._links, *([self._carrier.link] if self._carrier else [])):
             link.close()
         self.transfers.close()
 
@@ -170,6 +176,7 @@ class SiteRuntime:
             operations=self.backend.rendezvous.operations,
             link_problem=self._exchange.problem,
             disk=self._housekeeping.disk,
+            batches=self._batches,
             unused_nodes=self._watch.nodes.unused,
             starter_problems=self._watch.nodes.starter_problems,
             certificates=self._watch.certificates,
@@ -220,10 +227,18 @@ class SiteRuntime:
         return self._exchange.link_problem
 
     def slot_problem(self, workload: WorkloadKind) -> str:
-        return self.state.slot_problem if workload.slots_on_bridge else self.state.closing
+        export_problem = self._carrier.problem if workload.exports and self._carrier else ""
+        return self.state.slot_problem if workload.slots_on_bridge else self.state.closing or export_problem
 
     def summaries(self) -> dict[str, NodeSummary]:
-        return self.state.call(self.state.nodes.summaries)
+        found = self.state.call(self.state.nodes.summaries)
+        for name, batch in self._batches.items():
+            found[name] = found.get(name, NodeSummary([]))._replace(exported=batch.jobs, paused=batch.paused)
+        return found
+
+    @property
+    def _batches(self) -> dict[str, BatchStatistics]:
+        return self._carrier.batches if self._carrier else {}
 
     def files(self, name: str, allocation: Allocation) -> dict[str, bytes]:
         return allocation_files(self.state.workloads, self.state.bridge, self.site, name, allocation)

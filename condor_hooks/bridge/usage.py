@@ -81,6 +81,11 @@ class UsageRecorder:
             with contextlib.suppress(StoreError):  # on a full disk, memory is all that there is
                 self._deferred[entry.attempt] = entry
 
+    def record_all(self, entries: Collection[Entry]) -> None:
+        """Attempts that have ended, in one write. Raises an Error if they are not in the ledger."""
+        self._ledger.write(entries)
+        self.totals = self._ledger.totals(self._site.id)
+
     def note(self, name: str, step: str) -> None:
         if name in self.running:
             self.record(reached(self.running[name], {step: self._clock()}))

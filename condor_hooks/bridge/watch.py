@@ -75,7 +75,7 @@ class SiteWatch:
             size=node.capacity.total,
             left=slot.dies - state.time_of_day(),
             is_empty=not node.workload.is_busy(),
-            is_excused=has_other_alarm or is_closed,
+            is_excused=has_other_alarm or is_closed or node.allocation.workload.exports,
             problem=slot.problem,
             starter_problem=None if node.has_slot else node.starter_problem,
         )

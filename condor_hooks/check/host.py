@@ -29,6 +29,7 @@ _READ_BY_THE_DAEMON = (
     "totp_secret",
     "signing_key",
     "query_token_directory",
+    "export_key",
     "storage_key",
     "storage_known_hosts",
 )

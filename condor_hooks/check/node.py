@@ -145,7 +145,7 @@ class _Trial:
         size = request.size
         allocation = Allocation(
             request.id, request.site_name, request.connected, size.nodes, size.cores, lifetime, 0, now, gpus=size.gpus
-        )
+        )._replace(lumberjack=request.lumberjack or None)
         self._trial = TrialAllocation(name, root, allocation, [*request.clusters] or [""], now)
         self._shell = SiteShell(link if site.has_link else LocalShell(), site.setup)
         self._backend = access.backend(site, self._shell, link, link, root)

@@ -160,7 +160,10 @@ class NodeExchange:
         return self_test(self._site, dataclasses.replace(self._type, **without), supplies, lacking)._replace(key=step)
 
     def _watch_pool(self) -> None:
-        if self.nodes and time.monotonic() >= self._next_query:
+        if self._type.workload.exports:  # Such a node reports only once its own pool and its startd are up.
+            for tried in self.nodes.values():
+                tried.in_pool = True
+        elif self.nodes and time.monotonic() >= self._next_query:
             self._next_query = time.monotonic() + 1
             with contextlib.suppress(Error):
                 for slot in access.pool(self._site).slots(f'CondorHooksAllocation == "{self._trial.name}"'):

@@ -27,6 +27,7 @@ from condor_hooks.check import (
     grid_storage,
     images,
     logins,
+    lumberjack,
     node_software,
     pool,
     proofs,
@@ -98,6 +99,7 @@ class SiteCheck:
         yield from budget.findings(site, {**site.types, **self.requests}, situation)
         yield from pool.signing(site)
         yield from pool.demand(site)
+        yield from lumberjack.findings(self._bridge, site)
         yield from self._services()
         yield from images.findings(self._bridge, site)
         yield from running.confinement(site, self._status)

@@ -19,6 +19,7 @@ COMMANDS = {
     "provision": ["decisions", "preview", "login", "logout", "revoke"],
     "steer": ["pause", "drain", "cancel", "resume"],
     "transfer": ["scp-plugin"],
+    "lumberjack": ["lumberjack"],
     "routes": ["routes"],
     "gpus": ["gpus"],
     "xrootd": ["xrootd"],

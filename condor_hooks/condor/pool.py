@@ -70,6 +70,11 @@ class Pool:
                 return ads[0]
         return None
 
+    def jobs(self, schedd: str, constraint: str, limit: int) -> list[classad2.ClassAd]:
+        """Without a name, the schedd is this host's."""
+        query = ["-allusers", *(["-name", schedd] if schedd else []), "-long", "-limit", str(limit)]
+        return parse_ads(self._read("condor_q", *query, "-constraint", constraint))
+
     def autoclusters(self, schedd: str, constraint: str, attributes: Collection[str]) -> list[classad2.ClassAd]:
         """One ad, with a JobCount, for all jobs that agree in these attributes and in those that they refer to.
 

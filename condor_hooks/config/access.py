@@ -17,6 +17,8 @@ from condor_hooks.provision.settings import DEMAND
 from condor_hooks.ssh.link import Link, Shell
 from condor_hooks.ssh.login import Access, Login
 
+_EXPORT_RETRY = 60  # The site's own host locks no account after a refusal.
+
 
 def backend(site: Site, shell: Shell, control: Link, bulk: Link, root: str) -> Backend:
     """`root` is the rendezvous directory of the allocations that it is to see."""
@@ -75,11 +77,21 @@ def storage_logins(bridge: Bridge, site: Site) -> dict[str, Login]:
     }
 
 
+def export_login(bridge: Bridge, site: Site) -> Login:
+    """The access point from which jobs are exported."""
+    key = site.export_key or site.ssh_key
+    options, secrets = _options((), key, site.ssh_known_hosts), [key] if key else []
+    access = Access(site.id, [site.export_login_host], options, site.link_timeout, secrets, retry=_EXPORT_RETRY)
+    return Login(dataclasses.replace(access, role="export"), bridge.links_dir)
+
+
 def link_logins(bridge: Bridge, site: Site, usual: Login) -> dict[str, Login]:
     """By the name that the link's sockets have after the site's. Tunnels are the services' own."""
     found = {"control": usual, "bulk": usual} if site.has_link else {}
     if site.staging.storage:
         found["transfer"] = transfer_login(site, usual)
+    if site.export_schedd:
+        found["export"] = export_login(bridge, site)
     return found | {storage.access.role: storage for storage in storage_logins(bridge, site).values()}
 
 
@@ -93,7 +105,8 @@ def pool(site: Site) -> Pool:
 
 
 def queues(site: Site, services: Callable[[], Mapping[str, str]]) -> ScheddQueues:
-    survey = DemandQuery(pool(site), site.schedds, site.demand_constraint, site.min_idle_time, site.queue_poll_interval)
+    counted = site.schedds, site.demand_constraint, site.min_idle_time
+    survey = DemandQuery(pool(site), *counted, site.queue_poll_interval, site.export_schedd)
     staging = site.staging
     is_grid = staging.endpoints != staging.ssh_hosts
     storage = (staging.schemes(), staging.xrootd_servers) if is_grid else bool(staging.storage)

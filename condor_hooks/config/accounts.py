@@ -81,7 +81,7 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
         problems.append(f"{PREFIX}JOB_UIDS = {uids[0]}-{uids[-1]}: expected unused ids, but {taken[0]} has one")
     for site in bridge.hpc_sites.values():
         prefix = site_prefix(site.id)
-        for name in ("ssh_key", "totp_secret", "signing_key", "query_token_directory", "storage_key"):
+        for name in ("ssh_key", "totp_secret", "signing_key", "query_token_directory", "storage_key", "export_key"):
             path, what = {**vars(site), **vars(site.staging)}[name], "folder" if name.endswith("directory") else "file"
             if path and (expected := _absence(path, what) or _exposure(path, what, account)):
                 problems.append(f"{prefix}{name.upper()} = {path!r}: expected {expected}")

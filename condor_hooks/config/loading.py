@@ -13,7 +13,7 @@ from condor_hooks.condor import identity, knobs
 from condor_hooks.config.settings import NO_HOST, PREFIX, Bridge, Site, site_prefix, type_prefix
 from condor_hooks.data.settings import TransferSettings
 from condor_hooks.protocol.messages import usable
-from condor_hooks.provision.settings import Limits, NodeType
+from condor_hooks.provision.settings import DEMAND, Limits, NodeType
 from condor_hooks.services.settings import ServiceSettings
 from condor_hooks.transfer import settings as transfer
 
@@ -166,6 +166,16 @@ def _contradictions(site: Site, config: Mapping[str, str]) -> Iterator[str]:
             yield wrong("MAX_ALLOCATIONS", f"at least ALLOCATIONS, {kind.allocations}", kind)
         if any(0 < cap < kind.cores for cap in (kind.max_cores, site.limits.max_cores)):
             yield wrong("MAX_CORES", f"room for one allocation of {kind.id}, {kind.cores} cores", kind)
+        if kind.lumberjack:
+            if kind.connected:
+                yield wrong("CONNECTED", "false with LUMBERJACK, whose nodes join a pool of their own", kind)
+            if kind.policy != DEMAND or kind.allocations:
+                name = "ALLOCATIONS" if kind.allocations else "POLICY"
+                yield wrong(
+                    name, "the POLICY demand and no ALLOCATIONS with LUMBERJACK, since each needs a batch", kind
+                )
+            if site.export_schedd not in (site.schedds or [site.export_schedd or None]):
+                yield wrong("EXPORT_SCHEDD", "the schedd whose jobs LUMBERJACK exports, and one of any SCHEDDS")
         if kind.clusters and site.batch_system != "slurm":
             yield wrong("CLUSTERS", "Slurm as the BATCH_SYSTEM", kind)
         if kind.nodes > 1 and site.batch_system == "local":

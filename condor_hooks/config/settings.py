@@ -127,6 +127,19 @@ class Site:
         matching(r"[^\s,]*", "a name"), "", "Connected: the pool's TRUST_DOMAIN, if it is not the bridge's own."
     )
 
+    export_schedd: str = knob(
+        matching(r"(\w[\w.@:-]*)?", "a schedd's name"), "", "Lumberjack: the schedd whose jobs are exported."
+    )
+    export_host: str = knob(
+        matching(f"({HOST_PATTERN})?", "[user@]host[:port]"),
+        "",
+        "Lumberjack: where ssh finds that schedd's host, whose key is in SSH_KNOWN_HOSTS. If empty, root on that host.",
+    )
+    export_key: str = knob(PATH, "", "Lumberjack: the private key for that host. If empty, SSH_KEY.")
+    export_timeout: float = knob(
+        duration(1), "14d", "Lumberjack: a job that has not come home after this long is idle again."
+    )
+
     enforce_memory: bool = knob(BOOLEAN, "true", "Whether a job that uses more than its slot's memory is held.")
     enforce_disk: bool = knob(
         BOOLEAN, "true", "Whether a job that uses more than its request_disk is held while the node still has room."
@@ -158,6 +171,10 @@ class Site:
     @property
     def has_link(self) -> bool:
         return self.login_hosts != (NO_HOST,)
+
+    @property
+    def export_login_host(self) -> str:
+        return self.export_host or f"root@{self.export_schedd.rpartition('@')[2]}"
 
     @property
     def registries(self) -> list[Registry]:

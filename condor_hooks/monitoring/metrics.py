@@ -31,6 +31,7 @@ HELP = {
     "ready_cores": "Cores of slots that take jobs.",
     "claimed_cores": "Of the ready cores, those that jobs have.",
     "jobs": "Split jobs, by phase.",
+    "exported_jobs": "Jobs that are away in Lumberjack batches.",
     "claimed_core_seconds_total": "Cores that jobs have claimed, times seconds.",
     "used_core_seconds_total": "CPU time that jobs have used.",
     "budget_used_core_seconds": "What allocations have spent in the budget's present period.",
@@ -120,6 +121,7 @@ def _add_statistics(add: Callable[..., None], statistics: SiteStatistics) -> Non
             add("jobs", jobs, phase=phase)
         add("claimed_core_seconds_total", usage.claimed_core_seconds)
         add("used_core_seconds_total", usage.used_core_seconds)
+    add("exported_jobs", sum(batch.paused for batch in statistics.batches.values()))
     if disk := statistics.disk:
         add("disk_used_bytes", disk.used_bytes)
         add("disk_limit_bytes", disk.limit_bytes or None)

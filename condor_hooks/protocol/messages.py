@@ -107,6 +107,7 @@ class AgentSettings(NamedTuple):
     gpus: Optional[Trials] = None  # It is set for a split node that should have GPUs.
     prologue: Optional[str] = None  # As at the submission. The container runtime may come from there.
     binds: Optional[List[str]] = None  # What that prologue sees.
+    has_batch: Optional[bool] = None  # The startd joins a private pool, which runs exported jobs.
 
 
 class OutputFile(NamedTuple):

@@ -141,6 +141,7 @@ class Actions:
             node_type=node_type.id,
             site_name=node_type.site_name,
             connected=node_type.connected,
+            lumberjack=node_type.lumberjack or None,
             size=node_type.nodes,
             cores=node_type.cores,
             lifetime=decision.lifetime,

@@ -86,6 +86,8 @@ def _keep(
             plan.add(DRAIN, live, "the site is draining")
         elif node_type is None:
             plan.add(DRAIN, live, "its node type is not in NODE_TYPES")
+        elif allocation.workload.exports != node_type.workload.exports:
+            plan.add(DRAIN, live, "LUMBERJACK has changed for its node type")
         elif live.nodes.outdated:
             plan.add(DRAIN, live, "its agent is too old to confine jobs")
         elif live.name in uncovered:

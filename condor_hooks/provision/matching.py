@@ -15,9 +15,9 @@ import classad2
 from condor_hooks.condor.ads import evaluate, parse_ad
 from condor_hooks.condor.clauses import REQUIREMENTS, Clauses
 from condor_hooks.protocol.messages import Resources, usable
-from condor_hooks.provision import slot
+from condor_hooks.provision import batches, slot
 from condor_hooks.provision.demand import JobShape, SlotKind, gpu_reserve, longest_job, room_for
-from condor_hooks.provision.settings import NodeType
+from condor_hooks.provision.settings import BY_SITE_NAME, NodeType
 
 _REQUESTS = ("RequestCpus", "RequestMemory", "RequestGPUs")
 _MEMORY_QUANTUM = 128  # to which a startd rounds a request up
@@ -71,7 +71,10 @@ class ModelSlot:
         self.spares_gpus = bool(node_type.max_allocations and not node_type.node_gpus)
         # START's other clauses are left out: the query selects jobs that can be split, and `pack` checks run times.
         sessions = f"({slot.NOT_INTERACTIVE} || MY.HasSshd =!= false)" if node_type.ssh_to_job else slot.NOT_INTERACTIVE
-        start = f"{slot.confined_or_named(node_type)} && {sessions} && ({node_type.start})"
+        own = node_type.start
+        if node_type.workload.exports:
+            own = batches.opted_in(site_name) + ("" if own == BY_SITE_NAME else f" && ({own})")
+        start = f"{slot.confined_or_named(node_type)} && {sessions} && ({own})"
         if node_type.workload.slots_on_bridge:
             start = f"{slot.has_image(node_type)} && {start}"
         published = {**slot.attributes(site, node_type, site_name), "Requirements": start}

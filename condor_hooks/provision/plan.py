@@ -28,7 +28,8 @@ class Plan:
 
     def note_futility(self, live: LiveAllocation, demand: Demand | None) -> None:
         """For an allocation that goes."""
-        if live.nodes.seen and not live.nodes.worked and demand is not None and demand.count(kind_of(live)):
+        has_jobs = live.nodes.paused or (demand is not None and demand.count(kind_of(live)))
+        if live.nodes.seen and not live.nodes.worked and has_jobs:
             self.futile.add(live.name)
 
     def explain(self, node_type: str, sentence: str) -> None:

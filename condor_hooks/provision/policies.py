@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from condor_hooks.provision import batches, downtime, vacuum
 from condor_hooks.provision import demand as packer
-from condor_hooks.provision import downtime, vacuum
 from condor_hooks.provision.allowance import Allowance
 from condor_hooks.provision.demand import Demand, SlotKind
 from condor_hooks.provision.plan import Plan
@@ -31,6 +31,9 @@ def follow(
     new: list[packer.Bin] = []
     for node_type in node_types.values():
         own = sorted((live for live in active if live.allocation.node_type == node_type.id), key=worth)
+        if node_type.workload.exports:
+            batches.follow(plan, allowance, node_type, own, demand)
+            continue
         own = own[: node_type.allocations] + _release(plan, node_type, own[node_type.allocations :], demand)
         kept += own
         reason = f"ALLOCATIONS is {node_type.allocations}"
@@ -114,7 +117,9 @@ def _follow_demand(
     new: Sequence[packer.Bin],
     demand: Demand,
 ) -> None:
-    followers = [node_type for node_type in node_types.values() if node_type.policy == DEMAND]
+    followers = [
+        node_type for node_type in node_types.values() if node_type.policy == DEMAND and not node_type.workload.exports
+    ]
     bins = [*packer.bins(active, node_types, situation.slots, situation.now), *new]
     packing = packer.pack(demand, bins, followers, situation.slots, allowance.take)
     idle = {node_type.id: demand.count(SlotKind(node_type.id, node_type.site_name)) for node_type in followers}

@@ -15,7 +15,7 @@ from condor_hooks.condor.ads import parse_ad
 from condor_hooks.condor.pool import Pool
 from condor_hooks.gpu import ads as gpu_ads
 from condor_hooks.protocol.messages import Resources
-from condor_hooks.provision import matching, slot
+from condor_hooks.provision import batches, matching, slot
 from condor_hooks.provision.demand import Demand, SlotKind
 from condor_hooks.provision.matching import ModelSlot
 from condor_hooks.provision.records import Allocation, SlotSample
@@ -39,6 +39,7 @@ class DemandQuery:
     constraint: str
     min_idle_time: float
     interval: float
+    export_schedd: str = ""  # the one whose jobs can go into batches
 
 
 class ScheddQueues:
@@ -108,10 +109,14 @@ class ScheddQueues:
         """Whether a job can be split depends on its file names, so the schedd tests that before it groups the jobs."""
         query, splittable = self._query, slot.SPLITTABLE.replace("TARGET.", "MY.")
         idle = f"JobStatus == 1 && time() - EnteredCurrentStatus >= {query.min_idle_time:g} && ({query.constraint})"
-        direct = [model for model in models if not self._node_types[model.kind.node_type].workload.slots_on_bridge]
+        idle += f" && {batches.NOT_PAUSED}"
+        exporting = [model for model in models if model.node_type.workload.exports]
+        models = [model for model in models if model not in exporting]
+        direct = [model for model in models if not model.node_type.workload.slots_on_bridge]
         others = f"{_NO_SLOT_UNIVERSES} && ({splittable}) =!= true"
+        exportable = batches.EXPORTABLE.replace("TARGET.", "MY."), exporting if schedd == query.export_schedd else []
         found: list[tuple[classad2.ClassAd, Sequence[ModelSlot]]] = []
-        for clause, candidates in ((splittable, models), (others, direct)):
+        for clause, candidates in ((splittable, models), (others, direct), exportable):
             if candidates:
                 attributes = {name for model in candidates for name in model.job_attributes}
                 found += [(ad, candidates) for ad in query.pool.autoclusters(schedd, f"{idle} && {clause}", attributes)]

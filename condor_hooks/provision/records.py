@@ -25,10 +25,12 @@ class WorkloadKind(NamedTuple):
     name: str  # which tells two with the same traits apart
     slots_on_bridge: bool  # its jobs pass through the bridge, so they must be splittable and need the link
     has_token: bool  # its nodes join the pool with an IDTOKEN, which expires and can be revoked
+    exports: bool = False  # it runs a batch of paused jobs in a pool of its own
 
 
 SPLIT = WorkloadKind("split", slots_on_bridge=True, has_token=False)
 CONNECTED = WorkloadKind("connected", slots_on_bridge=False, has_token=True)
+LUMBERJACK = WorkloadKind("lumberjack", slots_on_bridge=False, has_token=False, exports=True)
 
 
 class AllocationState(enum.Enum):
@@ -87,6 +89,7 @@ class Allocation(NamedTuple):
     price: Optional[Price] = None
     setup: Optional[str] = None  # a hash of what shaped its slots
     token_expires: Optional[float] = None
+    lumberjack: Optional[bool] = None
 
     @property
     def span(self) -> tuple[float, float]:
@@ -99,7 +102,7 @@ class Allocation(NamedTuple):
 
     @property
     def workload(self) -> WorkloadKind:
-        return CONNECTED if self.connected else SPLIT
+        return LUMBERJACK if self.lumberjack else CONNECTED if self.connected else SPLIT
 
     @property
     def state(self) -> AllocationState:
@@ -194,6 +197,8 @@ class NodeSummary(NamedTuple):
     cores: Optional[int] = None  # that those which were seen have found, whatever their slots advertise
     untested: Optional[bool] = None  # true if none of them has passed its self-test
     failure: Optional[str] = None  # what one has found in its self-test, if none has passed or is still trying
+    exported: Optional[int] = None  # the jobs of its batch, once it has one
+    paused: Optional[int] = None  # those of them that have yet to come home
 
 
 class LiveAllocation(NamedTuple):

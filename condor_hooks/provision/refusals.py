@@ -10,7 +10,7 @@ import classad2
 from condor_hooks.common.durations import format_duration
 from condor_hooks.condor.ads import readable, value
 from condor_hooks.condor.clauses import Clauses
-from condor_hooks.provision import slot
+from condor_hooks.provision import batches, slot
 from condor_hooks.provision.demand import room_for
 from condor_hooks.provision.matching import PLACEHOLDER_NAME, ModelSlot
 
@@ -87,6 +87,9 @@ def _refusals(
     if model.node_type.workload.slots_on_bridge:
         for clause in start.failing(slot.SPLITTABLE):
             yield f"a split slot requires {_with_values(clause, model.ad, job, 'slot', 'job')}"
+    if model.node_type.workload.exports:
+        for clause in start.failing(batches.EXPORTABLE):
+            yield f"an export requires {_with_values(clause, model.ad, job, 'slot', 'job')}"
     if any(slot.CONFINEMENT in clause for clause in refusing):
         yield f"the nodes cannot confine jobs, and UNCONFINED_OWNERS does not name {value(job, 'Owner')}"
     for name in _missing_services(job, model.ad):

@@ -27,10 +27,21 @@ from condor_hooks.images import references
 from condor_hooks.protocol.gpus import Trials
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision.amounts import AMOUNT, FACTOR, Amount, date
-from condor_hooks.provision.records import CONNECTED, CORE_HOURS, GPU_HOURS, GRANT, SPLIT, Size, Terms, WorkloadKind
+from condor_hooks.provision.records import (
+    CONNECTED,
+    CORE_HOURS,
+    GPU_HOURS,
+    GRANT,
+    LUMBERJACK,
+    SPLIT,
+    Size,
+    Terms,
+    WorkloadKind,
+)
 
 MAX_CPUS = 4096
 DEMAND, VACUUM, FIXED = "demand", "vacuum", "fixed"
+BY_SITE_NAME = "stringListIMember(GLIDEIN_CMSSite, TARGET.DESIRED_Sites) =?= true"
 PERIODS = ("day", "week", "month", "quarter", "year")
 
 
@@ -125,11 +136,7 @@ class NodeType:
         "GLIDEIN_CMSSite and GLIDEIN_Site. An allocation keeps the one it was submitted with. If empty, <SITE>.",
     )
     slot_attrs: tuple[tuple[str, str], ...] = knob(knobs.ATTRIBUTES, "", "Attributes for the slots.")
-    start: str = knob(
-        knobs.EXPRESSION,
-        "stringListIMember(GLIDEIN_CMSSite, TARGET.DESIRED_Sites) =?= true",
-        "Which jobs the slots take, among those that can run there.",
-    )
+    start: str = knob(knobs.EXPRESSION, BY_SITE_NAME, "Which jobs the slots take, among those that can run there.")
     run_time: str = knob(
         knobs.EXPRESSION,
         "(60 * TARGET.MaxWallTimeMins) ?: TARGET.MaxRuntime ?: TARGET.BatchRuntime ?: TARGET.AllowedJobDuration "
@@ -210,9 +217,16 @@ class NodeType:
         duration(1), "3d", "Connected: a token lasts for this plus LIFETIME, so an allocation waits no longer."
     )
 
+    lumberjack: bool = knob(
+        BOOLEAN, "false", "Whether each allocation takes a batch of jobs along, and runs it with no contact with home."
+    )
+    export_run_time: float = knob(
+        duration(1), "1h", "Lumberjack: the run time by which a batch is sized, for a job that declares none."
+    )
+
     @property
     def workload(self) -> WorkloadKind:
-        return CONNECTED if self.connected else SPLIT
+        return LUMBERJACK if self.lumberjack else CONNECTED if self.connected else SPLIT
 
     def request(self, lifetime: float) -> AllocationRequest:
         place = self.partition, ",".join(self.clusters), self.submit_options

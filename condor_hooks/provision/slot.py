@@ -46,7 +46,7 @@ SPLITTABLE = " && ".join(line for line in _CLAUSES.splitlines() if line and not 
 # The knobs of a node type that have no effect on what a node says of itself.
 _POLICY = re.compile(
     r"nodes|lifetime|drain_period|policy|(max_)?allocations|max_cores|idle_timeout|scout.+|ramp_threshold|site_name"
-    r"|start|run_time|max_queue_wait|charge.*|unconfined_owners"
+    r"|start|(export_)?run_time|max_queue_wait|charge.*|unconfined_owners"
 )
 
 
@@ -88,13 +88,18 @@ def has_image(node_type: NodeType) -> str:
     return f"{images.start_clause(dict(node_type.images))} && {references.start_clause(node_type.registries)}"
 
 
-def confined_or_named(node_type: NodeType) -> str:
-    """Whether the node confines its jobs, or the job's owner may do without."""
+def confined_or_named(node_type: NodeType, prefix: str = "") -> str:
+    """Whether the node confines its jobs, or the job's owner may do without. `prefix` is that of Owner and User."""
     clauses = [f"{CONFINEMENT} =!= {quoted(UNCONFINED)}"]
     for attribute, has_domain in (("Owner", False), ("User", True)):
         if names := [name for name in node_type.unconfined_owners if ("@" in name) == has_domain]:
-            clauses.append(f"stringListMember(TARGET.{attribute}, {quoted(','.join(names))}) =?= true")
+            clauses.append(f"stringListMember(TARGET.{prefix}{attribute}, {quoted(','.join(names))}) =?= true")
     return f"({' || '.join(clauses)})"
+
+
+def owner_prefix(workload: WorkloadKind) -> str:
+    """In a private pool all jobs belong to the account, and their own owners are in other attributes."""
+    return "CondorHooks" if workload.exports else ""
 
 
 def configuration(node_type: NodeType, workload: WorkloadKind, published: Mapping[str, object]) -> str:
@@ -105,7 +110,7 @@ def configuration(node_type: NodeType, workload: WorkloadKind, published: Mappin
         *([SPLITTABLE, _AGENT_ABLE, SERVED, MAY_READ, has_image(node_type)] if workload.slots_on_bridge else []),
         in_time,
         *([] if node_type.ssh_to_job else [NOT_INTERACTIVE]),
-        confined_or_named(node_type),
+        confined_or_named(node_type, owner_prefix(workload)),
         f"({node_type.start})",
     ]
     published = published if node_type.ssh_to_job else {**published, "HasSshd": False}

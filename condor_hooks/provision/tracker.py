@@ -43,6 +43,7 @@ class History:
     allocated: tuple[int, int, int] = (0, 0, 0)  # nodes, cores and GPUs
     listed: ListedJob | None = None  # in the last cycle
     cancelled: float | None = None  # when the bridge first cancelled it
+    unheard: bool = False  # no report could arrive in the last cycle
 
 
 class AllocationTracker:
@@ -129,7 +130,7 @@ class AllocationTracker:
             failure, pause = Failure.FUTILE, node_type.idle_timeout
             detail = "Run `condor-hooks why JOB` while one runs"
             detail += "" if allocation.workload.slots_on_bridge else ", and read its log"
-        elif action == DRAIN or live.nodes.seen:
+        elif action == DRAIN or live.nodes.seen or (history.unheard and allocation.workload.exports):
             return
         elif history.accepted or not history.submit_problem:
             failure, detail = Failure.BROKEN, describe(live.name)
@@ -181,7 +182,7 @@ class AllocationTracker:
             self.streaks.succeed(allocation.node_type, [Failure.FUTILE])
         if nodes.failure and not history.failed and allocation.node_type in self._settings.node_types:
             self._fail(allocation, Failure.BROKEN, now, self._settings.poll_interval, nodes.failure)
-        history.seen, history.worked = is_fit, nodes.worked
+        history.seen, history.worked, history.unheard = is_fit, nodes.worked, bool(link_problem)
         history.failed = not is_fit and (history.failed or bool(nodes.failure))
 
         if state is BatchState.PENDING:

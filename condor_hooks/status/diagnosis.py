@@ -181,6 +181,8 @@ def _node_alarms(statistics: SiteStatistics) -> Iterator[tuple[str, str]]:
 
 
 def _transfer_and_service_alarms(statistics: SiteStatistics) -> Iterator[tuple[str, str]]:
+    stuck = {name: batch.problem or batch.trouble for name, batch in statistics.batches.items()}
+    yield "batches", next((f"the batch {name} is stuck: {why}" for name, why in stuck.items() if why), "")
     for direction, queue in statistics.directions.items():
         yield f"transfers:{direction}", queue.trouble and f"transfers fail: {queue.trouble}"
     if site := statistics.services:

@@ -93,6 +93,15 @@ class Credential(NamedTuple):
     expires: float
 
 
+class BatchStatistics(NamedTuple):
+    """The exported jobs of one allocation."""
+
+    jobs: int
+    paused: int  # those that have yet to come home
+    problem: str  # on the access point
+    trouble: str  # why it could not be moved when that was last tried
+
+
 class SiteStatistics(NamedTuple):
     """The defaults describe a site about which nothing is known."""
 
@@ -114,6 +123,7 @@ class SiteStatistics(NamedTuple):
     certificates: list[Credential] = []  # noqa: RUF012
     hosts: dict[str, list[str]] = {}  # noqa: RUF012 - the live nodes, by allocation
     self_tests: dict[str, str] = {}  # noqa: RUF012 - by node type, how a node of a present allocation has failed
+    batches: dict[str, BatchStatistics] = {}  # noqa: RUF012 - by allocation, which a batch can outlast
 
     @property
     def directions(self) -> dict[str, DirectionStatistics]:

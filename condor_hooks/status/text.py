@@ -18,7 +18,7 @@ def lines(status: SiteStatus, max_allocations: int | None) -> list[str]:
     body = [*_summary(status), *_allocations(status.allocations, max_allocations)]
     if status.links:
         body.append("  Links: " + ", ".join(f"{link.name} {link.state}" for link in status.links))
-    body += [*_transfers(status.statistics), *_services(status.statistics)]
+    body += [*_batches(status.statistics), *_transfers(status.statistics), *_services(status.statistics)]
     return [visible(line.replace("\n", " ")) for line in body]
 
 
@@ -69,6 +69,13 @@ def _allocations(allocations: Sequence[AllocationStatus], limit: int | None) -> 
     if others := collections.Counter(held.state for held in allocations[len(shown) :]):
         counts = ", ".join(f"{count} {state}" for state, count in others.most_common())
         yield f"  More allocations, which --all lists: {counts}"
+
+
+def _batches(statistics: SiteStatistics) -> list[str]:
+    rows = [
+        [name, str(one.jobs), str(one.paused), one.problem or one.trouble] for name, one in statistics.batches.items()
+    ]
+    return _table([["BATCH", "JOBS", "AWAY", ""], *rows])
 
 
 def _transfers(statistics: SiteStatistics) -> list[str]:

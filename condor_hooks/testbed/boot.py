@@ -67,6 +67,8 @@ def boot(hosts: Mapping[str, Host], series: int, progress: Callable[[str], None]
     progress("Starting the bridge from its drop-ins")
     client_key = _step(bridge, "bridge", token, host_key, signing_key, storage_key)
     login.shell('echo "$1" >>.ssh/authorized_keys', client_key, user="hpcuser")
+    with bridge.path("/etc/condor/hpc/known_hosts").open("a") as known_hosts:
+        known_hosts.write(f"ap {_step(ap, 'export', client_key)}\n")
     bridge.run("condor_master")
     grid_storage.trust(hosts["storage"], (ap, bridge))
     bridge.shell('install -o condor -g condor -m 600 <(echo "$1") "$2"', grid.result(), grid_storage.SITE_TOKEN)

@@ -22,14 +22,15 @@ _START_TIME = 300
 
 def main(arguments: List[str]) -> None:
     node, release = arguments
-    libexec = next(filter(os.path.isdir, (release + "/libexec/condor", release + "/libexec")), release + "/libexec")
-    os.environ.update(CONDOR_CONFIG=node + "/condor_config", _condor_RELEASE_DIR=release, _condor_LIBEXEC=libexec)
+    libexec = use_configuration(node, release)
     try:
         _install_programs(node, release)
         _prepare_sessions(node)
         _complete_setup(node, release)
         if setup.read(node).self_test is not None:
-            subprocess.Popen(setup.python(node + "/lib", "trial", node), preexec_fn=processes.quit_with_parent)
+            subprocess.Popen(
+                setup.python(node + "/lib", "connected.trial", node), preexec_fn=processes.quit_with_parent
+            )
         _start_shared_port(node, libexec)
         write_atomically(node + "/pid", [b"%d" % os.getpid()])
         os.execv(release + "/sbin/condor_startd", [release + "/sbin/condor_startd", "-f"])
@@ -37,8 +38,15 @@ def main(arguments: List[str]) -> None:
         sys.exit("the startd cannot be started: %s" % error)
 
 
+def use_configuration(folder: str, release: str) -> str:
+    """Have HTCondor's programs read this folder's, and return their LIBEXEC."""
+    libexec = next(filter(os.path.isdir, (release + "/libexec/condor", release + "/libexec")), release + "/libexec")
+    os.environ.update(CONDOR_CONFIG=folder + "/condor_config", _condor_RELEASE_DIR=release, _condor_LIBEXEC=libexec)
+    return libexec
+
+
 def _install_programs(node: str, release: str) -> None:
-    setup.write_script(node + "/bin/starter", setup.python(node + "/lib", "starter_wrapper", node))
+    setup.write_script(node + "/bin/starter", setup.python(node + "/lib", "connected.starter_wrapper", node))
     # If the batch system's SIGTERM ended a procd, the starters would die without a word to their shadows.
     setup.write_script(node + "/bin/procd", [release + "/sbin/condor_procd"], 'trap "" TERM')
     # The kernel lets no process of the same uid trace, or read the memory of, a program that the uid cannot read.

@@ -9,44 +9,33 @@ import select
 import signal
 import subprocess
 import time
-import zipfile
 from typing import Dict
 
-from condor_hooks.agent import processes, prologue, self_test
-from condor_hooks.agent.connected import setup
+from condor_hooks.agent import processes, self_test
+from condor_hooks.agent.connected import launching, setup
 from condor_hooks.agent.connected.starter_folder import open_fifo
-from condor_hooks.agent.context import NodeContext, bundled, install_program
+from condor_hooks.agent.context import NodeContext, install_program
 from condor_hooks.agent.isolation.view import Bind, is_within
-from condor_hooks.common.environment import unprepared
 from condor_hooks.common.files import read_end, write_atomically
 from condor_hooks.common.text import bytes_of, native, quoted
-from condor_hooks.protocol import layout, readiness
+from condor_hooks.protocol import readiness
 from condor_hooks.protocol.messages import TESTING, Description, Resources, StartdSettings
 
-_BATCH_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "COBALT_JOBID")
 _STOP_TIME = 20
-# A site's modules may set these. They could show a private path under a name that nothing hides.
-_MOUNTING_VARIABLES = [
-    family + name for family in ("APPTAINER_", "SINGULARITY_") for name in ("BIND", "BINDPATH", "MOUNT", "HOME")
-]
 
 
 class Startd:
-    def __init__(self, context: NodeContext, settings: StartdSettings, node: Description, time_left: float) -> None:
+    def __init__(
+        self, context: NodeContext, settings: StartdSettings, node: Description, time_left: float, token_file: str
+    ) -> None:
         self._folder = context.scratch
-        self.launcher, self.notes = (
-            install_program("connected/startd.sh", context.bin, "startd.sh"),
-            self._path("notes"),
-        )
+        self.launcher, self.notes = os.path.join(context.bin, launching.SCRIPT), self._path("notes")
+        launching.install(context)
         for name in ("job_wrapper.py", "prepare.sh"):
             install_program("connected/" + name, context.bin, name)
-        # A zip would be compiled anew for each job, and a STARTD_IMAGE may not show it.
-        with zipfile.ZipFile(context.shared(os.path.join(context.node.allocation, layout.AGENT))) as bundle:
-            bundle.extractall(self._path("lib"))
-        write_atomically(self._path("lib", "__main__.py"), [bundled("connected/programs.py")])
         for name in ("address", "execute", "log", "spool", "tokens", "notes"):
             os.mkdir(self._path(name), 0o755 if name == "execute" else 0o700)
-        with open(os.path.join(context.directory, context.node.allocation, layout.TOKEN), "rb") as token:
+        with open(token_file, "rb") as token:
             write_atomically(self._path("tokens", "allocation"), [token.read()])
         self._dies = int(time.time() + time_left)
         self._retires = int(self._dies - settings.drain)
@@ -56,7 +45,7 @@ class Startd:
             "STARTD_NAME": "%s@$(FULL_HOSTNAME)" % context.node.allocation,
             "CONDOR_HOOKS_NODE_DIR": self._folder,
             "CondorHooksNode": quoted(context.node.host),
-            "CondorHooksBatchId": quoted(next(filter(None, map(os.environ.get, _BATCH_IDS)), "")),
+            "CondorHooksBatchId": quoted(launching.batch_id()),
             "GLIDEIN_ToDie": self._dies,
             "GLIDEIN_ToRetire": self._retires,
         }
@@ -66,21 +55,9 @@ class Startd:
         self.self_test = self_test.shipped(context.shared(context.node.allocation))
         self.set_problem(TESTING if self.self_test else "")
 
-        argv = ["/bin/sh", self.launcher, self._folder, native(settings.condor_dir)]
-        if settings.image:
-            binds = [word for bind in (self._folder, *map(native, settings.binds)) for word in ("--bind", bind)]
-            argv = [context.container_runtime or "apptainer", "exec", *binds, native(settings.image), *argv]
-            argv = ["env", *("--unset=" + name for name in _MOUNTING_VARIABLES), *argv]  # After the prologue.
-        variables = dict(os.environ)
-        if settings.prologue:
-            argv = ["bash", "-ec", prologue.script(native(settings.prologue)) + '\nexec "$@"', "prologue", *argv]
-            searched = {name: variables[name] for name in prologue.SEARCH_PATHS if name in variables}
-            variables = {**unprepared(variables), **prologue.module_system(), **searched}
-        environment = {name: value for name, value in variables.items() if "CONDOR_" not in name.upper()}
+        environment = launching.environment(settings)
         setup.write(self._folder, _setup(context, settings, node, environment)._replace(self_test=self.self_test))
-        self._process = subprocess.Popen(
-            argv, env=environment, stdin=subprocess.DEVNULL, preexec_fn=processes.quit_with_parent
-        )
+        self._process = launching.start(context, settings, "connected.launcher")
         # The kernel then reaps a job's orphans. For each starter that leaves a zombie, the startd stands still for 3 s.
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 

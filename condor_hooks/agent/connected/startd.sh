@@ -1,9 +1,9 @@
 #!/bin/sh
-# Finds HTCondor and Python, which may be in a container that only this script sees, and goes on to launcher.py.
+# Finds HTCondor and Python, which may be in a container that only this script sees, and goes on to a program of the agent.
 #
-# usage: startd.sh FOLDER CONDOR_DIR
+# usage: startd.sh PROGRAM FOLDER CONDOR_DIR
 set -eu
-folder=$1 release=$2
+program=$1 folder=$2 release=$3
 fail() { echo "$1" >&2; exit 1; }
 
 startd=$(PATH=${release:+$release/sbin:$release/usr/sbin:}$PATH:/usr/sbin; command -v condor_startd) ||
@@ -11,4 +11,4 @@ startd=$(PATH=${release:+$release/sbin:$release/usr/sbin:}$PATH:/usr/sbin; comma
 case $startd in "$release"/*) ;; *) fail "condor_startd is not in $release/sbin: correct CONDOR_DIR" ;; esac
 release=$(cd -P "${startd%/*}" && cd .. && pwd)
 python=$(command -v python3) || fail "python3 is not on the PATH of the node or its STARTD_IMAGE"
-exec "$python" -IS "$folder/lib" launcher "$folder" "$release"
+exec "$python" -IS "$folder/lib" "$program" "$folder" "$release"

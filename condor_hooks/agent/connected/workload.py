@@ -16,7 +16,7 @@ from condor_hooks.agent.limits.scratch import ScratchWatcher
 from condor_hooks.agent.pipe import readable
 from condor_hooks.agent.rendezvous import SLOWEST_POLL, RendezvousClient
 from condor_hooks.agent.workload import Workload
-from condor_hooks.protocol import capabilities
+from condor_hooks.protocol import capabilities, layout
 from condor_hooks.protocol.messages import TESTING, Ending, Orders, Resources, SelfTestResult, StartdLoad
 from condor_hooks.protocol.starter_deaths import StarterDeaths
 
@@ -30,13 +30,14 @@ _KEPT_ENDINGS = 100
 class ConnectedWorkload(Workload):
     CAPABILITIES = (capabilities.CONFINEMENT, capabilities.DEADLINES, capabilities.DRAIN, capabilities.SELF_TEST)
 
-    def __init__(self, context: NodeContext, rendezvous: RendezvousClient) -> None:
+    def __init__(self, context: NodeContext, rendezvous: RendezvousClient, token_file: str = "") -> None:
         assert context.settings.startd is not None
+        token_file = token_file or context.shared(os.path.join(context.node.allocation, layout.TOKEN))
         self._context, self._rendezvous, self._settings = context, rendezvous, context.settings.startd
         # The startd finds the GPUs by itself. Only a check asks the agent for them.
         self._gpus = probe.survey(context.settings.gpus) if context.settings.gpus else None
         self._scratch = ScratchWatcher(context.scratch, attachable=True)
-        self._startd = Startd(context, self._settings, rendezvous.description, rendezvous.time_left)
+        self._startd = Startd(context, self._settings, rendezvous.description, rendezvous.time_left, token_file)
         self._deaths = StarterDeaths(os.path.join(context.scratch, "log"))
         self._jobs = JobTracker(self._startd.notes, rendezvous.age)
         self._reported_as_ended: List[str] = []

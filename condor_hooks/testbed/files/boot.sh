@@ -45,6 +45,11 @@ ap)
     condor_token_create -identity condor@testbed.test >&3
     condor_master 3>&-
     ;;
+export) # on the access point, for a bridge's key
+    install -d -m 700 /root/.ssh
+    echo "restrict,command=\"/usr/local/bin/condor-hooks lumberjack serve T3_DEMO_EXPORT\" $2" >/root/.ssh/authorized_keys
+    start_sshd
+    ;;
 bridge)
     prepare_condor
     rm -f /etc/condor/passwords.d/*

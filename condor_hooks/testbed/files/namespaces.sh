@@ -37,6 +37,9 @@ boot_host() {
         mount --bind "$state/mnt/gpfs" "$top/gpfs"
         mount -t tmpfs -o size=8g,mode=1777 scratch "$top/scratch"
         mount --bind -o ro "$apps" "$top$apps"
+        # A centre's own HTCondor, which is on no PATH.
+        mkdir -p "$top/opt/condor/usr"
+        mount --bind -o ro "$root/usr" "$top/opt/condor/usr"
     fi
     cd "$top"
     pivot_root . mnt

@@ -8,10 +8,9 @@ from condor_hooks.common import inputs
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import quoted
 from condor_hooks.condor.config import assignment
-from condor_hooks.config.settings import Bridge, Site
+from condor_hooks.config.settings import Site
 from condor_hooks.protocol.messages import Resources, StartdSettings
 from condor_hooks.provision import slot
-from condor_hooks.provision.records import CONNECTED
 from condor_hooks.provision.settings import NodeType
 
 _COMMON, _CONFINEMENT = (
@@ -20,7 +19,8 @@ _COMMON, _CONFINEMENT = (
 _SET_BY_THE_AGENT = ("CondorHooksNode", "CondorHooksBatchId", "GLIDEIN_ToRetire", "GLIDEIN_ToDie")
 
 
-def startd(bridge: Bridge, site: Site, node_type: NodeType, allocation: str) -> StartdSettings:
+def startd(site: Site, node_type: NodeType, allocation: str, pool: str) -> StartdSettings:
+    """`pool` is the configuration by which it joins its pool."""
     attributes = {
         **slot.attributes(site.id, node_type, node_type.site_name),
         "CondorHooksAllocation": quoted(allocation),
@@ -32,11 +32,12 @@ def startd(bridge: Bridge, site: Site, node_type: NodeType, allocation: str) -> 
         raise Error(f"cannot read the STARTD_CONFIG {node_type.startd_config}: {error.strerror}") from None
     parts = [
         _COMMON,
-        assignment("COLLECTOR_HOST", site.collector or bridge.own_collector),
-        assignment("TRUST_DOMAIN", site.trust_domain),
-        slot.configuration(node_type, CONNECTED, attributes),
+        pool,
+        slot.configuration(node_type, node_type.workload, attributes),
         own + "\n\n",  # Its last line may end in a backslash.
-        assignment("CONDOR_HOOKS_CONFINED_OR_NAMED", slot.confined_or_named(node_type)),
+        assignment(
+            "CONDOR_HOOKS_CONFINED_OR_NAMED", slot.confined_or_named(node_type, slot.owner_prefix(node_type.workload))
+        ),
         _CONFINEMENT,
         slot.HOLD_POLICY,
     ]

@@ -9,6 +9,7 @@ from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.usage import closed, grown
 from condor_hooks.bridge.workload import Workload
 from condor_hooks.common.text import printable
+from condor_hooks.condor.config import assignment
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.messages import AgentSettings, ConnectedJob, Orders, Report, Resources
@@ -30,11 +31,10 @@ class ConnectedWorkload(Workload):
         bridge: Bridge, site: Site, name: str, allocation: Allocation, settings: AgentSettings
     ) -> dict[str, bytes]:
         node_type = site.node_type(allocation.node_type)
-        files = bundle.files(
-            settings._replace(
-                startd=startd_settings.startd(bridge, site, node_type, name)._replace(drain=allocation.drain)
-            )
-        )
+        pool = assignment("COLLECTOR_HOST", site.collector or bridge.own_collector)
+        pool += assignment("TRUST_DOMAIN", site.trust_domain)
+        startd = startd_settings.startd(site, node_type, name, pool)._replace(drain=allocation.drain)
+        files = bundle.files(settings._replace(startd=startd))
         return {**files, layout.TOKEN: tokens.issue(site, name, node_type.max_queue_wait + allocation.lifetime)}
 
     def used(self) -> Resources:

@@ -1,0 +1,90 @@
+"""Packs the jobs that have left the private schedd into bundles, which wait on the shared filesystem for the link."""
+
+import os
+import re
+from typing import Dict, List, Optional, Tuple
+
+from condor_hooks.agent.lumberjack.run_folder import RunFolder
+from condor_hooks.common import codec
+from condor_hooks.common.errors import Refused
+from condor_hooks.common.files import PARTIAL, read_end, remove_tree, write_atomically
+from condor_hooks.protocol import archive, batch
+from condor_hooks.protocol.archive import Archive, Member
+from condor_hooks.protocol.batch import COMPLETED, HELD, REMOVED, Result
+
+_JOBS_IN_A_BUNDLE, _BUNDLE_BYTES = 1000, 1 << 30
+_WAS_HELD = "condor-hooks: held"  # As in pool.conf.
+_TRANSFER_OUTPUT_ERROR = 12
+_NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]+)?([eE][+-]?0*[0-9])?\Z")
+
+
+class ResultWriter:
+    def __init__(self, run: RunFolder, history: str) -> None:
+        self._run, self._history = run, history
+        self._folder, self._finished = os.path.join(run.batch, batch.RESULTS), os.path.join(run.batch, "finished")
+        self.earlier = {*read_end(self._finished, 1 << 26).split()}  # The jobs with a result from another allocation.
+        self.parts: Dict[str, int] = {}  # By job.
+
+    def write(self, with_unfinished: bool) -> bool:
+        """Returns whether there was any result. Those that are held or removed count as unfinished."""
+        by_part: Dict[int, List[Tuple[Result, List[Member]]]] = {}
+        for name in os.listdir(self._history) if self.parts else ():
+            job = name.partition(".")[2]
+            result = read_result(job, read_end(os.path.join(self._history, name))) if job in self.parts else None
+            if result is not None and (with_unfinished or result.status == COMPLETED):
+                by_part.setdefault(self.parts[job], []).append(self._with_files(result))
+        for part, jobs in by_part.items():
+            while jobs:
+                count, size = 0, 0
+                while count < min(len(jobs), _JOBS_IN_A_BUNDLE) and size < _BUNDLE_BYTES:
+                    count, size = count + 1, size + sum(member.size for member in jobs[count][1])
+                self._write_bundle(part, jobs[:count])
+                del jobs[:count]
+        return bool(by_part)
+
+    def _with_files(self, result: Result) -> Tuple[Result, List[Member]]:
+        members = [Member(result.id, 0o700, 0, None)]
+        try:
+            for name in (os.path.join(result.id, name) for name in (batch.OUTPUTS, batch.STDOUT, batch.STDERR)):
+                if os.path.exists(os.path.join(self._run.work, name)):
+                    members += archive.walk(self._run.work, name)
+        except Refused as error:
+            numbers = dict(result.numbers, HoldReasonCode=_TRANSFER_OUTPUT_ERROR, HoldReasonSubCode=0)
+            return result._replace(status=HELD, numbers=numbers, reason="Its output cannot return: %s" % error), []
+        return result, members
+
+    def _write_bundle(self, part: int, jobs: List[Tuple[Result, List[Member]]]) -> None:
+        results, unique = [result for result, _ in jobs], os.urandom(8).hex()
+        bundle = Archive(codec.seal(batch.Results(results)), [member for _, members in jobs for member in members])
+        os.makedirs(self._folder, exist_ok=True)
+        aside = os.path.join(self._folder, unique + PARTIAL)
+        write_atomically(aside, bundle.chunks())
+        os.rename(aside, os.path.join(self._folder, batch.bundle_name(batch.Bundle(part, bundle.blob), unique)))
+        for result in results:
+            os.unlink(os.path.join(self._history, "history." + result.id))
+            remove_tree(os.path.join(self._run.work, result.id))
+        with open(self._finished, "a") as finished:
+            finished.writelines(result.id + "\n" for result in results)
+
+
+def read_result(job: str, ad: str) -> Optional[Result]:
+    """From the ad with which the job has left the queue."""
+    values: Dict[str, str] = {name.lower(): value for name, value in re.findall(r"(?m)^(\w+) = (.*)$", ad)}
+
+    def text(name: str) -> str:
+        return values.get(name, "")[1:-1].replace('\\"', '"')[:1000]
+
+    numbers = {}
+    for name in batch.NUMBERS:
+        value = values.get(name.lower()) or values.get("last" + name.lower(), "")  # A removal renames the hold's.
+        value = {"true": "1", "false": "0"}.get(value, value)
+        if _NUMBER.match(value):
+            numbers[name] = min(float(value), 1e15)
+    host = text("lastremotehost").rpartition("@")[2].partition(".")[0]
+    if values.get("jobstatus") == str(COMPLETED):
+        return Result(job, COMPLETED, numbers, host)
+    if text("removereason") == _WAS_HELD:
+        return Result(job, HELD, numbers, host, text("holdreason") or text("lastholdreason"))
+    return (
+        Result(job, REMOVED, numbers, host, text("removereason")) if values.get("jobstatus") == str(REMOVED) else None
+    )

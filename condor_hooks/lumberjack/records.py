@@ -1,0 +1,36 @@
+"""What the access point stores. Which jobs a batch still has is not stored here: their own ads say so.
+
+The codec reads these annotations at run time, so they are real types, as Python 3.9 spells them.
+"""
+
+from typing import NamedTuple, Optional
+
+from condor_hooks.lumberjack.calls import JobRun
+
+
+class BatchRecord(NamedTuple):
+    origin: str
+    site_name: str
+    created: float
+    accounts: list[str]  # one for each part
+    jobs: int = 0
+    pausing: Optional[list[int]] = None  # clusters in which jobs may be paused that belong to no batch
+
+
+class Ending(NamedTuple):
+    """How a job leaves its batch."""
+
+    job: str
+    attributes: dict[str, str]  # those to import. A job that was held or removed at home has none
+    logs: list[str]
+    events: str
+    run: Optional[JobRun] = None
+
+
+class Journal(NamedTuple):
+    """Endings whose files are in place. It is stored before the schedd and the logs hear of them."""
+
+    part: int
+    endings: list[Ending]
+    log_sizes: dict[str, int]  # An event that is written twice would lie beyond these.
+    damaged: Optional[list[str]] = None
