@@ -20,8 +20,8 @@ from condor_hooks.common import codec
 from condor_hooks.common.errors import Error
 from condor_hooks.lumberjack import calls, owners, schedd
 from condor_hooks.lumberjack.calls import Batch, Reply, Request
-from condor_hooks.lumberjack.parts import Finished, Packed, Part
-from condor_hooks.lumberjack.records import BatchRecord, Journal
+from condor_hooks.lumberjack.parts import Part
+from condor_hooks.lumberjack.records import BatchRecord, Finished, Journal, Packed
 from condor_hooks.protocol import batch
 from condor_hooks.provision import batches
 

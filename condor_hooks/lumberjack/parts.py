@@ -6,28 +6,17 @@ import os
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Damaged, Error, Refused
 from condor_hooks.common.files import remove_tree
 from condor_hooks.lumberjack import calls, endings, events, outputs, schedd
 from condor_hooks.lumberjack.inputs import Packer
-from condor_hooks.lumberjack.records import Ending, Journal
+from condor_hooks.lumberjack.records import Ending, Finished, Journal, Packed
 from condor_hooks.lumberjack.urls import Plugins
 from condor_hooks.protocol import archive, batch
-from condor_hooks.protocol.messages import Blob
 
 _WITHDRAWN = f"(JobStatus == {batch.HELD} || JobStatus == {batch.REMOVED})"
-
-
-class Packed(NamedTuple):
-    blob: Blob
-    holds: Journal
-
-
-class Finished(NamedTuple):
-    runs: list[calls.JobRun]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ The codec reads these annotations at run time, so they are real types, as Python
 from typing import NamedTuple, Optional
 
 from condor_hooks.lumberjack.calls import JobRun
+from condor_hooks.protocol.messages import Blob
 
 
 class BatchRecord(NamedTuple):
@@ -34,3 +35,14 @@ class Journal(NamedTuple):
     endings: list[Ending]
     log_sizes: dict[str, int]  # An event that is written twice would lie beyond these.
     damaged: Optional[list[str]] = None
+
+
+class Packed(NamedTuple):
+    blob: Blob
+    holds: Journal
+
+
+class Finished(NamedTuple):
+    """It is kept as a receipt, until the bridge has it in its ledger."""
+
+    runs: list[JobRun]
