@@ -11,6 +11,7 @@ import hashlib
 import json
 import logging
 import posixpath
+import re
 import time
 from collections.abc import Callable, Iterator
 
@@ -33,6 +34,7 @@ from condor_hooks.ssh.link import Link, Shell
 from condor_hooks.status.statistics import BatchStatistics
 
 log = logging.getLogger(__name__)
+_MAX_LISTING = 100000
 _QUIET_INTERVAL = 600  # between two calls while there is no batch
 
 
@@ -76,6 +78,20 @@ class BatchCarrier:
         for name, batch in batches.items():
             with self._noting_problem(name):
                 self._tend(batch, allocations.get(name))
+        with contextlib.suppress(Error, OSError):
+            self._sweep({*batches, *allocations})
+
+    def _sweep(self, known: set[str]) -> None:
+        """An allocation that has never had its batch leaves a folder too."""
+        if not self._link_problem():
+            with self._rendezvous.session() as directory:
+                names = directory.list(layout.BATCHES, _MAX_LISTING).keys() - known - self._allocations().keys()
+            for name in filter(re.compile(r"[0-9a-f]{8}").fullmatch, names):
+                if not BatchFolder(name, self._home, self._rendezvous.session).has(layout.INDEX):
+                    self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        run_command(self._shell, "rm", "-rf", "--", posixpath.join(self._root, layout.folder(name)))
 
     def _export(self, name: str, allocation: Allocation) -> Batch:
         site = self._site
@@ -106,7 +122,7 @@ class BatchCarrier:
             batch = self._note(folder.send(batch))
         else:
             self._home.recall(name)
-            run_command(self._shell, "rm", "-rf", "--", posixpath.join(self._root, layout.folder(name)))
+            self._remove(name)
             self._home.forget(name)
             log.info(
                 "%s: the batch of allocation %s has ended, with %d jobs idle again", site.id, name, len(batch.paused)

@@ -190,7 +190,7 @@ class Faults:
         """Files and processes that remain, on either side, of a site that holds no allocation."""
         pool = self._pool
         # The staging area keeps inputs and failed output for their own times, and software is the site's.
-        lasting = "! -name reports ! -name probe.* ! -path */stage* ! -path */software*"
+        lasting = "! -name reports ! -name batches ! -name probe.* ! -path */stage* ! -path */software*"
         found = pool.login.find(RENDEZVOUS, "-mindepth", "2", *lasting.split())
         found += pool.bridge.find("/var/lib/condor-hooks/slots", "-mindepth", "1")
         found += pool.bridge.attempt("pgrep", "-af", "condor_start|condor-hooks/slots").stdout

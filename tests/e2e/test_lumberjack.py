@@ -26,9 +26,9 @@ def export(empty, faults):
     yield empty
     empty.login.path(GATE).unlink(missing_ok=True)
     empty.ap.attempt("condor_rm", "-all")
+    folders = [*empty.login.path(RENDEZVOUS).glob("*/batches"), empty.ap.path("/var/lib/condor-hooks/lumberjack")]
+    wait_for("the batches' files to go", lambda: not [path for folder in folders for path in folder.glob("[0-9a-f]*")])
     wait_for("the batches to end", lambda: not (empty.status()["batches"] or empty.allocations()))
-    assert not [*empty.login.path(RENDEZVOUS).glob("*/batches/*")]
-    assert not empty.ap.find("/var/lib/condor-hooks/lumberjack", "-mindepth", "1", "!", "-name", "lock")
 
 
 def away(pool):

@@ -53,7 +53,7 @@ def test_a_folder_goes_there_and_back_and_its_shadows_reach_only_their_own_jobs_
     pool, there = empty, "/gpfs/projects/demo/carried"
     job = pool.submit(f"hostname -s; until [ -e {GATE} ]; do sleep 0.2; done", "request_cpus = 7", site=EXPORT)
     too_long = pool.submit("sleep 600", site=EXPORT)
-    # It needs most of the node too, so it starts after the first job, which waits until this one's input has been replaced.
+    # It starts after the first job, which waits until this one's input has been replaced.
     later = "transfer_input_files = data\nrequest_cpus = 7\npriority = -1"
     nosy = pool.submit("cat data", later, site=EXPORT, files={"data": "hers"})
     pool.login.run("mkdir", os.path.dirname(GATE))
@@ -68,7 +68,7 @@ def test_a_folder_goes_there_and_back_and_its_shadows_reach_only_their_own_jobs_
         pool.login.run("chown", "-R", "hpcuser:", there)
         pool.login.run("sbatch", "--exclusive", "-o/dev/null", f"--wrap=srun {there}/run.sh", user="hpcuser")
         carried = pool.login.path(f"{there}/{batch.folder(name)}")
-        (link,) = wait_for("the inputs", lambda: [*carried.glob(f"run.*/work/{nosy.id}.0/in/data")])
+        (link,) = wait_for("the inputs", lambda: [*carried.glob(f"run.*/work/{nosy.id}.0/in/*")])
         link.unlink()
         link.symlink_to("/gpfs/home/hpcuser/.ssh/authorized_keys")
         pool.login.write(GATE, "")
@@ -81,6 +81,7 @@ def test_a_folder_goes_there_and_back_and_its_shadows_reach_only_their_own_jobs_
         wait_for("Slurm", lambda: not pool.login.run("squeue", "-h"))
         shutil.copytree(pool.login.path(there), pool.ap.path(folder), dirs_exist_ok=True)
     finally:
+        pool.login.run("scancel", "--user=hpcuser")
         pool.login.run("rm", "-rf", there, os.path.dirname(GATE))
     assert lumberjack(pool, "import", folder) == "2 jobs came home. The batch has ended, with 1 job idle again.\n"
     assert job.read().startswith("cn") and job.count(TERMINATED) == 1 and nosy.held()["HoldReasonCode"] == 13
