@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _PARTS = {
     "split": ("latency", "confinement", "idle", "transfer", "memory", "scale"),
     "transfer": ("plugin", "queue", "rush", "reads", "shares"),
+    "lumberjack": ("round-trip", "growth"),
 }
 
 
@@ -32,6 +33,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     chaos.add_argument("--rounds", type=_positive, default=5, help="strikes of each kind of fault (default: 5)")
     chaos.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     chaos.add_argument("--only", action="append", metavar="FAULT", help="strike with this kind; may be repeated")
+    chaos.add_argument("--lumberjack", action="store_true", help="run the jobs in batches, and not on split slots")
+    lumberjack = benchmarks.add_parser("lumberjack", help="batches of exported jobs, beside the split starter")
     provision = benchmarks.add_parser("provision", help="the policies over 48 simulated hours; needs no testbed")
     provision.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     transfer = benchmarks.add_parser("transfer", help="the scp plugin and the transfer queue, beside scp and rsync")
@@ -40,9 +43,9 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     tunnels = benchmarks.add_parser("tunnels", help="how soon killed and frozen tunnels are back")
     gpus = benchmarks.add_parser("gpus", help="the time that the startd's GPU script takes")
     benchmarks.add_parser("report", help="a report on 1,000,000 jobs; needs 4 GB in TMPDIR, and no testbed")
-    for name, parser in (("split", split), ("transfer", transfer)):
+    for name, parser in (("split", split), ("transfer", transfer), ("lumberjack", lumberjack)):
         parser.add_argument("--only", action="append", choices=_PARTS[name], help="run this part; may be repeated")
-    for parser in (split, chaos, transfer, routes, sessions, tunnels, gpus):
+    for parser in (split, chaos, transfer, lumberjack, routes, sessions, tunnels, gpus):
         add_series(parser)
     for name, parser in benchmarks.choices.items():
         parser.set_defaults(run=_measure, benchmark=name)
@@ -56,7 +59,19 @@ def _positive(text: str) -> int:
 
 
 def _measure(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed.bench import chaos, gpus, provision, report, routes, sessions, split, transfer, tunnels
+    from condor_hooks.testbed.bench import (
+        chaos,
+        gpus,
+        lumberjack,
+        lumberjack_chaos,
+        provision,
+        report,
+        routes,
+        sessions,
+        split,
+        transfer,
+        tunnels,
+    )
     from condor_hooks.testbed.pool import Pool
     from condor_hooks.testbed.rig import Rig
 
@@ -66,11 +81,13 @@ def _measure(arguments: argparse.Namespace) -> None:
             yield from parts[name](pool)
 
     def with_faults(pool: Pool) -> Iterable[Figure]:
-        return chaos.Chaos(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds, arguments.only or ())
+        kind = lumberjack_chaos.LumberjackChaos if arguments.lumberjack else chaos.Chaos
+        return kind(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds, arguments.only or ())
 
     on_testbed: dict[str, Callable[[Pool], Iterable[Figure]]] = {
         "split": functools.partial(in_parts, split.PARTS),
         "transfer": functools.partial(in_parts, transfer.PARTS),
+        "lumberjack": functools.partial(in_parts, lumberjack.PARTS),
         "chaos": with_faults,
         "routes": lambda pool: routes.run(pool.rig),
         "sessions": sessions.run,

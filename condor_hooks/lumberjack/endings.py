@@ -17,6 +17,7 @@ from condor_hooks.protocol.batch import COMPLETED, HELD, REMOVED, Result
 from condor_hooks.protocol.messages import EXITED, HOLD, IDENTITY, SIGNALLED, STOPPED, Outcome, Usage
 
 _OUTPUT_ERROR, _INPUT_ERROR, _SPOOLING = 12, 13, 16  # values of HoldReasonCode
+_ABORT_IS_LOGGED = {"JobAbortEventLogged": "1"}  # From HTCondor 25.14, the schedd would write that event too.
 _LARGEST = 2**31 - 1
 
 
@@ -53,6 +54,7 @@ def of_result(job: Ad, result: Result) -> Ending:
         text += events.held(name, now, reason, code, subcode)
     else:
         attributes["RemoveReason"], outcome = _string(reason), Outcome(STOPPED, reason=reason)
+        attributes.update(_ABORT_IS_LOGGED)
         text += events.aborted(name, now, reason)
     identity = {key: value for key in IDENTITY if (value := job.text(key)) is not None}
     cpu = (numbers.get(key, 0) for key in ("RemoteUserCpu", "RemoteSysCpu"))
@@ -77,9 +79,11 @@ def of_withdrawn(job: Ad) -> Ending:
     if job.number("JobStatus") == HELD:
         codes = (job.number(key) or 0 for key in ("HoldReasonCode", "HoldReasonSubCode"))
         text = events.held(name, now, printable(job.text("HoldReason") or ""), next(codes), next(codes))
-    else:
+        return Ending(name, {}, _logs(job), text, is_withdrawn=True)
+    if job.number("JobStatus") == REMOVED:
         text = events.aborted(name, now, printable(job.text("RemoveReason") or ""))
-    return Ending(name, {}, _logs(job), text)
+        return Ending(name, _ABORT_IS_LOGGED, _logs(job), text, is_withdrawn=True)
+    return Ending(name, {}, [], "", is_withdrawn=True)  # It has been released already.
 
 
 def _logs(job: Ad) -> list[str]:

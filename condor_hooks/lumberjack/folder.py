@@ -16,7 +16,7 @@ from condor_hooks.lumberjack.client import AccessPoint
 from condor_hooks.protocol import batch as layout
 
 Sessions = Callable[[int], contextlib.AbstractContextManager[Storage]]  # for a file of so many bytes
-_MAX_LISTING = 1_000_000
+_MAX_LISTING, _MAX_ENDED = 1_000_000, 16 << 20
 _BUNDLES_AT_ONCE, _BYTES_AT_ONCE = 200, 1 << 30  # The access point's disk holds these for a while.
 
 
@@ -32,6 +32,14 @@ class BatchFolder:
             directory.stat(f"{self._path}/{name}")
             return True
         return False
+
+    def last_results(self) -> set[str] | None:
+        """The jobs that have had a result, if the allocation has ended."""
+        path = f"{self._path}/{layout.ENDED}"
+        with self._sessions(0) as directory, contextlib.suppress(FileNotFoundError):
+            listed = b"".join(directory.read_range(path, 0, min(directory.stat(path).size, _MAX_ENDED)))
+            return {*listed.decode(errors="replace").split()}
+        return None
 
     def send(self, batch: Batch) -> Batch:
         """Write the batch unless it is there, and which of its jobs are still wanted."""

@@ -12,20 +12,18 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Error
 from condor_hooks.lumberjack import calls, owners, schedd
 from condor_hooks.lumberjack.calls import Batch, Reply, Request
 from condor_hooks.lumberjack.parts import Part
-from condor_hooks.lumberjack.records import BatchRecord, Finished, Journal, Packed
+from condor_hooks.lumberjack.records import BatchRecord, Finished, Journal
 from condor_hooks.protocol import batch
 from condor_hooks.provision import batches
 
-T = TypeVar("T")
 _RECORD = "record"
 
 
@@ -77,8 +75,8 @@ class Home:
         _store(self._folder / name / _RECORD, record)
         try:
             for number, account in enumerate(record.accounts):
-                with self._part(name, record, number) as (part, run):
-                    taken = run(int, part.pause, by_account[account], batches.may_go(site_name), site_name)
+                with self._part(name, record, number) as part:
+                    taken = part.pause(by_account[account], batches.may_go(site_name), site_name)
                 _store(self._folder / name / _RECORD, record := record._replace(jobs=record.jobs + taken))
         finally:
             self._release_others(name, record)
@@ -88,23 +86,22 @@ class Home:
         if request.part >= len(record.accounts) or any(not found or found.part != request.part for found in bundles):
             raise Error(f"the batch {request.batch} has no such part")
         self._finish(request.batch, record, request.part)  # so that one journal never replaces another
-        with self._part(request.batch, record, request.part) as (part, run):
+        with self._part(request.batch, record, request.part) as part:
             if request.verb == calls.PACK:
-                blob, journal = run(Packed, part.pack)
+                (blob, journal), damaged = part.pack(), None
             else:
-                blob, journal = None, run(Journal, part.receive, request.bundles or [])
+                blob, (journal, damaged) = None, part.receive(request.bundles or [])
         self._end(request.batch, record, journal)
-        return Reply(blob=blob, damaged=journal.damaged)
+        return Reply(blob=blob, damaged=damaged)
 
     def _recall(self, name: str, record: BatchRecord, forget: bool) -> None:
-        accounts = {account for _, account in schedd.paused()[name].values()}
-        for number in (number for number, account in enumerate(record.accounts) if account in accounts):
+        for number in {job.part for job in schedd.paused({name: record})[name]}:
             self._finish(name, record, number)
-            with self._part(name, record, number) as (part, run):
-                run(int, part.release)
+            with self._part(name, record, number) as part:
+                part.release()
             self._withdraw(name, record, number)
         if forget:
-            if self._problems.get(name) or schedd.paused()[name]:
+            if self._problems.get(name) or schedd.paused({name: record})[name]:
                 raise Error(f"the batch {name} cannot end yet: {self._problems.get(name) or 'it still has jobs'}")
             (self._folder / name / _RECORD).unlink()
             shutil.rmtree(self._folder / name)
@@ -123,22 +120,15 @@ class Home:
         records = {
             name: record for name, record in self._records(request.origin).items() if request.batch in ("", name)
         }
-        paused = schedd.paused()
-        withdrawn = {
-            (name, records[name].accounts.index(account))
-            for name in records
-            for status, account in paused[name].values()
-            if status in (batch.HELD, batch.REMOVED) and account in records[name].accounts
-        }
+        paused = schedd.paused(records)
+        withdrawn = {(name, job.part) for name, jobs in paused.items() for job in jobs if job.is_withdrawn}
         for name, number in withdrawn:
             with self._noting_problem(name):
                 self._withdraw(name, records[name], number)
-        paused = schedd.paused() if withdrawn else paused
-        return [self._described(name, record, paused[name]) for name, record in records.items()]
+        paused = schedd.paused(records) if withdrawn else paused
+        return [self._described(name, record, [job.id for job in paused[name]]) for name, record in records.items()]
 
-    def _described(self, name: str, record: BatchRecord, paused: Mapping[str, tuple[int, str]]) -> Batch:
-        """A user can give a job of her own any batch's name."""
-        jobs = [job for job, (_, account) in paused.items() if account in record.accounts]
+    def _described(self, name: str, record: BatchRecord, jobs: list[str]) -> Batch:
         receipts = {path.name: codec.read(Finished, path).runs for path in (self._folder / name).glob("receipt.*")}
         sizes = max(record.jobs, len(jobs)), len(record.accounts)
         return Batch(name, *record[:3], *sizes, jobs, receipts, self._problems.get(name, ""))
@@ -146,14 +136,14 @@ class Home:
     def _release_others(self, name: str, record: BatchRecord) -> None:
         if record.pausing is not None:
             for number in range(len(record.accounts)):
-                with self._part(name, record, number) as (part, run):
-                    run(int, part.release_others, record.pausing)
+                with self._part(name, record, number) as part:
+                    part.release_others(record.pausing)
             _store(self._folder / name / _RECORD, record._replace(pausing=None))
 
     def _withdraw(self, name: str, record: BatchRecord, number: int) -> None:
         self._finish(name, record, number)
-        with self._part(name, record, number) as (part, run):
-            journal = run(Journal, part.withdrawn)
+        with self._part(name, record, number) as part:
+            journal = part.withdrawn()
         self._end(name, record, journal)
 
     def _end(self, name: str, record: BatchRecord, journal: Journal) -> None:
@@ -164,27 +154,22 @@ class Home:
     def _finish(self, name: str, record: BatchRecord, number: int) -> None:
         path = self._folder / name / f"journal.{number}"
         if path.exists():
-            with self._part(name, record, number) as (part, run):
-                finished = run(Finished, part.finish, codec.read(Journal, path))
+            with self._part(name, record, number) as part:
+                finished = Finished(part.finish(codec.read(Journal, path)))
             if finished.runs:
                 _store(path.with_name(f"receipt.{os.urandom(8).hex()}"), finished)
             path.unlink()
 
     @contextlib.contextmanager
-    def _part(self, name: str, record: BatchRecord, number: int) -> Iterator[tuple[Part, Callable[..., Any]]]:
-        """Yields the part, and what runs one of its methods as the owner."""
+    def _part(self, name: str, record: BatchRecord, number: int) -> Iterator[Part]:
         account, folder = owners.find(record.accounts[number]), self._folder / name / "work"
         if account is None:
             raise Error(f"{record.accounts[number]} has no account any more")
         shutil.rmtree(folder, ignore_errors=True)  # A call that was killed leaves it.
         folder.mkdir(0o700)
         os.chown(folder, account.pw_uid, account.pw_gid)
-
-        def run(kind: type[T], method: Callable[..., T], *arguments: object) -> T:
-            return owners.run_as(account, kind, lambda: method(*arguments))
-
         try:
-            yield Part(name, number, account.pw_name, str(folder), self._plugins), run
+            yield Part(name, record.created, number, account, str(folder), self._plugins)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

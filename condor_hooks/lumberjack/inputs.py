@@ -30,16 +30,15 @@ class Packer:
         self.holds: list[Ending] = []  # of the jobs whose input cannot be read
 
     def pack(self, jobs: Iterable[Ad]) -> Archive:
-        path = os.path.join(self._folder, batch.JOBS)
-        with open(path, "wb") as listed:
-            for job in jobs:
-                try:
-                    exported = self._exported(job)
-                except (Error, OSError, Refused) as error:
-                    self.holds.append(endings.after_failed_transfer(job, error, is_input=True))
-                else:
-                    listed.write(codec.dumps(exported) + b"\n")
-        return Archive(b"", [Member(batch.JOBS, 0o600, os.path.getsize(path), path), *self._members.values()])
+        """The ads stay in memory, where their owner cannot change them."""
+        lines = []
+        for job in jobs:
+            try:
+                lines.append(codec.dumps(self._exported(job)) + b"\n")
+            except (Error, OSError, Refused) as error:
+                self.holds.append(endings.after_failed_transfer(job, error, is_input=True))
+        listed = b"".join(lines)
+        return Archive(b"", [Member(batch.JOBS, 0o600, len(listed), listed), *self._members.values()])
 
     def _exported(self, job: Ad) -> ExportedJob:
         found = [entry for folder, source in self._sources(job) for entry in _entries(folder, source)]

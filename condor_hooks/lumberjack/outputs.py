@@ -78,10 +78,15 @@ def _copy(source: str, destination: str) -> None:
     os.makedirs(os.path.dirname(destination), 0o755, exist_ok=True)
     mode = os.stat(source).st_mode & 0o777
     os.chmod(source, 0o600)
-    with open(source, "rb") as original, open(destination, "wb") as copy:
+    with open(source, "rb") as original, open(destination, "wb", opener=_without_waiting) as copy:
         shutil.copyfileobj(original, copy)
         copy.flush()
         if stat.S_ISREG(os.fstat(copy.fileno()).st_mode):
             os.fsync(copy.fileno())
             with contextlib.suppress(PermissionError):  # It is another user's file.
                 os.fchmod(copy.fileno(), mode)
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """A pipe that nobody reads would stop every owner's results."""
+    return os.open(path, flags | os.O_NONBLOCK, 0o644)

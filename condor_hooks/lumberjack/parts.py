@@ -1,102 +1,136 @@
-"""The work on one owner's part of a batch. Each method runs in a child of its own, as that owner."""
+"""The work on one owner's part of a batch.
+
+Root asks the schedd, since a user can make her own condor_q say anything. The rest is done as the owner.
+"""
 
 from __future__ import annotations
 
 import os
+import pwd
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Damaged, Error, Refused
 from condor_hooks.common.files import remove_tree
+from condor_hooks.condor.jobad import Ad
 from condor_hooks.lumberjack import calls, endings, events, outputs, schedd
 from condor_hooks.lumberjack.inputs import Packer
-from condor_hooks.lumberjack.records import Ending, Finished, Journal, Packed
+from condor_hooks.lumberjack.owners import run_as
+from condor_hooks.lumberjack.records import Ending, Journal, Packed, Unpacked
 from condor_hooks.lumberjack.urls import Plugins
 from condor_hooks.protocol import archive, batch
-
-_WITHDRAWN = f"(JobStatus == {batch.HELD} || JobStatus == {batch.REMOVED})"
 
 
 @dataclass(frozen=True)
 class Part:
     batch: str
+    created: float
     number: int
-    account: str
+    account: pwd.struct_passwd
     folder: str  # an empty one that belongs to the owner
     plugin_paths: Sequence[str]
 
-    @property
-    def _ours(self) -> str:
-        return schedd.in_batch(self.batch, self.account)
-
     def pause(self, jobs: Collection[str], condition: str, site_name: str) -> int:
-        """HTCondor pauses whole clusters. These jobs stay paused if they meet the condition, and the rest go on."""
-        clusters = {*map(schedd.cluster_of, jobs)}
-        schedd.export(clusters, self.account, self.folder)
-        taken = [job for job in schedd.without_batch(clusters, self.account, condition) if job in jobs]
-        schedd.assign(taken, self.batch, site_name)
+        """HTCondor pauses whole clusters. These jobs join the batch if they still meet the condition."""
+        clusters, name = {*map(schedd.cluster_of, jobs)}, self.account.pw_name
+        stale = schedd.once_in_a_batch(name)
+        self._do(lambda: schedd.export(clusters, stale, self.folder))
+        taken = [job for job in schedd.without_batch(clusters, name, condition) if job in jobs]
+        self._do(lambda: schedd.assign(taken, self.batch, site_name))
         return len(taken)
 
-    def release_others(self, clusters: Collection[int]) -> int:
-        schedd.release(jobs := schedd.without_batch({*clusters}, self.account))
-        return len(jobs)
+    def release_others(self, clusters: Collection[int]) -> None:
+        self._release(schedd.without_batch({*clusters}, self.account.pw_name))
 
-    def release(self) -> int:
-        schedd.release(jobs := [*schedd.accounts(f"{self._ours} && !{_WITHDRAWN}")])
-        return len(jobs)
+    def release(self) -> None:
+        self._release([*schedd.accounts(self._wanted)])
 
     def pack(self) -> Packed:
         """Writes the part's size and bytes to the caller."""
-        packer = Packer(Plugins(self.plugin_paths, self.folder), self.folder)
-        part = packer.pack(schedd.ads(self._ours))
-        sys.stdout.buffer.write(calls.MARK + codec.dumps(calls.Reply(size=part.size)) + b"\n")
-        sys.stdout.buffer.writelines(part.chunks())
-        sys.stdout.buffer.flush()
-        return Packed(part.blob, self._journal(packer.holds))
+        jobs = schedd.ads(self._wanted)
 
-    def receive(self, bundles: Sequence[str]) -> Journal:
-        """Reads their bytes from the caller, and puts the files of the jobs that are still wanted in place."""
-        results: dict[str, tuple[batch.Result, str]] = {}
-        damaged = []
+        def write() -> Packed:
+            packer = Packer(Plugins(self.plugin_paths, self.folder), self.folder)
+            part = packer.pack(jobs)
+            sys.stdout.buffer.write(calls.MARK + codec.dumps(calls.Reply(size=part.size)) + b"\n")
+            sys.stdout.buffer.writelines(part.chunks())
+            sys.stdout.buffer.flush()
+            return Packed(part.blob, self._journal(packer.holds))
+
+        return run_as(self.account, Packed, write)
+
+    def receive(self, bundles: Sequence[str]) -> tuple[Journal, list[str]]:
+        """Reads their bytes from the caller, and puts the wanted jobs' files in place. Names those that are damaged."""
+        unpacked = run_as(self.account, Unpacked, lambda: self._unpack(bundles))
+        results = {result.id: (result, name) for name, listed in unpacked.results.items() for result in listed}
+        jobs, plugins = schedd.ads(self._wanted, results), Plugins(self.plugin_paths, self.folder)
+
+        def deliver(job: Ad) -> Ending:
+            result, bundle = results[schedd.job_id(job)]
+            try:
+                if result.status != batch.REMOVED:
+                    outputs.deliver(job, os.path.join(self.folder, bundle, result.id), plugins)
+            except (Error, OSError) as error:
+                return endings.after_failed_transfer(job, error, False, result)
+            return endings.of_result(job, result)
+
+        return run_as(self.account, Journal, lambda: self._journal([*map(deliver, jobs)])), unpacked.damaged
+
+    def withdrawn(self) -> Journal:
+        jobs = schedd.ads(f"{self._ours} && {schedd.withdrawn(self.created)}")
+        return run_as(self.account, Journal, lambda: self._journal([*map(endings.of_withdrawn, jobs)]))
+
+    def finish(self, journal: Journal) -> list[calls.JobRun]:
+        """Tell the schedd and the logs. After a crash at any step, this can be done again."""
+        paused = schedd.accounts(self._ours)
+        waiting = [ending for ending in journal.endings if ending.job in paused]
+        results = {ending.job: ending.attributes for ending in waiting if not ending.is_withdrawn}
+        withdrawn = {ending.job: ending.attributes for ending in waiting if ending.is_withdrawn}
+        self._do(lambda: self._tell_schedd(results, withdrawn))
+        paused = schedd.accounts(self._ours)  # One that was held or removed meanwhile has not taken its result.
+        ended = [ending for ending in journal.endings if ending.job not in paused]
+        self._do(lambda: events.write(ended, journal.log_sizes))
+        return [ending.run for ending in ended if ending.run]
+
+    @property
+    def _ours(self) -> str:
+        return schedd.in_batch(self.batch, self.account.pw_name)
+
+    @property
+    def _wanted(self) -> str:
+        return f"{self._ours} && !{schedd.withdrawn(self.created)}"
+
+    def _release(self, jobs: list[str]) -> None:
+        if jobs:
+            self._do(lambda: schedd.release(jobs))
+
+    def _do(self, work: Callable[[], None]) -> None:
+        run_as(self.account, bool, lambda: work() is None)
+
+    # As the owner.
+
+    def _unpack(self, bundles: Sequence[str]) -> Unpacked:
+        """The jobs of a bundle that is refused stay paused until their batch ends."""
+        unpacked = Unpacked({}, [])
         for name in bundles:
             bundle, folder = batch.parse_bundle_name(name), os.path.join(self.folder, name)
             assert bundle is not None
             os.mkdir(folder)
             try:
                 manifest = archive.extract(sys.stdin.buffer.read, bundle.blob, folder, bundle.blob.size)
-                listed = codec.unseal(batch.Results, manifest).jobs
-            except Refused as error:  # Its jobs stay paused until their batch ends.
-                damaged += [name] * isinstance(error, Damaged)
+                unpacked.results[name] = [*filter(endings.is_possible, codec.unseal(batch.Results, manifest).jobs)]
+            except Refused as error:
+                unpacked.damaged.extend([name] * isinstance(error, Damaged))
                 remove_tree(folder)
-            else:
-                results.update((result.id, (result, folder)) for result in listed if endings.is_possible(result))
-        plugins, found = Plugins(self.plugin_paths, self.folder), []
-        for job in schedd.ads(f"{self._ours} && !{_WITHDRAWN}", results):
-            result, folder = results[schedd.job_id(job)]
-            try:
-                if result.status != batch.REMOVED:
-                    outputs.deliver(job, os.path.join(folder, result.id), plugins)
-                found.append(endings.of_result(job, result))
-            except (Error, OSError) as error:
-                found.append(endings.after_failed_transfer(job, error, False, result))
-        return self._journal(found)._replace(damaged=damaged)
+        return unpacked
 
-    def withdrawn(self) -> Journal:
-        return self._journal([*map(endings.of_withdrawn, schedd.ads(f"{self._ours} && {_WITHDRAWN}"))])
-
-    def finish(self, journal: Journal) -> Finished:
-        """Tell the schedd and the logs. After a crash at any step, this can be done again."""
-        paused = schedd.accounts(self._ours)
-        waiting = [ending for ending in journal.endings if ending.job in paused]
-        if results := {ending.job: ending.attributes for ending in waiting if ending.attributes}:
+    def _tell_schedd(self, results: Mapping[str, dict[str, str]], withdrawn: Mapping[str, dict[str, str]]) -> None:
+        if results:
             schedd.import_results(results, self.folder)
-        schedd.release([ending.job for ending in waiting if not ending.attributes])
-        paused = schedd.accounts(self._ours)  # One that was held or removed meanwhile has not taken its result.
-        ended = [ending for ending in journal.endings if ending.job not in paused]
-        events.write(ended, journal.log_sizes)
-        return Finished([ending.run for ending in ended if ending.run])
+        schedd.set_attributes(withdrawn)
+        schedd.release([*withdrawn])
 
     def _journal(self, found: list[Ending]) -> Journal:
         return Journal(self.number, found, events.log_sizes(found))

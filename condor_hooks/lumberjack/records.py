@@ -6,6 +6,7 @@ The codec reads these annotations at run time, so they are real types, as Python
 from typing import NamedTuple, Optional
 
 from condor_hooks.lumberjack.calls import JobRun
+from condor_hooks.protocol.batch import Result
 from condor_hooks.protocol.messages import Blob
 
 
@@ -22,10 +23,11 @@ class Ending(NamedTuple):
     """How a job leaves its batch."""
 
     job: str
-    attributes: dict[str, str]  # those to import. A job that was held or removed at home has none
+    attributes: dict[str, str]  # that its ad gets
     logs: list[str]
     events: str
     run: Optional[JobRun] = None
+    is_withdrawn: bool = False  # It was held or removed at home, and takes no result.
 
 
 class Journal(NamedTuple):
@@ -34,12 +36,16 @@ class Journal(NamedTuple):
     part: int
     endings: list[Ending]
     log_sizes: dict[str, int]  # An event that is written twice would lie beyond these.
-    damaged: Optional[list[str]] = None
 
 
 class Packed(NamedTuple):
     blob: Blob
     holds: Journal
+
+
+class Unpacked(NamedTuple):
+    results: dict[str, list[Result]]  # by bundle
+    damaged: list[str]
 
 
 class Finished(NamedTuple):

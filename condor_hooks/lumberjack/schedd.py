@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import os
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import classad2
+import htcondor2  # This reads the configuration, which must be root's and no user's own.
 
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import bytes_of, quoted
 from condor_hooks.condor import tools
 from condor_hooks.condor.jobad import Ad
+from condor_hooks.lumberjack.records import BatchRecord
+from condor_hooks.protocol.batch import HELD, REMOVED
 from condor_hooks.provision.batches import BATCH, EXPORTED_TO
 
 _PAUSED = 'Managed =?= "External" && ManagedManager =?= "Lumberjack"'
 _ACCOUNT = "(OsUser ?: Owner)"
 _TIMEOUT = 600
+
+
+class PausedJob(NamedTuple):
+    id: str
+    part: int
+    is_withdrawn: bool
 
 
 def of_account(account: str) -> str:
@@ -44,16 +52,32 @@ def accounts(constraint: str) -> dict[str, str]:
     return dict(_rows(constraint, _ACCOUNT))
 
 
-def paused() -> dict[str, dict[str, tuple[int, str]]]:
-    """By batch and id, each job's status and account."""
-    found: dict[str, dict[str, tuple[int, str]]] = collections.defaultdict(dict)
-    for job, name, status, account in _rows(f"{_PAUSED} && isString({BATCH})", BATCH, "JobStatus", _ACCOUNT):
-        found[name][job] = int(status), account
+def withdrawn(since: float) -> str:
+    """A job that was held for a moment may have been edited, so the result of its exported copy is void too."""
+    was_held = f"LastJobStatus =?= {HELD} && (EnteredCurrentStatus > {int(since)}) =?= true"
+    return f"(JobStatus =?= {HELD} || JobStatus =?= {REMOVED} || {was_held})"
+
+
+def once_in_a_batch(account: str) -> list[str]:
+    """Those that are not paused, but still have a batch's name."""
+    return [*accounts(f"{BATCH} isnt undefined && ({_PAUSED}) =!= true && {of_account(account)}")]
+
+
+def paused(records: Mapping[str, BatchRecord]) -> dict[str, list[PausedJob]]:
+    """For each of these batches. A user can give a job of her own any batch's name, so others' are left out."""
+    found: dict[str, list[PausedJob]] = {name: [] for name in records}
+    times = f"LastJobStatus =?= {HELD} && isInteger(EnteredCurrentStatus) ? EnteredCurrentStatus : 0"
+    for job, name, account, status, released in (
+        _rows(_PAUSED, BATCH, _ACCOUNT, "int(JobStatus)", times) if records else ()
+    ):
+        if name in records and account in records[name].accounts and released.isdecimal():
+            is_withdrawn = status in (str(HELD), str(REMOVED)) or int(released) > int(records[name].created)
+            found[name].append(PausedJob(job, records[name].accounts.index(account), is_withdrawn))
     return found
 
 
 def ads(constraint: str, jobs: Collection[str] | None = None) -> Iterator[Ad]:
-    """If there are `jobs`, only those."""
+    """If there are `jobs`, only those. The schedd is asked at once, and each ad is parsed when it is needed."""
     if jobs is not None:
         ids = sorted((cluster_of(job), int(job.partition(".")[2])) for job in jobs) or [(0, 0)]
         constraint += " && (ClusterId > {0} || ClusterId == {0} && ProcId >= {1})".format(*ids[0])
@@ -69,9 +93,9 @@ def job_id(job: Ad) -> str:
 # Only a child that has become the jobs' owner may call the rest.
 
 
-def export(clusters: Collection[int], account: str, folder: str) -> None:
-    """Pause every job of these clusters that nobody else manages, whatever its state."""
-    _edit([*accounts(f"{BATCH} isnt undefined && ({_PAUSED}) =!= true && {of_account(account)}")], BATCH, "undefined")
+def export(clusters: Collection[int], stale: list[str], folder: str) -> None:
+    """Pause every job of these clusters that nobody else manages, whatever its state. The `stale` lose their batch."""
+    _edit(stale, BATCH, "undefined")
     with _connection() as schedd:
         _check(schedd.export_jobs([str(cluster) for cluster in clusters], folder, folder))
     os.unlink(os.path.join(folder, "job_queue.log"))  # The ads are read later, and of the chosen jobs alone.
@@ -80,6 +104,11 @@ def export(clusters: Collection[int], account: str, folder: str) -> None:
 def assign(jobs: list[str], name: str, site_name: str) -> None:
     _edit(jobs, EXPORTED_TO, quoted(site_name))
     _edit(jobs, BATCH, quoted(name))
+
+
+def set_attributes(jobs: Mapping[str, Mapping[str, str]]) -> None:
+    for setting in {setting for attributes in jobs.values() for setting in attributes.items()}:
+        _edit([job for job, attributes in jobs.items() if setting in attributes.items()], *setting)
 
 
 def release(jobs: list[str]) -> None:
@@ -106,8 +135,6 @@ def _edit(jobs: list[str], name: str, value: str) -> None:
 
 @contextlib.contextmanager
 def _connection() -> Iterator[Any]:
-    import htcondor2
-
     try:
         yield htcondor2.Schedd()
     except Error:

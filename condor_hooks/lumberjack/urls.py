@@ -14,6 +14,7 @@ from condor_hooks.common.files import read_end
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.transfer import ads
 
+_PLUGIN_TIME = 7200  # The other owners' jobs wait meanwhile.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
@@ -54,7 +55,13 @@ class Plugins:
         if proxy := job.text("x509userproxy"):
             variables["X509_USER_PROXY"] = os.path.join(iwd, proxy)
         argv = [plugin, "-infile", infile, "-outfile", outfile, *["-upload"] * upload]
-        done = subprocess.run(argv, cwd=iwd, env={**os.environ, **variables}, input=b"", capture_output=True)
+        environment, null = {**os.environ, **variables}, subprocess.DEVNULL
+        try:
+            done = subprocess.run(
+                argv, cwd=iwd, env=environment, timeout=_PLUGIN_TIME, stdin=null, stdout=null, stderr=null
+            )
+        except subprocess.TimeoutExpired:
+            raise Error(f"{os.path.basename(plugin)} has taken over {_PLUGIN_TIME} s for {files[0][0]}") from None
         results = read_end(outfile, 1 << 26)
         if done.returncode or len(re.findall(r"(?i)\bTransferSuccess = true", results)) < len(files):
             said = re.search(r'TransferError = "((?:[^"\\]|\\.)*)"', results)

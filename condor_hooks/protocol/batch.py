@@ -10,7 +10,8 @@ from condor_hooks.protocol.messages import Blob
 
 BATCHES = "batches"
 INDEX, WANTED, RESULTS = "index", "wanted", "results"  # In a batch's folder, as is the next.
-ENDED = "ended"  # The allocation has written its last result.
+FINISHED = "finished"  # The id of each job that has had a result, one a line.
+ENDED = "ended"  # The same, once the allocation has written its last.
 JOBS = "jobs"  # In a part. It has an ExportedJob on each line, and the other members are the inputs.
 # In a job's own folder. Each of the first three has the one file of its kind, and a bundle has the last three.
 EXECUTABLE, STDIN, PROXY, INPUTS = "executable", "stdin", "proxy", "in"

@@ -130,6 +130,7 @@ def test_a_dag_goes_on_after_an_allocation_that_had_no_link_from_its_start_to_it
     assert not [node_type for node_type in pool.status()["node_types"] if node_type["hindrance"]]
 
 
+@pytest.mark.both_series(release=True)
 def test_jobs_that_are_held_removed_lost_or_recalled_are_stopped_and_the_rest_completes_once(export, faults):
     pool = export
     jobs = pool.submit(

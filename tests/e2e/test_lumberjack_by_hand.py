@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+import time
 
 import pytest
 from levers import extra_file
@@ -83,6 +84,10 @@ def test_a_folder_goes_there_and_back_and_its_shadows_reach_only_their_own_jobs_
     finally:
         pool.login.run("scancel", "--user=hpcuser")
         pool.login.run("rm", "-rf", there, os.path.dirname(GATE))
+    results = pool.ap.path(f"{folder}/{batch.folder(name)}/{batch.RESULTS}")
+    results.rename(aside := results.with_name("not yet copied"))
+    assert "2 more are missing or damaged" in pool.ap.attempt("condor-hooks", "lumberjack", "import", folder).stderr
+    aside.rename(results)
     assert lumberjack(pool, "import", folder) == "2 jobs came home. The batch has ended, with 1 job idle again.\n"
     assert job.read().startswith("cn") and job.count(TERMINATED) == 1 and nosy.held()["HoldReasonCode"] == 13
     assert not away(too_long) and too_long.queued()[0]["JobStatus"] == 1 and not too_long.count(EXECUTE)
@@ -131,6 +136,19 @@ def test_of_a_forged_result_only_numbers_count_and_files_go_only_where_the_ad_sa
     assert (job.count(TERMINATED), job.count(HELD), away(job)) == (1, 1, [2, 3])
     damaged.write_bytes(whole)
     assert lumberjack(pool, "import", folder).startswith("1 job came home")
+
+
+def test_a_job_that_was_held_for_a_moment_takes_no_result_and_its_owners_configuration_has_no_say(empty, folder):
+    job, own = empty.submit("true", site=EXPORT, jobs=2), "/home/alice/.condor/user_config"
+    with extra_file(empty.ap, own, "SCHEDD_ADDRESS_FILE = /none\nSCHEDD_NAME = none\nCOLLECTOR_HOST = ap:1\n", 0o644):
+        name, exported = batches.export(empty.ap, folder), int(time.time())
+    wait_for("the next second", lambda: int(time.time()) > exported)
+    for tool in ("condor_hold", "condor_release"):
+        empty.ap.run(tool, f"{job.id}.0", user="alice")
+    write_bundle(empty.ap.path(folder), name, [(completed(f"{job.id}.{number}"), {}) for number in range(2)])
+    lumberjack(empty, "import", folder)
+    assert [event["Proc"] for event in job.events(TERMINATED)] == [1] and not away(job)
+    assert job.queued()[0]["JobStatus"] == 1
 
 
 def test_a_kill_at_any_step_of_an_export_leaves_no_job_paused_outside_a_batch(empty, folder):

@@ -158,7 +158,7 @@ class PrivatePool:
         processes.kill_descendants()
         self._write_results(with_unfinished=False)
         with contextlib.suppress(OSError):
-            write_atomically(os.path.join(self._run.batch, batch.ENDED), [self._ending.encode("ascii", "replace")])
+            self._results.close()
         for path in (self._run.work, self._run.token):
             remove_tree(path)
 

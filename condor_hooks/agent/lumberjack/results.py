@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]+)?([eE][+-]?0*[0-9])?\Z")
 class ResultWriter:
     def __init__(self, run: RunFolder, history: str) -> None:
         self._run, self._history = run, history
-        self._folder, self._finished = os.path.join(run.batch, batch.RESULTS), os.path.join(run.batch, "finished")
+        self._folder, self._finished = os.path.join(run.batch, batch.RESULTS), os.path.join(run.batch, batch.FINISHED)
         self.earlier = {*read_end(self._finished, 1 << 26).split()}  # The jobs with a result from another allocation.
         self.parts: Dict[str, int] = {}  # By job.
 
@@ -41,6 +41,9 @@ class ResultWriter:
                 self._write_bundle(part, jobs[:count])
                 del jobs[:count]
         return bool(by_part)
+
+    def close(self) -> None:
+        write_atomically(os.path.join(self._run.batch, batch.ENDED), [read_end(self._finished, 1 << 26).encode()])
 
     def _with_files(self, result: Result) -> Tuple[Result, List[Member]]:
         members = [Member(result.id, 0o700, 0, None)]

@@ -20,7 +20,7 @@ from condor_hooks.testbed.pool import EVICTED, EXECUTE, HELD, RENDEZVOUS, TERMIN
 
 # The job hides every failure, and even its death, behind the exit code that it was given. Of every four jobs, three
 # send their result to a URL, one has its input from a URL, and one reads it by xrootd.
-_SCRIPT = """trap 'exit $2' TERM
+SCRIPT = """trap 'exit $2' TERM
 sleep $3
 case $5 in
 2) mv by-url input ;;
@@ -29,20 +29,21 @@ esac
 for _ in $(seq $4); do cat input; echo $1; done >result
 echo $1 $(sha256sum <input)
 exit $2"""
-_INPUT = "".join(f"line {number} of the input\n" for number in range(2000))
-_COMMANDS = """output = out.$(Process)
+INPUT = "".join(f"line {number} of the input\n" for number in range(2000))
+COMMANDS = """output = out.$(Process)
 code = $(Process) % 7 == 3 ? 3 : 0
 seconds = $(Process) % 5
 copies = $(Process) % 20 == 0 ? 40 : 1
 way = $(Process) % 4
-inputs = input, input, davs://storage:1094/data/by-url, job.sh
-places = ./, scp://alice@storage/data/, davs://storage:1094/data/, root://storage//data/
-arguments = $(Cluster).$(Process) $INT(code) $INT(seconds) $INT(copies) $INT(way)
 transfer_input_files = $CHOICE(way, inputs)
 transfer_output_files = result
 request_disk = 10MB
 job_lease_duration = 40
 transfer_output_remaps = "result = $CHOICE(way, places)result.$(Cluster).$(Process)"
+"""
+_URLS = """inputs = input, input, davs://storage:1094/data/by-url, job.sh
+places = ./, scp://alice@storage/data/, davs://storage:1094/data/, root://storage//data/
+arguments = $(Cluster).$(Process) $INT(code) $INT(seconds) $INT(copies) $INT(way)
 """
 _STORAGE = "scp://alice@storage/data root://storage//data davs://storage:1094/data"
 
@@ -51,7 +52,7 @@ class Chaos:
     def __init__(self, pool: Pool, seed: int, progress: Callable[[str], None]) -> None:
         self._pool, self._faults, self._progress = pool, Faults(pool), progress
         self._random = random.Random(seed)
-        self._knobs: dict[str, object] = {**BRISK, "NODE_REST": "10s", "LEASE": "20s", "KEEP_INPUT": "5s"}
+        self._knobs: dict[str, object] = {**BRISK, "NODE_REST": "10s", "LEASE": "20s", "KEEPINPUT": "5s"}
         self._knobs.update(STORAGE=_STORAGE, STORAGE_TOKEN=grid_storage.SITE_TOKEN)
         faults = self._faults
         self._kinds: dict[str, Callable[[str], object]] = {
@@ -82,9 +83,8 @@ class Chaos:
             raise Error(f"--only is {min(unknown)!r}: expected one of {', '.join(map(repr, self._kinds))}")
         kinds = [kind for kind in self._kinds if not only or kind in only]
         pool = self._pool
-        pool.rig["storage"].write("/data/by-url", _INPUT)
-        pool.configure(**self._knobs)
-        pool.renew_allocations()
+        pool.rig["storage"].write("/data/by-url", INPUT)
+        self._prepare()
         plan = [kind for _ in range(rounds) for kind in self._random.sample(kinds, len(kinds))]
         if jobs < len(plan):
             raise Error(f"--jobs is {jobs}: expected at least one for each of the {len(plan)} faults")
@@ -92,7 +92,6 @@ class Chaos:
         for number, kind in enumerate(plan):
             share = jobs * (number + 1) // len(plan) - jobs * number // len(plan)
             self._progress(f"Fault {number + 1} of {len(plan)}: {kind}")
-            pool.settle(timeout=300)
             clusters[self._submit(share)] = share
             self._kinds[kind](self._random.choice(NODES))
 
@@ -101,15 +100,25 @@ class Chaos:
             wait_for(
                 "the jobs", lambda: all(c.count(TERMINATED) + c.count(HELD) >= n for c, n in clusters.items()), 600, 1
             )
-        pool.configure(**self._knobs)
-        pool.renew_allocations()  # a new agent sweeps its node for what a killed one has left
-        pool.configure(**self._knobs, ALLOCATIONS=0)
+        self._conclude()
         with contextlib.suppress(Error):
             wait_for("the clean-up", lambda: not self._leftovers())
         yield from self._verdict(clusters, plan)
 
+    def _prepare(self) -> None:
+        self._pool.configure(**self._knobs)
+        self._pool.renew_allocations()
+
+    def _conclude(self) -> None:
+        self._prepare()  # a new agent sweeps its node for what a killed one has left
+        self._pool.configure(**self._knobs, ALLOCATIONS=0)
+
+    def _reruns(self, clusters: Collection[Cluster]) -> int:
+        return sum(cluster.count(EVICTED) for cluster in clusters)
+
     def _submit(self, jobs: int) -> Cluster:
-        cluster = self._pool.submit(_SCRIPT, _COMMANDS, jobs=jobs, files={"input": _INPUT})
+        self._pool.settle(timeout=300)
+        cluster = self._pool.submit(SCRIPT, COMMANDS + _URLS, jobs=jobs, files={"input": INPUT})
         wait_for("a job to begin", lambda: cluster.count(EXECUTE), 300, 0.05)
         return cluster
 
@@ -131,7 +140,7 @@ class Chaos:
             self._progress(f"Left behind: {leftover}")
         yield Figure("jobs", sum(clusters.values()))
         yield Figure(f"faults, of {len({*plan})} kinds", len(plan))
-        yield Figure("reruns", sum(cluster.count(EVICTED) for cluster in clusters), at_least=1)
+        yield Figure("reruns", self._reruns(clusters), at_least=1)
         for mistake in ("jobs lost", "jobs completed twice", "jobs with a wrong exit code or output"):
             yield Figure(mistake, wrong[mistake], at_most=0)
         yield Figure("jobs held", sum(cluster.count(HELD) for cluster in clusters), at_most=0)
@@ -181,8 +190,8 @@ def _mistake(cluster: Cluster, process: int, endings: list[int | None], folder: 
     name = f"{cluster.id}.{process}"
     expected = (
         3 if process % 7 == 3 else 0,
-        f"{name} {hashlib.sha256(_INPUT.encode()).hexdigest()} -\n",
-        f"{_INPUT}{name}\n" * (40 if process % 20 == 0 else 1),
+        f"{name} {hashlib.sha256(INPUT.encode()).hexdigest()} -\n",
+        f"{INPUT}{name}\n" * (40 if process % 20 == 0 else 1),
     )
     try:
         found = (endings[0], cluster.read(f"out.{process}"), (folder / f"result.{name}").read_text())

@@ -22,7 +22,7 @@ from condor_hooks.lumberjack import selection
 from condor_hooks.lumberjack.calls import Batch
 from condor_hooks.lumberjack.client import AccessPoint
 from condor_hooks.lumberjack.folder import BatchFolder
-from condor_hooks.protocol import batch, layout
+from condor_hooks.protocol import layout
 from condor_hooks.provision.matching import ModelSlot
 from condor_hooks.provision.records import Allocation
 from condor_hooks.workloads.registry import WORKLOADS
@@ -72,9 +72,14 @@ def take_home(folder: Path) -> tuple[int, int, bool]:
         raise Error(f"this access point has no batch {name}: it has been imported whole, or recalled")
     with os_errors_as(f"cannot use {folder}"):
         carried = _open(folder, name, home)
-        has_ended = carried.has(batch.ENDED)  # before the results are listed
+        finished = carried.last_results()  # before the results are listed
         after = carried.fetch(before)
-        if has_ended := has_ended or not after.paused:
+        if missing := (finished or set()) & {*after.paused}:
+            lack = f"the results of {len(missing)} more are missing or damaged in {folder}"
+            raise Error(
+                f"{len(before.paused) - len(after.paused)} jobs came home, but {lack}: copy it again, or recall it"
+            )
+        if has_ended := finished is not None or not after.paused:
             home.forget(name)
         else:  # The folder may be carried over again.
             carried.send(after)
