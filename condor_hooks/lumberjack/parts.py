@@ -107,7 +107,11 @@ class Part:
             self._do(lambda: schedd.release(jobs))
 
     def _do(self, work: Callable[[], None]) -> None:
-        run_as(self.account, bool, lambda: work() is None)
+        def done() -> bool:
+            work()
+            return True
+
+        run_as(self.account, bool, done)
 
     # As the owner.
 

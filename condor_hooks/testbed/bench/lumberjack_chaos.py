@@ -12,7 +12,7 @@ from condor_hooks.testbed import batches
 from condor_hooks.testbed.bench.chaos import COMMANDS, INPUT, SCRIPT, Chaos
 from condor_hooks.testbed.boot import NODES
 from condor_hooks.testbed.faults import repeatedly
-from condor_hooks.testbed.host import Host, wait_for
+from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import RENDEZVOUS, Cluster, Pool
 
 _URLS = """inputs = input, input, scp://storage/data/by-url, input
@@ -28,8 +28,8 @@ class LumberjackChaos(Chaos):
         super().__init__(pool, seed, progress)
         shared = (*_SHARED, "daemon killed", "bridge rebooted", "shared filesystem full")
         self._kinds = {name: self._kinds[name] for name in shared} | {
-            "private schedd killed": lambda _: [_kill(pool.rig[node], "condor_schedd") for node in NODES],
-            "home schedd killed": lambda _: _kill(pool.ap, "^condor_schedd"),
+            "private schedd killed": lambda _: self._kill("condor_schedd", *NODES),
+            "home schedd killed": lambda _: self._kill("^condor_schedd", "ap"),
             "access point's part killed again and again": lambda _: self._during(self._killed_calls(), 8, 14),
             "batches recalled": lambda _: self._recall(),
         }
@@ -58,13 +58,13 @@ class LumberjackChaos(Chaos):
         return [*super()._leftovers(), *map(str, left)]
 
     def _killed_calls(self) -> contextlib.AbstractContextManager[None]:
-        return repeatedly(lambda: _kill(self._pool.ap, "lumberjack serve"), self._random.uniform(0.7, 2))
+        return repeatedly(lambda: self._kill("lumberjack serve", "ap"), self._random.uniform(0.7, 2))
 
     def _recall(self) -> None:
         for batch in json.loads(self._pool.ap.run("condor-hooks", "lumberjack", "status", "--json")):
             with contextlib.suppress(Error):  # It has just ended.
                 self._pool.ap.run("condor-hooks", "lumberjack", "recall", batch["name"])
 
-
-def _kill(host: Host, pattern: str) -> None:
-    host.kill("KILL", host.pids(pattern))
+    def _kill(self, pattern: str, *hosts: str) -> None:
+        for host in (self._pool.rig[name] for name in hosts):
+            host.kill("KILL", host.pids(pattern))
