@@ -64,22 +64,28 @@ class BatchCarrier:
             batches = {batch.name: batch for batch in self._home.batches(self._recorded)}
             if self._home.schedd != self._site.export_schedd:
                 raise Error(f"its schedd is {self._home.schedd}, and not the EXPORT_SCHEDD")
-            self._recorded, self.problem = set(), ""
-            self.batches = {name: self._figures(batch) for name, batch in batches.items()}
+        except Error as error:
+            self._note_problem(error)
+            return
+        self._recorded, self.batches = set(), {name: self._figures(batch) for name, batch in batches.items()}
+        try:
             for name, allocation in allocations.items():
                 if name not in batches and not (allocation.draining or allocation.ended or self._link_problem()):
                     batches[name] = self._export(name, allocation)
-        except Error as error:
-            problem = f"no jobs can be exported from {self._site.export_login_host}: {error}"
-            if problem != self.problem:
-                log.warning("%s: %s", self._site.id, problem)
-            self.problem = problem
-            return
+            self.problem = ""
+        except Error as error:  # The other batches' results can still come home.
+            self._note_problem(error)
         for name, batch in batches.items():
             with self._noting_problem(name):
                 self._tend(batch, allocations.get(name))
         with contextlib.suppress(Error, OSError):
             self._sweep({*batches, *allocations})
+
+    def _note_problem(self, error: Error) -> None:
+        problem = f"no jobs can be exported from {self._site.export_login_host}: {error}"
+        if problem != self.problem:
+            log.warning("%s: %s", self._site.id, problem)
+        self.problem = problem
 
     def _sweep(self, known: set[str]) -> None:
         """An allocation that has never had its batch leaves a folder too."""
@@ -108,27 +114,34 @@ class BatchCarrier:
     def _tend(self, batch: Batch, allocation: Allocation | None) -> None:
         name, site = batch.name, self._site
         self._account(batch, allocation)
-        if batch.paused and time.time() - batch.created > site.export_timeout:
-            log.warning("%s: the batch of allocation %s is recalled after the EXPORT_TIMEOUT", site.id, name)
-            batch = self._note(self._home.recall(name))
-        if self._link_problem():
-            return
+        try:
+            if not self._link_problem():
+                self._move(batch, allocation)
+        finally:  # after the results that could be had
+            if time.time() - batch.created > site.export_timeout and name in self.batches and self.batches[name].paused:
+                log.warning("%s: the batch of allocation %s is recalled after the EXPORT_TIMEOUT", site.id, name)
+                self._note(self._home.recall(name))
+
+    def _move(self, batch: Batch, allocation: Allocation | None) -> None:
+        name, site, before = batch.name, self._site.id, len(batch.paused)
         folder = self._folders.setdefault(name, BatchFolder(name, self._home, self._rendezvous.session))
-        before, batch = len(batch.paused), self._note(folder.fetch(batch))
-        if len(batch.paused) < before:
-            log.info("%s: %d jobs of allocation %s are home", site.id, before - len(batch.paused), name)
+        batch, failures = folder.fetch(batch)
+        if len(self._note(batch).paused) < before:
+            log.info("%s: %d jobs of allocation %s are home", site, before - len(batch.paused), name)
         self._account(batch, allocation)
         if allocation is not None and not allocation.ended:
-            batch = self._note(folder.send(batch))
+            self._note(folder.send(batch))
+        elif failures:
+            self._note(self._home.recall(name, spared=failures))
         else:
-            self._home.recall(name)
+            self._account(self._home.recall(name), allocation)
             self._remove(name)
             self._home.forget(name)
-            log.info(
-                "%s: the batch of allocation %s has ended, with %d jobs idle again", site.id, name, len(batch.paused)
-            )
+            log.info("%s: the batch of allocation %s has ended, with %d jobs idle again", site, name, len(batch.paused))
             del self._folders[name]
             self.batches = {other: figures for other, figures in self.batches.items() if other != name}
+        for failure in failures.values():
+            raise failure
 
     def _account(self, batch: Batch, allocation: Allocation | None) -> None:
         types = [

@@ -19,6 +19,7 @@ class Request(NamedTuple):
     jobs: Optional[list[str]] = None
     part: int = 0
     bundles: Optional[list[str]] = None  # Their bytes follow, in this order.
+    spared: Optional[list[int]] = None  # parts that a recall leaves alone, since they have results yet to come
     receipts: Optional[list[str]] = None  # those that the caller has recorded
 
 

@@ -22,6 +22,10 @@ _SERVE = ("lumberjack", "serve")
 _MAX_LINE = 256 << 20
 
 
+class Declined(Error):
+    """The access point has answered, but could not do it."""
+
+
 class AccessPoint:
     def __init__(self, origin: str, link: Link | None = None) -> None:
         self._origin, self._link = origin, link
@@ -34,13 +38,12 @@ class AccessPoint:
     def export(self, name: str, site_name: str, jobs: list[str]) -> Batch:
         return _only(self._call(Request(calls.EXPORT, self._origin, name, site_name, jobs)))
 
-    def pack(self, name: str, part: int, store: Callable[[int, Iterator[bytes]], None]) -> tuple[Batch, Blob]:
-        """`store` is given the part's size and bytes."""
+    def pack(self, name: str, part: int, store: Callable[[int, Iterator[bytes]], None]) -> tuple[Batch, Blob | None]:
+        """`store` is given the part's size and bytes. Without a blob they are void, and it can be packed anew."""
         with self._session(Request(calls.PACK, self._origin, name, part=part), ()) as (answer, output):
             size = answer().size or 0
             store(size, exactly(output.read, size))
             reply = answer()
-        assert reply.blob is not None
         return _only(reply), reply.blob
 
     def receive(self, name: str, part: int, bundles: list[str], data: Iterable[bytes]) -> tuple[Batch, list[str]]:
@@ -48,8 +51,8 @@ class AccessPoint:
         reply = self._call(Request(calls.RECEIVE, self._origin, name, part=part, bundles=bundles), data)
         return _only(reply), reply.damaged or []
 
-    def recall(self, name: str) -> Batch:
-        return _only(self._call(Request(calls.RECALL, self._origin, name)))
+    def recall(self, name: str, spared: Iterable[int] = ()) -> Batch:
+        return _only(self._call(Request(calls.RECALL, self._origin, name, spared=[*spared])))
 
     def forget(self, name: str) -> None:
         self._call(Request(calls.FORGET, self._origin, name))
@@ -84,7 +87,7 @@ class AccessPoint:
                 except Refused as error:
                     raise Error(f"the access point's answer cannot be read: {error}") from None
                 if reply.error:
-                    raise Error(f"the access point says: {printable(reply.error, 1000)}")
+                    raise Declined(f"the access point says: {printable(reply.error, 1000)}")
                 if reply.schedd:
                     self.schedd, self.site_names = reply.schedd, reply.site_names or []
                 return reply

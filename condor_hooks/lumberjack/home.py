@@ -9,6 +9,7 @@ import collections
 import contextlib
 import fcntl
 import os
+import pwd
 import re
 import shutil
 import time
@@ -56,7 +57,9 @@ class Home:
         elif request.verb in (calls.PACK, calls.RECEIVE):
             return self._move(request, records[name])
         elif request.verb in (calls.RECALL, calls.FORGET):
-            self._recall(name, records[name], forget=request.verb == calls.FORGET)
+            self._recall(name, records[name], request.spared or ())
+            if request.verb == calls.FORGET:
+                self._forget(request)
         elif request.verb != calls.EXPORT:
             raise Error(f"this access point does not know the call {request.verb[:100]!r}")
         return Reply()
@@ -75,7 +78,8 @@ class Home:
         _store(self._folder / name / _RECORD, record)
         try:
             for number, account in enumerate(record.accounts):
-                with self._part(name, record, number) as part:
+                taken = 0
+                with self._noting_problem(name), self._part(name, record, number) as part:
                     taken = part.pause(by_account[account], batches.may_go(site_name), site_name)
                 _store(self._folder / name / _RECORD, record := record._replace(jobs=record.jobs + taken))
         finally:
@@ -85,26 +89,35 @@ class Home:
         bundles = [*map(batch.parse_bundle_name, request.bundles or ())]
         if request.part >= len(record.accounts) or any(not found or found.part != request.part for found in bundles):
             raise Error(f"the batch {request.batch} has no such part")
-        self._finish(request.batch, record, request.part)  # so that one journal never replaces another
-        with self._part(request.batch, record, request.part) as part:
-            if request.verb == calls.PACK:
-                (blob, journal), damaged = part.pack(), None
-            else:
-                blob, (journal, damaged) = None, part.receive(request.bundles or [])
-        self._end(request.batch, record, journal)
-        return Reply(blob=blob, damaged=damaged)
-
-    def _recall(self, name: str, record: BatchRecord, forget: bool) -> None:
-        for number in {job.part for job in schedd.paused({name: record})[name]}:
-            self._finish(name, record, number)
+        name, number = request.batch, request.part
+        if request.verb == calls.PACK:
             with self._part(name, record, number) as part:
-                part.release()
-            self._withdraw(name, record, number)
-        if forget:
-            if self._problems.get(name) or schedd.paused({name: record})[name]:
-                raise Error(f"the batch {name} cannot end yet: {self._problems.get(name) or 'it still has jobs'}")
-            (self._folder / name / _RECORD).unlink()
-            shutil.rmtree(self._folder / name)
+                blob, holds = part.pack()
+            with self._noting_problem(name):  # Those jobs then stay paused until their batch ends.
+                self._finish(name, record, number)
+                self._end(name, record, holds)
+            return Reply(blob=blob)
+        self._finish(name, record, number)  # so that one journal never replaces another
+        if (size := sum(found.blob.size for found in bundles if found)) > shutil.disk_usage(self._folder).free:
+            raise Error(f"{self._folder} has no room for {size >> 20} MiB of {record.accounts[number]}'s results")
+        with self._part(name, record, number) as part:
+            journal, damaged = part.receive(request.bundles or [])
+        self._end(name, record, journal)
+        return Reply(damaged=damaged)
+
+    def _recall(self, name: str, record: BatchRecord, spared: Collection[int]) -> None:
+        """A job in a journal has ended already. One that is withdrawn gets its event as the batch is settled."""
+        journals = [codec.read(Journal, path) for path in (self._folder / name).glob("journal.*")]
+        ended = {ending.job for journal in journals for ending in journal.endings}
+        paused = [job for job in schedd.paused({name: record})[name] if job.id not in ended and job.part not in spared]
+        _release([job.id for job in paused if not (job.is_withdrawn and owners.find(record.accounts[job.part]))])
+
+    def _forget(self, request: Request) -> None:
+        (left,) = self._settle(request)
+        if left.problem or left.paused:
+            raise Error(f"the batch {left.name} cannot end yet: {left.problem or 'it still has jobs'}")
+        (self._folder / left.name / _RECORD).unlink()
+        shutil.rmtree(self._folder / left.name)
 
     def _recover(self) -> None:
         """One owner's full disk must not stop the others' jobs."""
@@ -135,9 +148,7 @@ class Home:
 
     def _release_others(self, name: str, record: BatchRecord) -> None:
         if record.pausing is not None:
-            for number in range(len(record.accounts)):
-                with self._part(name, record, number) as part:
-                    part.release_others(record.pausing)
+            _release([job for account in record.accounts for job in schedd.without_batch({*record.pausing}, account)])
             _store(self._folder / name / _RECORD, record._replace(pausing=None))
 
     def _withdraw(self, name: str, record: BatchRecord, number: int) -> None:
@@ -188,6 +199,12 @@ class Home:
             if of_anybody
             or (origin in ("", record.origin) and record.site_name in (self._site_names or [record.site_name]))
         }
+
+
+def _release(jobs: list[str]) -> None:
+    """As the queue's super user, so that no trouble of an owner's keeps a job paused."""
+    if jobs:
+        owners.do_as(pwd.getpwuid(0), lambda: schedd.release(jobs))
 
 
 def _store(path: Path, record: object) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from condor_hooks.common import codec
-from condor_hooks.common.errors import Error, Refused
+from condor_hooks.common.errors import Damaged, Error, Refused
 from condor_hooks.common.text import quoted, text_of
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.lumberjack import endings
@@ -28,17 +29,32 @@ class Packer:
         self._members: dict[object, Member] = {}  # by the path of each file, which is packed once
         self._fetched: dict[str, str] = {}  # by URL
         self.holds: list[Ending] = []  # of the jobs whose input cannot be read
+        self._packed: list[tuple[bytes, Collection[str]]] = []  # each job's ad and members
+        self.is_whole = False
 
     def pack(self, jobs: Iterable[Ad]) -> Archive:
         """The ads stay in memory, where their owner cannot change them."""
         lines = []
         for job in jobs:
             try:
-                lines.append(codec.dumps(self._exported(job)) + b"\n")
+                exported = self._exported(job)
             except (Error, OSError, Refused) as error:
                 self.holds.append(endings.after_failed_transfer(job, error, is_input=True))
+            else:
+                lines.append(codec.dumps(exported) + b"\n")
+                self._packed.append((job.data, exported.files.values()))
         listed = b"".join(lines)
         return Archive(b"", [Member(batch.JOBS, 0o600, len(listed), listed), *self._members.values()])
+
+    def chunks(self, part: Archive) -> Iterator[bytes]:
+        """They end early if a file has shrunk or gone since. If it cannot be told which, all jobs are held."""
+        try:
+            yield from part.chunks()
+            self.is_whole = True
+        except (Damaged, OSError) as error:
+            broken = {member.name for member in self._members.values() if not _has_its_size(member)}
+            jobs = [Ad(ad) for ad, members in self._packed if not broken or broken.intersection(members)]
+            self.holds += [endings.after_failed_transfer(job, error, is_input=True) for job in jobs]
 
     def _exported(self, job: Ad) -> ExportedJob:
         found = [entry for folder, source in self._sources(job) for entry in _entries(folder, source)]
@@ -94,6 +110,13 @@ class Packer:
             os.close(os.open(member.source, os.O_RDONLY | os.O_NONBLOCK))
             self._members[key] = member._replace(name=str(len(self._members)), mode=member.mode | 0o400)
         return self._members[key].name
+
+
+def _has_its_size(member: Member) -> bool:
+    assert isinstance(member.source, str)
+    with contextlib.suppress(OSError), open(os.open(member.source, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return not member.size or bool(os.pread(file.fileno(), 1, member.size - 1))
+    return False
 
 
 def _entries(folder: str, source: str) -> Iterator[tuple[str, Member]]:

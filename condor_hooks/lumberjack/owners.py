@@ -54,3 +54,11 @@ def run_as(account: pwd.struct_passwd, kind: type[T], work: Callable[[], T]) -> 
     if os.waitpid(pid, 0)[1]:
         raise Error(f"as {account.pw_name}: {said.decode(errors='replace')[:1000] or 'the process was killed'}")
     return codec.loads(kind, said)
+
+
+def do_as(account: pwd.struct_passwd, work: Callable[[], None]) -> None:
+    def done() -> bool:
+        work()
+        return True
+
+    run_as(account, bool, done)

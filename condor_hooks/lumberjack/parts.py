@@ -8,16 +8,17 @@ from __future__ import annotations
 import os
 import pwd
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from condor_hooks.common import codec
+from condor_hooks.common.disk import padded
 from condor_hooks.common.errors import Damaged, Error, Refused
 from condor_hooks.common.files import remove_tree
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.lumberjack import calls, endings, events, outputs, schedd
 from condor_hooks.lumberjack.inputs import Packer
-from condor_hooks.lumberjack.owners import run_as
+from condor_hooks.lumberjack.owners import do_as, run_as
 from condor_hooks.lumberjack.records import Ending, Journal, Packed, Unpacked
 from condor_hooks.lumberjack.urls import Plugins
 from condor_hooks.protocol import archive, batch
@@ -36,16 +37,10 @@ class Part:
         """HTCondor pauses whole clusters. These jobs join the batch if they still meet the condition."""
         clusters, name = {*map(schedd.cluster_of, jobs)}, self.account.pw_name
         stale = schedd.once_in_a_batch(name)
-        self._do(lambda: schedd.export(clusters, stale, self.folder))
+        do_as(self.account, lambda: schedd.export(clusters, stale, self.folder))
         taken = [job for job in schedd.without_batch(clusters, name, condition) if job in jobs]
-        self._do(lambda: schedd.assign(taken, self.batch, site_name))
+        do_as(self.account, lambda: schedd.assign(taken, self.batch, site_name))
         return len(taken)
-
-    def release_others(self, clusters: Collection[int]) -> None:
-        self._release(schedd.without_batch({*clusters}, self.account.pw_name))
-
-    def release(self) -> None:
-        self._release([*schedd.accounts(self._wanted)])
 
     def pack(self) -> Packed:
         """Writes the part's size and bytes to the caller."""
@@ -55,9 +50,10 @@ class Part:
             packer = Packer(Plugins(self.plugin_paths, self.folder), self.folder)
             part = packer.pack(jobs)
             sys.stdout.buffer.write(calls.MARK + codec.dumps(calls.Reply(size=part.size)) + b"\n")
-            sys.stdout.buffer.writelines(part.chunks())
+            for chunk in padded(packer.chunks(part), part.size):
+                sys.stdout.buffer.write(chunk)
             sys.stdout.buffer.flush()
-            return Packed(part.blob, self._journal(packer.holds))
+            return Packed(part.blob if packer.is_whole else None, self._journal(packer.holds))
 
         return run_as(self.account, Packed, write)
 
@@ -88,10 +84,10 @@ class Part:
         waiting = [ending for ending in journal.endings if ending.job in paused]
         results = {ending.job: ending.attributes for ending in waiting if not ending.is_withdrawn}
         withdrawn = {ending.job: ending.attributes for ending in waiting if ending.is_withdrawn}
-        self._do(lambda: self._tell_schedd(results, withdrawn))
+        do_as(self.account, lambda: self._tell_schedd(results, withdrawn))
         paused = schedd.accounts(self._ours)  # One that was held or removed meanwhile has not taken its result.
         ended = [ending for ending in journal.endings if ending.job not in paused]
-        self._do(lambda: events.write(ended, journal.log_sizes))
+        do_as(self.account, lambda: events.write(ended, journal.log_sizes))
         return [ending.run for ending in ended if ending.run]
 
     @property
@@ -101,17 +97,6 @@ class Part:
     @property
     def _wanted(self) -> str:
         return f"{self._ours} && !{schedd.withdrawn(self.created)}"
-
-    def _release(self, jobs: list[str]) -> None:
-        if jobs:
-            self._do(lambda: schedd.release(jobs))
-
-    def _do(self, work: Callable[[], None]) -> None:
-        def done() -> bool:
-            work()
-            return True
-
-        run_as(self.account, bool, done)
 
     # As the owner.
 

@@ -39,7 +39,7 @@ class Journal(NamedTuple):
 
 
 class Packed(NamedTuple):
-    blob: Blob
+    blob: Optional[Blob]  # None if an input has failed midway. Its jobs are among the holds.
     holds: Journal
 
 

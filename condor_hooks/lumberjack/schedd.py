@@ -19,7 +19,8 @@ from condor_hooks.protocol.batch import HELD, REMOVED
 from condor_hooks.provision.batches import BATCH, EXPORTED_TO
 
 _PAUSED = 'Managed =?= "External" && ManagedManager =?= "Lumberjack"'
-_ACCOUNT = "(OsUser ?: Owner)"
+# On HTCondor 25 OsUser is the account, and on 23 a user can set it. So a job whose two names differ has none.
+_ACCOUNT = '((OsUser ?: Owner) =?= Owner ? Owner : "-")'
 _TIMEOUT = 600
 
 
@@ -90,7 +91,7 @@ def job_id(job: Ad) -> str:
     return f"{job.number('ClusterId')}.{job.number('ProcId')}"
 
 
-# Only a child that has become the jobs' owner may call the rest.
+# Only a child of `owners.run_as` may call the rest.
 
 
 def export(clusters: Collection[int], stale: list[str], folder: str) -> None:

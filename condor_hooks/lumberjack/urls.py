@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import subprocess
+import time
 from collections.abc import Sequence
 
 from condor_hooks.common.errors import Error
@@ -14,7 +15,7 @@ from condor_hooks.common.files import read_end
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.transfer import ads
 
-_PLUGIN_TIME = 7200  # The other owners' jobs wait meanwhile.
+_PLUGIN_TIME = 7200  # for all of one call's transfers, since the other owners' jobs wait meanwhile
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
@@ -25,7 +26,7 @@ def is_url(name: str) -> bool:
 class Plugins:
     def __init__(self, paths: Sequence[str], folder: str) -> None:
         """`folder` is for the files that a plugin is given."""
-        self._paths, self._folder = paths, folder
+        self._paths, self._folder, self._deadline = paths, folder, time.monotonic() + _PLUGIN_TIME
 
     @functools.cached_property
     def by_scheme(self) -> dict[str, str]:
@@ -58,10 +59,16 @@ class Plugins:
         environment, null = {**os.environ, **variables}, subprocess.DEVNULL
         try:
             done = subprocess.run(
-                argv, cwd=iwd, env=environment, timeout=_PLUGIN_TIME, stdin=null, stdout=null, stderr=null
+                argv,
+                cwd=iwd,
+                env=environment,
+                timeout=max(0, self._deadline - time.monotonic()),
+                stdin=null,
+                stdout=null,
+                stderr=null,
             )
         except subprocess.TimeoutExpired:
-            raise Error(f"{os.path.basename(plugin)} has taken over {_PLUGIN_TIME} s for {files[0][0]}") from None
+            raise Error(f"its owner's URLs have taken over {_PLUGIN_TIME} s, so {files[0][0]} was given up") from None
         results = read_end(outfile, 1 << 26)
         if done.returncode or len(re.findall(r"(?i)\bTransferSuccess = true", results)) < len(files):
             said = re.search(r'TransferError = "((?:[^"\\]|\\.)*)"', results)

@@ -37,7 +37,7 @@ NUMBERS = (*FLAGS, *REALS, *DATES, *COUNTS)
 class Index(NamedTuple):
     """It is written after the parts."""
 
-    parts: List[Blob]
+    parts: List[Optional[Blob]]  # None for one that could not be packed.
 
 
 class Wanted(NamedTuple):

@@ -151,6 +151,18 @@ def test_a_job_that_was_held_for_a_moment_takes_no_result_and_its_owners_configu
     assert job.queued()[0]["JobStatus"] == 1
 
 
+def test_no_job_joins_another_owners_part_and_an_input_that_fails_midway_holds_only_its_own_job(empty, folder):
+    sound = empty.submit("true", site=EXPORT)
+    shorter = empty.submit("true", "transfer_input_files = /sys/kernel/uevent_seqnum", site=EXPORT)
+    name = batches.export(empty.ap, folder)
+    assert away(sound) == [0] and shorter.held()["HoldReasonCode"] == 13
+    claims = {"OsUser": "alice", "Managed": "External", "ManagedManager": "Lumberjack", "CondorHooksBatch": name}
+    bobs = empty.submit("true", "".join(f'+{key} = "{value}"\n' for key, value in claims.items()), user="bob")
+    assert json.loads(lumberjack(empty, "status", "--json"))[0]["paused"] == [f"{sound.id}.0"]
+    empty.ap.run("condor_qedit", bobs.id, "Managed", "undefined", user="bob")
+    empty.ap.run("condor_rm", "-all")
+
+
 def test_a_kill_at_any_step_of_an_export_leaves_no_job_paused_outside_a_batch(empty, folder):
     job, query = empty.submit("true", site=EXPORT, jobs=3), 0
     while is_killed(empty, query := query + 1, "export", f"{folder}.{query}", *batches.NODE, "--constraint=ProcId < 2"):
@@ -176,16 +188,19 @@ def test_a_kill_at_any_step_of_an_import_completes_each_job_once(empty, folder):
     assert query > 4
 
 
-def test_a_full_disk_for_the_log_delays_a_result_and_loses_none(empty, folder):
+def test_a_full_disk_for_the_log_delays_a_result_and_no_other_owners_recall(empty, folder):
     pool, small = empty, "/home/alice/small"
     pool.ap.shell(f"mkdir {small}; mount -t tmpfs -o size=64k,mode=777 small {small}")
     try:
-        job = pool.submit("true", f"log = {small}/log", site=EXPORT)
+        job, bobs = pool.submit("true", f"log = {small}/log", site=EXPORT), pool.submit("true", site=EXPORT, user="bob")
         name = batches.export(pool.ap, folder)
         pool.ap.attempt("sh", "-c", f"truncate -s 4096 {small}/log; cat /dev/zero >{small}/filler")
         write_bundle(pool.ap.path(folder), name, [(completed(f"{job.id}.0"), {})])
         assert "No space left" in pool.ap.attempt("condor-hooks", "lumberjack", "import", folder).stderr
         assert "No space left" in lumberjack(pool, "status")
+        assert "No space left" in pool.ap.attempt("condor-hooks", "lumberjack", "recall", folder).stderr and not away(
+            bobs
+        )
         pool.ap.run("rm", f"{small}/filler")
         lumberjack(pool, "import", folder)
         assert pool.ap.path(f"{small}/log").read_text().count("Job terminated.") == 1

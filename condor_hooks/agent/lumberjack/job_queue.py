@@ -22,7 +22,7 @@ from condor_hooks.protocol.batch import ExportedJob
 from condor_hooks.protocol.messages import Blob
 
 DOMAIN = "connected.invalid"  # The startds' UID_DOMAIN.
-_PATIENCE = 60  # For a part that the shared filesystem shows late.
+_PATIENCE = 60  # For a part that the shared filesystem shows late, or has no room for.
 _LEFT_OUT = re.compile(
     r"(?i)(OsUser|NTDomain|ProjectName|Acc(oun)?t(ing)?Group.*|NiceUser|(My|Target)Type|ServerTime|AutoCluster.*"
     r"|UserLog.*|DAGMan.*|NotifyUser|(Job)?StarterLog|(OtherJob|Child)Remove.*|FlockTo|LeaveJobInQueue|Managed.*"
@@ -38,6 +38,8 @@ def unpack(run: RunFolder, index: batch.Index, is_wanted: Callable[[str], bool])
     if "," in run.work:
         raise NodeError("HTCondor cannot transfer files from %s, whose path has a comma" % run.work)
     for number, blob in enumerate(index.parts):
+        if blob is None:
+            continue
         _extract(os.path.join(run.batch, batch.part_name(number)), blob, _inputs(run, number))
         with open(os.path.join(_inputs(run, number), batch.JOBS), "rb") as lines:
             for job in (codec.loads(ExportedJob, line) for line in lines):
@@ -105,7 +107,7 @@ def _extract(path: str, blob: Blob, folder: str) -> None:
         with open(path, "rb") as source:
             archive.extract(source.read, blob, folder, blob.size)
 
-    retry(attempt, (FileNotFoundError, Damaged), _PATIENCE, time.sleep)
+    retry(attempt, (OSError, Damaged), _PATIENCE, time.sleep)
 
 
 def _lay_out(job: ExportedJob, folder: str, inputs: str) -> None:

@@ -5,6 +5,7 @@ If one of its daemons ends, so does the pool. The jobs that have no result are t
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -26,6 +27,7 @@ from condor_hooks.protocol import batch
 log = logging.getLogger(__name__)
 _STEP, _PULSE = 1.0, 2.0
 _START_TIME, _TOOL_TIME = 120, 120
+_SLOWEST_UPLOAD = 30  # The seconds between two signs that the batch is on its way.
 _IDS_AT_ONCE = 1000
 _WAITING = ("1", "5")  # Values of JobStatus.
 
@@ -80,7 +82,11 @@ class PrivatePool:
     def _load(self) -> str:
         """Waits for the batch, and starts the schedd on it. Returns why the pool ends instead, if it does."""
         index: Optional[batch.Index] = None
+        size, grown = 0, -math.inf
         while index is None:
+            arrived = self._arrived()
+            size, grown = arrived, grown if arrived == size else time.monotonic()
+            self._is_busy = time.monotonic() - grown < _SLOWEST_UPLOAD
             with contextlib.suppress(OSError, Refused):
                 index = codec.read(batch.Index, os.path.join(self._run.batch, batch.INDEX))
             ending = "" if index else self._pause("no batch has arrived")
@@ -96,6 +102,12 @@ class PrivatePool:
         self._last_busy = time.monotonic()
         return ""
 
+    def _arrived(self) -> int:
+        """The bytes of the batch so far."""
+        with contextlib.suppress(OSError):
+            return sum(entry.stat().st_size for entry in os.scandir(self._run.batch) if entry.is_file())
+        return 0
+
     def _serve(self) -> str:
         next_look = next_bundle = 0.0
         while True:
@@ -103,9 +115,9 @@ class PrivatePool:
             if now >= next_look:
                 states = self._look()
                 next_look = now + 20 * (time.monotonic() - now)  # A long queue is costly to list.
-                if states == {}:
+                if states == {} and not (self._results.write(with_unfinished=True) or self._results.is_behind):
                     return "its batch is finished"
-            if now >= next_bundle and self._write_results(with_unfinished=True):
+            if now >= next_bundle and self._results.write(with_unfinished=True):
                 self._last_busy, next_bundle = now, now + self._setup.interval
             ending = self._pause("none of its jobs has run")
             if ending:
@@ -145,18 +157,11 @@ class PrivatePool:
         is_idle = time.monotonic() - self._last_busy > self._setup.idle_timeout
         return "%s for %g s" % (idleness, self._setup.idle_timeout) if is_idle else ""
 
-    def _write_results(self, with_unfinished: bool) -> bool:
-        try:
-            return self._results.write(with_unfinished)
-        except (OSError, Refused) as error:  # They stay for the next time, and the running jobs go on.
-            log.warning("cannot write results to the shared filesystem: %s", error)
-            return False
-
     def _close(self) -> None:
         """A hold in the allocation's last moments may be an effect of its end, so such a job has no result."""
-        self._write_results(with_unfinished=not self._is_stopping)
+        self._results.write(with_unfinished=not self._is_stopping)
         processes.kill_descendants()
-        self._write_results(with_unfinished=False)
+        self._results.write(with_unfinished=False)
         with contextlib.suppress(OSError):
             self._results.close()
         for path in (self._run.work, self._run.token):

@@ -1,8 +1,9 @@
 """Packs the jobs that have left the private schedd into bundles, which wait on the shared filesystem for the link."""
 
+import logging
 import os
 import re
-from typing import Dict, List, Optional, Tuple
+from typing import Dict, Iterable, Iterator, List, Optional, Tuple
 
 from condor_hooks.agent.lumberjack.run_folder import RunFolder
 from condor_hooks.common import codec
@@ -12,6 +13,8 @@ from condor_hooks.protocol import archive, batch
 from condor_hooks.protocol.archive import Archive, Member
 from condor_hooks.protocol.batch import COMPLETED, HELD, REMOVED, Result
 
+log = logging.getLogger(__name__)
+_Packed = Tuple[Result, List[Member]]
 _JOBS_IN_A_BUNDLE, _BUNDLE_BYTES = 1000, 1 << 30
 _WAS_HELD = "condor-hooks: held"  # As in pool.conf.
 _TRANSFER_OUTPUT_ERROR = 12
@@ -24,28 +27,31 @@ class ResultWriter:
         self._folder, self._finished = os.path.join(run.batch, batch.RESULTS), os.path.join(run.batch, batch.FINISHED)
         self.earlier = {*read_end(self._finished, 1 << 26).split()}  # The jobs with a result from another allocation.
         self.parts: Dict[str, int] = {}  # By job.
+        self.is_behind = False  # Whether the last write has left a result out.
 
     def write(self, with_unfinished: bool) -> bool:
-        """Returns whether there was any result. Those that are held or removed count as unfinished."""
-        by_part: Dict[int, List[Tuple[Result, List[Member]]]] = {}
+        """Returns whether any result was written. Those that are held or removed count as unfinished."""
+        by_part: Dict[int, List[Result]] = {}
         for name in os.listdir(self._history) if self.parts else ():
             job = name.partition(".")[2]
             result = read_result(job, read_end(os.path.join(self._history, name))) if job in self.parts else None
             if result is not None and (with_unfinished or result.status == COMPLETED):
-                by_part.setdefault(self.parts[job], []).append(self._with_files(result))
-        for part, jobs in by_part.items():
-            while jobs:
-                count, size = 0, 0
-                while count < min(len(jobs), _JOBS_IN_A_BUNDLE) and size < _BUNDLE_BYTES:
-                    count, size = count + 1, size + sum(member.size for member in jobs[count][1])
-                self._write_bundle(part, jobs[:count])
-                del jobs[:count]
-        return bool(by_part)
+                by_part.setdefault(self.parts[job], []).append(result)
+        self.is_behind = has_written = False
+        for part, results in by_part.items():
+            try:
+                for jobs in _bundles(map(self._with_files, results)):
+                    self._write_bundle(part, jobs)
+                    has_written = True
+            except (OSError, Refused) as error:  # They stay for the next time, and the running jobs go on.
+                log.warning("cannot write results to the shared filesystem: %s", error)
+                self.is_behind = True
+        return has_written
 
     def close(self) -> None:
         write_atomically(os.path.join(self._run.batch, batch.ENDED), [read_end(self._finished, 1 << 26).encode()])
 
-    def _with_files(self, result: Result) -> Tuple[Result, List[Member]]:
+    def _with_files(self, result: Result) -> _Packed:
         members = [Member(result.id, 0o700, 0, None)]
         try:
             for name in (os.path.join(result.id, name) for name in (batch.OUTPUTS, batch.STDOUT, batch.STDERR)):
@@ -56,7 +62,7 @@ class ResultWriter:
             return result._replace(status=HELD, numbers=numbers, reason="Its output cannot return: %s" % error), []
         return result, members
 
-    def _write_bundle(self, part: int, jobs: List[Tuple[Result, List[Member]]]) -> None:
+    def _write_bundle(self, part: int, jobs: List[_Packed]) -> None:
         results, unique = [result for result, _ in jobs], os.urandom(8).hex()
         bundle = Archive(codec.seal(batch.Results(results)), [member for _, members in jobs for member in members])
         os.makedirs(self._folder, exist_ok=True)
@@ -68,6 +74,19 @@ class ResultWriter:
             remove_tree(os.path.join(self._run.work, result.id))
         with open(self._finished, "a") as finished:
             finished.writelines(result.id + "\n" for result in results)
+
+
+def _bundles(jobs: Iterable[_Packed]) -> Iterator[List[_Packed]]:
+    bundle: List[_Packed] = []
+    size = 0
+    for job in jobs:
+        bundle.append(job)
+        size += sum(member.size for member in job[1])
+        if len(bundle) == _JOBS_IN_A_BUNDLE or size >= _BUNDLE_BYTES:
+            yield bundle
+            bundle, size = [], 0
+    if bundle:
+        yield bundle
 
 
 def read_result(job: str, ad: str) -> Optional[Result]:

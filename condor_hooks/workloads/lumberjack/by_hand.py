@@ -73,7 +73,9 @@ def take_home(folder: Path) -> tuple[int, int, bool]:
     with os_errors_as(f"cannot use {folder}"):
         carried = _open(folder, name, home)
         finished = carried.last_results()  # before the results are listed
-        after = carried.fetch(before)
+        after, failures = carried.fetch(before)
+        for failure in failures.values():
+            raise failure
         if missing := (finished or set()) & {*after.paused}:
             lack = f"the results of {len(missing)} more are missing or damaged in {folder}"
             raise Error(
