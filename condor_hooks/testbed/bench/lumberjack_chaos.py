@@ -29,7 +29,7 @@ class LumberjackChaos(Chaos):
         shared = (*_SHARED, "daemon killed", "bridge rebooted", "shared filesystem full")
         self._kinds = {name: self._kinds[name] for name in shared} | {
             "private schedd killed": lambda _: self._kill("condor_schedd", *NODES),
-            "home schedd killed": lambda _: self._kill("^condor_schedd", "ap"),
+            "home schedd killed": lambda _: self._kill_home_schedd(),
             "access point's part killed again and again": lambda _: self._during(self._killed_calls(), 8, 14),
             "batches recalled": lambda _: self._recall(),
         }
@@ -59,6 +59,10 @@ class LumberjackChaos(Chaos):
 
     def _killed_calls(self) -> contextlib.AbstractContextManager[None]:
         return repeatedly(lambda: self._kill("lumberjack serve", "ap"), self._random.uniform(0.7, 2))
+
+    def _kill_home_schedd(self) -> None:
+        self._kill("^condor_schedd", "ap")
+        wait_for("the schedd to return", lambda: self._pool.ap.attempt("condor_q", "-totals").returncode == 0)
 
     def _recall(self) -> None:
         for batch in json.loads(self._pool.ap.run("condor-hooks", "lumberjack", "status", "--json")):
