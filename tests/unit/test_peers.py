@@ -24,6 +24,7 @@ def finder(request, monkeypatch):
 def pair(request):
     family, address = request.param
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket(family) as client:
+        client.bind((address, 0))  # The port that connect() would pick may be that of other connections too.
         client.connect((address, listener.getsockname()[1]))
         with listener.accept()[0] as served:
             yield client, served
