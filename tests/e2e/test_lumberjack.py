@@ -160,6 +160,19 @@ def test_jobs_that_are_held_removed_lost_or_recalled_are_stopped_and_the_rest_co
     assert [[event["Proc"] for event in jobs.events(kind)] for kind in (HELD, ABORTED, TERMINATED)] == [[0], [1], [2]]
 
 
+@pytest.mark.both_series
+def test_a_job_whose_output_finds_the_shared_filesystem_full_runs_again(export, faults):
+    pool = export
+    job = pool.submit(f"{WAITS}; head -c 1000000 /dev/zero >made", site=EXPORT)
+    (node,) = wait_for("the job", lambda: running(pool))
+    (queue,) = pool.rig[node].path("/scratch").glob("*/pool/spool/job_queue.log")
+    with faults.full_shared_filesystem():
+        pool.login.write(GATE, "")
+        wait_for("the failed transfer", lambda: "No space left on device" in queue.read_text())
+    job.wait()
+    assert (job.count(HELD), len(job.read("made"))) == (0, 1000000)
+
+
 def test_check_and_trace_cover_the_access_point_and_the_nodes(export):
     pool = export
     lines = check(pool, "--node", "--type", "EXPORT")
