@@ -52,7 +52,7 @@ class Chaos:
     def __init__(self, pool: Pool, seed: int, progress: Callable[[str], None]) -> None:
         self._pool, self._faults, self._progress = pool, Faults(pool), progress
         self._random = random.Random(seed)
-        self._knobs: dict[str, object] = {**BRISK, "NODE_REST": "10s", "LEASE": "20s", "KEEPINPUT": "5s"}
+        self._knobs: dict[str, object] = {**BRISK, "NODE_REST": "10s", "LEASE": "20s", "KEEP_INPUT": "5s"}
         self._knobs.update(STORAGE=_STORAGE, STORAGE_TOKEN=grid_storage.SITE_TOKEN)
         faults = self._faults
         self._kinds: dict[str, Callable[[str], object]] = {
