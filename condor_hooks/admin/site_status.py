@@ -112,6 +112,8 @@ def _allocation(held: LiveAllocation, now: float) -> AllocationStatus:
 
 def _links(bridge: Bridge, site: Site, control_problem: str) -> Iterator[LinkStatus]:
     """All links but the control link are opened when they are needed, so one that is closed is only idle."""
+    if site.has_pods:
+        yield LinkStatus("control", "the API server", "down" if control_problem else "up", control_problem)
     for name, login in access.link_logins(bridge, site, access.login(bridge, site)).items():
         path = bridge.links_dir / f"{site.id}.{name}"
         up = login.is_shared or is_listening(path) or is_listening(Path(f"{path}.0"))

@@ -63,6 +63,8 @@ def _serve(directory: str, node: NodeId, scratch: str, settings: AgentSettings, 
     for number in processes.ENDING_SIGNALS:
         signal.signal(number, lambda *_: setattr(rendezvous, "leaving", "the allocation is ending"))
     _run(workload(context, rendezvous), rendezvous)
+    if settings.pod is not None:  # Its rendezvous directory ends with it.
+        rendezvous.wait_until_read()
 
 
 def _run(workload: Workload, rendezvous: RendezvousClient) -> None:

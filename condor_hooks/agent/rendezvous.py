@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 SLOWEST_POLL = 0.8
 LATE_HEARTBEATS = 3  # For this long, a missing or damaged file on the shared filesystem may yet appear whole.
 _MAX_ORDERS = 16 << 20
+_LONGEST_FAREWELL = 20
 
 
 class RendezvousClient:
@@ -127,3 +128,9 @@ class RendezvousClient:
         except OSError as error:
             log.warning("cannot remove a report: %s", error)
         return False
+
+    def wait_until_read(self) -> None:
+        """Give the bridge a heartbeat's time to read the last report."""
+        deadline = time.monotonic() + min(self._context.settings.heartbeat_interval, _LONGEST_FAREWELL)
+        while self._last_report and os.path.exists(self._last_report) and time.monotonic() < deadline:
+            time.sleep(0.1)

@@ -26,6 +26,7 @@ _REHEARSAL_TIME = 120  # The node must still report in time. Its self-test then 
 def survey(directory: str, node: NodeId, scratch: str, settings: AgentSettings) -> Tuple[NodeContext, Description]:
     """The caller must adopt orphans."""
     runtime, private = find_container_runtime(settings.container_runtime), account_paths(directory, scratch)
+    private += [layout.POD_SECRET] if settings.pod else []
     mechanism, problem = choose(scratch, private, runtime or "")
     lines = native(settings.startd.prologue if settings.startd else settings.prologue or "")
     has_containers = runtime is not None
@@ -47,6 +48,9 @@ def survey(directory: str, node: NodeId, scratch: str, settings: AgentSettings) 
     context = NodeContext(directory, node, scratch, settings, runtime, mechanism, private, trusted)
     os.mkdir(context.bin)
     description = describe(scratch, has_containers)
+    if settings.pod is not None:
+        disk_kb = min(description.disk_kb, settings.pod.disk_mb << 10 or description.disk_kb)
+        description = description._replace(cpus=settings.pod.cpus, memory_mb=settings.pod.memory_mb, disk_kb=disk_kb)
     return context, description._replace(confinement=mechanism.NAME, confinement_problem=problem[:500] or None)
 
 

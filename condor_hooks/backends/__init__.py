@@ -1,7 +1,7 @@
 """Where allocations come from.
 
 A batch system is one file with its command lines and parsers, behind `batch.BatchBackend`. Any other source of
-nodes implements `Backend` itself. Either gets its name in `registry.py`.
+nodes implements `Backend` itself. A batch system gets its name in `registry.py`.
 """
 
 from __future__ import annotations
@@ -9,10 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
-
-if TYPE_CHECKING:
-    from condor_hooks.data.rendezvous import Rendezvous
+from typing import Protocol
 
 NO_LOG = "It wrote no log"
 NOT_SHOWN = "not shown"  # the word for a job that the batch system neither shows nor denies
@@ -24,6 +21,17 @@ class BatchState(str, enum.Enum):
     ENDED = "ended"
     UNKNOWN = "unknown"
     ABSENT = "absent"  # the batch system does not know it
+
+
+@dataclass(frozen=True)
+class PodRequest:
+    image: str
+    arch: str
+    template: str = ""  # a file on the bridge
+    selector: Sequence[tuple[str, str]] = ()
+    tolerations: Sequence[tuple[str, str, str]] = ()  # each with its key, value and effect
+    gpu_resource: str = ""
+    disk_mb: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class AllocationRequest:
     setup: str = ""  # Bash lines that prepare the environment of the launcher and the agent
     prologue: str = ""  # where Python is sought last
     memory_mb: int = 0  # on each node. If 0, the batch system's default.
+    pod: PodRequest | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +108,20 @@ class Downtime:
     end: float
 
 
+class Mailbox(Protocol):
+    """The part of a Storage that orders and reports need. Paths are those of a rendezvous directory."""
+
+    def list(self, folder: str, limit: int) -> dict[str, int]: ...
+
+    def read_files(self, sizes: Mapping[str, int]) -> dict[str, bytes]: ...
+
+    def write_files(self, files: Mapping[str, bytes]) -> dict[str, OSError]: ...
+
+    def remove(self, paths: Sequence[str]) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Backend(Protocol):
     """Allocations are known by the names that the bridge gives them, so one is found even if its id never arrived.
 
@@ -106,7 +129,7 @@ class Backend(Protocol):
     """
 
     @property
-    def rendezvous(self) -> Rendezvous:
+    def mailbox(self) -> Mailbox:
         """Where the bridge leaves orders for this back end's nodes, and finds their reports."""
 
     def prepare(self) -> None:

@@ -96,7 +96,8 @@ class BatchSystem(Protocol):
 class BatchBackend:
     def __init__(self, system: BatchSystem, shell: Shell, rendezvous: Rendezvous, root: str) -> None:
         """`root` is the rendezvous directory as the login host and the nodes see it."""
-        self._system, self._shell, self.rendezvous, self._root = system, shell, rendezvous, root
+        self._system, self._shell, self._rendezvous, self._root = system, shell, rendezvous, root
+        self.mailbox = rendezvous.listener
         self._run = Commands(shell, system.environment)
         self._removals: collections.Counter[str] = collections.Counter()
         self._memories: dict[AllocationRequest, int] = {}
@@ -149,7 +150,7 @@ class BatchBackend:
         if not names:
             return ()
         paths = [layout.REPORTS, *(f"{name}/{file}" for name in names[:_MAX_LOOKED_AT] for file in _NEEDED_TO_START)]
-        with self.rendezvous.session() as directory:
+        with self._rendezvous.session() as directory:
             reports, *found = directory.each(directory.lstat, zip(paths))
         absent = [path for path, one in zip(paths[1:], found) if isinstance(one, Problem) and one.errno == errno.ENOENT]
         return () if isinstance(reports, Problem) else {posixpath.dirname(path) for path in absent}
@@ -234,7 +235,7 @@ class BatchBackend:
 
     def _upload_files(self, folder: str, files: Mapping[str, bytes]) -> None:
         self._make_folder(folder)
-        with self.rendezvous.session() as directory:
+        with self._rendezvous.session() as directory:
             for name, error in directory.write_files({f"{folder}/{name}": files[name] for name in files}).items():
                 raise Error(f"cannot write {name} to the shared filesystem: {error}")
 

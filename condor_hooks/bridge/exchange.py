@@ -7,10 +7,10 @@ import secrets
 import threading
 import time
 
+from condor_hooks.backends import Mailbox
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.common import codec
 from condor_hooks.common.errors import Damaged, Error, Refused, StoreError
-from condor_hooks.data.storage.base import Storage
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import Report
@@ -24,9 +24,11 @@ _PROBE = bytes(8192)  # too large to hide in an inode
 
 
 class Exchange:
-    def __init__(self, state: SiteState, directory: Storage) -> None:
+    def __init__(self, state: SiteState, directory: Mailbox) -> None:
         self._state, self._site, self._directory, self._clock = state, state.site, directory, state.clock
         self._worked = self._active = state.clock()
+        self._subject = "the cluster" if state.site.has_pods else "the shared filesystem"
+        self._place = "the pods' relay" if state.site.has_pods else "the rendezvous directory"
         self._listened = 0.0
         self._failure = "it has not been reached yet"
         self._unwritable = ""
@@ -39,13 +41,13 @@ class Exchange:
     @property
     def link_problem(self) -> str:
         """Why a node's report would not arrive now."""
-        return self.problem or (self._failure and f"the shared filesystem is out of reach: {self._failure}")
+        return self.problem or (self._failure and f"{self._subject} is out of reach: {self._failure}")
 
     @property
     def problem(self) -> str:
         """Why the site should get no new jobs."""
         if self._clock() - self._worked > self._site.link_timeout:
-            return f"the shared filesystem is out of reach: {self._failure or 'it does not answer'}"
+            return f"{self._subject} is out of reach: {self._failure or 'it does not answer'}"
         return self._unwritable
 
     def take_listened(self) -> float:
@@ -72,12 +74,12 @@ class Exchange:
         except (LinkDown, OSError) as error:
             # At the first start, the provisioner has yet to make the folder.
             if str(error) != self._failure and (self.ticks or not isinstance(error, FileNotFoundError)):
-                log.warning("%s: cannot reach the rendezvous directory: %s", self._site.id, error)
+                log.warning("%s: cannot reach %s: %s", self._site.id, self._place, error)
             self._failure = str(error)
             return
         now = self._clock()
         if self._failure:
-            log.info("%s: the rendezvous directory is within reach", self._site.id)
+            log.info("%s: %s is within reach", self._site.id, self._place)
         elif not self._unwritable:  # on a full filesystem, nodes cannot report either
             self._listened += min(now - self._worked, self._site.heartbeat_interval)
         self._worked, self._failure = now, ""

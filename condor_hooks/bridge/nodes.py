@@ -53,6 +53,7 @@ class Node:
         self.epoch = math.inf  # the bridge's time of day at which the node's age was 0
         self.own_problem = self.orders_problem = ""  # both in the node's words
         self.starter_problem = ""  # in the words of a node that has its own startd
+        self.has_only_user = False
         self.orders_serial, self.orders_time = 0, 0.0
         self.orders_seen = 0
         self.deafness = 0.0  # for how long it has gone on reporting, but taken none of the orders that wait
@@ -303,6 +304,7 @@ class NodeRegistry:
             cores=sum(node.record.cores or 0 for node in nodes) * all(node.record.cores for node in nodes) or None,
             untested=not any(node.self_test.is_fit for node in nodes) or None,
             failure=failures[0] if all(failures) else None,
+            has_only_user=any(node.has_only_user for node in alive) or None,
         )
 
     def _enrol(self, node_id: NodeId, report: Report) -> Node:

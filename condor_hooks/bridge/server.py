@@ -170,7 +170,7 @@ class _Call(socketserver.StreamRequestHandler):
         raise _HookGone
 
     def _cache(self, site: SiteRuntime, request: Request) -> CacheUser:
-        return CacheUser(site.state, site.backend.rendezvous, self._uid, request.attempt)
+        return CacheUser(site.state, site.rendezvous, self._uid, request.attempt)
 
     def _image(self, site: SiteRuntime, request: Request) -> Reply:
         node = self._find(site, request.attempt).node
@@ -189,7 +189,7 @@ class _Call(socketserver.StreamRequestHandler):
         if place.size != request.size:
             raise Refused("The archive does not have the size for which room was made")
         self._confirmed = request.offset
-        with site.backend.rendezvous.session() as directory:
+        with site.rendezvous.session() as directory:
             directory.make_folder(layout.CACHE)
         self._put(site, request, place.path)
         site.state.call(site.state.cache.complete, place.name)
@@ -199,7 +199,7 @@ class _Call(socketserver.StreamRequestHandler):
         try:
             while self._confirmed < request.size:
                 chunks = self._receive(min(_TURN, request.size - self._confirmed))
-                with site.backend.rendezvous.session(request.size) as directory:
+                with site.rendezvous.session(request.size) as directory:
                     directory.write_range(path, self._confirmed, chunks, lambda end: setattr(self, "_confirmed", end))
                 self._find(site, request.attempt)
         except (AttemptLost, _HookGone):
@@ -211,7 +211,7 @@ class _Call(socketserver.StreamRequestHandler):
         """Send the output or a checkpoint as frames: a line that gives the length, then that many bytes."""
         path, size = self._checkpoint(site, request) if request.serial else self._output(site, request)
         for offset in range(request.offset, size, _TURN):
-            with site.backend.rendezvous.session(size) as directory:
+            with site.rendezvous.session(size) as directory:
                 directory.download(
                     path, offset, min(_TURN, size - offset), lambda data: self._send(b"%d\n" % len(data), data)
                 )

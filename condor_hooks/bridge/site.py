@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 
+from condor_hooks.backends import Backend
 from condor_hooks.bridge import cache
 from condor_hooks.bridge.batches import BatchCarrier
 from condor_hooks.bridge.exchange import Exchange
@@ -57,13 +58,17 @@ class SiteRuntime:
         # A login host kills a busy link for its CPU time, and that must not take the heartbeats along.
         control, bulk = self._links = Link(f"{site.id}.control", login), Link(f"{site.id}.bulk", login, [FAST_CIPHER])
         shell = SiteShell(control if site.has_link else LocalShell(), site.setup)
-        backend_at = functools.partial(access.backend, site, shell, control, bulk)
-        self.backend = backend_at(root)
+        self.rendezvous = access.rendezvous(site, control, bulk, root)
+        self.backend = access.backend(site, shell, self.rendezvous, root)
+
+        def backend_at(other: str) -> Backend:
+            return access.backend(site, shell, access.rendezvous(site, control, bulk, other), other)
+
         budget = Budget(site.limits.terms, site.types, state.table("charge", Charge), state.table("reading", Reading))
-        self._exchange = Exchange(state, self.backend.rendezvous.listener)
-        self.streams = StreamRelay(state, self.backend.rendezvous)
+        self._exchange = Exchange(state, self.backend.mailbox)
+        self.streams = StreamRelay(state, self.rendezvous)
         self.root, self.images = root, ImageFetcher(bridge, site)
-        tidy_cache = functools.partial(cache.tidy, state, self.backend.rendezvous)
+        tidy_cache = functools.partial(cache.tidy, state, self.rendezvous)
         self._housekeeping = Housekeeping(site, shell, root, bridge.links_dir, self.link_problem, tidy_cache)
         site_access = SiteAccess(
             login,
@@ -76,7 +81,7 @@ class SiteRuntime:
         self._services = SiteServices(site.services, site_access, state.table("copy", CopyRecord))
         self._carrier = None
         if site.export_schedd:
-            self._carrier = BatchCarrier(state, self.backend.rendezvous, shell, self.link_problem)
+            self._carrier = BatchCarrier(state, self.rendezvous, shell, self.link_problem)
         self._operator = OperatorFiles(bridge.daemon_dir, site.id)
         self._provisioner = Provisioner(
             ProvisionerSettings(
@@ -123,11 +128,12 @@ class SiteRuntime:
     def start(self, max_log: int) -> None:
         self.slots("")  # so that the first orders do not take the nodes' services away
         self._services.start()
-        turn = self.backend.rendezvous.listener_turn
+        turn = self.rendezvous.listener_turn
         start_thread(f"the exchange with {self.site.id}", lambda: self._exchange.run(turn))
-        start_thread(f"the streams of {self.site.id}", self.streams.run)
         start_thread(f"the provisioner of {self.site.id}", self._provisioner.run)
-        start_thread(f"the housekeeping of {self.site.id}", lambda: self._housekeeping.run(max_log))
+        if not self.site.has_pods:  # These work on the shared filesystem.
+            start_thread(f"the streams of {self.site.id}", self.streams.run)
+            start_thread(f"the housekeeping of {self.site.id}", lambda: self._housekeeping.run(max_log))
         start_thread(f"the watch over {self.site.id}", self._watch.run)
         if self._carrier is not None:
             start_thread(f"the batches of {self.site.id}", self._carrier.run)
@@ -173,7 +179,7 @@ class SiteRuntime:
         return self.state.peek(self._state_statistics)._replace(
             ticks=self._exchange.ticks,
             tick_seconds=self._exchange.seconds,
-            operations=self.backend.rendezvous.operations,
+            operations=self.rendezvous.operations,
             link_problem=self._exchange.problem,
             disk=self._housekeeping.disk,
             batches=self._batches,

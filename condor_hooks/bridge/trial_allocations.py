@@ -63,7 +63,7 @@ class TrialAllocation(NamedTuple):
 class TrialAllocations:
     def __init__(self, bridge: Bridge, site: Site) -> None:
         self._folder, self._site = bridge.daemon_dir / "checks", site.id
-        self._links = bridge.links_dir
+        self._links, self._has_pods = bridge.links_dir, site.has_pods
 
     @contextlib.contextmanager
     def held(self, name: str) -> Iterator[None]:
@@ -140,8 +140,10 @@ class TrialAllocations:
         if listed is None and not trial.allocation.started and backend.describe(trial.name) != NO_LOG:
             trial = trial.having_run()  # and the batch system has forgotten it since
             self.save(trial)
+        if self._has_pods:
+            backend.remove(trial.name)
         # An agent that is leaving may write once more.
-        while shell.run(["rm", "-rf", "--", trial.root]).returncode:
+        while not self._has_pods and shell.run(["rm", "-rf", "--", trial.root]).returncode:
             if time.monotonic() > deadline:
                 raise Error(f"cannot remove {trial.root}")
             time.sleep(_POLL)

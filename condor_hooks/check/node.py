@@ -148,7 +148,7 @@ class _Trial:
         )._replace(lumberjack=request.lumberjack or None)
         self._trial = TrialAllocation(name, root, allocation, [*request.clusters] or [""], now)
         self._shell = SiteShell(link if site.has_link else LocalShell(), site.setup)
-        self._backend = access.backend(site, self._shell, link, link, root)
+        self._backend = access.backend(site, self._shell, access.rendezvous(site, link, link, root), root)
         self._said, self._said_at = "", 0.0
 
     def run(self) -> None:
@@ -162,7 +162,7 @@ class _Trial:
     def _use(self) -> None:
         site, trial, backend = self._site, self._trial, self._backend
         node_type = site.types[self._request.id]
-        exchange = NodeExchange(self._bridge, site, node_type, trial, backend.rendezvous.listener, self._link)
+        exchange = NodeExchange(self._bridge, site, node_type, trial, backend.mailbox, self._link)
         backend.prepare()
         try:
             batch_id = backend.submit(trial.name, self._request.request(trial.allocation.lifetime), exchange.files())
@@ -254,7 +254,7 @@ class _Trial:
 
     def _end(self) -> None:
         try:
-            self._backend.rendezvous.listener.close()
+            self._backend.mailbox.close()
             trial = self._records.end(self._trial, self._backend, self._shell)
         except Error as error:
             text = (

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from condor_hooks.backends import Mailbox
 from condor_hooks.bridge import reports
 from condor_hooks.bridge.self_tests import self_test
 from condor_hooks.bridge.trial_allocations import TrialAllocation
@@ -20,7 +21,6 @@ from condor_hooks.common.errors import Error, Refused
 from condor_hooks.common.files import remove_tree
 from condor_hooks.config import access
 from condor_hooks.config.settings import Bridge, Site
-from condor_hooks.data.storage.base import Storage
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import AgentSettings, JobServices, Orders, Report, SelfTest, SelfTestResult
@@ -56,7 +56,7 @@ class TriedNode:
 
 class NodeExchange:
     def __init__(
-        self, bridge: Bridge, site: Site, node_type: NodeType, trial: TrialAllocation, directory: Storage, link: Link
+        self, bridge: Bridge, site: Site, node_type: NodeType, trial: TrialAllocation, directory: Mailbox, link: Link
     ) -> None:
         self._bridge, self._site, self._type, self._trial, self._directory = bridge, site, node_type, trial, directory
         self._is_split, self._services = node_type.workload.slots_on_bridge, None

@@ -10,7 +10,7 @@ from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, sentences, sizes
 from condor_hooks.check.node_exchange import PLAIN, STEPS, NodeExchange, TriedNode
 from condor_hooks.config.settings import Site, site_prefix
 from condor_hooks.gpu import ads
-from condor_hooks.protocol.messages import UNCONFINED
+from condor_hooks.protocol.messages import LANDLOCK, UNCONFINED
 from condor_hooks.provision.settings import NodeType
 
 _SUBJECTS = dict(zip(STEPS, ("prologue", "image", "starter", "self-test", "images")))
@@ -47,6 +47,9 @@ def of_silence(site: Site, node_type: NodeType, problem: str, log: str | None) -
     if log is None:
         return Finding(FAILED, "allocation", f"no node was tried, as {problem}")
     text = f"a node has not reported, and {problem}"
+    if site.has_pods:
+        advice = f"Correct {site.knob_name(node_type, 'POD_IMAGE')}, which needs HTCondor and python3, or PROLOGUE"
+        return Finding(FAILED, "pod", sentences(text, log, advice))
     if log == NO_LOG or _UNSEEN.search(log):
         cause = f"So the nodes cannot see {site.directory}, or cannot write there"
         advice = f"Set {site_prefix(site.id)}DIRECTORY to a folder that they share with the login host"
@@ -111,7 +114,7 @@ class _NodeFindings:
         if "shared filesystem" in problem:
             yield Finding(FAILED, "directory", sentences(problem, f"Correct {site_prefix(self._site.id)}DIRECTORY"))
             problem = ""
-        else:
+        elif not self._site.has_pods:
             yield Finding(GOOD, "directory", f"it reads and writes {self._site.directory}")
         text = f"{report.agent.scratch if report.agent else 'it'} has {self._description.disk_kb / 2**20:.1f} GB free"
         if "scratch space" in report.problem:
@@ -125,6 +128,8 @@ class _NodeFindings:
 
     def _confinement(self) -> Finding:
         found, owners = self._description, self._type.unconfined_owners
+        if found.confinement == LANDLOCK:
+            return Finding(GOOD, "confinement", "it has no user namespaces, so it serves one user, under Landlock")
         if found.confinement != UNCONFINED:
             return Finding(GOOD, "confinement", f"it confines jobs by {found.confinement}")
         takes = f"takes only those of {', '.join(owners)}" if owners else "takes none"
@@ -166,9 +171,8 @@ class _NodeFindings:
         """A connected node reports only once its startd is up, which comes after these."""
         kind, result = self._type, self._node.results.get(PLAIN)
         yield Finding(GOOD, "prologue", "the PROLOGUE works" if kind.prologue else "no PROLOGUE is set")
-        yield Finding(
-            GOOD, "image", f"the startd runs in {kind.startd_image}" if kind.startd_image else "no STARTD_IMAGE is set"
-        )
+        image = kind.pod_image or kind.startd_image
+        yield Finding(GOOD, "image", f"the startd runs in {image}" if image else "no STARTD_IMAGE is set")
         if result is not None and result.problem:
             yield Finding(FAILED, "self-test", sentences(result.problem, self._correct("SELF_TEST")))
         elif result is not None:

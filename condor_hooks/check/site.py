@@ -24,6 +24,7 @@ from condor_hooks.check import (
     Finding,
     batch,
     budget,
+    cluster,
     grid_storage,
     images,
     logins,
@@ -81,6 +82,23 @@ class SiteCheck:
 
     def _findings(self) -> Iterator[Finding]:
         site = self._site
+        if site.has_pods:
+            self.requests = yield from cluster.findings(self._bridge, site)
+        else:
+            yield from self._supercomputer()
+        situation = last_cycle(self._bridge, site).situation._replace(now=time.time())
+        yield from budget.findings(site, {**site.types, **self.requests}, situation)
+        yield from pool.signing(site)
+        yield from pool.demand(site)
+        yield from lumberjack.findings(self._bridge, site)
+        yield from self._services()
+        yield from images.findings(self._bridge, site)
+        yield from running.confinement(site, self._status)
+        yield from running.self_tests(self._status)
+        yield running.daemon(self._status)
+
+    def _supercomputer(self) -> Iterator[Finding]:
+        site = self._site
         yield from batch.options(site)
         yield from node_software.syntax(site)
         with self._opened:
@@ -95,16 +113,6 @@ class SiteCheck:
             else:
                 yield Finding(DOUBTFUL, "directory", "not tried without a link, nor are the batch system and Python")
             yield from self._storage()
-        situation = last_cycle(self._bridge, site).situation._replace(now=time.time())
-        yield from budget.findings(site, {**site.types, **self.requests}, situation)
-        yield from pool.signing(site)
-        yield from pool.demand(site)
-        yield from lumberjack.findings(self._bridge, site)
-        yield from self._services()
-        yield from images.findings(self._bridge, site)
-        yield from running.confinement(site, self._status)
-        yield from running.self_tests(self._status)
-        yield running.daemon(self._status)
 
     def _ssh(self, subject: str, login: Login, knob: str) -> Generator[Finding, None, Link | None]:
         """Returns the first link that works."""
@@ -161,7 +169,7 @@ class SiteCheck:
 
     def _backend(self, shell: Shell, link: Link | None, root: str) -> Backend:
         link = link or self._link(self._login, NO_HOST)  # which is never opened
-        return access.backend(self._site, shell, link, link, root)
+        return access.backend(self._site, shell, access.rendezvous(self._site, link, link, root), root)
 
     def _is_proven(self, node_type: NodeType) -> bool:
         """The nodes of version 0.1.0 have no self-test, but an upgrade should not be held up by what they run with."""

@@ -75,7 +75,7 @@ def _demo(arguments: argparse.Namespace) -> None:
 
 
 def _up(arguments: argparse.Namespace) -> None:
-    from condor_hooks.testbed import awkward, gateways, services
+    from condor_hooks.testbed import awkward, cluster, gateways, services
 
     interrupt_once()
     rig = _rig()
@@ -85,6 +85,7 @@ def _up(arguments: argparse.Namespace) -> None:
         try:
             services.open_tunnels(rig["login"], rig["bridge"])
             gateways.start(rig, progress)
+            cluster.offer(rig, progress)
         except BaseException:
             rig.down()
             raise

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import posixpath
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from condor_hooks.backends import Backend
-from condor_hooks.backends.registry import BACKENDS
+from condor_hooks.backends.batch import BatchBackend
+from condor_hooks.backends.kubernetes import Cluster
+from condor_hooks.backends.registry import BATCH_SYSTEMS
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.data.rendezvous import Rendezvous
@@ -17,13 +21,28 @@ from condor_hooks.provision.settings import DEMAND
 from condor_hooks.ssh.link import Link, Shell
 from condor_hooks.ssh.login import Access, Login
 
+if TYPE_CHECKING:
+    from condor_hooks.backends.kubernetes.backend import KubernetesBackend
+
 _EXPORT_RETRY = 60  # The site's own host locks no account after a refusal.
 
 
-def backend(site: Site, shell: Shell, control: Link, bulk: Link, root: str) -> Backend:
+def backend(site: Site, shell: Shell, directory: Rendezvous, root: str) -> Backend:
     """`root` is the rendezvous directory of the allocations that it is to see."""
-    mount = site.mounted_directory or ("" if site.has_link else site.directory)
-    return BACKENDS[site.batch_system](shell, Rendezvous(control, bulk, root, mount), root)
+    if site.has_pods:
+        return pods(site, root)
+    return BatchBackend(BATCH_SYSTEMS[site.batch_system], shell, directory, root)
+
+
+def pods(site: Site, root: str) -> KubernetesBackend:
+    from condor_hooks.backends.kubernetes.backend import KubernetesBackend  # Only such a site needs the client.
+
+    cluster = Cluster(site.kubeconfig, site.namespace, site.link_timeout, site.max_report_size)
+    return KubernetesBackend(cluster, posixpath.basename(root))
+
+
+def rendezvous(site: Site, control: Link, bulk: Link, root: str) -> Rendezvous:
+    return Rendezvous(control, bulk, root, site.mounted_directory or ("" if site.has_link else site.directory))
 
 
 def software_directory(bridge: Bridge, site: Site) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import grp
+import importlib.util
 import os
 import pwd
 import shutil
@@ -13,6 +14,8 @@ from collections.abc import Iterator
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import identity
 from condor_hooks.config.settings import PREFIX, Bridge, site_prefix
+
+_SECRETS = ("ssh_key", "totp_secret", "signing_key", "query_token_directory", "storage_key", "export_key", "kubeconfig")
 
 
 def find(bridge: Bridge) -> pwd.struct_passwd:
@@ -81,7 +84,9 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
         problems.append(f"{PREFIX}JOB_UIDS = {uids[0]}-{uids[-1]}: expected unused ids, but {taken[0]} has one")
     for site in bridge.hpc_sites.values():
         prefix = site_prefix(site.id)
-        for name in ("ssh_key", "totp_secret", "signing_key", "query_token_directory", "storage_key", "export_key"):
+        if site.has_pods and not importlib.util.find_spec("kubernetes"):
+            problems.append(f"{prefix}BATCH_SYSTEM is kubernetes: expected its client, from pip's package kubernetes")
+        for name in _SECRETS:
             path, what = {**vars(site), **vars(site.staging)}[name], "folder" if name.endswith("directory") else "file"
             if path and (expected := _absence(path, what) or _exposure(path, what, account)):
                 problems.append(f"{prefix}{name.upper()} = {path!r}: expected {expected}")
@@ -103,6 +108,7 @@ def check(bridge: Bridge) -> pwd.struct_passwd:
         if path and (expected := _absence(path, "folder") or "a folder of mode 0700" * is_open):
             problems.append(f"{prefix}TOKEN_DIRECTORY = {path!r}: expected {expected}")
         configurations = sorted({("STARTD_CONFIG", node_type.startd_config) for node_type in site.types.values()})
+        configurations += sorted({("POD_TEMPLATE", node_type.pod_template) for node_type in site.types.values()})
         hosts = ("SSH_KNOWN_HOSTS", site.ssh_known_hosts), ("STORAGE_KNOWN_HOSTS", site.staging.storage_known_hosts)
         for name, path in (*hosts, *configurations):
             if path and not os.path.isfile(path):

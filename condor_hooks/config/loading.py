@@ -10,6 +10,7 @@ from typing import Any
 
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import identity, knobs
+from condor_hooks.config import pods
 from condor_hooks.config.settings import NO_HOST, PREFIX, Bridge, Site, site_prefix, type_prefix
 from condor_hooks.data.settings import TransferSettings
 from condor_hooks.protocol.messages import usable
@@ -66,6 +67,7 @@ def load(config: Mapping[str, str]) -> Bridge:
 
 def _site(name: str, config: Mapping[str, str], known: list[str], problems: list[str]) -> Site | None:
     prefix, before = site_prefix(name), len(problems)
+    config = pods.completed(prefix, config, problems)
     values, limits, staging, services = (
         knobs.load(declared, prefix, config, problems) for declared in (Site, Limits, TransferSettings, ServiceSettings)
     )
@@ -176,6 +178,7 @@ def _contradictions(site: Site, config: Mapping[str, str]) -> Iterator[str]:
                 )
             if site.export_schedd not in (site.schedds or [site.export_schedd or None]):
                 yield wrong("EXPORT_SCHEDD", "the schedd whose jobs LUMBERJACK exports, and one of any SCHEDDS")
+        yield from (wrong(*problem, kind) for problem in pods.contradictions(site, kind))
         if kind.clusters and site.batch_system != "slurm":
             yield wrong("CLUSTERS", "Slurm as the BATCH_SYSTEM", kind)
         if kind.nodes > 1 and site.batch_system == "local":

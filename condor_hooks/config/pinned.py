@@ -24,6 +24,7 @@ def knobs(bridge: Bridge, site: Site, has_jobs: bool) -> dict[str, str]:
         f"{PREFIX}JOB_UIDS": f"{bridge.job_uids[0]}-{bridge.job_uids[-1]}",
         f"{prefix}BATCH_SYSTEM": site.batch_system,
         f"{prefix}DIRECTORY": site.directory.rstrip("/"),
+        **({f"{prefix}NAMESPACE": site.namespace} if site.has_pods else {}),
         **({f"{prefix}COLLECTOR": site.collector} if has_jobs else {}),
     }
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from condor_hooks.backends.registry import BACKENDS
+from condor_hooks.backends import kubernetes
+from condor_hooks.backends.registry import BATCH_SYSTEMS
 from condor_hooks.condor.knobs import (
     BOOLEAN,
     EXPRESSION,
@@ -58,7 +59,7 @@ class Site:
     login_hosts: tuple[str, ...] = knob(
         list_of(_HOST, "a list of [user@]host[:port]", least=1),
         None,
-        "The login hosts, tried in turn. With none, this is the login host and there is no SSH.",
+        "The login hosts, tried in turn. With none, this is the login host and there is no SSH. Kubernetes needs none.",
     )
     ssh_key: str = knob(PATH, "", "The private key, which only HTCondor's user may read.")
     ssh_known_hosts: str = knob(PATH, "", "The login hosts' keys. A host with an unknown key is refused.")
@@ -83,11 +84,22 @@ class Site:
         duration(2), "60s", "After this long without an answer, a link is replaced and slots take no jobs."
     )
     directory: str = knob(
-        PATH, None, "A folder on the shared filesystem, by the path under which login and compute nodes see it."
+        PATH,
+        None,
+        "A folder on the shared filesystem, by the path under which login and compute nodes see it. "
+        "Kubernetes needs none.",
     )
     mounted_directory: str = knob(PATH, "", "That folder's path on the bridge, if it is mounted. Else SFTP is used.")
 
-    batch_system: str = knob(one_of(*BACKENDS), "slurm", "What starts the allocations.")
+    batch_system: str = knob(one_of(*BATCH_SYSTEMS, kubernetes.NAME), "slurm", "What starts the allocations.")
+    kubeconfig: str = knob(
+        PATH, "", "Kubernetes: a file that only HTCondor's user may read. If empty, the account of the bridge's pod."
+    )
+    namespace: str = knob(
+        matching(r"([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?", "a name of small letters, digits and -"),
+        "",
+        "Kubernetes: where the pods go. If empty, the namespace of the kubeconfig's context or of that account.",
+    )
     batch_poll_interval: float = knob(duration(0.1), "20s", "How often it is asked. Each time is one cycle.")
     node_types: tuple[str, ...] = knob(
         _NAMES, "DEFAULT", "The kinds of node. A job that matches several has the first that the caps allow."
@@ -171,6 +183,10 @@ class Site:
     @property
     def has_link(self) -> bool:
         return self.login_hosts != (NO_HOST,)
+
+    @property
+    def has_pods(self) -> bool:
+        return self.batch_system == kubernetes.NAME
 
     @property
     def export_login_host(self) -> str:

@@ -50,7 +50,7 @@ BRIDGE = Role(
     "50-condor-hooks-bridge.conf",
     "condor-hooks check && condor_reconfig",
     other_drop_ins=("50-condor-hooks-accounting.conf", _UPGRADE),
-    data=_all_in("print_formats", "monitoring"),
+    data=_all_in("print_formats", "monitoring", "k8s"),
     program_knobs=(_COMMAND,),
     additions={"DAEMON_LIST": "CONDOR_HOOKS_BRIDGE"},
 )

@@ -17,6 +17,9 @@ SELF_TEST = "self-test"
 TOKEN = "token"
 WITHDRAWN = "withdrawn"
 LOG = "log"
+# Where a pod has its Secret, its own rendezvous directory and its scratch space.
+POD_SECRET, POD_RENDEZVOUS, POD_SCRATCH = ("/condor-hooks/" + name for name in ("secret", "rendezvous", "scratch"))
+POD_RELAY = "relay.py"
 
 HOST = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
 ATTEMPT = re.compile(r"[0-9a-f]{24}\Z")

@@ -57,6 +57,7 @@ IDENTITY = (
 TESTING = "the node is testing itself"  # Why it takes no jobs yet.
 CACHE_DAMAGED = "A file in the site's cache did not arrive whole"  # The reason of such a RETRY begins so.
 UNCONFINED = "none"  # In place of the name of a node's way to confine its jobs.
+LANDLOCK = "landlock"  # The way that keeps a pod's token from its jobs, but not one job from another.
 
 CHECKSUMS = ("adler32", "sha256")
 MAX_JOB_TRANSFERS = 16  # The most transfers that one running job has in the queue.
@@ -79,6 +80,14 @@ class Resources(NamedTuple):
     cpus: int = 0
     memory_mb: int = 0
     gpus: int = 0
+
+
+class PodLimits(NamedTuple):
+    """What a pod may use. Its /proc shows the whole host."""
+
+    cpus: int
+    memory_mb: int
+    disk_mb: int  # 0 stands for no limit.
 
 
 class StartdSettings(NamedTuple):
@@ -108,6 +117,7 @@ class AgentSettings(NamedTuple):
     prologue: Optional[str] = None  # As at the submission. The container runtime may come from there.
     binds: Optional[List[str]] = None  # What that prologue sees.
     has_batch: Optional[bool] = None  # The startd joins a private pool, which runs exported jobs.
+    pod: Optional[PodLimits] = None
 
 
 class OutputFile(NamedTuple):
@@ -363,6 +373,7 @@ class StartdLoad(NamedTuple):
     endings: Dict[str, Ending]  # The last jobs that ended by themselves, under serial numbers.
     claims: Optional[Dict[str, ConnectedJob]] = None  # A job that has ended stays until the bridge has read it.
     starter_problem: Optional[str] = None  # How its starters die, if they do so again and again.
+    has_only_user: Optional[bool] = None  # It takes no other user's jobs than those of its first.
 
 
 class Report(NamedTuple):

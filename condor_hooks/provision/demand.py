@@ -105,7 +105,8 @@ def bins(
         left = live.nodes.dies - now if live.nodes.seen else longest_job(live.allocation.lifetime)
         left = left if live.deadline is None else min(left, live.deadline - now)
         reserved = gpu_reserve(node_types[live.allocation.node_type], slots[live.allocation.node_type])
-        for room in live.nodes.rooms:
+        # Idle jobs are not counted by user. Those of a pod's only user take its room within MIN_IDLE_TIME.
+        for room in () if live.nodes.has_only_user else live.nodes.rooms:
             running.append(Bin(live.name, kind_of(live), [total - used for total, used in zip(*room)], left, reserved))
         # A node that has never been fit for a job is waited for. Another of its type would be no fitter.
         unfit = 0 if live.nodes.worked else live.nodes.alive - len(live.nodes.rooms)

@@ -137,7 +137,7 @@ class Provisioner:
         plan = decide(self._settings.limits, node_types, situation, demand)
         self._notes = {name: plan.notes.get(name) or self._notes.get(name, "") for name in node_types}
         self._expired.update(dict.fromkeys(plan.expired, situation.now))
-        unusable = dict.fromkeys(self._purged(situation), "its files have been removed from the site's DIRECTORY")
+        unusable = dict.fromkeys(self._purged(situation), "the files with which its nodes start are missing")
         unusable |= dict.fromkeys(self._control.revoked or (), "its token is revoked")
         self._actions.carry_out(plan, situation, listing, unusable)
 

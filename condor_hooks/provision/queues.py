@@ -152,4 +152,5 @@ class ScheddQueues:
         how = knobs.connected, knobs.condor_dir, knobs.startd_image, knobs.container_runtime, knobs.startd_config
         what = knobs.node_gpus, knobs.cpus, knobs.memory, knobs.slot_attrs, self._storage
         gpus = (knobs.gpu_prefix, knobs.gpu_trials) if knobs.node_gpus else ()
-        return hashlib.sha256(repr((where, how, (*what, *gpus))).encode()).hexdigest()
+        pod = (knobs.pod,) if knobs.pod else ()
+        return hashlib.sha256(repr((where, how, (*what, *gpus, *pod))).encode()).hexdigest()

@@ -199,6 +199,7 @@ class NodeSummary(NamedTuple):
     failure: Optional[str] = None  # what one has found in its self-test, if none has passed or is still trying
     exported: Optional[int] = None  # the jobs of its batch, once it has one
     paused: Optional[int] = None  # those of them that have yet to come home
+    has_only_user: Optional[bool] = None  # true for a pod that takes no other user's jobs
 
 
 class LiveAllocation(NamedTuple):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from condor_hooks.backends import AllocationRequest
+from condor_hooks.backends import AllocationRequest, PodRequest
 from condor_hooks.condor import images, knobs
 from condor_hooks.condor.knobs import (
     BOOLEAN,
@@ -26,6 +26,7 @@ from condor_hooks.gpu import settings as gpu
 from condor_hooks.images import references
 from condor_hooks.protocol.gpus import Trials
 from condor_hooks.protocol.messages import Resources
+from condor_hooks.provision import pod_knobs
 from condor_hooks.provision.amounts import AMOUNT, FACTOR, Amount, date
 from condor_hooks.provision.records import (
     CONNECTED,
@@ -224,6 +225,26 @@ class NodeType:
         duration(1), "1h", "Lumberjack: the run time by which a batch is sized, for a job that declares none."
     )
 
+    pod_image: str = knob(pod_knobs.IMAGE, "", "Kubernetes: the pods' image, which has HTCondor and python3.")
+    pod_selector: tuple[tuple[str, str], ...] = knob(
+        pod_knobs.SELECTOR, "", "Kubernetes: the labels that a pod's host must have, beside its NODE_ARCH."
+    )
+    pod_tolerations: tuple[tuple[str, str, str], ...] = knob(
+        pod_knobs.TOLERATIONS, "", "Kubernetes: the taints that a pod tolerates, as `kubectl taint` writes them."
+    )
+    pod_gpu_resource: str = knob(pod_knobs.RESOURCE, "nvidia.com/gpu", "Kubernetes: what NODE_GPUS is requested as.")
+    pod_disk: int = knob(
+        size("GB"), "0", "Kubernetes: a pod's ephemeral storage, and its slot's disk. If 0, whatever is free."
+    )
+    pod_template: str = knob(
+        PATH, "", "Kubernetes: a file on the bridge with a Pod in YAML or JSON, for all else, such as volumes."
+    )
+
+    @property
+    def pod(self) -> PodRequest | None:
+        where = self.pod_template, self.pod_selector, self.pod_tolerations, self.pod_gpu_resource, self.pod_disk >> 20
+        return PodRequest(self.pod_image, self.node_arch, *where) if self.pod_image else None
+
     @property
     def workload(self) -> WorkloadKind:
         return LUMBERJACK if self.lumberjack else CONNECTED if self.connected else SPLIT
@@ -232,7 +253,7 @@ class NodeType:
         place = self.partition, ",".join(self.clusters), self.submit_options
         shape = self.nodes, lifetime, self.node_cpus, self.node_gpus
         start = self.python, self.launcher, self.setup, self.prologue
-        return AllocationRequest(*shape, *place, *start, self.node_memory >> 20)
+        return AllocationRequest(*shape, *place, *start, self.node_memory >> 20, self.pod)
 
     @property
     def slot(self) -> Resources:

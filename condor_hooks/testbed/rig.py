@@ -133,7 +133,7 @@ class Rig:
 
 
 def apps() -> Path:
-    """A folder of the cache that the supercomputer's hosts see, read-only, under the same path."""
+    """A folder of the cache that the supercomputer's hosts and `kube` see, read-only, under the same path."""
     return cache() / "apps"
 
 

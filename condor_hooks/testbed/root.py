@@ -19,9 +19,9 @@ PACKAGES = (
     "bubblewrap,busybox-static,condor,docker-registry,gcc,iproute2,libc6-dev,libfaketime,libpam-oath,lmod,"
     "mariadb-server-core,munge,"
     "nftables,openssh-client,openssh-server,openssl,procps,prometheus,promtool,python3,python3-jinja2,python3-jwt,"
-    "python3-paramiko,python3-pip,python3-prometheus-client,python3-pyotp,python3-requests,python3-setuptools,"
-    "python3-venv,python3-xrootd,rpm,rsync,slurm-client,slurmctld,slurmd,slurmdbd,squid,sshfs,strace,tini,"
-    "xrootd-client,xrootd-scitokens-plugins,xrootd-server"
+    "python3-kubernetes,python3-paramiko,python3-pip,python3-prometheus-client,python3-pyotp,python3-requests,"
+    "python3-setuptools,python3-venv,python3-websockets,python3-xrootd,rpm,rsync,slurm-client,slurmctld,slurmd,"
+    "slurmdbd,squid,sshfs,strace,tini,xrootd-client,xrootd-scitokens-plugins,xrootd-server"
 )
 
 

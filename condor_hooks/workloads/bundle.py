@@ -22,7 +22,7 @@ def _zip() -> bytes:
     sources = [package / "__init__.py", *package.glob("protocol/*.py")]
     sources += [path for path in (*package.glob("common/*.*"), *package.glob("agent/**/*.*")) if path.suffix != ".pyc"]
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as bundle:
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as bundle:
         bundle.writestr("__main__.py", "from condor_hooks.agent.main import main\n\nmain()\n")
         for source in sources:
             bundle.writestr(str(source.relative_to(package.parent)), source.read_bytes())

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import apps
 
+from condor_hooks.testbed.boot import FILES
 from condor_hooks.testbed.host import wait_for
 
 HERE = Path(__file__).parent
@@ -23,6 +24,6 @@ def setuid_apptainer(node, python="/usr/bin/python3"):
     prefix = node.shell((HERE / "setuid-apptainer.sh").read_text(), str(apps.install("apptainer").parent)).strip()
     with contextlib.ExitStack() as undo:
         undo.callback(node.shell, f"rm -r {prefix} /usr/local/bin/{{apptainer,squashfuse_ll,unsquashfs}}")
-        restart_slurmd(node, python, "-c", (HERE / "no-user-namespaces.py").read_text())
+        restart_slurmd(node, python, "-c", (FILES / "forbid_user_namespaces.py").read_text())
         undo.callback(restart_slurmd, node)
         yield prefix

@@ -28,7 +28,6 @@ from condor_hooks.protocol.messages import (
     RETRY,
     SIGNALLED,
     STOPPED,
-    UNCONFINED,
     ConnectedJob,
     Outcome,
     Usage,
@@ -47,6 +46,14 @@ def note_failure(node: str, reason: str) -> None:
     """Tell the agent that a starter could not run, which counts against the node."""
     outcome = Outcome(RETRY, reason=plain(reason[:1000]))
     _write_note(_note_path(node) + ".failed", ConnectedJob("", {}, 0, 0.0, outcome=outcome))
+
+
+def admits(node: str, settings: setup.Setup, folder: StarterFolder) -> bool:
+    """A pod that cannot keep jobs apart serves one user. START says so too, but two can match before it knows."""
+    if settings.has_mounts or not settings.is_pod:
+        return True
+    user = _text(_attributes(folder.read("job.ad")).get("user", ""))
+    return bool(user) and setup.only_user(node, user) == user
 
 
 class Claim:
@@ -77,7 +84,7 @@ class Claim:
         folders = [folder.writable, *folder.temporary.values()]
         self._disk = DiskLimit(folders, scratch, share_kb, limit_kb, self._job_processes)
         self._memory = MemoryLimit(int(slot["memory"]), settings.enforce_memory)
-        self._shared_memory = None if settings.confinement == UNCONFINED else _open_shared_memory(self._job_processes())
+        self._shared_memory = _open_shared_memory(self._job_processes()) if settings.has_mounts else None
         self._next_measurement = time.monotonic() + min(1, settings.disk_interval)
 
         self._has_started = False

@@ -50,7 +50,10 @@ def _install_programs(node: str, release: str) -> None:
     # If the batch system's SIGTERM ended a procd, the starters would die without a word to their shadows.
     setup.write_script(node + "/bin/procd", [release + "/sbin/condor_procd"], 'trap "" TERM')
     # The kernel lets no process of the same uid trace, or read the memory of, a program that the uid cannot read.
-    os.chmod(shutil.copy(release + "/sbin/condor_starter", node + "/bin/condor_starter"), 0o111)
+    os.mkdir(node + "/bin/sbin")
+    os.chmod(shutil.copy(release + "/sbin/condor_starter", node + "/bin/sbin"), 0o111)
+    for name in ("lib", "lib64"):  # Without mounts the copy runs from here, and seeks its libraries beside its folder.
+        os.symlink(os.path.join(release, name), os.path.join(node, "bin", name))
 
 
 def _prepare_sessions(node: str) -> None:
@@ -70,7 +73,8 @@ def _complete_setup(node: str, release: str) -> None:
 
     given = setup.read(node)
     processes.adopt_orphans()
-    mechanism, problem = choice.choose(node, given.private, given.container_runtime)
+    mechanisms = choice.OF_A_POD if given.is_pod else choice.MECHANISMS
+    mechanism, problem = choice.choose(node, given.private, given.container_runtime, mechanisms)
     processes.adopt_orphans(False)  # The startd would inherit that.
     with open(node + "/condor_config", "a") as configuration:
         configuration.write("CondorHooksConfinement = %s\n" % quoted(mechanism.NAME))

@@ -1,5 +1,6 @@
 """What the agent and the launcher hand down to each starter's wrapper, in a file of the node's folder."""
 
+import contextlib
 import os
 import shlex
 import sys
@@ -7,7 +8,7 @@ from typing import Dict, List, NamedTuple, Optional
 
 from condor_hooks.common import codec
 from condor_hooks.common.files import write_atomically
-from condor_hooks.protocol.messages import SelfTest
+from condor_hooks.protocol.messages import LANDLOCK, UNCONFINED, SelfTest
 
 
 class Setup(NamedTuple):
@@ -30,6 +31,11 @@ class Setup(NamedTuple):
     site_hook: str = ""  # What STARTD_CONFIG has put where ours go, and what ours therefore call.
     site_wrapper: str = ""
     self_test: Optional[SelfTest] = None  # This one is the agent's, too.
+    is_pod: bool = False  # And so is this.
+
+    @property
+    def has_mounts(self) -> bool:
+        return self.confinement not in (UNCONFINED, LANDLOCK)
 
 
 def read(node: str) -> Setup:
@@ -38,6 +44,15 @@ def read(node: str) -> Setup:
 
 def write(node: str, setup: Setup) -> None:
     codec.write(os.path.join(node, "setup"), setup)
+
+
+def only_user(node: str, applicant: str = "") -> str:
+    """The first applicant there has been. It is kept as a link, which is made in one step and never changes."""
+    path = os.path.join(node, "only_user")
+    if applicant:
+        with contextlib.suppress(FileExistsError):
+            os.symlink(applicant, path)
+    return os.readlink(path) if os.path.islink(path) else ""
 
 
 def python(program: str, *arguments: str) -> List[str]:

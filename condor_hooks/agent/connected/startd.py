@@ -45,10 +45,12 @@ class Startd:
             "STARTD_NAME": "%s@$(FULL_HOSTNAME)" % context.node.allocation,
             "CONDOR_HOOKS_NODE_DIR": self._folder,
             "CondorHooksNode": quoted(context.node.host),
-            "CondorHooksBatchId": quoted(launching.batch_id()),
+            "CondorHooksBatchId": quoted(os.uname().nodename if context.settings.pod else launching.batch_id()),
             "GLIDEIN_ToDie": self._dies,
             "GLIDEIN_ToRetire": self._retires,
         }
+        if context.settings.pod is not None:
+            knobs.update(DETECTED_CPUS=node.cpus, DETECTED_MEMORY=node.memory_mb, DISK=node.disk_kb)
         head = "".join("%s = %s\n" % knob for knob in knobs.items())
         write_atomically(self._path("condor_config"), [os.fsencode(head), bytes_of(settings.configuration)])
         self._readiness, self._holds = open_fifo(self._path("readiness")), open_fifo(self._path("holds"))
@@ -64,7 +66,15 @@ class Startd:
     def set_problem(self, problem: str, retires: float = math.inf, dies: float = math.inf) -> None:
         """The times are those of a drain. What comes down the pipe takes the place of the configured attributes."""
         times = {"GLIDEIN_ToRetire": min(self._retires, retires), "GLIDEIN_ToDie": min(self._dies, dies)}
-        readiness.publish(self._readiness, problem, {name: "%d" % value for name, value in times.items()})
+        attributes = {name: "%d" % value for name, value in times.items()}
+        if self.only_user:
+            attributes["CondorHooksOnlyUser"] = '"%s"' % self.only_user
+        readiness.publish(self._readiness, problem, attributes)
+
+    @property
+    def only_user(self) -> str:
+        """As the job's ad spells the name between its quotes."""
+        return setup.only_user(self._folder)
 
     def is_up(self) -> bool:
         """The startd reads the pipe once it has set its slots up."""
@@ -133,4 +143,5 @@ def _setup(
         enforce_memory=settings.enforce_memory,
         enforce_disk=settings.enforce_disk,
         disk_interval=context.settings.heartbeat_interval,
+        is_pod=context.settings.pod is not None,
     )

@@ -15,7 +15,6 @@ from condor_hooks.agent.isolation.namespaces import Namespaces
 from condor_hooks.agent.isolation.view import View, is_within
 from condor_hooks.agent.isolation.visibility import TEMPORARY, ViewBuilder
 from condor_hooks.common.files import read_end
-from condor_hooks.protocol.messages import UNCONFINED
 
 # The node's folder, for a confined starter. Its real path may lead through the job's own /tmp, where the job could
 # supply the configuration, tokens and signing keys that the starter reads.
@@ -60,9 +59,11 @@ class StarterFolder:
             builder.add(path)
         if settings.confinement == Namespaces.NAME:
             builder.add(node + "/group", "/etc/group")
+        if not settings.has_mounts:  # Only a read-only mount leaves a pipe open for writing.
+            builder.add(self.path + "/events", writable=True)
         builder.add(self.writable, writable=True)
         # In the place of the original, from which it finds its libraries.
-        builder.add(node + "/bin/condor_starter", self.program)
+        builder.add(node + "/bin/sbin/condor_starter", self.program)
         return builder.view()
 
     @property
@@ -93,7 +94,7 @@ class StarterFolder:
             "STARTER_JOB_HOOK_KEYWORD": settings.hook_keyword,
             settings.hook_keyword + "_HOOK_PREPARE_JOB_BEFORE_TRANSFER": self.path + "/prepare",
         }
-        if settings.confinement != UNCONFINED:
+        if settings.has_mounts:
             environment["CONDOR_CONFIG"], knobs["CONDOR_HOOKS_NODE_DIR"] = _NODE + "/condor_config", _NODE
         for prefix in ("_CONDOR_", "_CONDOR_STARTER."):  # A file's STARTER.KNOB outranks a plain variable.
             environment.update((prefix + name, value) for name, value in knobs.items())
@@ -120,10 +121,10 @@ class StarterFolder:
         """Each is a line. Once the job has begun, it can send whatever it likes."""
         return os.fsdecode(read_waiting(self.events)).split("\n")[:-1]
 
-    def answer(self) -> None:
-        """Let the prepare hook or the job's wrapper go on."""
+    def answer(self, refusal: str = "") -> None:
+        """Let the prepare hook or the job's wrapper go on. With a refusal, the hook sends the job back."""
         with contextlib.suppress(BlockingIOError):
-            os.write(self._answers, b"\n")
+            os.write(self._answers, refusal.encode() + b"\n")
 
 
 def open_fifo(path: str) -> int:

@@ -18,10 +18,10 @@ from typing import List, Optional, Set
 
 from condor_hooks.agent import processes
 from condor_hooks.agent.connected import setup
-from condor_hooks.agent.connected.claim import Claim, note_failure
+from condor_hooks.agent.connected.claim import Claim, admits, note_failure
 from condor_hooks.agent.connected.starter_folder import StarterFolder
 from condor_hooks.agent.errors import NodeError
-from condor_hooks.agent.isolation.choice import MECHANISMS
+from condor_hooks.agent.isolation.choice import MECHANISMS, OF_A_POD
 from condor_hooks.agent.isolation.confinement import Command, Confinement, Room, Unconfined
 from condor_hooks.agent.isolation.view import WHOLE_NODE
 from condor_hooks.agent.limits import cores
@@ -74,7 +74,7 @@ class StarterWrapper:
                 return _describe(confinement, command)
             # Like the startd, we leave it to the starter to unblock its signals once it can handle them.
             signal.pthread_sigmask(signal.SIG_SETMASK, _PASSED_ON)
-            with cores.running_on(_own_cpus()):
+            with cores.running_on(_own_cpus(self._settings)):
                 starter = confinement.start(command, [subprocess.DEVNULL] * 3)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             for number in inherited:  # The shadow and the startd must notice when the starter closes them.
@@ -94,7 +94,9 @@ class StarterWrapper:
                     os.kill(starter, number)
                 is_vacating |= number == signal.SIGTERM
             events = folder.read_events()
-            if claim is None and events:
+            if claim is None and events and not admits(self._node, self._settings, folder):
+                folder.answer("The pod has begun to serve another user")
+            elif claim is None and events:
                 self._claim = self._begin(folder)
             elif claim is not None:
                 claim.follow(events)
@@ -112,7 +114,7 @@ class StarterWrapper:
         own -= {process.pid for pid in starters for process in table.descendants(pid)}
         if self._settings.confinement != Unconfined.NAME and not (starters and all(map(_is_closed, starters))):
             raise NodeError("A job could read its starter's memory, as it can if fs.suid_dumpable is 1")
-        claim = Claim(self._node, self._settings, folder, _own_cpus(), own, starters)
+        claim = Claim(self._node, self._settings, folder, _own_cpus(self._settings), own, starters)
         folder.answer()
         return claim
 
@@ -128,7 +130,7 @@ class StarterWrapper:
 
 def confine(node: str, settings: setup.Setup, folder: StarterFolder, stack: contextlib.ExitStack) -> Confinement:
     """It lasts as long as the stack, which then also kills all descendants."""
-    mechanism = {known.NAME: known for known in (*MECHANISMS, Unconfined)}[settings.confinement]
+    mechanism = {known.NAME: known for known in (*MECHANISMS, *OF_A_POD, Unconfined)}[settings.confinement]
     view = WHOLE_NODE if mechanism is Unconfined else folder.view()
     own = tempfile.mkdtemp(dir=node)
     stack.callback(remove_tree, own)
@@ -157,8 +159,10 @@ def _with_own_name(arguments: List[str]) -> List[str]:
     return ["-f", "-local-name", "starter_" + os.urandom(8).hex(), *rest]
 
 
-def _own_cpus() -> Set[int]:
+def _own_cpus(settings: setup.Setup) -> Set[int]:
     cpus = sorted(os.sched_getaffinity(0))
+    if settings.is_pod:  # It has a share of the host's time. All pods of a host would crowd onto its first cores.
+        return set(cpus)
     assigned = re.findall("[0-9]+", os.environ.get("_CONDOR_STARTD_ASSIGNED_AFFINITY", ""))
     return {cpus[int(number) % len(cpus)] for number in assigned} or set(cpus)
 

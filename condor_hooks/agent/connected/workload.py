@@ -43,7 +43,7 @@ class ConnectedWorkload(Workload):
         self._reported_as_ended: List[str] = []
         self._orders = Orders({})
         self._test_result: Optional[SelfTestResult] = None
-        self._published: Tuple[str, Optional[float], Optional[float]] = (self._test_problem(), None, None)
+        self._published: Tuple[str, Optional[float], Optional[float], str] = (self._test_problem(), None, None, "")
         self._used = Resources()
         self._is_up = self._has_worked = False
         self._endings: Dict[str, Ending] = {}
@@ -125,7 +125,7 @@ class ConnectedWorkload(Workload):
         return TESTING if self._startd.self_test else ""
 
     def _set_problem(self, problem: str) -> None:
-        state = problem, self._orders.retires, self._orders.dies
+        state = problem, self._orders.retires, self._orders.dies, self._startd.only_user
         if state != self._published:
             self._published = state
             self._startd.set_problem(problem, self._time_at(self._orders.retires), self._time_at(self._orders.dies))
@@ -165,6 +165,7 @@ class ConnectedWorkload(Workload):
         jobs, idle = self._jobs.to_report(), round(time.monotonic() - self._last_busy, 1)
         load = StartdLoad(self._used, idle, self._has_worked, self._endings, jobs or None)
         load = load._replace(starter_problem=self._deaths.problem(time.monotonic()) or None)
+        load = load._replace(has_only_user=bool(self._startd.only_user) or None)
         report = self._rendezvous.new_report(self._own_problem())
         was_read = self._rendezvous.send(report._replace(load=load, gpus=self._gpus, self_test=self._test_result))
         if was_read:

@@ -45,6 +45,7 @@ class Confinement(abc.ABC):
     """One job's. Making one sets it up. Where the node is at fault, that and `start` raise NodeError."""
 
     NAME: str  # The slot advertises it.
+    HAS_MOUNTS = True  # Files are where the view puts them, and others are absent. Only this keeps jobs apart.
     NESTS = True  # A container starts inside it. Otherwise each container is a confinement of its own.
 
     def __init__(self, room: Room) -> None:
@@ -75,6 +76,7 @@ class Unconfined(Confinement):
     """Only the jobs of owners whom the administrator has named get here. It ignores the view."""
 
     NAME = UNCONFINED
+    HAS_MOUNTS = False
 
     def start(self, command: Command, streams: Sequence[Any]) -> int:
         return spawn(command, streams)

@@ -109,7 +109,7 @@ class Centre:
     # The back end.
 
     @property
-    def rendezvous(self) -> NoReturn:
+    def mailbox(self) -> NoReturn:
         raise Error("simulated nodes have no rendezvous directory")
 
     def prepare(self) -> None:

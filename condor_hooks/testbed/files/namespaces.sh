@@ -32,11 +32,14 @@ boot_host() {
     ln -s fd/0 "$top/dev/stdin"
     ln -s fd/1 "$top/dev/stdout"
     ln -s fd/2 "$top/dev/stderr"
+    if [[ $links == *hpc=* || $name == kube ]]; then
+        mkdir -p "$top$apps"
+        mount --bind -o ro "$apps" "$top$apps"
+    fi
     if [[ $links == *hpc=* ]]; then
-        mkdir -p "$top"/{gpfs,scratch} "$top$apps"
+        mkdir -p "$top"/{gpfs,scratch}
         mount --bind "$state/mnt/gpfs" "$top/gpfs"
         mount -t tmpfs -o size=8g,mode=1777 scratch "$top/scratch"
-        mount --bind -o ro "$apps" "$top$apps"
         # A centre's own HTCondor, which is on no PATH.
         mkdir -p "$top/opt/condor/usr"
         mount --bind -o ro "$root/usr" "$top/opt/condor/usr"

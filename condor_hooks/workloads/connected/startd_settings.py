@@ -13,8 +13,8 @@ from condor_hooks.protocol.messages import Resources, StartdSettings
 from condor_hooks.provision import slot
 from condor_hooks.provision.settings import NodeType
 
-_COMMON, _CONFINEMENT = (
-    (resources.files(__package__) / name).read_text() for name in ("startd.conf", "confinement.conf")
+_COMMON, _CONFINEMENT, _POD = (
+    (resources.files(__package__) / name).read_text() for name in ("startd.conf", "confinement.conf", "pod.conf")
 )
 _SET_BY_THE_AGENT = ("CondorHooksNode", "CondorHooksBatchId", "GLIDEIN_ToRetire", "GLIDEIN_ToDie")
 
@@ -39,6 +39,7 @@ def startd(site: Site, node_type: NodeType, allocation: str, pool: str) -> Start
             "CONDOR_HOOKS_CONFINED_OR_NAMED", slot.confined_or_named(node_type, slot.owner_prefix(node_type.workload))
         ),
         _CONFINEMENT,
+        _POD if site.has_pods else "",
         slot.HOLD_POLICY,
     ]
     return StartdSettings(

@@ -12,7 +12,7 @@ from condor_hooks.common.text import printable
 from condor_hooks.condor.config import assignment
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.protocol import layout
-from condor_hooks.protocol.messages import AgentSettings, ConnectedJob, Orders, Report, Resources
+from condor_hooks.protocol.messages import AgentSettings, ConnectedJob, Orders, PodLimits, Report, Resources
 from condor_hooks.provision.records import Allocation
 from condor_hooks.workloads import bundle
 from condor_hooks.workloads.connected import startd_settings, tokens
@@ -34,6 +34,9 @@ class ConnectedWorkload(Workload):
         pool = assignment("COLLECTOR_HOST", site.collector or bridge.own_collector)
         pool += assignment("TRUST_DOMAIN", site.trust_domain)
         startd = startd_settings.startd(site, node_type, name, pool)._replace(drain=allocation.drain)
+        if site.has_pods:
+            limits = PodLimits(node_type.node_cpus, node_type.node_memory >> 20, node_type.pod_disk >> 20)
+            settings = settings._replace(scratch=layout.POD_SCRATCH, pod=limits)
         files = bundle.files(settings._replace(startd=startd))
         return {**files, layout.TOKEN: tokens.issue(site, name, node_type.max_queue_wait + allocation.lifetime)}
 
@@ -57,6 +60,7 @@ class ConnectedWorkload(Workload):
             self._record_usage(f"{node.name}.{number}", job, written)
         if not node.record.lost:
             node.update(node.record._replace(worked=node.record.worked or load.worked))
+            node.has_only_user = bool(load.has_only_user)
             self._used, node.last_busy = load.used, now - min(load.idle_for, node.allocation.lifetime)
             for job_id, outcome in (ending for name, ending in load.endings.items() if name not in self._endings):
                 self._state.health.record(
