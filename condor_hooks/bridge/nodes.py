@@ -15,7 +15,9 @@ from condor_hooks.bridge.self_tests import NodeSelfTest
 from condor_hooks.bridge.store import Table
 from condor_hooks.common.errors import Refused, StoreError
 from condor_hooks.common.text import plain, printable, quoted
+from condor_hooks.protocol import gpu_ads
 from condor_hooks.protocol.capabilities import RELEASE_AGENT, AgentInfo, understood
+from condor_hooks.protocol.gpus import Survey
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import (
     TESTING,
@@ -139,6 +141,11 @@ class Node:
         if record != self.record:
             self._records[self.name] = record
             self.record = record
+
+    def note_gpus(self, survey: Survey | None) -> None:
+        if survey != self.record.survey:
+            healthy = sum(not device.problem for device in gpu_ads.devices(survey).values()) if survey else 0
+            self.update(self.record._replace(survey=survey, gpus=healthy))
 
     def lose(self, reason: str) -> None:
         """An operator's order is the reason, also if the node or the batch system is first to tell of its effect."""
@@ -326,7 +333,7 @@ class NodeRegistry:
             self._records[name] = NodeRecord(
                 id=node_id,
                 description=found._replace(cpus=cpus, memory_mb=memory_mb),
-                gpus=0 if has_slot else node_type.node_gpus,  # the agent of a split node surveys its own
+                gpus=0 if has_slot else node_type.node_gpus,  # unless its agent surveys them
                 first_uid=first_uid,
                 began=max(written - report.age, 0),
                 dies=written + min(report.left, allocation.lifetime),

@@ -9,7 +9,7 @@ from condor_hooks.backends import NO_LOG, NodeGroup
 from condor_hooks.check import DOUBTFUL, FAILED, GOOD, Finding, sentences, sizes
 from condor_hooks.check.node_exchange import PLAIN, STEPS, NodeExchange, TriedNode
 from condor_hooks.config.settings import Site, site_prefix
-from condor_hooks.gpu import ads
+from condor_hooks.protocol import gpu_ads
 from condor_hooks.protocol.messages import LANDLOCK, UNCONFINED
 from condor_hooks.provision.settings import NodeType
 
@@ -95,13 +95,15 @@ class _NodeFindings:
 
     def _gpus(self) -> Iterator[Finding]:
         survey, kind = self._node.report.gpus, self._type
-        devices = [*ads.devices(survey).values()] if survey else []
+        devices = [*gpu_ads.devices(survey).values()] if survey else []
         for device in devices:
             if problem := device.problem or (device.findings.problem if device.findings else ""):
                 yield Finding(FAILED if kind.node_gpus else DOUBTFUL, "GPUs", f"{device.name or device.id}: {problem}")
         groups = [NodeGroup(1, 0, 0, len(devices))]
-        # A connected node's startd finds its GPUs in its own way.
-        for wrong in sizes.gpus(self._site, kind, groups, "the node shows", sure=kind.workload.slots_on_bridge):
+        # A connected node's STARTD_CONFIG may declare other devices.
+        for wrong in sizes.gpus(
+            self._site, kind, groups, "the node shows", sure=kind.workload.slots_on_bridge or not kind.startd_config
+        ):
             yield wrong._replace(text=sentences(wrong.text, survey.problem if survey else ""))
             return
         names = ", ".join(dict.fromkeys(device.name for device in devices))

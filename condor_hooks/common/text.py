@@ -40,3 +40,9 @@ def excerpt(output: str, most: int) -> str:
 def amount(hours: float) -> str:
     """Such as "1500000" or "12.25". Fractions are shown only where they matter."""
     return "%.0f" % hours if hours >= 1000 else ("%.2f" % hours).rstrip("0").rstrip(".")
+
+
+def assignment(name: str, value: object) -> str:
+    """HTCondor's configuration text that gives a knob this value, with nothing in it taken for a macro."""
+    text = str(value).replace("$", "$(DOLLAR)")
+    return "%s @=end\n%s\n@end\n" % (name, text) if "\n" in text or text.endswith("\\") else "%s = %s\n" % (name, text)

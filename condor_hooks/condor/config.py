@@ -38,12 +38,6 @@ def parse(dump: str) -> dict[str, str]:
     }
 
 
-def assignment(name: str, value: object) -> str:
-    """The configuration text that gives a knob this value, with nothing in it taken for a macro."""
-    text = str(value).replace("$", "$(DOLLAR)")
-    return f"{name} @=end\n{text}\n@end\n" if "\n" in text or text.endswith("\\") else f"{name} = {text}\n"
-
-
 def _config_val(*options: str) -> str:
     done = tools.run(["condor_config_val", *options], {})
     if done.returncode:

@@ -12,7 +12,8 @@ from condor_hooks.common import codec
 from condor_hooks.common.errors import Error, Refused
 from condor_hooks.condor import config
 from condor_hooks.condor.tools import tool
-from condor_hooks.gpu import ads, runtimes, settings
+from condor_hooks.gpu import settings
+from condor_hooks.protocol import cuda_runtimes, gpu_ads
 from condor_hooks.protocol.gpus import Survey
 
 _SURVEY_FILE = "condor_hooks_gpus"  # in $(LOCK): the devices that the startd has, and what the trials showed
@@ -23,7 +24,7 @@ _APPEARED_LATE = "it has appeared since the startd began, and needs condor_resta
 def resource(for_startd: bool) -> list[str]:
     """The devices, for a startd that is starting. They are idle, so the trials run and no earlier survey counts."""
     survey, _ = _survey(for_startd, afresh=True)
-    return ads.lines(ads.resource(survey))
+    return gpu_ads.lines(gpu_ads.resource(survey))
 
 
 def attributes(for_startd: bool, offline: str) -> list[str]:
@@ -32,14 +33,14 @@ def attributes(for_startd: bool, offline: str) -> list[str]:
     `offline` lists the devices that the startd has offline now.
     """
     survey, prefix = _survey(for_startd, afresh=False)
-    unhealthy = ",".join(ads.unhealthy(survey))
+    unhealthy = ",".join(gpu_ads.unhealthy(survey))
     if for_startd and unhealthy != offline:
         try:
             _set_offline(unhealthy)
         except Error as error:
-            reason = ads.node(survey, prefix)[ads.PROBLEM].strip('"')[:500]
+            reason = gpu_ads.node(survey, prefix)[gpu_ads.PROBLEM].strip('"')[:500]
             survey = survey._replace(problem=f"{reason}; the startd cannot be told which GPUs are offline: {error}")
-    return ads.lines(ads.node(survey, prefix))
+    return gpu_ads.lines(gpu_ads.node(survey, prefix))
 
 
 def _survey(for_startd: bool, afresh: bool) -> tuple[Survey, str]:
@@ -76,11 +77,13 @@ def _survey(for_startd: bool, afresh: bool) -> tuple[Survey, str]:
 
 def _held_to(promised: Survey, survey: Survey) -> Survey:
     """A startd never renews a device's ad, so a device is unhealthy while that promises a runtime which it has lost."""
-    before = {device.id: {*runtimes.supported(promised, device)} for device in promised.devices}
+    before = {device.id: {*cuda_runtimes.supported(promised, device)} for device in promised.devices}
     devices = []
     for device in survey.devices:
-        lost = before.get(device.id, set()) - {*runtimes.supported(survey, device)}
-        problem = f"it no longer runs CUDA {runtimes.text(max(lost))}, and needs condor_restart -startd" if lost else ""
+        lost = before.get(device.id, set()) - {*cuda_runtimes.supported(survey, device)}
+        problem = (
+            f"it no longer runs CUDA {cuda_runtimes.text(max(lost))}, and needs condor_restart -startd" if lost else ""
+        )
         devices.append(device._replace(problem=device.problem or problem))
     return survey._replace(devices=devices)
 

@@ -11,7 +11,7 @@ import classad2
 
 from condor_hooks.condor.ads import value
 from condor_hooks.condor.knobs import split_list
-from condor_hooks.gpu import ads
+from condor_hooks.protocol import gpu_ads
 
 CONSTRAINT = 'TotalSlotGPUs > 0 || (AssignedGPUs ?: "") != "" || (OfflineGPUs ?: "") != ""'
 UNKNOWN = "unknown"
@@ -59,7 +59,7 @@ def _device_views(slot: classad2.ClassAd) -> Iterator[_DeviceView]:
             yield _DeviceView((*host, name, str(number)), _description(site, slot, ""), found)
         return
     listed = {*re.findall(r"\w+", str(slot.lookup("AvailableGPUs")))} if "AvailableGPUs" in slot else None
-    healthy = _ids(slot, ads.HEALTHY) if ads.HEALTHY in slot else assigned
+    healthy = _ids(slot, gpu_ads.HEALTHY) if gpu_ads.HEALTHY in slot else assigned
     for device in dict.fromkeys([*assigned, *offline]):
         # The first digits of a UUID are all that some startds give. An index means something only to its startd.
         key: tuple[str, ...] = (*host, device[:12] if device.startswith("GPU-") else device)
@@ -86,7 +86,7 @@ def _description(site: str, slot: classad2.ClassAd, device: str) -> tuple[str, s
 
 
 def _nested(device: str) -> str:
-    return "GPUs_" + ads.attribute(device)
+    return "GPUs_" + gpu_ads.attribute(device)
 
 
 def _ids(slot: classad2.ClassAd, name: str) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import knobs
 from condor_hooks.condor.knobs import PATH, WORDS, KnobType, count, duration, knob, list_of, matching
-from condor_hooks.gpu.runtimes import RUNTIME
+from condor_hooks.protocol.cuda_runtimes import RUNTIME
 from condor_hooks.protocol.gpus import MATMUL, Trials
 
 PREFIX = "CONDOR_HOOKS_GPU_"

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from condor_hooks.condor.knobs import split_list
-from condor_hooks.gpu import ads
+from condor_hooks.protocol import gpu_ads
 from condor_hooks.reporting.job import UNKNOWN, RoutingLinks, end_time, links
 from condor_hooks.reporting.record import Record
 
 CONSTRAINT = "RemoteWallClockTime > 0 && (GPUsProvisioned ?: RequestGPUs) > 0"
 _MODELS, _SCORES, _SHARED_MODEL = (
-    f"MachineAttr{name}0".lower().encode() for name in (ads.MODELS, ads.SCORES, "GPUs_DeviceName")
+    f"MachineAttr{name}0".lower().encode() for name in (gpu_ads.MODELS, gpu_ads.SCORES, "GPUs_DeviceName")
 )
 
 

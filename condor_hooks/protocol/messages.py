@@ -104,6 +104,8 @@ class StartdSettings(NamedTuple):
     enforce_memory: bool
     enforce_disk: bool
     private: List[str]  # The bridge's secrets, which a node can see if the bridge runs on a login host.
+    gpu_prefix: Optional[str] = None  # It is set if the agent describes the GPUs to the startd.
+    gpu_reserved_cpus: Optional[int] = None
 
 
 class AgentSettings(NamedTuple):
@@ -113,7 +115,7 @@ class AgentSettings(NamedTuple):
     container_runtime: str
     lifetime: float
     startd: Optional[StartdSettings] = None
-    gpus: Optional[Trials] = None  # It is set for a split node that should have GPUs.
+    gpus: Optional[Trials] = None  # It is set for a node that should have GPUs.
     prologue: Optional[str] = None  # As at the submission. The container runtime may come from there.
     binds: Optional[List[str]] = None  # What that prologue sees.
     has_batch: Optional[bool] = None  # The startd joins a private pool, which runs exported jobs.

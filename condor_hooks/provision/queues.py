@@ -13,7 +13,7 @@ import classad2
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.ads import parse_ad
 from condor_hooks.condor.pool import Pool
-from condor_hooks.gpu import ads as gpu_ads
+from condor_hooks.protocol import gpu_ads
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision import batches, matching, slot
 from condor_hooks.provision.demand import Demand, SlotKind

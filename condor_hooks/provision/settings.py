@@ -206,10 +206,10 @@ class NodeType:
         "1",
         "For each idle GPU, jobs that ask for none leave this many cores free, with their share of memory and disk.",
     )
-    gpu_prefix: str = knob(gpu.ATTRIBUTE_PREFIX, "CMS", "Split: as CONDOR_HOOKS_GPU_PREFIX on an ordinary host.")
-    gpu_runtime_probes: tuple[str, ...] = knob(gpu.PROBES, "", "Split: programs on the nodes that each try a runtime.")
-    gpu_compat_dirs: tuple[str, ...] = knob(gpu.FOLDERS, "", "Split: forward-compatible drivers on the nodes.")
-    gpu_benchmark: tuple[str, ...] = knob(gpu.BENCHMARK, "", "Split: what gives each of a node's GPUs its score.")
+    gpu_prefix: str = knob(gpu.ATTRIBUTE_PREFIX, "CMS", "As CONDOR_HOOKS_GPU_PREFIX on an ordinary host.")
+    gpu_runtime_probes: tuple[str, ...] = knob(gpu.PROBES, "", "Programs on the nodes that each try a runtime.")
+    gpu_compat_dirs: tuple[str, ...] = knob(gpu.FOLDERS, "", "Forward-compatible drivers on the nodes.")
+    gpu_benchmark: tuple[str, ...] = knob(gpu.BENCHMARK, "", "What gives each of a node's GPUs its score.")
 
     connected: bool = knob(BOOLEAN, "false", "Whether the nodes can reach the pool, and so run a startd of their own.")
     condor_dir: str = knob(PATH, "", "Connected: the folder with HTCondor's sbin. If empty, it is sought on the PATH.")

@@ -10,10 +10,8 @@ from importlib import resources
 
 from condor_hooks import __version__
 from condor_hooks.common import inputs
-from condor_hooks.common.text import quoted
+from condor_hooks.common.text import assignment, quoted
 from condor_hooks.condor import images
-from condor_hooks.condor.config import assignment
-from condor_hooks.gpu.slot import keeps_room
 from condor_hooks.images import references
 from condor_hooks.protocol.capabilities import LIFE_CYCLE
 from condor_hooks.protocol.messages import UNCONFINED
@@ -117,8 +115,4 @@ def configuration(node_type: NodeType, workload: WorkloadKind, published: Mappin
     knobs = {**published, "STARTD_ATTRS": " ".join(published), "START": " && ".join(clauses)}
     if not node_type.ssh_to_job:
         knobs["ENABLE_SSH_TO_JOB"] = False
-    if node_type.node_gpus and not workload.slots_on_bridge:  # a split node describes its own
-        knobs["START"] = " && ".join([*clauses, keeps_room(node_type.gpu_reserved_cpus)])
-        knobs["MACHINE_RESOURCE_GPUs"] = ", ".join(f"CUDA{number}" for number in range(node_type.node_gpus))
-        knobs["ENVIRONMENT_FOR_AssignedGPUs"] = "CUDA_VISIBLE_DEVICES"  # for which it keeps only the digits
     return _COMMON + "".join(assignment(name, value) for name, value in knobs.items() if value is not None)

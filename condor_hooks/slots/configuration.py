@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from condor_hooks.common.text import quoted
-from condor_hooks.condor.config import assignment
+from condor_hooks.common.text import assignment, quoted
 from condor_hooks.config.settings import Bridge
-from condor_hooks.gpu import slot as gpu
+from condor_hooks.protocol import gpu_slot
 from condor_hooks.protocol.capabilities import CACHE, GRID_STORAGE, STREAMS
 from condor_hooks.protocol.messages import UNCONFINED
 from condor_hooks.provision import slot as common
@@ -116,7 +115,7 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         f"# The plugin has {', '.join(schemes)}.\n{_STAGING}" if schemes else "",
         common.configuration(node_type, SPLIT, attributes),
         host.ssh_server.configuration() if host.ssh_server and has_sessions else NO_SESSIONS,
-        gpu.configuration(slot.gpus, node_type.gpu_prefix, node_type.gpu_reserved_cpus) if slot.gpus else "",
+        gpu_slot.configuration(slot.gpus, node_type.gpu_prefix, node_type.gpu_reserved_cpus) if slot.gpus else "",
         common.own_include(node_type),
         common.HOLD_POLICY,
     ]

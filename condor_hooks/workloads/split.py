@@ -9,7 +9,6 @@ from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.usage import SENT, grown, reached
 from condor_hooks.bridge.workload import Workload
 from condor_hooks.config.settings import Bridge, Site
-from condor_hooks.gpu import ads
 from condor_hooks.protocol.messages import NODE_STEPS, AgentSettings, Orders, Progress, Report, Resources
 from condor_hooks.provision.records import Allocation
 from condor_hooks.workloads import bundle
@@ -67,9 +66,7 @@ class SplitWorkload(Workload):
             return False
         for name, attempt in attempts.items():
             self._record_usage(name, None if attempt.record.final else report.attempts.get(name), written)
-        if report.gpus != node.record.survey:
-            healthy = sum(not device.problem for device in ads.devices(report.gpus).values()) if report.gpus else 0
-            node.update(node.record._replace(survey=report.gpus, gpus=healthy))
+        node.note_gpus(report.gpus)
         known = [(attempts[name], progress) for name, progress in report.attempts.items() if name in attempts]
         return sum(self._state.attempts.apply_progress(attempt, progress) for attempt, progress in known) > 0
 

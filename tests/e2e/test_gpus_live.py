@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from condor_hooks.common.errors import Error
-from condor_hooks.gpu import slot
+from condor_hooks.protocol import gpu_slot as slot
 from condor_hooks.protocol.gpus import Device, Survey
 from condor_hooks.testbed import boot, gpus
 from condor_hooks.testbed.gpus import A100, A100_SLICE, B200, T4, V100

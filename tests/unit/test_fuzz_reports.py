@@ -17,10 +17,9 @@ from condor_hooks.bridge.uids import UidPool
 from condor_hooks.common import codec
 from condor_hooks.common.files import remove_tree
 from condor_hooks.data.storage.mounted import MountedStorage
-from condor_hooks.gpu import ads
 from condor_hooks.hook import hook_fifo
 from condor_hooks.hook.calls import Reply, Request
-from condor_hooks.protocol import messages
+from condor_hooks.protocol import gpu_ads, messages
 from condor_hooks.protocol.capabilities import RELEASE_AGENT, SELF_TEST, AgentInfo
 from condor_hooks.protocol.gpus import Device, Findings, Survey
 from condor_hooks.protocol.layout import NodeId
@@ -122,8 +121,8 @@ def check_what_others_are_told(site):
         assert text.isascii() and len(text) < 200000 and not re.search(r"(?m)^INJECTED|\$\(INJECTED", text)
         assert slot.problem.isprintable() and len(slot.problem) < 1000
         if slot.gpus:
-            for attributes in (ads.node(slot.gpus, "CMS"), ads.resource(slot.gpus)):
-                assert {*classad2.ClassAd(f"[{';'.join(ads.lines(attributes))}]").keys()} == {*attributes}
+            for attributes in (gpu_ads.node(slot.gpus, "CMS"), gpu_ads.resource(slot.gpus)):
+                assert {*classad2.ClassAd(f"[{';'.join(gpu_ads.lines(attributes))}]").keys()} == {*attributes}
     for orders in site.folder.glob("shared/*/*.orders/*"):
         codec.read(messages.Orders, orders)
         assert re.fullmatch("[0-9]{1,18}", orders.name)

@@ -13,7 +13,9 @@ from condor_hooks.common.errors import Error
 from condor_hooks.common.tables import write_records
 from condor_hooks.condor import config, knobs
 from condor_hooks.condor.ads import parse_ads
-from condor_hooks.gpu import ads, chart, inventory, runtimes, settings, slot
+from condor_hooks.gpu import chart, inventory, settings
+from condor_hooks.protocol import cuda_runtimes, gpu_ads
+from condor_hooks.protocol import gpu_slot as slot
 from condor_hooks.protocol.gpus import Device, Findings, Survey
 from condor_hooks.testbed.boot import DROP_INS
 
@@ -40,7 +42,9 @@ DROP_IN = (DROP_INS / "50-condor-hooks-gpu.conf").read_text()
     ],
 )
 def test_the_newest_runtime_follows_from_the_driver_and_the_device(cuda, driver, capability, newest):
-    found = [*map(runtimes.text, runtimes.supported(Survey([], cuda, driver), Device("0", capability=capability)))]
+    found = [
+        *map(cuda_runtimes.text, cuda_runtimes.supported(Survey([], cuda, driver), Device("0", capability=capability)))
+    ]
     assert found[-1] == newest and found[:3] == ["8.0", "9.0", "9.1"]
 
 
@@ -57,8 +61,8 @@ def test_a_forged_survey_sets_only_the_gpus_knobs_and_attributes(survey):
     assert len(config.parse(text)) == len(text.splitlines())
     assert all(re.match(rf"({ours}) = ", line) for line in text.splitlines())
     assert re.findall(r"\$\S*?\)", text) == ["$(STARTD_ATTRS)", "$(START)"]
-    for ad in (ads.node(survey, "CMS"), ads.resource(survey)):
-        assert {*parse_ads("\n".join(ads.lines(ad)))[0]} == {*ad}
+    for ad in (gpu_ads.node(survey, "CMS"), gpu_ads.resource(survey)):
+        assert {*parse_ads("\n".join(gpu_ads.lines(ad)))[0]} == {*ad}
 
 
 def test_the_drop_in_has_each_knob_and_the_split_slots_policy():

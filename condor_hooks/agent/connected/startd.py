@@ -13,6 +13,7 @@ from typing import Dict
 
 from condor_hooks.agent import processes, self_test
 from condor_hooks.agent.connected import launching, setup
+from condor_hooks.agent.connected.gpus import NodeGpus
 from condor_hooks.agent.connected.starter_folder import open_fifo
 from condor_hooks.agent.context import NodeContext, install_program
 from condor_hooks.agent.isolation.view import Bind, is_within
@@ -35,6 +36,9 @@ class Startd:
             install_program("connected/" + name, context.bin, name)
         for name in ("address", "execute", "log", "spool", "tokens", "notes"):
             os.mkdir(self._path(name), 0o755 if name == "execute" else 0o700)
+        self.gpus = NodeGpus(context, settings) if context.settings.gpus else None
+        if self.gpus is not None:
+            self.gpus.update()
         with open(token_file, "rb") as token:
             write_atomically(self._path("tokens", "allocation"), [token.read()])
         self._dies = int(time.time() + time_left)
@@ -75,6 +79,12 @@ class Startd:
     def only_user(self) -> str:
         """As the job's ad spells the name between its quotes."""
         return setup.only_user(self._folder)
+
+    def follow_gpus(self) -> None:
+        """A device that has failed goes offline. The startd must be up."""
+        with contextlib.suppress(OSError, ValueError):  # The scratch space may be full, or the startd gone.
+            if self.gpus is not None and self.gpus.update():
+                os.kill(int(read_end(self._path("pid"))), signal.SIGHUP)
 
     def is_up(self) -> bool:
         """The startd reads the pipe once it has set its slots up."""

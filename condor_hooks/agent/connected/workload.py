@@ -11,7 +11,6 @@ from condor_hooks.agent.connected.job_tracker import JobTracker
 from condor_hooks.agent.connected.startd import Startd
 from condor_hooks.agent.context import NodeContext
 from condor_hooks.agent.description import scratch_problem
-from condor_hooks.agent.gpus import probe
 from condor_hooks.agent.limits.scratch import ScratchWatcher
 from condor_hooks.agent.pipe import readable
 from condor_hooks.agent.rendezvous import SLOWEST_POLL, RendezvousClient
@@ -34,8 +33,6 @@ class ConnectedWorkload(Workload):
         assert context.settings.startd is not None
         token_file = token_file or context.shared(os.path.join(context.node.allocation, layout.TOKEN))
         self._context, self._rendezvous, self._settings = context, rendezvous, context.settings.startd
-        # The startd finds the GPUs by itself. Only a check asks the agent for them.
-        self._gpus = probe.survey(context.settings.gpus) if context.settings.gpus else None
         self._scratch = ScratchWatcher(context.scratch, attachable=True)
         self._startd = Startd(context, self._settings, rendezvous.description, rendezvous.time_left, token_file)
         self._deaths = StarterDeaths(os.path.join(context.scratch, "log"))
@@ -138,6 +135,7 @@ class ConnectedWorkload(Workload):
         self._jobs.wake_wrappers()
 
     def _sample(self, now: float) -> None:
+        self._startd.follow_gpus()
         used = self._startd.used()
         if used != self._used:
             self._used, self._rendezvous.next_report = used, 0.0
@@ -167,7 +165,8 @@ class ConnectedWorkload(Workload):
         load = load._replace(starter_problem=self._deaths.problem(time.monotonic()) or None)
         load = load._replace(has_only_user=bool(self._startd.only_user) or None)
         report = self._rendezvous.new_report(self._own_problem())
-        was_read = self._rendezvous.send(report._replace(load=load, gpus=self._gpus, self_test=self._test_result))
+        gpus = self._startd.gpus.survey if self._startd.gpus else None
+        was_read = self._rendezvous.send(report._replace(load=load, gpus=gpus, self_test=self._test_result))
         if was_read:
             self._jobs.forget(self._reported_as_ended)
         if was_read is not None:

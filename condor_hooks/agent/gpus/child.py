@@ -39,7 +39,7 @@ def end(pid: int) -> int:
     deadline = time.monotonic() + _KILL_TIMEOUT
     with contextlib.suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
-    with contextlib.suppress(ChildProcessError):  # The agent's main loop may have reaped it.
+    with contextlib.suppress(ChildProcessError, ProcessLookupError):  # The agent or the kernel may have reaped it.
         while time.monotonic() < deadline:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:

@@ -13,6 +13,7 @@ from condor_hooks.common.files import read_end
 from condor_hooks.protocol.gpus import Device, Survey, Trials
 
 TIMEOUT = 20.0
+HEARTBEATS_PER_SURVEY = 3
 _WHO = "the NVIDIA driver"
 
 

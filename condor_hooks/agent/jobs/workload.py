@@ -10,7 +10,7 @@ from condor_hooks.agent import processes, self_test
 from condor_hooks.agent.context import NodeContext, install_program
 from condor_hooks.agent.description import scratch_problem
 from condor_hooks.agent.gpus.meter import UsageMeter
-from condor_hooks.agent.gpus.probe import GpuMonitor
+from condor_hooks.agent.gpus.probe import HEARTBEATS_PER_SURVEY, GpuMonitor
 from condor_hooks.agent.isolation.account import ssh_keys
 from condor_hooks.agent.jobs import trial
 from condor_hooks.agent.jobs.runner import Instruction, JobRunner, Share, is_urgent
@@ -27,7 +27,6 @@ from condor_hooks.protocol import capabilities, layout
 from condor_hooks.protocol.messages import RETRY, Order, Orders, Outcome, Progress, SelfTest, Tunnels
 
 _SAMPLE_INTERVAL = 2.0
-_HEARTBEATS_PER_SURVEY = 3
 _QUICK_TEST = 1.0  # The first report waits this long for the self-test, so that most slots are ready from their start.
 
 
@@ -74,7 +73,7 @@ class SplitWorkload(Workload):
         self._gpus: Optional[GpuMonitor] = None
         self._gpu_meter: Optional[UsageMeter] = None
         if context.settings.gpus is not None:
-            interval = _HEARTBEATS_PER_SURVEY * context.settings.heartbeat_interval
+            interval = HEARTBEATS_PER_SURVEY * context.settings.heartbeat_interval
             self._gpus = GpuMonitor(context.settings.gpus, interval, os.path.join(context.scratch, "driver.lock"))
             self._gpu_meter = UsageMeter([device.id for device in self._gpus.survey.devices])
         self._cores, self._scratch = cores.CoreAssignment(os.sched_getaffinity(0)), ScratchWatcher(context.scratch)

@@ -8,8 +8,7 @@ from condor_hooks.bridge.nodes import DRAINING, Node
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.usage import closed, grown
 from condor_hooks.bridge.workload import Workload
-from condor_hooks.common.text import printable
-from condor_hooks.condor.config import assignment
+from condor_hooks.common.text import assignment, printable
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.protocol import layout
 from condor_hooks.protocol.messages import AgentSettings, ConnectedJob, Orders, PodLimits, Report, Resources
@@ -37,7 +36,7 @@ class ConnectedWorkload(Workload):
         if site.has_pods:
             limits = PodLimits(node_type.node_cpus, node_type.node_memory >> 20, node_type.pod_disk >> 20)
             settings = settings._replace(scratch=layout.POD_SCRATCH, pod=limits)
-        files = bundle.files(settings._replace(startd=startd))
+        files = bundle.files(startd_settings.agent_settings(settings, node_type, startd))
         return {**files, layout.TOKEN: tokens.issue(site, name, node_type.max_queue_wait + allocation.lifetime)}
 
     def used(self) -> Resources:
@@ -60,6 +59,7 @@ class ConnectedWorkload(Workload):
             self._record_usage(f"{node.name}.{number}", job, written)
         if not node.record.lost:
             node.update(node.record._replace(worked=node.record.worked or load.worked))
+            node.note_gpus(report.gpus)
             node.has_only_user = bool(load.has_only_user)
             self._used, node.last_busy = load.used, now - min(load.idle_for, node.allocation.lifetime)
             for job_id, outcome in (ending for name, ending in load.endings.items() if name not in self._endings):

@@ -23,7 +23,7 @@ class LumberjackWorkload(ConnectedWorkload):
         # START has chosen the jobs at home, where they have their own Owner.
         node_type = dataclasses.replace(site.node_type(allocation.node_type), start="true", ssh_to_job=False)
         startd = startd_settings.startd(site, node_type, name, _POOL)._replace(drain=allocation.drain)
-        return bundle.files(settings._replace(startd=startd, has_batch=True))
+        return bundle.files(startd_settings.agent_settings(settings, node_type, startd)._replace(has_batch=True))
 
     def _record_usage(self, name: str, job: ConnectedJob, written: float) -> None:
         """Most reports of such a node are never read."""

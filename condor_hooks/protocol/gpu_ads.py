@@ -1,11 +1,10 @@
 """Turns a survey of a node's GPUs into ClassAd attributes. On a bridge it is untrusted: a job may have forged it."""
 
-from __future__ import annotations
-
 import re
+from typing import Dict, List, Optional, Tuple
 
 from condor_hooks.common.text import quoted
-from condor_hooks.gpu import runtimes
+from condor_hooks.protocol import cuda_runtimes
 from condor_hooks.protocol.gpus import Device, Survey
 
 HEALTHY, PROBLEM = "CondorHooksHealthyGPUs", "CondorHooksGPUProblem"
@@ -24,9 +23,9 @@ _CORES = {
 }
 
 
-def devices(survey: Survey) -> dict[str, Device]:
+def devices(survey: Survey) -> Dict[str, Device]:
     """The devices with a usable id, by the name that the startd assigns. It would take a bare index for a count."""
-    found: dict[str, tuple[str, Device]] = {}
+    found: Dict[str, Tuple[str, Device]] = {}
     for device in survey.devices[:_MOST_DEVICES]:
         if re.fullmatch(_ID, device.id):
             name = f"CUDA{device.id}" if device.id.isdigit() else device.id
@@ -34,16 +33,16 @@ def devices(survey: Survey) -> dict[str, Device]:
     return dict(found.values())
 
 
-def unhealthy(survey: Survey) -> list[str]:
+def unhealthy(survey: Survey) -> List[str]:
     return [name for name, device in devices(survey).items() if device.problem]
 
 
-def node(survey: Survey, prefix: str) -> dict[str, str]:
+def node(survey: Survey, prefix: str) -> Dict[str, str]:
     """The attributes of all the node's slots. They promise only what every healthy GPU can do."""
     healthy = {name: device for name, device in devices(survey).items() if not device.problem}
-    found: dict[str, str | None] = {}
+    found: Dict[str, Optional[str]] = {}
     if healthy:
-        shared = set.intersection(*({*runtimes.supported(survey, device)} for device in healthy.values()))
+        shared = set.intersection(*({*cuda_runtimes.supported(survey, device)} for device in healthy.values()))
         found[f"{prefix}_CUDA_SUPPORTED_RUNTIMES"] = _runtimes(sorted(shared))
         found[f"{prefix}_NVIDIA_DRIVER_VERSION"] = _text(survey.driver_version)
         described = [_properties(survey, device) for device in healthy.values()]
@@ -60,7 +59,7 @@ def node(survey: Survey, prefix: str) -> dict[str, str]:
     return {name: value for name, value in found.items() if value is not None}
 
 
-def resource(survey: Survey) -> dict[str, str]:
+def resource(survey: Survey) -> Dict[str, str]:
     """What a startd reads once, from MACHINE_RESOURCE_INVENTORY_GPUs. Each nested ad is what require_gpus sees."""
     named = devices(survey)
     found = {"DetectedGPUs": f'"{", ".join(named)}"' if named else "0"}
@@ -70,24 +69,24 @@ def resource(survey: Survey) -> dict[str, str]:
     return found
 
 
-def lines(ad: dict[str, str]) -> list[str]:
+def lines(ad: Dict[str, str]) -> List[str]:
     return [f"{name} = {value}" for name, value in ad.items()]
 
 
-def _properties(survey: Survey, device: Device) -> dict[str, str]:
+def _properties(survey: Survey, device: Device) -> Dict[str, str]:
     """A device's properties, with the names and formats of condor_gpu_discovery where that has them."""
-    supported = runtimes.supported(survey, device)
+    supported = cuda_runtimes.supported(survey, device)
     found = {
         "DeviceName": _text(device.name),
         # From this the starter finds the device files to hide.
-        "DeviceUuid": None if device.id.isdigit() else _text(device.id.removeprefix("GPU-")),
-        "Capability": device.capability and runtimes.text(device.capability),
+        "DeviceUuid": None if device.id.isdigit() else _text(re.sub("^GPU-", "", device.id)),
+        "Capability": device.capability and cuda_runtimes.text(device.capability),
         "GlobalMemoryMb": device.memory_mb,
         "ComputeUnits": device.compute_units,
         "CoresPerCU": _CORES.get(device.capability),
         "ClockMhz": device.clock_khz / 1000,
         "ECCEnabled": None if device.ecc is None else str(device.ecc).lower(),
-        "DriverVersion": survey.cuda_version and runtimes.text(survey.cuda_version),
+        "DriverVersion": survey.cuda_version and cuda_runtimes.text(survey.cuda_version),
         "MaxSupportedVersion": survey.cuda_version,
         "NvidiaDriver": _text(survey.driver_version),
         "SupportedRuntimes": _runtimes(supported),
@@ -97,7 +96,7 @@ def _properties(survey: Survey, device: Device) -> dict[str, str]:
     return {name: str(value) for name, value in found.items() if value}
 
 
-def _least(values: list[str | None]) -> str | None:
+def _least(values: List[Optional[str]]) -> Optional[str]:
     """The lowest of numbers or of truth values, or the text that all share. None if one is unknown."""
     known = [value for value in values if value is not None]
     if len(known) < len(values):
@@ -115,11 +114,11 @@ def _problem(survey: Survey) -> str:
     return "; ".join(f"{name}: {reason}" for name, reason in reasons.items() if reason)
 
 
-def _runtimes(versions: list[int]) -> str:
-    return f'"{",".join(map(runtimes.text, versions[:200]))}"'
+def _runtimes(versions: List[int]) -> str:
+    return f'"{",".join(map(cuda_runtimes.text, versions[:200]))}"'
 
 
-def _text(text: str, longest: int = 100) -> str | None:
+def _text(text: str, longest: int = 100) -> Optional[str]:
     return quoted(text[:longest]) if text else None
 
 

@@ -1,16 +1,14 @@
-"""The GPU configuration of a startd on the bridge, whose GPUs are on a compute node."""
+"""The GPU configuration of a startd. The bridge writes it for a split node, and the agent for a connected one."""
 
-from __future__ import annotations
-
-from condor_hooks.condor.config import assignment
-from condor_hooks.gpu import ads
+from condor_hooks.common.text import assignment
+from condor_hooks.protocol import gpu_ads
 from condor_hooks.protocol.gpus import Survey
 
 # The startd assigns any free GPU that is not offline, so all of those must be known to be healthy.
 # A bare Id would first be sought in the slot and the job, which in a match spoils the lookups after it.
 ONLY_HEALTHY = (
     "((TARGET.RequestGPUs ?: 0) <= 0 || (size(MY.AvailableGPUs) > 0) =!= true || "
-    f'stringListSubsetMatch(join(",", evalInEachContext(string(Id), MY.AvailableGPUs)), MY.{ads.HEALTHY}) =?= true)'
+    f'stringListSubsetMatch(join(",", evalInEachContext(string(Id), MY.AvailableGPUs)), MY.{gpu_ads.HEALTHY}) =?= true)'
 )
 
 
@@ -36,12 +34,12 @@ def configuration(survey: Survey, prefix: str, reserved_cpus: int) -> str:
 
     The startd takes its devices from this when it starts, and all else at each reconfiguration too.
     """
-    words = ["/usr/bin/printf", r"%s\n", *ads.lines(ads.resource(survey))]
+    words = ["/usr/bin/printf", r"%s\n", *gpu_ads.lines(gpu_ads.resource(survey))]
     arguments = " ".join("'{}'".format(word.replace("'", "''").replace('"', '""')) for word in words)
-    attributes = ads.node(survey, prefix)
+    attributes = gpu_ads.node(survey, prefix)
     knobs = {
         "MACHINE_RESOURCE_INVENTORY_GPUs": f'"{arguments}"',
-        "OFFLINE_MACHINE_RESOURCE_GPUs": ", ".join(ads.unhealthy(survey)),
+        "OFFLINE_MACHINE_RESOURCE_GPUs": ", ".join(gpu_ads.unhealthy(survey)),
         **attributes,
     }
     return (

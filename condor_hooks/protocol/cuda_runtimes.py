@@ -1,8 +1,7 @@
 """Which CUDA runtimes work on a device. docs/gpus.md has this table in words."""
 
-from __future__ import annotations
-
 import re
+from typing import List, Set
 
 from condor_hooks.protocol.gpus import Device, Survey
 
@@ -24,7 +23,7 @@ def text(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-def supported(survey: Survey, device: Device) -> list[int]:
+def supported(survey: Survey, device: Device) -> List[int]:
     """The versions of the runtimes that work on this device, in ascending order."""
     runtimes = _of_library(survey.cuda_version) | _newer_minors(survey)
     if device.findings:
@@ -37,7 +36,7 @@ def supported(survey: Survey, device: Device) -> list[int]:
     return sorted(runtimes)
 
 
-def _of_library(version: int) -> set[int]:
+def _of_library(version: int) -> Set[int]:
     """The runtimes that a libcuda supports: its own version and all older ones, even if the table lacks it."""
     if version >= 100_000:
         return set()
@@ -47,7 +46,7 @@ def _of_library(version: int) -> set[int]:
     return {runtime for runtime in (*toolkits, *range(newest_known, version + 1, 10)) if 0 < runtime <= version}
 
 
-def _newer_minors(survey: Survey) -> set[int]:
+def _newer_minors(survey: Survey) -> Set[int]:
     major = survey.cuda_version // 1000
     if major not in _MINOR_COMPATIBLE_FROM:
         return set()
