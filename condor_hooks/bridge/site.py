@@ -99,6 +99,7 @@ class SiteRuntime:
             state.allocations,
             budget,
             chores=functools.partial(TrialAllocations(bridge, site).settle, backend_at, shell, budget.add),
+            board=access.request_board(bridge, site),
         )
         logins = access.transfer_login(site, login), access.storage_logins(bridge, site)
         self._watch = SiteWatch(state, access.all_queues(site, self._planned_attributes))

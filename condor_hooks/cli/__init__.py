@@ -18,6 +18,7 @@ COMMANDS = {
     "bridge": ["daemon"],
     "provision": ["decisions", "preview", "login", "logout", "revoke"],
     "steer": ["pause", "drain", "cancel", "resume"],
+    "request": ["request"],
     "transfer": ["scp-plugin"],
     "lumberjack": ["lumberjack"],
     "routes": ["routes"],

@@ -41,6 +41,10 @@ class Pool:
     def slots(self, constraint: str) -> list[classad2.ClassAd]:
         return parse_ads(self._read("condor_status", "-long", "-constraint", constraint))
 
+    def any_ads(self, constraint: str, attributes: Collection[str]) -> list[classad2.ClassAd]:
+        query = ["-any", "-long", "-attributes", ",".join(attributes), "-constraint", constraint]
+        return parse_ads(self._read("condor_status", *query))
+
     def slot_values(self, constraint: str, *attributes: str) -> list[list[str]]:
         """These attributes of each matching slot. A slot is left out if one of them is not a single word."""
         lines = self._read("condor_status", "-constraint", constraint, "-af", *attributes).splitlines()

@@ -17,7 +17,8 @@ from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.data.rendezvous import Rendezvous
 from condor_hooks.protocol import layout
 from condor_hooks.provision.queues import DemandQuery, ScheddQueues
-from condor_hooks.provision.settings import DEMAND
+from condor_hooks.provision.requests import RequestBoard, entry_name
+from condor_hooks.provision.settings import DEMAND, REQUEST
 from condor_hooks.ssh.link import Link, Shell
 from condor_hooks.ssh.login import Access, Login
 
@@ -130,6 +131,18 @@ def queues(site: Site, services: Callable[[], Mapping[str, str]]) -> ScheddQueue
     is_grid = staging.endpoints != staging.ssh_hosts
     storage = (staging.schemes(), staging.xrootd_servers) if is_grid else bool(staging.storage)
     return ScheddQueues(site.id, site.types, survey, storage, services)
+
+
+def request_pool(bridge: Bridge, site: Site) -> Pool:
+    """The bridge's own, if it has one."""
+    return Pool("") if bridge.own_collector else pool(site)
+
+
+def request_board(bridge: Bridge, site: Site) -> RequestBoard:
+    following = [node_type for node_type in site.types.values() if node_type.policy == REQUEST]
+    entries = {entry_name(site.id, node_type.id, node_type.site_name): node_type.id for node_type in following}
+    times = site.request_timeout, site.queue_poll_interval
+    return RequestBoard(request_pool(bridge, site), entries, site.requesters, *times)
 
 
 def all_queues(site: Site, services: Callable[[], Mapping[str, str]]) -> ScheddQueues:

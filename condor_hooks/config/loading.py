@@ -14,7 +14,7 @@ from condor_hooks.config import pods
 from condor_hooks.config.settings import NO_HOST, PREFIX, Bridge, Site, site_prefix, type_prefix
 from condor_hooks.data.settings import TransferSettings
 from condor_hooks.protocol.messages import usable
-from condor_hooks.provision.settings import DEMAND, Limits, NodeType
+from condor_hooks.provision.settings import DEMAND, REQUEST, Limits, NodeType
 from condor_hooks.services.settings import ServiceSettings
 from condor_hooks.transfer import settings as transfer
 
@@ -168,6 +168,8 @@ def _contradictions(site: Site, config: Mapping[str, str]) -> Iterator[str]:
             yield wrong("MAX_ALLOCATIONS", f"at least ALLOCATIONS, {kind.allocations}", kind)
         if any(0 < cap < kind.cores for cap in (kind.max_cores, site.limits.max_cores)):
             yield wrong("MAX_CORES", f"room for one allocation of {kind.id}, {kind.cores} cores", kind)
+        if kind.policy == REQUEST and not site.requesters:
+            yield wrong("REQUESTERS", "the identities whose requests the POLICY request follows")
         if kind.lumberjack:
             if kind.connected:
                 yield wrong("CONNECTED", "false with LUMBERJACK, whose nodes join a pool of their own", kind)

@@ -111,7 +111,15 @@ class Site:
     )
     demand_constraint: str = knob(EXPRESSION, "true", "Which jobs count. The others use a free slot, but cause none.")
     min_idle_time: float = knob(duration(0), "1m", "A job counts once other slots have had this long to take it.")
-    queue_poll_interval: float = knob(duration(0.1), "1m", "How often the idle jobs are counted.")
+    queue_poll_interval: float = knob(duration(0.1), "1m", "How often idle jobs and requests are read.")
+    requesters: tuple[str, ...] = knob(
+        list_of(
+            matching(r"[\w.+/-]+@[\w.-]+(?<!@unmapped)(?<!@unmappeduser)", ""), "a list of authenticated user@domain"
+        ),
+        "",
+        "Whose requests the POLICY request follows, by the identity that the collector gives them.",
+    )
+    request_timeout: float = knob(duration(1), "15m", "A frontend's request expires unless it is renewed so often.")
 
     heartbeat_interval: float = knob(
         duration(0.1), "20s", "How often a node reports, with its jobs' usage and the ends of their output."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from condor_hooks import __version__
@@ -20,6 +21,16 @@ _PUBLIC_TEXTS = {
     *("Allocation", "NodeType", "BatchId", "State", "Link", "Tunnel", "Service", "Version", "Direction", "BudgetUnit"),
 }
 _WITHHELD = "(shown on the bridge)"
+
+
+@dataclass(frozen=True)
+class Expression:
+    """A value of an ad that is written as it is."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
 
 
 def site_ads(status: SiteStatus) -> Iterator[Ad]:

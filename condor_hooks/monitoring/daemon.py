@@ -22,7 +22,7 @@ from condor_hooks.condor.master import Shutdown, Stop
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config import accounts, in_force, loading
 from condor_hooks.config.settings import PREFIX, Bridge
-from condor_hooks.monitoring import ads, advertiser
+from condor_hooks.monitoring import ads, advertiser, entries
 from condor_hooks.monitoring.alarms import AlarmTracker
 from condor_hooks.monitoring.sender import Sender
 from condor_hooks.monitoring.webhook import Webhook
@@ -153,6 +153,11 @@ class Monitor(Daemon):
             site = self._bridge.hpc_sites[status.site]
             for pool in advertiser.pools(self._bridge, site):
                 wanted[pool] += advertiser.ads_for(pool, site, status)
+            try:
+                if offered := [*entries.ads(site, status)]:
+                    wanted[advertiser.request_pool(self._bridge, site)] += offered
+            except Error as error:
+                log.error("ERROR: %s: its entries cannot be published: %s", site.id, error)
         for pool in wanted.keys() - self._pools.keys():
             name = f"The ads for {pool.collector or self._bridge.own_collector}"
             self._pools[pool] = Sender(name, advertiser.Advertiser(pool).publish)

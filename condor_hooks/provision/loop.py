@@ -18,6 +18,8 @@ from condor_hooks.provision.decide import decide
 from condor_hooks.provision.demand import Demand, SlotKind, kind_of
 from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import Allocation, Control, ProvisionerStatus, Situation, SlotSample, Throttle
+from condor_hooks.provision.requests import RequestBoard
+from condor_hooks.provision.settings import REQUEST
 from condor_hooks.provision.sizes import SizeTracker
 from condor_hooks.provision.suspensions import Suspensions
 from condor_hooks.provision.tracker import AllocationTracker, ProvisionerSettings
@@ -46,11 +48,12 @@ class Provisioner:
         budget: Budget,
         clock: Callable[[], float] = time.time,
         chores: Callable[[], None] = lambda: None,
+        board: RequestBoard | None = None,
     ) -> None:
         """`chores` are done at the start of each cycle, and may charge the budget."""
         self._settings, self._backend, self._nodes, self._queues = settings, backend, nodes, queues
         self._operator, self._allocations, self._clock = operator, allocations, clock
-        self._budget, self._chores = budget, chores
+        self._budget, self._chores, self._board = budget, chores, board
         self._calendar = downtime.Calendar(settings.node_types, backend.downtimes, settings.poll_interval)
         self._control = Control()
         self.suspensions = Suspensions()
@@ -133,8 +136,11 @@ class Provisioner:
         running = {live.name: live.allocation for live in situation.held if live.nodes.rooms}
         demand = self._queues.look(situation.now, {*map(kind_of, situation.held)}, running)
         gaps = self._calendar.gaps(situation, self._control)
-        situation = self._situation = situation._replace(slots=self._queues.slots(), gaps=gaps or None)
-        plan = decide(self._settings.limits, node_types, situation, demand)
+        requests = self._board.current(situation.requests or (), self._clock()) if self._board else []
+        situation = situation._replace(slots=self._queues.slots(), gaps=gaps or None, requests=requests or None)
+        self._situation, plan = situation, decide(self._settings.limits, node_types, situation, demand)
+        for name in (name for name, node_type in node_types.items() if node_type.policy == REQUEST):
+            plan.notes[name] = "; ".join([plan.notes.get(name, ""), *(self._board.problems if self._board else ())])
         self._notes = {name: plan.notes.get(name) or self._notes.get(name, "") for name in node_types}
         self._expired.update(dict.fromkeys(plan.expired, situation.now))
         unusable = dict.fromkeys(self._purged(situation), "the files with which its nodes start are missing")
@@ -178,7 +184,7 @@ class Provisioner:
             if reason := link_problem or self._nodes.slot_problem(node_type.workload):
                 throttles[name] = Throttle(0, reason)
         situation = Situation(now, self._control.order, held, 0.0, throttles, {**self._expired}, self._situation.slots)
-        return self._with_budget(situation._replace(gaps=self._situation.gaps))
+        return self._with_budget(situation._replace(gaps=self._situation.gaps, requests=self._situation.requests))
 
     def _with_budget(self, situation: Situation) -> Situation:
         (spent, tally), self._period = self._budget.count(self._clock()), self._settings.limits.terms.period

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from condor_hooks.provision import batches, downtime, vacuum
+from condor_hooks.provision import batches, downtime, requested, vacuum
 from condor_hooks.provision import demand as packer
 from condor_hooks.provision.allowance import Allowance
 from condor_hooks.provision.demand import Demand, SlotKind
 from condor_hooks.provision.plan import Plan
 from condor_hooks.provision.records import DRAIN, LiveAllocation, Situation
-from condor_hooks.provision.settings import DEMAND, FIXED, VACUUM, NodeType
+from condor_hooks.provision.settings import DEMAND, FIXED, REQUEST, VACUUM, NodeType
 
 
 def worth(live: LiveAllocation) -> tuple[bool, bool]:
@@ -33,6 +33,13 @@ def follow(
         own = sorted((live for live in active if live.allocation.node_type == node_type.id), key=worth)
         if node_type.workload.exports:
             batches.follow(plan, allowance, node_type, own, demand)
+            continue
+        if node_type.policy == REQUEST:
+            following, lifetimes = _follow_requests(plan, allowance, node_type, situation, own)
+            kept += following
+            new += [
+                node for time in lifetimes for node in packer.new_bins(node_type, situation.slots[node_type.id], time)
+            ]
             continue
         own = own[: node_type.allocations] + _release(plan, node_type, own[node_type.allocations :], demand)
         kept += own
@@ -81,6 +88,23 @@ def _submit(plan: Plan, allowance: Allowance, node_type: NodeType, count: int, r
         plan.submit(node_type, lifetime, reason)
         lifetimes.append(lifetime)
     return lifetimes
+
+
+def _follow_requests(
+    plan: Plan, allowance: Allowance, node_type: NodeType, situation: Situation, own: Sequence[LiveAllocation]
+) -> tuple[list[LiveAllocation], list[float]]:
+    """Returns the allocations that go on, and the lifetimes of the new ones."""
+    asked = requested.wanted(situation.requests or (), node_type.id)
+    floor = max(node_type.allocations, asked.held)
+    further = _release(plan, node_type, own[floor:], None)
+    for live in requested.excess(further, asked):
+        plan.add(DRAIN, live, asked.reason)
+        further.remove(live)
+    reason = f"ALLOCATIONS is {floor}" if floor > asked.held else asked.reason
+    lifetimes = _submit(plan, allowance, node_type, floor - len(own), reason)
+    lifetimes += _submit(plan, allowance, node_type, requested.lacking(further, asked), asked.reason)
+    plan.notes[node_type.id] = ", but ".join(filter(None, (asked.reason, allowance.refusals.get(node_type.id))))
+    return [*own[:floor], *further], lifetimes
 
 
 def _follow_use(

@@ -241,6 +241,19 @@ class Throttle(NamedTuple):
     reason: str
 
 
+class Request(NamedTuple):
+    """What another system asks of a node type. Its counts are of allocations."""
+
+    name: str
+    identity: str
+    node_type: str
+    expires: float
+    held: int  # even when they are empty
+    waiting: int  # in the batch queue, beside those
+    most: int  # that wait or run, beside those
+    excess: str  # a frontend's ReqRemoveExcess
+
+
 class Situation(NamedTuple):
     """All that a decision rests on, apart from the knobs and the idle jobs."""
 
@@ -255,6 +268,7 @@ class Situation(NamedTuple):
     tally: Optional[Tally] = None
     sizes: Optional[dict[str, Size]] = None  # what the last allocation really had, by its `request`
     gaps: Optional[dict[str, Gap]] = None
+    requests: Optional[list[Request]] = None
 
 
 class Decision(NamedTuple):

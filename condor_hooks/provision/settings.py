@@ -41,7 +41,7 @@ from condor_hooks.provision.records import (
 )
 
 MAX_CPUS = 4096
-DEMAND, VACUUM, FIXED = "demand", "vacuum", "fixed"
+DEMAND, VACUUM, REQUEST, FIXED = "demand", "vacuum", "request", "fixed"
 BY_SITE_NAME = "stringListIMember(GLIDEIN_CMSSite, TARGET.DESIRED_Sites) =?= true"
 PERIODS = ("day", "week", "month", "quarter", "year")
 
@@ -114,7 +114,9 @@ class NodeType:
     queue_wait_alarm: float = knob(duration(0), "6h", "A longer wait in the batch queue is an alarm. If 0, none is.")
 
     policy: str = knob(
-        one_of(DEMAND, VACUUM, FIXED), DEMAND, "Whether idle jobs, the slots' use, or nothing asks for allocations."
+        one_of(DEMAND, VACUUM, REQUEST, FIXED),
+        DEMAND,
+        "Whether idle jobs, the slots' use, the site's REQUESTERS, or nothing asks for allocations.",
     )
     allocations: int = knob(count(0, 10000), "0", "How many allocations are held even when they are empty.")
     max_allocations: int = knob(

@@ -16,7 +16,7 @@ from condor_hooks.images import references
 from condor_hooks.protocol.capabilities import LIFE_CYCLE
 from condor_hooks.protocol.messages import UNCONFINED
 from condor_hooks.provision.records import WorkloadKind
-from condor_hooks.provision.settings import NodeType
+from condor_hooks.provision.settings import REQUEST, NodeType
 
 CONFINEMENT = "CondorHooksConfinement"  # The attribute that names the node's mechanism.
 # Whether all the services that the job needs work on a split node. The slot must have both of its attributes, as
@@ -49,9 +49,12 @@ _POLICY = re.compile(
 
 
 def attributes(site: str, node_type: NodeType, site_name: str) -> dict[str, str]:
+    entry = {"GLIDEIN_Entry_Name": node_type.id, "GLIDEIN_Name": site, "GLIDEIN_Factory": site_name}
     return {
         "GLIDEIN_CMSSite": quoted(site_name),
         "GLIDEIN_Site": quoted(site_name),
+        # By these a frontend finds the slots that it has asked for.
+        **({name: quoted(text) for name, text in entry.items()} if node_type.policy == REQUEST else {}),
         **dict(node_type.slot_attrs),
         "CondorHooksSite": quoted(site),
         "CondorHooksNodeType": quoted(node_type.id),

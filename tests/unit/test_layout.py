@@ -55,7 +55,7 @@ MAY_IMPORT = {
     },
     "workloads": {"backends", "bridge", "condor", "config", "data", "gpu", "lumberjack", "protocol", "provision"},
     "admin": {"backends", "condor", "config", "provision", "services", "workloads", "ssh", "status"},
-    "monitoring": {"admin", "condor", "config", "status"},
+    "monitoring": {"admin", "condor", "config", "provision", "status"},
     "accounting": {"admin", "bridge", "condor", "config", "protocol", "provision", "status"},
     "install": {"condor", "config", "slots"},
 }
