@@ -1,6 +1,7 @@
 """Nodes that can reach the pool run a startd of their own."""
 
 import base64
+import dataclasses
 import json
 import re
 import time
@@ -11,7 +12,7 @@ import pytest
 from gated import ROOT, Gated
 from levers import cycles, extra_file, from_zero_to_zero, held_attempts, queue_stalled, trace_command
 
-from condor_hooks.testbed import boot
+from condor_hooks.testbed import boot, gpus
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import EVICTED, EXECUTE, TERMINATED
 
@@ -51,14 +52,43 @@ def test_from_zero_to_zero(empty, faults):
     assert from_zero_to_zero(empty, faults, allocations=1, jobs=3, site=NET) == {"cn3"}
 
 
-@pytest.mark.both_series(release=True)
-def test_each_job_is_given_its_own_gpu(empty):
-    empty.configure(TYPE_NET_NODE_GPUS=2)
-    then = "echo $CUDA_VISIBLE_DEVICES >gpu"
-    jobs = [Gated(empty, "request_gpus = 1", then=then, first=None, site=NET) for _ in range(2)]
-    assert [job.running() for job in jobs] == ["cn3"] * 2
-    for job in jobs:
+@pytest.fixture
+def driver(empty):
+    gpus.install(empty.rig["cn3"], gpus.state([gpus.T4, gpus.V100]))
+    yield lambda *devices: gpus.install(empty.rig["cn3"], gpus.state(devices))
+    gpus.remove(empty.rig["cn3"])
+
+
+def gpu_job(pool, commands=""):
+    return Gated(pool, f"request_gpus = 1\n{commands}", then="echo $CUDA_VISIBLE_DEVICES >gpu", first=None, site=NET)
+
+
+@pytest.mark.both_series
+def test_jobs_choose_among_the_described_gpus_and_one_that_fails_goes_offline(empty, driver):
+    empty.configure(TYPE_NET_NODE_GPUS=2, HEARTBEAT_INTERVAL="1s", IDLE_TIMEOUT="10m")
+    jobs = [gpu_job(empty, f"require_gpus = Capability == {gpu.capability}") for gpu in (gpus.V100, gpus.T4)]
+    jobs.append(Gated(empty, then="echo $CUDA_VISIBLE_DEVICES >gpu", first=None, site=NET))
+    assert [job.running() for job in jobs] == ["cn3"] * 3
+    assert "12.2" in empty.slots()[0]["CMS_CUDA_SUPPORTED_RUNTIMES"].split(",")
+    for job in jobs[:2]:
         job.finish()
+    driver(dataclasses.replace(gpus.T4, fault="ecc"), gpus.V100)
+    wait_for("the fault", lambda: [slot for slot in empty.slots() if slot["CondorHooksHealthyGPUs"] == gpus.V100.id])
+    jobs.append(gpu_job(empty))
+    for job in jobs[2:]:
+        job.finish()
+    assert [job.job.read("gpu").strip() for job in jobs] == [gpus.V100.id, gpus.T4.id, "10000", gpus.V100.id]
+
+
+def test_devices_that_the_startd_config_declares_are_left_to_it(empty):
+    own = "MACHINE_RESOURCE_GPUs = CUDA0, CUDA1\n" + empty.bridge.path("/opt/testbed/startd.conf").read_text()
+    with extra_file(empty.bridge, "/etc/condor/own-gpus.conf", own, 0o644):
+        empty.configure(TYPE_NET_NODE_GPUS=2, TYPE_NET_STARTD_CONFIG="/etc/condor/own-gpus.conf")
+        jobs = [gpu_job(empty) for _ in range(2)]
+        assert [job.running() for job in jobs] == ["cn3"] * 2
+        for job in jobs:
+            job.finish()
+        empty.configure()
     assert sorted(job.job.read("gpu") for job in jobs) == ["0\n", "1\n"]
 
 

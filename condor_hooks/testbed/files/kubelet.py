@@ -3,7 +3,7 @@
 usage: kubelet.py TOKEN
 
 It runs the first container of each pod that is bound to it, with the pod's own command, volumes, account and seccomp
-profile. It has one image, which is this host's /usr and /etc. It samples memory, where a kernel would enforce it.
+profile. It has one image, which is this host's own system. It samples memory, where a kernel would enforce it.
 """
 
 import base64
@@ -86,7 +86,7 @@ class Container:
             return
         (self.folder / "hosts").write_text(f"{Path('/etc/hosts').read_text()}{ADDRESS} {self.name}\n")
         argv = ["bwrap", "--unshare-pid", "--as-pid-1", "--unshare-ipc", "--unshare-uts", "--hostname", self.name]
-        argv += [word for path in ("/usr", "/etc", "/sys") for word in ("--ro-bind", path, path)]
+        argv += [word for path in ("/usr", "/etc", "/opt", "/sys") for word in ("--ro-bind", path, path)]
         argv += [word for name in ("bin", "sbin", "lib", "lib64") for word in ("--symlink", f"usr/{name}", f"/{name}")]
         argv += ["--ro-bind", f"{self.folder}/hosts", "/etc/hosts", "--proc", "/proc", "--dev", "/dev", "--dir", "/var"]
         argv += [*mounts, "--remount-ro", "/", "--cap-add", "ALL", "--chdir", "/"]
