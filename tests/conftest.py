@@ -8,13 +8,13 @@ hypothesis.settings.load_profile("untimed")
 
 SERIES = {"23": [23], "25": [25], "both": [25, 23]}
 # No worker should begin a long module when the others are nearly done.
-LONGEST_FIRST = """bench kubernetes connected lumberjack lumberjack_by_hand grid_storage connected_isolation provisioning
-    batch_systems running_jobs login federation_faults faults site_features routes_live tunnels scp_plugin software
-    transfer_queue split_gpus differential federation gpus_live report_live maintenance monitoring_live
-    accounting_live install_live commissioning check_node self_test lost_links lost_nodes queued_transfers
-    interrupted_uploads setuid_apptainer logins storage_for_two_users shared_filesystem upkeep centre routes_slurm
-    allocations store damaged_archives few_sessions purges site_environment kept_results registries life_cycle endings
-    checkpoints streams ssh_to_job alarms_live requests downtimes drains"""
+LONGEST_FIRST = """bench kubernetes connected lumberjack lumberjack_by_hand grid_storage connected_isolation
+    provisioning batch_systems running_jobs login federation_faults faults site_features routes_live tunnels
+    scp_plugin software transfer_queue split_gpus differential federation gpus_live report_live maintenance
+    monitoring_live accounting_live install_live commissioning check_node self_test lost_links lost_nodes
+    queued_transfers interrupted_uploads setuid_apptainer logins storage_for_two_users shared_filesystem upkeep
+    centre routes_slurm allocations store damaged_archives few_sessions purges site_environment kept_results
+    registries life_cycle endings checkpoints streams ssh_to_job alarms_live requests downtimes drains"""
 
 pytest.register_assert_rewrite("differential")
 

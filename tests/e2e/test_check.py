@@ -127,13 +127,17 @@ def alone(pool):
         done = host.attempt("env", f"CONDOR_CONFIG={folder}/root", *command or ("condor-hooks", "check", "--knobs"))
         return done.returncode, " ".join((done.stdout + done.stderr).replace(folder, "").split())
 
+    named = ["/etc/condor/hpc/kubeconfig", "/etc/condor/hpc/pod.yaml"]
+    made = [path for path in named if not host.path(path).exists()]
+    for path in made:
+        host.run("install", "-o", "condor", "-m", "600", "/dev/null", path)
     yield run
-    host.shell("rm -rf /tmp/alone.*")
+    host.shell('rm -rf /tmp/alone.* "$@"', *made)
 
 
 def test_the_worked_configurations_and_the_site_files_examples_are_good(alone):
     roles = {"federated-site-a": "ce", "federated-site-b": "ce", "federated-redirector": "xrootd"}
-    files = {path.stem: (roles.get(path.stem, "bridge"), path.read_bytes()) for path in EXAMPLES.iterdir()}
+    files = {path.stem: (roles.get(path.stem, "bridge"), path.read_bytes()) for path in EXAMPLES.glob("*.conf")}
     for role in (role for role in ROLES.values() if role.site_file):
         files[role.name] = role.name, re.sub(rb"(?m)^#(?=CONDOR)", b"", role.site_file.read_bytes())
     results = at_once(lambda name: alone(*files[name]), files)
