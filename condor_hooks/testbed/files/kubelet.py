@@ -112,7 +112,8 @@ class Container:
             for name, data in call("GET", f"{self.space}/secrets/{volume['secret']['secretName']}")["data"].items():
                 (source / name).write_bytes(base64.b64decode(data))
                 (source / name).chmod(volume["secret"]["defaultMode"])
-        return ["--ro-bind" if mount.get("readOnly") else "--bind", str(source), mount["mountPath"]]
+        kind, target = "--ro-bind" if mount.get("readOnly") else "--bind", mount["mountPath"]
+        return ["--dir", os.path.dirname(target), kind, str(source), target]
 
     def as_user(self, command: list[str]) -> list[str]:
         security = self.spec["securityContext"]
