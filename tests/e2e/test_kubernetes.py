@@ -252,3 +252,36 @@ def test_the_worked_example_runs_a_gpu_job_with_cvmfs_on_a_tainted_host(pods):
     finally:
         pods.kubectl("taint", "node", "kube", "nvidia.com/gpu-")
         gpus.remove(pods.kube)
+
+
+def test_a_server_that_answers_429_gets_no_pod_until_it_has_room_and_then_one(pods):
+    pods.configure()
+    flow = {"apiVersion": "flowcontrol.apiserver.k8s.io/v1"}
+    limited = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
+    pods.create("PriorityLevelConfiguration", "closed", **flow, spec={"type": "Limited", "limited": limited})
+    bridge = {"kind": "ServiceAccount", "serviceAccount": {"name": "condor-hooks", "namespace": "condor-hooks"}}
+    creation = {"verbs": ["create"], "apiGroups": [""], "resources": ["pods"], "namespaces": ["*"]}
+    schema = {"priorityLevelConfiguration": {"name": "closed"}, "matchingPrecedence": 2}
+    schema["rules"] = [{"subjects": [bridge], "resourceRules": [creation]}]
+    pods.create("FlowSchema", "closed", **flow, spec=schema)
+    try:
+        wait_for("the refusals", lambda: "429" in pods.bridge.attempt("condor-hooks", "check", "K8S").stdout)
+        job = Gated(pods)
+        pods.says("too many requests (429)")
+        assert not pods.get("pods,secrets")
+    finally:
+        pods.kubectl("delete", "flowschema", "closed")
+    assert [job.running()] == pods.names()
+    job.finish()
+
+
+def test_a_list_of_several_pages_is_read_whole(pods):
+    metadata = ({"name": f"many-{number}", "labels": {"many": "yes"}} for number in range(450))
+    items = [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": entry} for entry in metadata]
+    pods.kubectl(
+        "create", "--validate=false", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+    )
+    pods.bridge.write("/root/admin", pods.kube.path("/etc/kubernetes/admin").read_text(), 0o600)
+    script = "from condor_hooks.backends.kubernetes import Cluster, api\n"
+    script += "print(len(api.Api(Cluster('/root/admin', '', 60, 1)).list('configmaps', 'many')))"
+    assert pods.bridge.run("python3", "-c", script) == "450\n"

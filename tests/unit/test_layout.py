@@ -65,7 +65,7 @@ MAY_IMPORT["cli"] = {*MAY_IMPORT}
 
 # Newer versions of classad2 import htcondor2 themselves.
 BINDINGS = {"classad2", "htcondor2"}
-LIBRARIES = {*BINDINGS, "jinja2", "matplotlib", "prometheus_client", "pyotp", "requests", "XRootD"}
+LIBRARIES = {*BINDINGS, "jinja2", "matplotlib", "kubernetes", "prometheus_client", "pyotp", "requests", "XRootD"}
 # The modules that each role's process imports when it starts, and the libraries that those may load.
 ROLES = {
     "hook": ("hook.steps", {"classad2"}),

@@ -54,7 +54,8 @@ class Startd:
             "GLIDEIN_ToRetire": self._retires,
         }
         if context.settings.pod is not None:
-            knobs.update(DETECTED_CPUS=node.cpus, DETECTED_MEMORY=node.memory_mb, DISK=node.disk_kb)
+            knobs.update(dict.fromkeys(("DETECTED_CPUS", "DETECTED_CORES", "DETECTED_PHYSICAL_CPUS"), node.cpus))
+            knobs.update(DETECTED_MEMORY=node.memory_mb, DISK=node.disk_kb)
         head = "".join("%s = %s\n" % knob for knob in knobs.items())
         write_atomically(self._path("condor_config"), [os.fsencode(head), bytes_of(settings.configuration)])
         self._readiness, self._holds = open_fifo(self._path("readiness")), open_fifo(self._path("holds"))
