@@ -35,7 +35,7 @@ def read_status(bridge: Bridge, site: Site) -> SiteStatus:
     if daemon_runs and configuration.age(bridge.statistics) > _MAX_STATISTICS_AGE and not figures.store_problem:
         # A full disk also keeps the daemon from writing that the disk is full.
         figures = figures._replace(store_problem=f"the daemon does not renew {bridge.statistics}: is its disk full?")
-    throttles = {name: throttle.reason for name, throttle in situation.hindrances.items()}
+    throttles = situation.hindrances
     status = SiteStatus(
         site=site.id,
         bridge=bridge.bridge_name,
@@ -51,9 +51,10 @@ def read_status(bridge: Bridge, site: Site) -> SiteStatus:
                 name,
                 node_type.policy,
                 provisioner.notes.get(name, ""),
-                throttles.get(name, ""),
+                throttles[name].reason if name in throttles else "",
                 node_type.queue_wait_alarm,
                 round(gap.closes) if (gap := (situation.gaps or {}).get(name)) else None,
+                name in throttles and not throttles[name].submissions,
             )
             for name, node_type in site.types.items()
         ],

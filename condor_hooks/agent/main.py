@@ -28,6 +28,8 @@ from condor_hooks.protocol.capabilities import AgentInfo
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import AgentSettings
 
+_MOST_FILES = 1 << 20  # containerd may allow a billion, and some programs close each number in turn.
+
 
 def main() -> None:
     folder = os.path.abspath(sys.argv[1])
@@ -40,7 +42,10 @@ def main() -> None:
         logging.info("leaving: the allocation was withdrawn before it started")
         return
     with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MOST_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if os.getpid() == 1:  # A container's first process does not get the signals for which it has no handler.
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     unknown: List[str] = []
     settings = codec.read(AgentSettings, os.path.join(folder, layout.SETTINGS), unknown)
     try:

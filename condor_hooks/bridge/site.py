@@ -7,7 +7,7 @@ import contextlib
 import functools
 
 from condor_hooks.backends import Backend
-from condor_hooks.bridge import cache
+from condor_hooks.bridge import cache, lost_startds
 from condor_hooks.bridge.batches import BatchCarrier
 from condor_hooks.bridge.exchange import Exchange
 from condor_hooks.bridge.housekeeping import Housekeeping
@@ -136,6 +136,9 @@ class SiteRuntime:
             start_thread(f"the streams of {self.site.id}", self.streams.run)
             start_thread(f"the housekeeping of {self.site.id}", lambda: self._housekeeping.run(max_log))
         start_thread(f"the watch over {self.site.id}", self._watch.run)
+        if self.site.signing_key:
+            lost = self.state.lost_startds
+            start_thread(f"the lost startds of {self.site.id}", lambda: lost_startds.run(self.site, lost))
         if self._carrier is not None:
             start_thread(f"the batches of {self.site.id}", self._carrier.run)
         if self.site.staging.storage:

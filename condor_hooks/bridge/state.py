@@ -5,6 +5,7 @@ Other threads hand that thread a function with `call`. So nothing here needs a l
 
 from __future__ import annotations
 
+import queue
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -27,6 +28,7 @@ from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.data.records import TransferTotals
 from condor_hooks.data.transfer_queue import TransferQueue
 from condor_hooks.hook.calls import PHASES, RUNNING
+from condor_hooks.protocol.layout import NodeId
 from condor_hooks.provision.records import ALLOCATION_CHANGES, Allocation, Control
 from condor_hooks.status.statistics import JobUsage
 
@@ -57,10 +59,11 @@ class SiteState:
         self.control = Control()  # the operator's orders, as they were last read
         self.closing = ""  # how the bridge is shutting down, which the main thread sets
         self.slot_problem = ""  # one of those, or why the transfer queue wants no more jobs
-        # Three parts serve other threads too: the provisioner alone writes the allocations, and the others have locks.
+        # Four parts serve other threads too: the provisioner alone writes the allocations, and the others have locks.
         self.allocations = self.table("allocation", Allocation, ALLOCATION_CHANGES)
         self.transfers = TransferQueue(site.staging, self.table("tally", TransferTotals), clock)
         self.file_owners = file_owners.FileOwners(store.path.with_name(file_owners.FILE))
+        self.lost_startds: queue.SimpleQueue[NodeId] = queue.SimpleQueue()
         self.outbox = Outbox(run)
         self.cache = CacheIndex(self)
         self.health = NodeHealth(site.max_node_failures, site.node_rest)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from condor_hooks.common.errors import Error
+from condor_hooks.common.text import quoted
 from condor_hooks.condor import identity, knobs
 from condor_hooks.config import pods
 from condor_hooks.config.settings import NO_HOST, PREFIX, Bridge, Site, site_prefix, type_prefix
@@ -88,6 +89,8 @@ def _site(name: str, config: Mapping[str, str], known: list[str], problems: list
     if len(problems) > before:
         return None
     values["login_hosts"] = tuple(NO_HOST if host.lower() == NO_HOST else host for host in values["login_hosts"])
+    for fields in (fields for fields in types.values() if fields["policy"] == REQUEST):
+        fields["slot_attrs"] = _with_factory(fields["slot_attrs"], config.get("COLLECTOR_HOST") or values["collector"])
     values["trust_domain"] = values["trust_domain"] or config.get("TRUST_DOMAIN", "")
     offers_login_host = values["batch_system"] == "local" and not all(fields["cpus"] for fields in types.values())
     if offers_login_host and not config.get(prefix + "MAX_ALLOCATIONS"):  # Each allocation would offer all of it.
@@ -107,6 +110,13 @@ def _site(name: str, config: Mapping[str, str], known: list[str], problems: list
         type_knobs=tuple(sorted(knob for knob in config if knob.startswith(prefix + "TYPE_"))),
         **values,
     )
+
+
+def _with_factory(attributes: tuple[tuple[str, str], ...], collectors: str) -> tuple[tuple[str, str], ...]:
+    """A frontend takes the host of a slot's GLIDEIN_Schedd for the factory's collector, and fails without one."""
+    if any(name.lower() == "glidein_schedd" for name, _ in attributes):
+        return attributes
+    return ("GLIDEIN_Schedd", quoted("bridge@" + re.split(r"[\s,:?]", collectors)[0])), *attributes
 
 
 def _unique(names: tuple[str, ...]) -> tuple[str, ...]:

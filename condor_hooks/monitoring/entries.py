@@ -40,7 +40,8 @@ def _of_type(kind: str) -> Ad:
 def _entry(site: Site, node_type: NodeType, status: SiteStatus) -> Ad:
     own = [allocation for allocation in status.allocations if allocation.node_type == node_type.id]
     running = [allocation for allocation in own if allocation.started]
-    is_hindered = any(kind.hindrance for kind in status.node_types if kind.name == node_type.id) and not running
+    # A frontend asks nothing of an entry in downtime, so that must end when the next allocation may be tried.
+    is_hindered = any(kind.blocked for kind in status.node_types if kind.name == node_type.id) and not own
     is_spent = status.balance is not None and (status.balance.ended or status.balance.left <= 0)
     return {
         "EntryName": node_type.id,

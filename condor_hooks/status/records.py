@@ -17,6 +17,7 @@ class NodeTypeStatus(NamedTuple):
     hindrance: str  # the problem that limits submissions, such as allocations that keep failing
     wait_alarm: float = 0.0  # the longest wait in the batch queue that is no alarm, or 0
     shortened_until: int | None = None  # the start of the downtime that limits its allocations
+    blocked: bool = False  # the hindrance allows no submission now
 
 
 class AllocationStatus(NamedTuple):

@@ -71,6 +71,7 @@ class Pods:
         self.pool.ap.attempt("condor_rm", "-all")
         self.command("drain", "K8S")
         wait_for("no pod and no Secret", lambda: not (self.status()["allocations"] or self.get("pods,secrets")))
+        wait_for("no slot", lambda: not self.slots())
         wait_for("an empty queue", lambda: not self.pool.ap.run("condor_q", "-all", "-af", "ClusterId"))
 
     @contextlib.contextmanager

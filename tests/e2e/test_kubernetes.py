@@ -107,7 +107,7 @@ def test_a_pod_with_user_namespaces_confines_the_jobs_of_two_users(pods):
     template["spec"]["containers"][0]["securityContext"] = {"procMount": "Unmasked"}
     pods.configure(template)
     refused = pods.bridge.attempt("condor-hooks", "check", "K8S")
-    assert refused.returncode and re.search("FAIL +K8S pod .*violates PodSecurity", refused.stdout)
+    assert refused.returncode and re.search("FAIL +K8S pod .*violates PodSecurity", refused.stdout), refused.stdout
     level = "pod-security.kubernetes.io/enforce={}"
     pods.kubectl("label", "--overwrite", "namespace", "condor-hooks", level.format("privileged"))
     try:
@@ -132,9 +132,16 @@ def test_a_job_reruns_when_its_pod_is_deleted_evicted_or_killed_for_memory(pods)
     pods.kubectl("create", "--raw", f"/api/v1/namespaces/condor-hooks/pods/{name}/eviction", "-f", "-", stdin=eviction)
     job.running(3)
     pods.kube.write(f"{GATES}/hog", "1", 0o666)
-    job.running(4)
+    last = job.running(4)
+    wait_for("no slot of a dead pod", lambda: [slot["CondorHooksBatchId"] for slot in pods.slots()] == [last])
     job.finish(starts=4)
     assert len({*job.starts}) == 4 and "reports OOMKilled" in pods.command("decisions", "K8S")
+
+
+def test_a_job_without_request_disk_is_held_before_its_pod_would_be_evicted(pods):
+    pods.configure(POD_DISK="200MB", NODE_CPUS=2)
+    job = pods.pool.submit("head -c 120M /dev/zero >large; sleep 600", site=SITE)
+    wait_for("the hold", lambda: "over its disk limit of 80 megabytes" in job.log)
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,13 @@ def test_what_is_not_the_api_servers_own_refusal_proves_no_absence(server, answe
     assert server.api.get("pods/a") is None
 
 
+@pytest.mark.parametrize("body", ["<html>Please log in</html>", "", [], {"login": "needed"}])
+def test_a_proxys_own_page_is_no_list(server, body):
+    server.answers.append((200, body, {}))
+    with pytest.raises(LinkDown, match="other than an API server"):
+        server.api.list("pods", "x=y")
+
+
 def test_nothing_is_sent_for_as_long_as_retry_after_says(server):
     server.answers.append((429, "", {"Retry-After": "200"}))
     for _ in range(2):

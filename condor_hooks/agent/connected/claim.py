@@ -37,6 +37,7 @@ _NOTE_ROOM = 8 << 10
 _SPARED_KB = 64 << 10
 # For the starter's transfers and their plugins. A job could pose as these, so they cannot go uncounted.
 _TRANSFER_MB = 512
+_OF_POD_DISK = 0.8  # No write fails at a pod's limit. The kubelet evicts the pod, and its jobs would rerun for ever.
 _HOLD_TIME = 60  # If the job has not gone by then, it is evicted.
 _REPORT_TIME = 5  # For a starter to tell its shadow of a failed transfer.
 _EVENT = re.compile(r"(?:ended (-?[0-9]{1,3}) ([0-9]{1,12}) ([0-9]{1,12})|unstartable ([0-9]{1,3}) (.*))\Z")
@@ -77,10 +78,13 @@ class Claim:
         self._record = ConnectedJob(_text(job.get("globaljobid", "")), identity, int(slot["cpus"]), time.monotonic())
 
         scratch, disk_kb = ScratchGauge.attach(node), int(slot["disk"])
-        share_kb = max(disk_kb, int(scratch.room * self._record.cpus / float(slot["totalcpus"])) >> 10)
+        part = self._record.cpus / float(slot["totalcpus"])
+        share_kb = max(disk_kb, int(scratch.room * part) >> 10)
         numbers = {name: int(value) for name, value in job.items() if re.match(r"[0-9]{1,18}\Z", value)}
         is_stated = disk_request.is_stated(lambda name: numbers.get(name.lower()))
         limit_kb = disk_kb if settings.enforce_disk and is_stated else None
+        if settings.has_pod_disk and limit_kb is None:
+            limit_kb = max(disk_kb, int(_OF_POD_DISK * int(slot["totaldisk"]) * part))
         folders = [folder.writable, *folder.temporary.values()]
         self._disk = DiskLimit(folders, scratch, share_kb, limit_kb, self._job_processes)
         self._memory = MemoryLimit(int(slot["memory"]), settings.enforce_memory)

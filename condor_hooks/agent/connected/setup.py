@@ -31,7 +31,8 @@ class Setup(NamedTuple):
     site_hook: str = ""  # What STARTD_CONFIG has put where ours go, and what ours therefore call.
     site_wrapper: str = ""
     self_test: Optional[SelfTest] = None  # This one is the agent's, too.
-    is_pod: bool = False  # And so is this.
+    is_pod: bool = False  # And so are these.
+    has_pod_disk: bool = False
 
     @property
     def has_mounts(self) -> bool:

@@ -155,4 +155,5 @@ def _setup(
         enforce_disk=settings.enforce_disk,
         disk_interval=context.settings.heartbeat_interval,
         is_pod=context.settings.pod is not None,
+        has_pod_disk=bool(context.settings.pod and context.settings.pod.disk_mb),
     )

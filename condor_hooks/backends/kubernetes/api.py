@@ -5,6 +5,7 @@ Objects stay plain JSON. The client's generated models would drop a template's f
 
 from __future__ import annotations
 
+import contextlib
 import json
 import threading
 import time
@@ -58,11 +59,11 @@ class Api:
 
     def get(self, path: str) -> Object | None:
         found = self._unless_absent("GET", path)
-        return None if found is None else dict(json.loads(found))
+        return None if found is None else _parsed(found)
 
     def create(self, kind: str, body: Object, dry_run: bool = False) -> Object:
         query = {"fieldValidation": "Strict", **({"dryRun": "All"} if dry_run else {})}
-        return dict(json.loads(self._request("POST", kind, query, body)))
+        return _parsed(self._request("POST", kind, query, body))
 
     def delete(self, path: str, at_once: bool = False) -> None:
         self._unless_absent("DELETE", path, {"gracePeriodSeconds": 0} if at_once else {})
@@ -105,7 +106,7 @@ class Api:
     def _pages(self, kind: str, selector: str) -> Iterator[Object]:
         query = {"labelSelector": selector, "limit": _PAGE}
         while True:
-            page = json.loads(self._request("GET", kind, query))
+            page = _parsed(self._request("GET", kind, query))
             yield from page["items"]
             if not (token := page["metadata"].get("continue")):
                 return
@@ -184,6 +185,13 @@ def _load(cluster: Cluster) -> _Session:
     if not (cluster.namespace or namespace):
         raise Error("its context names no namespace, and NAMESPACE is not set")
     return _Session(configuration, RESTClientObject(configuration).pool_manager, cluster.namespace or namespace)
+
+
+def _parsed(body: bytes) -> Object:
+    with contextlib.suppress(ValueError):
+        if isinstance(found := json.loads(body), dict) and "metadata" in found:
+            return found
+    raise LinkDown(f"something other than an API server answers: {body[:100]!r}")
 
 
 def _busy() -> LinkDown:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import math
 import queue
 import threading
 import time
@@ -19,10 +20,11 @@ from condor_hooks.backends.kubernetes import CONTAINER, Cluster, pods
 from condor_hooks.backends.kubernetes.api import Api, Object
 from condor_hooks.common.backoff import backoff
 from condor_hooks.common.errors import Error
+from condor_hooks.common.text import printable
 from condor_hooks.protocol import layout
 from condor_hooks.ssh import LinkDown
 
-_STDIN, _STDOUT = b"\0", b"\1"
+_STDIN, _STDOUT, _STATUS = b"\0", b"\1", b"\3"
 _TICK = 0.5
 
 
@@ -109,9 +111,12 @@ class _Channel:
             except Error as error:
                 self._explain(str(error))
             else:
-                self.problem, self._is_open = "", True
-                with contextlib.suppress(OSError, ValueError, websocket.WebSocketException):
-                    self._converse(connection)
+                self._is_open = True
+                try:
+                    with contextlib.suppress(OSError, ValueError, websocket.WebSocketException):
+                        self._converse(connection)
+                except Error as error:
+                    self._explain(f"the relay in {self._pod} has failed: {error}")
                 self._is_open = False
                 connection.shutdown()
             failures = 1 if time.monotonic() - began > self._cluster.timeout else failures + 1
@@ -125,7 +130,7 @@ class _Channel:
 
     def _converse(self, connection: websocket.WebSocket) -> None:
         """Returns when the relay is silent or has sent too much. It answers an empty line with one."""
-        heard = asked = time.monotonic()
+        heard, asked = time.monotonic(), -math.inf
         pending = bytearray()
         connection.settimeout(_TICK)
         while self.is_wanted and len(pending) < 2 * self._cluster.max_report_size:
@@ -137,7 +142,7 @@ class _Channel:
             while not self._outgoing.empty():
                 connection.send_binary(_STDIN + self._outgoing.get() + b"\n")
             if data := _read(connection):
-                heard = time.monotonic()
+                heard, self.problem = time.monotonic(), ""
                 pending += data
             if b"\n" in data:
                 *lines, pending = pending.split(b"\n")
@@ -159,4 +164,6 @@ def _read(connection: websocket.WebSocket) -> bytes:
         return b""
     if not message:
         raise ConnectionResetError
+    if isinstance(message, bytes) and message.startswith(_STATUS) and b'"Failure"' in message:
+        raise Error(printable(message[1:500].decode(errors="replace")))
     return message[1:] if isinstance(message, bytes) and message.startswith(_STDOUT) else b""

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import os
 import re
 
 from condor_hooks.common.errors import Error
+from condor_hooks.condor import startd_ads
 from condor_hooks.condor.tools import tool
 from condor_hooks.config.settings import Site
 
@@ -21,10 +20,7 @@ def identity(allocation: str) -> str:
 
 def issue(site: Site, allocation: str, seconds: float) -> bytes:
     """With no condor_master on the node, advertising a startd is all that it needs to allow."""
-    folder, key = os.path.split(site.signing_key)
-    argv = ["condor_token_create", "-key", key, "-identity", identity(allocation), "-authz", "ADVERTISE_STARTD"]
-    knobs = {"SEC_PASSWORD_DIRECTORY": folder, "TRUST_DOMAIN": site.trust_domain}
-    return tool(*argv, "-lifetime", str(math.ceil(seconds)), knobs=knobs).encode()
+    return startd_ads.token(site.signing_key, site.trust_domain, identity(allocation), seconds)
 
 
 def revoke(site: Site, allocation: str) -> int:
@@ -44,9 +40,7 @@ def revoke(site: Site, allocation: str) -> int:
             tool("condor_drain", "-fast", "-reason", "its token is revoked", name, knobs=knobs)
     for collector in re.findall(r"[^,\s]+", tool("condor_config_val", "COLLECTOR_HOST", knobs=knobs)):
         _block(who, {**knobs, "COLLECTOR_HOST": collector})
-    for kind in ("Machine", "StartD"):
-        query = f'MyType = "Query"\nTargetType = "{kind}"\nRequirements = {ours}\n'
-        tool("condor_advertise", "INVALIDATE_STARTD_ADS", "-", knobs=knobs, stdin=query)
+    startd_ads.invalidate(ours, knobs)
     return len(startds)
 
 

@@ -86,6 +86,8 @@ class ConnectedWorkload(Workload):
         usage = self._state.usage
         for entry in [entry for entry in usage.running.values() if (entry.allocation, entry.host) == self._node.id]:
             usage.record(closed(entry, None, self._node.record.lost), at_once=True)
+        if self._node.allocation.workload.has_token:
+            self._state.lost_startds.put(self._node.id)
 
     def _age(self, time: float) -> float | None:
         """The node's own age at this time, or up to a heartbeat less: no time of day crosses to a node."""

@@ -61,11 +61,13 @@ def test_a_named_user_holds_allocations_within_the_caps_until_the_request_is_rep
     assert "no entry of the site 'other'" in request("other", "1", "--for", "1h").stderr
     began = time.time()
     assert f"asks {ENTRY} for 5 allocations until" in request("demo", "5", "--for", "1h").stdout
-    following.wait_for_note("alice@testbed.test asked for 5 to be held, but MAX_ALLOCATIONS")
+    following.wait_for_note("alice@testbed.test asked for 5 to be held, but the site's MAX_ALLOCATIONS")
     slots = following.settle()
     assert {"@".join(slot[f"GLIDEIN_{part}"] for part in ("Entry_Name", "Name", "Factory")) for slot in slots} == {
         ENTRY
     }
+    collector = following.bridge.run("condor_config_val", "COLLECTOR_HOST").strip().partition(":")[0]
+    assert {slot["GLIDEIN_Schedd"] for slot in slots} == {f"bridge@{collector}"}
     wait_for("the entry's count", lambda: entry(following)["GlideinMonitorTotalStatusRunning"] == 2)
     assert not request("T3_DEMO_HPC", "1", "--for", "1h").returncode
     held(following, 1)
