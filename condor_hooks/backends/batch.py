@@ -27,6 +27,7 @@ from condor_hooks.backends import (
     BatchState,
     Downtime,
     ListedJob,
+    Mailbox,
     Partition,
 )
 from condor_hooks.backends.commands import Commands, EnvironmentRules, failure
@@ -97,12 +98,15 @@ class BatchBackend:
     def __init__(self, system: BatchSystem, shell: Shell, rendezvous: Rendezvous, root: str) -> None:
         """`root` is the rendezvous directory as the login host and the nodes see it."""
         self._system, self._shell, self._rendezvous, self._root = system, shell, rendezvous, root
-        self.mailbox = rendezvous.listener
         self._run = Commands(shell, system.environment)
         self._removals: collections.Counter[str] = collections.Counter()
         self._memories: dict[AllocationRequest, int] = {}
         # It sets this bridge's jobs apart from all others of the account.
         self.prefix = f"{NAME_START}{hashlib.sha256(root.encode()).hexdigest()[:8]}-"
+
+    @property
+    def mailbox(self) -> Mailbox:
+        return self._rendezvous.listener
 
     def prepare(self) -> None:
         self._make_folder(layout.REPORTS)

@@ -10,6 +10,7 @@ from condor_hooks.common.errors import Error
 from condor_hooks.config import access
 from condor_hooks.config.settings import Bridge, Site, site_prefix
 from condor_hooks.provision.settings import NodeType
+from condor_hooks.ssh import LinkDown
 from condor_hooks.ssh.link import LocalShell
 
 
@@ -32,6 +33,8 @@ def findings(bridge: Bridge, site: Site) -> Generator[Finding, None, dict[str, N
         yield from sizes.units(site, node_type)
         try:
             backend.rehearse(node_type.request(node_type.lifetime))
+        except LinkDown as error:
+            yield Finding(FAILED, "pod", f"a pod of the type {name} cannot be tried now: {error}")
         except Error as error:
             knobs = f"{site.knob_name(node_type, 'POD_TEMPLATE')}, the node's size or the namespace's quota"
             yield Finding(FAILED, "pod", f"no pod of the type {name} can be made: {error}. Correct {knobs}")

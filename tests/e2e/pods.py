@@ -3,6 +3,7 @@
 import contextlib
 import json
 import secrets
+import subprocess
 
 from condor_hooks.testbed import cluster
 from condor_hooks.testbed.host import wait_for
@@ -81,6 +82,32 @@ class Pods:
             yield
         finally:
             self.kube.run("bash", cluster.SCRIPT, "api-server")
+
+    @contextlib.contextmanager
+    def without_room_for_creations(self):
+        """The bridge's creations of pods get a priority level that serves one at a time, and that one never ends."""
+        flow = {"apiVersion": "flowcontrol.apiserver.k8s.io/v1"}
+        limited = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
+        self.create("PriorityLevelConfiguration", "closed", **flow, spec={"type": "Limited", "limited": limited})
+        bridge = {"kind": "ServiceAccount", "serviceAccount": {"name": "condor-hooks", "namespace": "condor-hooks"}}
+        creation = {"verbs": ["create"], "apiGroups": [""], "resources": ["pods"], "namespaces": ["*"]}
+        schema = {"priorityLevelConfiguration": {"name": "closed"}, "matchingPrecedence": 2}
+        schema["rules"] = [{"subjects": [bridge], "resourceRules": [creation]}]
+        self.create("FlowSchema", "closed", **flow, spec=schema)
+        create = ["kubectl", "create", "--as=system:serviceaccount:condor-hooks:condor-hooks", "-f", "-"]
+        create += ["--raw", "/api/v1/namespaces/condor-hooks/pods"]
+
+        def executes(count):
+            line = f'current_executing_requests{{flow_schema="closed",priority_level="closed"}} {count}'
+            return line in self.kubectl("get", "--raw", "/metrics")
+
+        try:
+            wait_for("the level", lambda: self.kube.attempt(*create).returncode and executes(0))
+            with subprocess.Popen(self.kube.argv(create), stdin=subprocess.PIPE):
+                wait_for("the endless request", lambda: executes(1))
+                yield
+        finally:
+            self.kubectl("delete", "flowschema", "closed")
 
 
 class Gated:

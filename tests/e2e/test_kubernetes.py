@@ -107,7 +107,7 @@ def test_a_pod_with_user_namespaces_confines_the_jobs_of_two_users(pods):
     template["spec"]["containers"][0]["securityContext"] = {"procMount": "Unmasked"}
     pods.configure(template)
     refused = pods.bridge.attempt("condor-hooks", "check", "K8S")
-    assert refused.returncode and re.search("FAIL +K8S pod .*violates PodSecurity", refused.stdout), refused.stdout
+    assert refused.returncode and re.search("FAIL +K8S pod .*violates PodSecurity", refused.stderr)
     level = "pod-security.kubernetes.io/enforce={}"
     pods.kubectl("label", "--overwrite", "namespace", "condor-hooks", level.format("privileged"))
     try:
@@ -225,7 +225,7 @@ def test_check_tries_the_permissions_the_template_and_a_real_pod_and_trace_follo
     for line in ("ok +K8S cores +kube: 4 cores", "memory +kube: 4096 MB", "serves one user", "has joined the pool"):
         assert re.search(line, shown), shown
     wait_for("nothing", lambda: not pods.get("pods,secrets"))
-    trace = [word.replace("DEMO", "K8S") for word in trace_command(pods.pool)]
+    trace = [word.replace("DEMO", "K8S") for word in trace_command(pods.pool)[1:]]
     assert re.search(r"(?s)an allocation is submitted.*begins with 1 core on kube.*exited 0", pods.command(*trace))
     pods.bridge.write(TEMPLATE, "spec:\n  volums: []\n")
     assert 'unknown field "spec.volums"' in pods.bridge.attempt("condor-hooks", "check", "K8S").stdout
@@ -263,21 +263,10 @@ def test_the_worked_example_runs_a_gpu_job_with_cvmfs_on_a_tainted_host(pods):
 
 def test_a_server_that_answers_429_gets_no_pod_until_it_has_room_and_then_one(pods):
     pods.configure()
-    flow = {"apiVersion": "flowcontrol.apiserver.k8s.io/v1"}
-    limited = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
-    pods.create("PriorityLevelConfiguration", "closed", **flow, spec={"type": "Limited", "limited": limited})
-    bridge = {"kind": "ServiceAccount", "serviceAccount": {"name": "condor-hooks", "namespace": "condor-hooks"}}
-    creation = {"verbs": ["create"], "apiGroups": [""], "resources": ["pods"], "namespaces": ["*"]}
-    schema = {"priorityLevelConfiguration": {"name": "closed"}, "matchingPrecedence": 2}
-    schema["rules"] = [{"subjects": [bridge], "resourceRules": [creation]}]
-    pods.create("FlowSchema", "closed", **flow, spec=schema)
-    try:
-        wait_for("the refusals", lambda: "429" in pods.bridge.attempt("condor-hooks", "check", "K8S").stdout)
+    with pods.without_room_for_creations():
         job = Gated(pods)
         pods.says("too many requests (429)")
         assert not pods.get("pods,secrets")
-    finally:
-        pods.kubectl("delete", "flowschema", "closed")
     assert [job.running()] == pods.names()
     job.finish()
 

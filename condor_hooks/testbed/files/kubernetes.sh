@@ -20,7 +20,7 @@ END
 }
 
 start_api_server() {
-    daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 --authorization-mode=RBAC --token-auth-file=tokens \
+    daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 --authorization-mode=RBAC --request-timeout=20m --token-auth-file=tokens \
         --tls-cert-file=cert --tls-private-key-file=key --service-cluster-ip-range=10.96.0.0/24 \
         --service-account-issuer=testbed --service-account-key-file=key --service-account-signing-key-file=key \
         --advertise-address="$(hostname -i)" --kubelet-preferred-address-types=InternalIP \
