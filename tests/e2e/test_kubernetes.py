@@ -228,10 +228,10 @@ def test_check_tries_the_permissions_the_template_and_a_real_pod_and_trace_follo
     trace = [word.replace("DEMO", "K8S") for word in trace_command(pods.pool)[1:]]
     assert re.search(r"(?s)an allocation is submitted.*begins with 1 core on kube.*exited 0", pods.command(*trace))
     pods.bridge.write(TEMPLATE, "spec:\n  volums: []\n")
-    assert 'unknown field "spec.volums"' in pods.bridge.attempt("condor-hooks", "check", "K8S").stdout
+    assert 'unknown field "spec.volums"' in pods.bridge.attempt("condor-hooks", "check", "K8S").stderr
     pods.kubectl("patch", "role", "condor-hooks", "--type=json", '-p=[{"op": "remove", "path": "/rules/1"}]')
     try:
-        assert "may not create pods/exec" in pods.bridge.attempt("condor-hooks", "check", "K8S").stdout
+        assert "may not create pods/exec" in pods.bridge.attempt("condor-hooks", "check", "K8S").stderr
     finally:
         pods.kubectl("apply", "-f", "/etc/kubernetes/role.yaml")
 
