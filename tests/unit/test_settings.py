@@ -80,7 +80,7 @@ def test_values_are_read_as_people_type_them(name, text, value):
         ("SUBMIT_OPTIONS", "-M alpha", "words, quoted as in a shell, with any clusters left to CLUSTERS"),
         ("NODE_ARCH", "arm64", "X86_64, aarch64 or ppc64le"),
         ("NODE_MEMORY", "0", "a size above 0"),
-        ("BATCH_SYSTEM", "lsf", "slurm, pbs, cobalt or local"),
+        ("BATCH_SYSTEM", "lsf", "slurm, pbs, cobalt, local or kubernetes"),
         ("BUDGET_PERIOD", "30d", "day, week, month, quarter or year"),
         ("HEARTBEAT_TIMEOUT", "30", "at least three heartbeat intervals, 60 s"),
         ("DRAIN_PERIOD", "24h", "less than 86340 s for this LIFETIME"),
