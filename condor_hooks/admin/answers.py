@@ -163,6 +163,10 @@ def _hindrance(evidence: Evidence, model: ModelSlot, is_demand: bool) -> str:
     if idle < site.min_idle_time:
         waited, needed = format_duration(max(idle, 0)), format_duration(site.min_idle_time)
         return f"it has been idle for {waited}, and MIN_IDLE_TIME is {needed}"
+    has_nodes = any(kind_of(live) == model.kind and not live.allocation.draining for live in evidence.held)
+    if idle < site.limits.max_job_wait and has_nodes and not model.node_type.workload.exports:
+        wait = format_duration(site.limits.max_job_wait)
+        return f"MAX_JOB_WAIT is {wait}, unless more jobs are idle than the nodes can start in that time"
     return ""
 
 

@@ -6,6 +6,7 @@ import time
 
 from condor_hooks.admin.site_status import last_cycle
 from condor_hooks.config import access
+from condor_hooks.config.earlier_sites import EarlierSites
 from condor_hooks.config.settings import Bridge, Site
 from condor_hooks.provision import drains
 from condor_hooks.provision.decide import decide
@@ -24,7 +25,7 @@ class Outlook:
         known = statistics.read(bridge.statistics, site.id).services
         services = known.planned_attributes if known else of_services(dict.fromkeys(knobs.names, ""), knobs.defaults)
         last, self._site = last_cycle(bridge, site), site
-        self.queues = access.queues(site, lambda: services)
+        self.queues = access.queues(site, lambda: services, EarlierSites(bridge, site, 0.0))
         self.queues.slot_samples.update(last.specimens)
         self.situation = drains.applied(last.situation._replace(now=time.time()), files.control())
 

@@ -12,14 +12,17 @@ from condor_hooks.admin.answers import Answer, Evidence, answer
 from condor_hooks.admin.preview import Outlook
 from condor_hooks.admin.site_status import read_status
 from condor_hooks.common.errors import Error
+from condor_hooks.condor.clauses import Clauses
 from condor_hooks.condor.job_id import JobId
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config import access
 from condor_hooks.config.settings import Bridge, Site
+from condor_hooks.provision import sharing
 from condor_hooks.provision.demand import Demand, JobShape, SlotKind, kind_of
 from condor_hooks.provision.matching import ModelSlot
 from condor_hooks.provision.records import SUBMIT
 from condor_hooks.provision.settings import DEMAND
+from condor_hooks.provision.slot import SPLITTABLE
 
 _PLENTY = 10**9  # jobs, so that only a cap or the budget ends the submissions
 
@@ -58,6 +61,13 @@ def _find(pool: Pool, job_id: JobId, named: Sequence[str], problems: list[str]) 
     return jobs
 
 
+def _earlier_site(outlook: Outlook, job: classad2.ClassAd, now: float) -> str:
+    is_splittable = Clauses(job, job).holds(SPLITTABLE.replace("TARGET.", "MY."))
+    others = sharing.takers(job, outlook.queues.earlier(now))
+    able = (other for other in others if is_splittable or not other.model.node_type.workload.slots_on_bridge)
+    return next((other.site for other in able if not other.unplaced), "")
+
+
 def _evidence(bridge: Bridge, site: Site, schedd: str, job: classad2.ClassAd) -> Evidence:
     outlook, now = Outlook(bridge, site), time.time()
     held = outlook.situation.held
@@ -66,6 +76,9 @@ def _evidence(bridge: Bridge, site: Site, schedd: str, job: classad2.ClassAd) ->
 
     def limit(model: ModelSlot) -> str:
         node_type = model.node_type
+        is_shared = node_type.policy == DEMAND and not node_type.workload.exports
+        if is_shared and (site_id := _earlier_site(outlook, job, now)):
+            return f"it is left to {site_id}, which comes earlier in CONDOR_HOOKS_SITES"
         shape = JobShape(model.request(job), model.run_time(job) or 0, frozenset([model.kind]))
         plan = outlook.decide(Demand({shape: _PLENTY}))
         if any((decision.action, decision.node_type) == (SUBMIT, node_type.id) for decision in plan.decisions):

@@ -37,6 +37,9 @@ class Database:
                     f"BEGIN IMMEDIATE; {self.schema}; PRAGMA user_version = {self.format}; COMMIT"
                 )
 
+    def close(self) -> None:
+        self._connection.close()
+
     def verify(self) -> None:
         """Read the whole file, and raise an Error if its structure is damaged."""
         with self._errors():

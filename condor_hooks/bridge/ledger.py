@@ -10,6 +10,7 @@ from typing import NamedTuple, get_type_hints
 
 from condor_hooks.bridge.database import Database
 from condor_hooks.protocol.messages import EXITED, SIGNALLED
+from condor_hooks.provision.records import RunTimes
 
 FILE = "ledger.sqlite"
 LOST = "lost"  # an outcome beside those that a node can report: nobody has seen the attempt end
@@ -102,6 +103,16 @@ class Ledger(Database):
         with self._errors():
             found = self._connection.execute("SELECT claimed, used FROM totals WHERE site = ?", (site,)).fetchone()
         return found or (0.0, 0.0)
+
+    def run_times(self, site: str, since: float) -> dict[str, RunTimes]:
+        """By node type."""
+        query = (
+            "SELECT node_type, sum(outcome IN (?, ?)), total((outcome IN (?, ?)) * (ended - began)), "
+            "total(ended - began) FROM entries WHERE ended >= ? AND site = ? GROUP BY node_type"
+        )
+        with self._errors():
+            rows = self._connection.execute(query, (*FINISHED, *FINISHED, since, site))
+            return {str(node_type): RunTimes(*figures) for node_type, *figures in rows}
 
     def running(self, site: str) -> Iterator[Entry]:
         return self._select("outcome = '' AND site = ?", site)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import time
 
 from condor_hooks.backends import Backend
-from condor_hooks.bridge import cache, lost_startds
+from condor_hooks.bridge import cache, ledger, lost_startds
 from condor_hooks.bridge.batches import BatchCarrier
 from condor_hooks.bridge.exchange import Exchange
 from condor_hooks.bridge.housekeeping import Housekeeping
 from condor_hooks.bridge.images import ImageFetcher
 from condor_hooks.bridge.nodes import Node
+from condor_hooks.bridge.run_times import RecentRunTimes
 from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.streams import StreamRelay
 from condor_hooks.bridge.trial_allocations import TrialAllocations
@@ -22,6 +24,7 @@ from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.common.text import quoted
 from condor_hooks.config import access, pinned
+from condor_hooks.config.earlier_sites import EarlierSites
 from condor_hooks.data import prefixes
 from condor_hooks.data.kept_output import Run
 from condor_hooks.data.owners import Owner
@@ -94,12 +97,13 @@ class SiteRuntime:
             ),
             self.backend,
             self,
-            access.queues(site, self._planned_attributes),
+            access.queues(site, self._planned_attributes, EarlierSites(bridge, site, time.time())),
             self._operator,
             state.allocations,
             budget,
             chores=functools.partial(TrialAllocations(bridge, site).settle, backend_at, shell, budget.add),
             board=access.request_board(bridge, site),
+            run_times=RecentRunTimes(state.store.path.with_name(ledger.FILE), site.id),
         )
         logins = access.transfer_login(site, login), access.storage_logins(bridge, site)
         self._watch = SiteWatch(state, access.all_queues(site, self._planned_attributes))

@@ -19,6 +19,7 @@ from condor_hooks.protocol import layout
 from condor_hooks.provision.queues import DemandQuery, ScheddQueues
 from condor_hooks.provision.requests import RequestBoard, entry_name
 from condor_hooks.provision.settings import DEMAND, REQUEST
+from condor_hooks.provision.sharing import Offers, no_offers
 from condor_hooks.ssh.link import Link, Shell
 from condor_hooks.ssh.login import Access, Login
 
@@ -124,13 +125,13 @@ def pool(site: Site) -> Pool:
     return Pool(site.collector, site.query_token_directory)
 
 
-def queues(site: Site, services: Callable[[], Mapping[str, str]]) -> ScheddQueues:
+def queues(site: Site, services: Callable[[], Mapping[str, str]], earlier: Offers = no_offers) -> ScheddQueues:
     counted = site.schedds, site.demand_constraint, site.min_idle_time
-    survey = DemandQuery(pool(site), *counted, site.queue_poll_interval, site.export_schedd)
+    survey = DemandQuery(pool(site), *counted, site.queue_poll_interval, site.export_schedd, site.limits.max_job_wait)
     staging = site.staging
     is_grid = staging.endpoints != staging.ssh_hosts
     storage = (staging.schemes(), staging.xrootd_servers) if is_grid else bool(staging.storage)
-    return ScheddQueues(site.id, site.types, survey, storage, services)
+    return ScheddQueues(site.id, site.types, survey, storage, services, earlier)
 
 
 def request_pool(bridge: Bridge, site: Site) -> Pool:

@@ -72,7 +72,7 @@ class Allowance:
         self, limits: Limits, node_types: Mapping[str, NodeType], situation: Situation, held: Sequence[Allocation]
     ) -> None:
         """`held` are those of the situation's allocations that go on."""
-        self._limits, self._situation = limits, situation
+        self._limits, self._situation, self.max_job_wait = limits, situation, limits.max_job_wait
         self._count: collections.Counter[str] = collections.Counter()
         self._cores: collections.Counter[str] = collections.Counter()
         self._submitted: collections.Counter[str] = collections.Counter()
@@ -122,6 +122,14 @@ class Allowance:
                 return f"{whose} MAX_CORES is {caps.max_cores}"
         return ""
 
+    def is_only_paced(self, node_type: NodeType) -> bool:
+        """Whether the next cycle may allow what this one has refused."""
+        return self.refusals.get(node_type.id) == self._pace
+
+    @property
+    def _pace(self) -> str:
+        return f"MAX_SUBMISSIONS is {self._limits.max_submissions} a cycle"
+
     def give_back(self, allocation: Allocation) -> None:
         """Take it out of the caps, though not out of the budget."""
         for key in (_SITE, allocation.node_type):
@@ -139,7 +147,7 @@ class Allowance:
         if cap := self.exceeded(node_type, 1, cores):
             return cap + f", and an allocation really has {cores} cores" * ("CORES" in cap and cores > node_type.cores)
         if self._submitted[_SITE] >= self._limits.max_submissions:
-            return f"MAX_SUBMISSIONS is {self._limits.max_submissions} a cycle"
+            return self._pace
         return ""
 
     def _before_the_end(self) -> float:

@@ -6,7 +6,7 @@ import collections
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from condor_hooks.protocol.messages import Resources, usable
 from condor_hooks.provision.records import LiveAllocation
@@ -26,6 +26,7 @@ class JobShape(NamedTuple):
     size: Resources
     run_time: float
     kinds: frozenset[SlotKind]
+    may_wait: bool = False  # they have been idle for less than MAX_JOB_WAIT
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Demand:
     jobs: Mapping[JobShape, int]
     unseen: Sequence[str] = ()  # why there may be more
     left_out: Sequence[str] = ()  # the same, where it has been so for too long to wait
+    elsewhere: Sequence[str] = ()  # which sites the jobs that are not counted are left to
+    services: Mapping[str, str] = field(default_factory=dict)  # what the slots were taken to say of these
 
     def count(self, kind: SlotKind, longest: float = math.inf) -> int:
         return sum(number for shape, number in self.jobs.items() if kind in shape.kinds and shape.run_time <= longest)
@@ -48,15 +51,26 @@ class Bin:
     left: float
     reserved: Resources  # for each free GPU. Only jobs with GPUs can have it
 
-    def fill(self, shape: JobShape, jobs: int) -> int:
-        """Place as many as fit, and return that number."""
+    def room(self, shape: JobShape) -> int:
+        """How many such jobs fit."""
         if self.kind not in shape.kinds or shape.run_time > self.left:
             return 0
-        room = room_for(shape.size, Resources(*self.free), self.reserved)
-        placed = min(jobs, *(free // need for free, need in zip(room, shape.size) if need))
-        if placed > 0:
+        room = room_for(shape.size, Resources(*self.free), self.reserved) if self.free[2] else self.free
+        return max(0, min(free // need for free, need in zip(room, shape.size) if need))
+
+    def fill(self, shape: JobShape, jobs: int) -> int:
+        """Place as many as fit, and return that number."""
+        if placed := min(jobs, self.room(shape)):
             self.free = [free - placed * need for free, need in zip(self.free, shape.size)]
-        return max(placed, 0)
+        return placed
+
+
+class Later(Protocol):
+    """The room that comes free as jobs end."""
+
+    def take(self, shape: JobShape, jobs: int) -> int: ...
+
+    def add_new(self, node_type: NodeType, lifetime: float) -> None: ...
 
 
 @dataclass
@@ -126,30 +140,47 @@ def pack(
     node_types: Sequence[NodeType],
     slots: Mapping[str, Resources],
     take: Callable[[NodeType, float], float],
+    later: Later,
 ) -> Packing:
     """First fit, hardest jobs first. New allocations are of the first node type for which `take` gives a lifetime."""
     packing = Packing()
+    empty = [(node_type, new_bins(node_type, slots[node_type.id], node_type.lifetime)[0]) for node_type in node_types]
     for shape in sorted(demand.jobs, key=_hardness):
-        jobs = demand.jobs[shape]
+        jobs, (cpus, memory, _), run_time = demand.jobs[shape], shape.size, shape.run_time
         for node in open_bins:
-            placed = node.fill(shape, jobs)
-            if placed:
+            # Most of a busy site's nodes fail these tests, which cost a twentieth of `fill`.
+            may_fit = node.free[1] >= memory and node.free[0] >= cpus and node.left >= run_time
+            if may_fit and (placed := node.fill(shape, jobs)):
                 packing.needed.add(node.allocation)
                 jobs -= placed
                 if not jobs:
                     break
-        fitting = [kind for kind in node_types if new_bins(kind, slots[kind.id], kind.lifetime)[0].fill(shape, 1)]
+        is_changed = jobs < demand.jobs[shape]
+        jobs -= later.take(shape, jobs)
+        fitting = [node_type for node_type, node in empty if node.room(shape)]
         for node_type in fitting:
             while jobs and (lifetime := take(node_type, shape.run_time)):
                 packing.wanted.append((node_type, lifetime, shape))
                 for node in new_bins(node_type, slots[node_type.id], lifetime):
                     jobs -= node.fill(shape, jobs)
                     open_bins.append(node)
-        packing.unplaced.update({node_type.id: jobs for node_type in fitting})
-        open_bins = [node for node in open_bins if node.free[0] > 0]
+                later.add_new(node_type, lifetime)
+                jobs -= later.take(shape, jobs)
+        for node_type in fitting:
+            packing.unplaced[node_type.id] += jobs
+        if is_changed:
+            open_bins = [node for node in open_bins if node.free[0] > 0]
     return packing
 
 
 def _hardness(shape: JobShape) -> tuple[object, ...]:
     size = shape.size
-    return -size.gpus, len(shape.kinds), -size.cpus, -size.memory_mb, -shape.run_time, sorted(shape.kinds)
+    return (
+        shape.may_wait,
+        -size.gpus,
+        len(shape.kinds),
+        -size.cpus,
+        -size.memory_mb,
+        -shape.run_time,
+        sorted(shape.kinds),
+    )

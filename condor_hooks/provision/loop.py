@@ -11,13 +11,22 @@ from typing import Protocol
 from condor_hooks.backends import Backend, BatchState, ListedJob
 from condor_hooks.common.errors import Error
 from condor_hooks.protocol.messages import Resources
-from condor_hooks.provision import downtime, drains
+from condor_hooks.provision import downtime, drains, sharing
 from condor_hooks.provision.actions import Actions, SiteNodes
 from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.decide import decide
 from condor_hooks.provision.demand import Demand, SlotKind, kind_of
 from condor_hooks.provision.operator_files import OperatorFiles
-from condor_hooks.provision.records import Allocation, Control, ProvisionerStatus, Situation, SlotSample, Throttle
+from condor_hooks.provision.records import (
+    Allocation,
+    Control,
+    Offer,
+    ProvisionerStatus,
+    RunTimes,
+    Situation,
+    SlotSample,
+    Throttle,
+)
 from condor_hooks.provision.requests import RequestBoard
 from condor_hooks.provision.settings import REQUEST
 from condor_hooks.provision.sizes import SizeTracker
@@ -49,13 +58,15 @@ class Provisioner:
         clock: Callable[[], float] = time.time,
         chores: Callable[[], None] = lambda: None,
         board: RequestBoard | None = None,
+        run_times: Callable[[], dict[str, RunTimes]] = dict,
     ) -> None:
         """`chores` are done at the start of each cycle, and may charge the budget."""
         self._settings, self._backend, self._nodes, self._queues = settings, backend, nodes, queues
         self._operator, self._allocations, self._clock = operator, allocations, clock
         self._budget, self._chores, self._board = budget, chores, board
         self._calendar = downtime.Calendar(settings.node_types, backend.downtimes, settings.poll_interval)
-        self._control = Control()
+        self._control, self._run_times = Control(), run_times
+        self._offer: Offer | None = None
         self.suspensions = Suspensions()
         self._swept = self._link_was_down = False
         self._situation = Situation(clock(), self._control.order, [], 0.0, {}, {}, queues.slots())
@@ -104,6 +115,7 @@ class Provisioner:
             [*self._actions.decisions],
             {**self._queues.slot_samples},
             self._period,
+            None if problem else self._offer,
         )
         try:
             self._operator.publish(status)
@@ -138,10 +150,14 @@ class Provisioner:
         gaps = self._calendar.gaps(situation, self._control)
         requests = self._board.current(situation.requests or (), self._clock()) if self._board else []
         situation = situation._replace(slots=self._queues.slots(), gaps=gaps or None, requests=requests or None)
+        if self._settings.limits.max_job_wait:
+            situation = situation._replace(run_times=self._run_times())
         self._situation, plan = situation, decide(self._settings.limits, node_types, situation, demand)
         for name in (name for name, node_type in node_types.items() if node_type.policy == REQUEST):
             plan.notes[name] = "; ".join([plan.notes.get(name, ""), *(self._board.problems if self._board else ())])
         self._notes = {name: plan.notes.get(name) or self._notes.get(name, "") for name in node_types}
+        if demand is not None:
+            self._offer = sharing.offer(situation, demand, plan, self._settings.limits.max_job_wait)
         self._expired.update(dict.fromkeys(plan.expired, situation.now))
         unusable = dict.fromkeys(self._purged(situation), "the files with which its nodes start are missing")
         unusable |= dict.fromkeys(self._control.revoked or (), "its token is revoked")

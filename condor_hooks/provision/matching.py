@@ -7,7 +7,7 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import classad2
@@ -188,17 +188,27 @@ def matches(job: classad2.ClassAd, models: Iterable[ModelSlot]) -> list[Match]:
     return found
 
 
-def count(autoclusters: Iterable[tuple[classad2.ClassAd, Iterable[ModelSlot]]]) -> Mapping[JobShape, int]:
-    """The number of idle jobs of each shape. Each autocluster comes with the slots that could run it."""
+class Autocluster(NamedTuple):
+    job: classad2.ClassAd
+    models: Sequence[ModelSlot]  # that could run it
+    may_wait: bool = False
+
+
+def job_count(autocluster: classad2.ClassAd) -> int:
+    return _whole(autocluster.get("JobCount"))
+
+
+def count(autoclusters: Iterable[Autocluster]) -> Mapping[JobShape, int]:
+    """The number of idle jobs of each shape."""
     jobs: collections.Counter[JobShape] = collections.Counter()
     trials: dict[SlotKind, JobShape] = {}
-    for job, models in autoclusters:
+    for job, models, may_wait in autoclusters:
         found = matches(job, models)
         for match in (match for match in found if not match.certain):
             trials.setdefault(match.model.kind, JobShape(match.size, match.run_time, frozenset([match.model.kind])))
         if certain := [match for match in found if match.certain]:
             kinds = frozenset(match.model.kind for match in certain)
-            jobs[JobShape(certain[0].size, certain[0].run_time, kinds)] += _whole(job.get("JobCount"))
+            jobs[JobShape(certain[0].size, certain[0].run_time, kinds, may_wait)] += job_count(job)
     # Jobs that may match count as one job. That brings one allocation, whose real slot shows whether they do.
     jobs.update(shape for kind, shape in trials.items() if not any(kind in known.kinds for known in jobs))
     return jobs

@@ -11,6 +11,7 @@ from condor_hooks.provision.demand import Demand, SlotKind
 from condor_hooks.provision.plan import Plan
 from condor_hooks.provision.records import DRAIN, LiveAllocation, Situation
 from condor_hooks.provision.settings import DEMAND, FIXED, REQUEST, VACUUM, NodeType
+from condor_hooks.provision.turnover import Turnover
 
 
 def worth(live: LiveAllocation) -> tuple[bool, bool]:
@@ -145,7 +146,9 @@ def _follow_demand(
         node_type for node_type in node_types.values() if node_type.policy == DEMAND and not node_type.workload.exports
     ]
     bins = [*packer.bins(active, node_types, situation.slots, situation.now), *new]
-    packing = packer.pack(demand, bins, followers, situation.slots, allowance.take)
+    later = Turnover(allowance.max_job_wait, node_types, situation, active)
+    packing = packer.pack(demand, bins, followers, situation.slots, allowance.take, later)
+    plan.unplaced = {kind.id: 0 if allowance.is_only_paced(kind) else packing.unplaced[kind.id] for kind in followers}
     idle = {node_type.id: demand.count(SlotKind(node_type.id, node_type.site_name)) for node_type in followers}
     for node_type, lifetime, shape in packing.wanted:
         size = "Cpus {}, Memory {}".format(*shape.size) + (f", GPUs {shape.size.gpus}" if shape.size.gpus else "")
@@ -172,7 +175,8 @@ def _follow_demand(
             plan.refusals.setdefault(node_type.id, downtime.note(gap))
         elif idle[node_type.id] and not packing.unplaced[node_type.id]:
             note += ", and the nodes that run or are awaited have room"
-        plan.notes[node_type.id] = "; ".join([note, *demand.unseen, *demand.left_out])
+            note += f", for {later.taken[node_type.id]} only within MAX_JOB_WAIT" if later.taken[node_type.id] else ""
+        plan.notes[node_type.id] = "; ".join([note, *demand.elsewhere, *demand.unseen, *demand.left_out])
 
 
 def _too_long(demand: Demand, node_type: NodeType) -> int:

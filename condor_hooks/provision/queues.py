@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-import classad2
-
 from condor_hooks.common.errors import Error
 from condor_hooks.condor.ads import parse_ad
 from condor_hooks.condor.pool import Pool
@@ -17,9 +15,10 @@ from condor_hooks.protocol import gpu_ads
 from condor_hooks.protocol.messages import Resources
 from condor_hooks.provision import batches, matching, slot
 from condor_hooks.provision.demand import Demand, SlotKind
-from condor_hooks.provision.matching import ModelSlot
+from condor_hooks.provision.matching import Autocluster, ModelSlot
 from condor_hooks.provision.records import Allocation, SlotSample
 from condor_hooks.provision.settings import DEMAND, NodeType
+from condor_hooks.provision.sharing import Division, Earlier, Offers, no_offers
 
 _FORGET_SCHEDD = 900  # as a collector does
 _NAMED = 3  # Only this many unreadable schedds are named.
@@ -27,6 +26,7 @@ _REFRESH_SAMPLE, _FORGET_SAMPLE = 600, 7 * 86400
 _SAMPLED = 20  # A sample is sought in this many allocations.
 # A node whose driver has failed does not show what the others have.
 _GPUS_WORK = f'{gpu_ads.HEALTHY} =!= ""'
+_IDLE_FOR = "time() - EnteredCurrentStatus"
 _NO_SLOT_UNIVERSES = "JobUniverse != 7 && JobUniverse != 9 && JobUniverse != 12"  # scheduler, grid and local
 
 
@@ -40,6 +40,7 @@ class DemandQuery:
     min_idle_time: float
     interval: float
     export_schedd: str = ""  # the one whose jobs can go into batches
+    max_job_wait: float = 0.0
 
 
 class ScheddQueues:
@@ -50,9 +51,10 @@ class ScheddQueues:
         query: DemandQuery,
         storage: object,
         services: Callable[[], Mapping[str, str]],
+        earlier: Offers = no_offers,
     ) -> None:
         """`storage` changes with what the slots say of the site's storage."""
-        self._services = services
+        self._services, self.earlier = services, earlier
         self._site, self._node_types, self._query, self._storage = site, node_types, query, storage
         self.slot_samples: dict[str, SlotSample] = {}
         self._last_answer: dict[str, float] = {}  # when each schedd last answered, or was first known
@@ -72,12 +74,12 @@ class ScheddQueues:
         kinds = {SlotKind(name, node_type.site_name) for name, node_type in self._node_types.items()}
         models = [self.model(kind, now) for kind in sorted(kinds | held) if kind.node_type in self._node_types]
         schedds, unseen = self._schedds()
-        autoclusters = []
+        autoclusters, earlier, division = [], self.earlier(now), Division()
         left_out: list[str] = []
         with ThreadPoolExecutor(8) as threads:
-            for name, answer in [(name, threads.submit(self._read, name, models)) for name in schedds]:
+            for name, answer in [(name, threads.submit(self._read, name, models, earlier)) for name in schedds]:
                 try:
-                    autoclusters += answer.result()
+                    autoclusters += [one for one, others in answer.result() if division.keeps(one, others)]
                     self._last_answer[name] = now
                 except Error as error:
                     # A schedd that stays out of reach must not keep allocations in the batch queue for ever.
@@ -85,7 +87,8 @@ class ScheddQueues:
                     (unseen if recent else left_out).append(f"the schedd {name} cannot be read: {error}")
         if len(left_out) == len(schedds):
             unseen, left_out = unseen + left_out, []
-        return Demand(matching.count(autoclusters), unseen[:_NAMED], left_out[:_NAMED])
+        jobs = matching.count(autoclusters)
+        return Demand(jobs, unseen[:_NAMED], left_out[:_NAMED], [*division.notes()], self._services())
 
     def model(self, kind: SlotKind, now: float) -> ModelSlot:
         node_type = self._node_types[kind.node_type]
@@ -105,21 +108,30 @@ class ScheddQueues:
         self._last_answer = {name: when for name, when in self._last_answer.items() if name in listed | known}
         return sorted(listed | known), [] if listed | known else ["the collector lists no schedd"]
 
-    def _read(self, schedd: str, models: Sequence[ModelSlot]) -> list[tuple[classad2.ClassAd, Sequence[ModelSlot]]]:
+    def _read(
+        self, schedd: str, models: Sequence[ModelSlot], earlier: Sequence[Earlier]
+    ) -> list[tuple[Autocluster, Sequence[Earlier]]]:
         """Whether a job can be split depends on its file names, so the schedd tests that before it groups the jobs."""
         query, splittable = self._query, slot.SPLITTABLE.replace("TARGET.", "MY.")
-        idle = f"JobStatus == 1 && time() - EnteredCurrentStatus >= {query.min_idle_time:g} && ({query.constraint})"
+        idle = f"JobStatus == 1 && {_IDLE_FOR} >= {query.min_idle_time:g} && ({query.constraint})"
         idle += f" && {batches.NOT_PAUSED}"
         exporting = [model for model in models if model.node_type.workload.exports]
         models = [model for model in models if model not in exporting]
         direct = [model for model in models if not model.node_type.workload.slots_on_bridge]
-        others = f"{_NO_SLOT_UNIVERSES} && ({splittable}) =!= true"
-        exportable = batches.EXPORTABLE.replace("TARGET.", "MY."), exporting if schedd == query.export_schedd else []
-        found: list[tuple[classad2.ClassAd, Sequence[ModelSlot]]] = []
-        for clause, candidates in ((splittable, models), (others, direct), exportable):
-            if candidates:
-                attributes = {name for model in candidates for name in model.job_attributes}
-                found += [(ad, candidates) for ad in query.pool.autoclusters(schedd, f"{idle} && {clause}", attributes)]
+        earlier_direct = [other for other in earlier if not other.model.node_type.workload.slots_on_bridge]
+        groups: list[tuple[str, Sequence[ModelSlot], Sequence[Earlier]]] = [
+            (splittable, models, earlier),
+            (f"{_NO_SLOT_UNIVERSES} && ({splittable}) =!= true", direct, earlier_direct),
+            (batches.EXPORTABLE.replace("TARGET.", "MY."), exporting if schedd == query.export_schedd else [], []),
+        ]
+        wait = f"{query.max_job_wait:.0f}"
+        ages = {f" && {_IDLE_FOR} < {wait}": True, f" && {_IDLE_FOR} >= {wait}": False}
+        found: list[tuple[Autocluster, Sequence[Earlier]]] = []
+        for clause, own, others in (group for group in groups if group[1]):
+            attributes = {name for model in (*own, *(one.model for one in others)) for name in model.job_attributes}
+            for age, may_wait in ages.items() if query.max_job_wait else [("", False)]:
+                ads = query.pool.autoclusters(schedd, f"{idle}{age} && {clause}", attributes)
+                found += [(Autocluster(ad, own, may_wait), others) for ad in ads]
         return found
 
     def _refresh_sample(self, node_type: NodeType, running: Mapping[str, Allocation]) -> None:

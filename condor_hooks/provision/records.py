@@ -254,6 +254,22 @@ class Request(NamedTuple):
     excess: str  # a frontend's ReqRemoveExcess
 
 
+class RunTimes(NamedTuple):
+    """Of a node type's recent attempts."""
+
+    finished: int
+    finished_seconds: float
+    seconds: float  # of all, also of those that still run or were cut short
+
+
+class Offer(NamedTuple):
+    """What a site tells the later ones of its bridge, which leave to it the jobs that it will run."""
+
+    time: float
+    unplaced: dict[str, int]  # for each node type that takes jobs, how many it has no room for
+    services: dict[str, str]  # as its slots describe them
+
+
 class Situation(NamedTuple):
     """All that a decision rests on, apart from the knobs and the idle jobs."""
 
@@ -269,6 +285,7 @@ class Situation(NamedTuple):
     sizes: Optional[dict[str, Size]] = None  # what the last allocation really had, by its `request`
     gaps: Optional[dict[str, Gap]] = None
     requests: Optional[list[Request]] = None
+    run_times: Optional[dict[str, RunTimes]] = None
 
 
 class Decision(NamedTuple):
@@ -319,3 +336,4 @@ class ProvisionerStatus(NamedTuple):
     decisions: list[Decision]  # the latest, oldest first
     specimens: dict[str, SlotSample]
     budget_period: Optional[str] = None  # that which the situation's `spent` is of
+    offer: Optional[Offer] = None

@@ -287,6 +287,9 @@ class Limits:
     max_cores: int
 
     max_submissions: int = knob(count(1, 10000), "20", "The most allocations that one cycle submits.")
+    max_job_wait: float = knob(
+        duration(0), "0", "Demand: an idle job brings no allocation if others will make room for it within this time."
+    )
     max_failures: int = knob(
         count(1, 1000), "8", "A node type stops when its allocations have failed at start-up this often in a row."
     )

@@ -31,7 +31,7 @@ def model(sample="", services=None, **knobs):
 
 def counted(slot, **attributes):
     ads = parse_ads("".join(f"{name} = {value}\n" for name, value in {**JOB, **attributes}.items()))
-    return [(shape.size, shape.run_time, number) for shape, number in count((ad, [slot]) for ad in ads).items()]
+    return [(shape.size, shape.run_time, number) for shape, number in count((ad, [slot], False) for ad in ads).items()]
 
 
 def test_a_job_that_matches_counts_with_what_a_startd_would_give_it():
@@ -201,7 +201,7 @@ def test_a_job_without_gpus_brings_a_gpu_node_only_if_no_other_would_do(job, kno
     node_types = site(NODE_TYPES="GPU, CPU", TYPE_GPU_NODE_GPUS=4, **knobs).types.values()
     models = [ModelSlot("MN", node_type, "MN", "", 1e9, {}) for node_type in node_types]
     (ad,) = parse_ads("".join(f"{name} = {value}\n" for name, value in {**JOB, **job}.items()))
-    shapes = count([(ad, models)])
+    shapes = count([(ad, models, False)])
     assert {kind.node_type for shape in shapes for kind in shape.kinds} == types
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import collections
 import itertools
 import math
 import random
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
+from condor_hooks.bridge import run_times
 from condor_hooks.common.errors import Error
 from condor_hooks.config.settings import Site
 from condor_hooks.protocol.messages import Resources, usable
@@ -18,7 +21,7 @@ from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.demand import Demand, JobShape, SlotKind
 from condor_hooks.provision.loop import Provisioner
 from condor_hooks.provision.operator_files import OperatorFiles
-from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary, SlotSample, WorkloadKind
+from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary, RunTimes, SlotSample, WorkloadKind
 from condor_hooks.provision.tracker import ProvisionerSettings
 
 HOUR = 3600
@@ -52,7 +55,11 @@ class Centre:
         (self._type,) = site.types.values()
         self._random = random.Random(seed)
         self.start = self.now = _START
-        self.idle = 0
+        self._idle: collections.deque[float] = collections.deque()  # when each idle job came, oldest first
+        self._max_wait, self.waited = site.limits.max_job_wait, 0.0  # the sum over all jobs, as far as it has gone
+        self.arrived = 0
+        self.states: collections.Counter[str] = collections.Counter()  # idle core-seconds, by what their node does
+        self._learnt = -math.inf, RunTimes(0, 0.0, 0.0)
         self.runs: list[Run] = []
         self.jobs: list[tuple[float, float] | None] = []  # each start and end, or None if it was killed
         self.most_held = 0
@@ -63,7 +70,17 @@ class Centre:
         settings = ProvisionerSettings(site.id, site.limits, site.types, STEP, site.heartbeat_timeout)
         operator = OperatorFiles(folder, site.id)
         budget = Budget(settings.limits.terms, settings.node_types, {}, {})
-        self._provisioner = Provisioner(settings, self, self, self, operator, self._records, budget, lambda: self.now)
+        self._provisioner = Provisioner(
+            settings, self, self, self, operator, self._records, budget, lambda: self.now, run_times=self._run_times
+        )
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    def add_jobs(self, count: int) -> None:
+        self.arrived += count
+        self._idle += [self.now] * count
 
     def step(self) -> None:
         self.now += STEP
@@ -71,8 +88,25 @@ class Centre:
             if self.now >= run.starts + _BOOT:
                 self._advance(name, run)
         self._negotiate()
+        self.waited += STEP * self.idle
+        for name, run in self._queue.items():
+            if self.now >= run.starts:
+                self.states[self._state(name, run)] += STEP * (self._type.slot.cpus - JOB.cpus * len(run.ends_of_jobs))
         self._provisioner.cycle()
         self.most_held = max(self.most_held, len(self._queue))
+
+    def _state(self, name: str, run: Run) -> str:
+        if not run.ends_of_jobs:
+            return "empty"
+        return "partly filled" if self._takes_jobs(name, run) else "draining"
+
+    def _run_times(self) -> dict[str, RunTimes]:
+        """What the ledger would say."""
+        if self.now - self._learnt[0] >= run_times.INTERVAL:
+            spans = [(min(end, self.now) - start, end <= self.now) for start, end in filter(None, self.jobs)]
+            finished = [seconds for seconds, has_ended in spans if has_ended]
+            self._learnt = self.now, RunTimes(len(finished), sum(finished), sum(seconds for seconds, _ in spans))
+        return {self._type.id: self._learnt[1]}
 
     def _advance(self, name: str, run: Run) -> None:
         if run.withdrawn and not run.busy:
@@ -92,7 +126,8 @@ class Centre:
             while self.idle and len(run.ends_of_jobs) < places:
                 end = run.ends_of_jobs[len(self.jobs)] = self.now + self._random.uniform(HOUR, 4 * HOUR)
                 self.jobs.append((self.now, end))
-                self.idle, run.busy, run.worked = self.idle - 1, self.now, True
+                self._idle.popleft()
+                run.busy, run.worked = self.now, True
 
     def _takes_jobs(self, name: str, run: Run) -> bool:
         record = self._records[name]
@@ -103,7 +138,7 @@ class Centre:
         run.ended = min(self.now, run.starts + run.lifetime)
         for job in run.ends_of_jobs:
             self.jobs[job] = None
-            self.idle += 1
+            self._idle.append(self.now)
         run.ends_of_jobs = {}
 
     # The back end.
@@ -190,4 +225,5 @@ class Centre:
 
     def look(self, now: float, held: set[SlotKind], running: Mapping[str, Allocation]) -> Demand | None:
         shape = JobShape(JOB, 0, frozenset([SlotKind(self._type.id, self._type.site_name)]))
-        return Demand({shape: self.idle} if self.idle else {})
+        overdue = bisect.bisect_right(self._idle, now - self._max_wait)
+        return Demand(+collections.Counter({shape: overdue, shape._replace(may_wait=True): self.idle - overdue}))

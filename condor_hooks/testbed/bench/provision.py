@@ -35,6 +35,8 @@ NODES, CORES, HOURS = 270, 48, 48
 _BUDGET = 200_000  # a day, of the 311,040 that all nodes could use
 _MAX_CORES = 10_000
 _POLICIES = ("demand", "vacuum", "fixed")
+_WAITS = {"steady": "30m", "flowing": "30m", "bursty": "10h"}  # the MAX_JOB_WAIT of each further row
+_SHARES, _FEWER_JOBS = {"steady": 98, "flowing": 96, "bursty": 88}, 2  # its targets, in percent
 _IDLE_JOBS, _AUTOCLUSTERS = 100_000, 2000
 _JOB_AD = """DESIRED_Sites = "T2_XX_{number}, HPC"
 JobCount = {count}
@@ -75,6 +77,8 @@ class Replay:
     finished: int
     most_held: int
     busiest_day: float  # core-hours
+    mean_wait: float  # of all jobs that came in the 48 hours, as far as it lies within them
+    idle: dict[str, float]  # core-hours, by what their nodes were doing
 
 
 def site(nodes: int, **knobs: object) -> Site:
@@ -92,8 +96,11 @@ def replay(arrivals: str, seed: int, nodes: int = NODES, **knobs: object) -> Rep
         centre = Centre(site(nodes, **knobs), seed, Path(folder))
         window = centre.start, centre.start + HOURS * HOUR
         while centre.now <= window[1] + 4 * HOUR:
-            centre.idle += ARRIVALS[arrivals](centre, chance, nodes)
+            centre.add_jobs(ARRIVALS[arrivals](centre, chance, nodes))
             centre.step()
+            if centre.now == window[1]:
+                mean_wait = centre.waited / max(1, centre.arrived)
+                idle = {state: seconds / HOUR for state, seconds in centre.states.items()}
 
     def allocated(span: tuple[float, float]) -> float:
         return sum(CORES * overlap((run.starts, run.ended or centre.now), span) for run in centre.runs) / HOUR
@@ -106,12 +113,14 @@ def replay(arrivals: str, seed: int, nodes: int = NODES, **knobs: object) -> Rep
         finished=sum(end <= window[1] for _, end in finished),
         most_held=centre.most_held,
         busiest_day=max(map(allocated, days)),
+        mean_wait=mean_wait,
+        idle=idle,
     )
 
 
 def run(seed: int) -> Iterator[Figure]:
     seconds = statistics.median(_decision_time(random.Random(seed)) for _ in range(5))
-    yield Figure(f"one decision over {_IDLE_JOBS} idle jobs in {_AUTOCLUSTERS} autoclusters", seconds, "s", at_most=1)
+    yield Figure(f"one decision over {_IDLE_JOBS} idle jobs in {_AUTOCLUSTERS} autoclusters", seconds, "s", at_most=0.3)
     with ProcessPoolExecutor() as processes:
 
         def start(arrivals: str, policy: str, **knobs: object) -> Future[Replay]:
@@ -119,10 +128,16 @@ def run(seed: int) -> Iterator[Figure]:
             return processes.submit(replay, arrivals, seed, NODES, POLICY=policy, ALLOCATIONS=held, **knobs)
 
         plain = {(arrivals, policy): start(arrivals, policy) for arrivals in ARRIVALS for policy in _POLICIES}
+        waiting = {arrivals: start(arrivals, "demand", MAX_JOB_WAIT=wait) for arrivals, wait in _WAITS.items()}
         capped = start("steady", "demand", MAX_CORES=_MAX_CORES)
         budgeted = {policy: start("steady", policy, BUDGET=_BUDGET, BUDGET_PERIOD="day") for policy in _POLICIES}
         for (arrivals, policy), future in plain.items():
             yield from _figures(arrivals, policy, future.result())
+        for arrivals, future in waiting.items():
+            policy = f"demand with a MAX_JOB_WAIT of {_WAITS[arrivals]}"
+            yield from _figures(arrivals, policy, future.result(), _SHARES[arrivals])
+            fewer = 100 * (1 - future.result().finished / plain[arrivals, "demand"].result().finished)
+            yield Figure(f"{arrivals}, {policy}: fewer jobs than without", fewer, "%", at_most=_FEWER_JOBS)
         most_held = max(future.result().most_held for future in plain.values())
         yield Figure("most allocations at once, in any of those", most_held, at_most=NODES)
         yield Figure("with MAX_CORES: most cores at once", capped.result().most_held * CORES, at_most=_MAX_CORES)
@@ -131,15 +146,18 @@ def run(seed: int) -> Iterator[Figure]:
             yield Figure(f"with a BUDGET, {policy}: the busiest day", busiest, "core-hours", at_most=_BUDGET)
 
 
-def _figures(arrivals: str, policy: str, result: Replay) -> Iterator[Figure]:
+def _figures(arrivals: str, policy: str, result: Replay, share: float | None = None) -> Iterator[Figure]:
     label, nothing = f"{arrivals}, {policy}", 0 if (arrivals, policy) == ("empty", "demand") else None
     yield Figure(f"{label}: allocated", result.allocated, "core-hours", at_most=nothing)
     if arrivals != "empty":
-        target = 95 if arrivals == "steady" and policy != "fixed" else None
+        target = share or (95 if arrivals == "steady" and policy != "fixed" else None)
         yield Figure(
             f"{label}: spent on jobs that finish", 100 * result.useful / result.allocated, "%", at_least=target
         )
+        yield Figure(f"{label}: mean wait of a job", result.mean_wait / 60, "min")
         yield Figure(f"{label}: jobs finished", result.finished)
+        for state, hours in sorted(result.idle.items()) if policy.startswith("demand") else ():
+            yield Figure(f"{label}: idle on nodes that are {state}", 100 * hours / result.allocated, "%")
 
 
 def _decision_time(chance: random.Random) -> float:
@@ -166,7 +184,7 @@ def _decision_time(chance: random.Random) -> float:
     ]
     began = time.perf_counter()
     model = matching.ModelSlot("HPC", node_type, "HPC", "", now, {})
-    demand = Demand(matching.count((job, [model]) for job in parse_ads(text)))
+    demand = Demand(matching.count(matching.Autocluster(job, [model]) for job in parse_ads(text)))
     plan = decide(hpc.limits, hpc.types, Situation(now, RUNNING, held, 0, {}, {}, {node_type.id: model.size}), demand)
     seconds = time.perf_counter() - began
     assert sum(demand.jobs.values()) == _IDLE_JOBS and [one.action for one in plan.decisions] == [SUBMIT] * 20
