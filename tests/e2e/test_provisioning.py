@@ -1,5 +1,6 @@
 """Allocations come and go by themselves, and the operator can see why and step in."""
 
+import json
 import time
 from pathlib import Path
 
@@ -252,3 +253,42 @@ def test_a_grant_is_charged_for_what_slurm_really_allocates_and_no_allocation_ou
     assert empty.login.run("squeue", "-h", "-t", "PD,R", "-o", "%l").startswith("6:1")
     assert allocation["cores"] == 8 and 880 <= balance["spent"] < 881 and 99 < balance["committed"] < 101
     assert balance["runs_out"] and "core-hours left from 2020-01-01" in empty.bridge.run("condor-hooks", "status")
+
+
+def test_jobs_that_may_wait_share_an_allocation_until_they_have_waited_too_long(empty):
+    empty.configure(**QUICK, MAX_JOB_WAIT="2h")
+    with queue_stalled(empty):
+        job = empty.submit("true", "request_cpus = 8\n+MaxWallTimeMins = 10", jobs=3)
+        empty.wait_for_note("3 idle jobs match, and the nodes that run or are awaited have room, for 2 only within")
+        assert len(empty.allocations()) == 1
+        assert "MAX_JOB_WAIT is 2 h" in empty.bridge.run("condor-hooks", "why", job.id)
+        empty.configure(**QUICK, MAX_JOB_WAIT="1s")
+        wait_for("a second allocation", lambda: len(empty.allocations()) == 2)
+
+
+def test_a_job_that_matches_two_sites_brings_one_allocation_until_the_first_is_paused(empty):
+    same = "LOGIN_HOSTS SSH_KEY SSH_KNOWN_HOSTS NODE_CPUS NODE_MEMORY NODE_ARCH MIN_FREE_SPACE MIN_IDLE_TIME"
+    knobs = {name: f"$(CONDOR_HOOKS_SITE_DEMO_{name})" for name in [*same.split(), *QUICK]}
+    knobs["DIRECTORY"] = "/gpfs/projects/demo/late"
+    lines = "".join(f"CONDOR_HOOKS_SITE_LATE_{name} = {value}\n" for name, value in knobs.items())
+
+    def late(*command):
+        return empty.bridge.run("condor-hooks", *command, "LATE")
+
+    def allocations():
+        return json.loads(late("status", "--json"))[0]["allocations"]
+
+    empty.configure(f"CONDOR_HOOKS_SITES = DEMO, LATE\n{lines}", **QUICK)
+    cycles(empty, 3)
+    with queue_stalled(empty):
+        try:
+            job = empty.submit("true", site="LATE, T3_DEMO_HPC")
+            wait_for("its note", lambda: "1 more is left to the earlier site DEMO" in late("status"))
+            wait_for("an allocation", empty.allocations)
+            assert (len(empty.allocations()), allocations()) == (1, [])
+            assert "it is left to DEMO" in late("why", job.id)
+            empty.bridge.run("condor-hooks", "pause", "DEMO")
+            wait_for("an allocation at the later site", allocations)
+        finally:
+            late("drain")
+            wait_for("its end", lambda: not allocations())
