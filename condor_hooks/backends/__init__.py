@@ -49,6 +49,7 @@ class AllocationRequest:
     prologue: str = ""  # where Python is sought last
     memory_mb: int = 0  # on each node. If 0, the batch system's default.
     pod: PodRequest | None = None
+    least_seconds: float = 0.0  # to which the batch system may cut `seconds`, if it then starts sooner
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ class Slurm:
         return [
             [
                 *("sbatch", "--exclusive", "--no-kill"),
+                *([f"--time-min={math.ceil(request.least_seconds / 60)}"] if request.least_seconds else []),
                 *request.options,
                 *slurm_options.resources(request),
                 *([f"--partition={request.partition}"] if request.partition else []),

@@ -41,11 +41,12 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     routes = benchmarks.add_parser("routes", help="the job router's time for 10,000 jobs, beside one stock route")
     sessions = benchmarks.add_parser("sessions", help="how soon condor_ssh_to_job echoes a key")
     tunnels = benchmarks.add_parser("tunnels", help="how soon killed and frozen tunnels are back")
+    backfill = benchmarks.add_parser("backfill", help="how much sooner a range of lifetimes starts in a blocked Slurm")
     gpus = benchmarks.add_parser("gpus", help="the time that the startd's GPU script takes")
     benchmarks.add_parser("report", help="a report on 1,000,000 jobs; needs 4 GB in TMPDIR, and no testbed")
     for name, parser in (("split", split), ("transfer", transfer), ("lumberjack", lumberjack)):
         parser.add_argument("--only", action="append", choices=_PARTS[name], help="run this part; may be repeated")
-    for parser in (split, chaos, transfer, lumberjack, routes, sessions, tunnels, gpus):
+    for parser in (split, chaos, transfer, lumberjack, routes, sessions, tunnels, backfill, gpus):
         add_series(parser)
     for name, parser in benchmarks.choices.items():
         parser.set_defaults(run=_measure, benchmark=name)
@@ -60,6 +61,7 @@ def _positive(text: str) -> int:
 
 def _measure(arguments: argparse.Namespace) -> None:
     from condor_hooks.testbed.bench import (
+        backfill,
         chaos,
         gpus,
         lumberjack,
@@ -92,6 +94,7 @@ def _measure(arguments: argparse.Namespace) -> None:
         "routes": lambda pool: routes.run(pool.rig),
         "sessions": sessions.run,
         "tunnels": tunnels.run,
+        "backfill": backfill.run,
         "gpus": gpus.run,
     }
     if arguments.benchmark not in on_testbed:

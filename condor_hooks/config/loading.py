@@ -171,6 +171,11 @@ def _contradictions(site: Site, config: Mapping[str, str]) -> Iterator[str]:
     for kind in site.types.values():
         if kind.drain_period >= usable(kind.lifetime):
             yield wrong("DRAIN_PERIOD", f"less than {usable(kind.lifetime):g} s for this LIFETIME", kind)
+        if kind.backfill_lifetime and site.batch_system != "slurm":
+            yield wrong("BACKFILL_LIFETIME", "0, since only Slurm takes a range of time limits", kind)
+        elif 0 < kind.backfill_lifetime < max(2 * kind.drain_period, 60):
+            least = math.ceil(max(2 * kind.drain_period, 60))
+            yield wrong("BACKFILL_LIFETIME", f"at least {least} s, to take jobs for as long as it drains", kind)
         if kind.workload.slots_on_bridge and site.starter_updates(kind) > _MAX_STARTER_UPDATES:
             least = math.ceil(kind.lifetime / _MAX_STARTER_UPDATES)
             yield wrong("USAGE_INTERVAL", f"at least {least} s for this LIFETIME")

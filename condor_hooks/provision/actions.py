@@ -12,6 +12,7 @@ from condor_hooks.backends import Backend, BatchState, ListedJob
 from condor_hooks.common.errors import Error
 from condor_hooks.provision import downtime, slot
 from condor_hooks.provision.budget import Budget
+from condor_hooks.provision.demand import lifetime_for
 from condor_hooks.provision.plan import Plan, sentence
 from condor_hooks.provision.records import (
     CANCEL,
@@ -88,7 +89,7 @@ class Actions:
                 if decision.action != SUBMIT:
                     self._act(decision, held.get(decision.allocation), listing, plan, unusable)
                 elif decision.node_type not in rejected:
-                    self._submit(decision)
+                    self._submit(decision, plan.longest_jobs.get(decision.node_type, 0))
             except LinkDown:
                 raise
             except Error as error:  # a problem with one allocation must not keep the others from ending
@@ -135,7 +136,7 @@ class Actions:
             self._budget.add(live.name, live.allocation.charge(started, self._clock()))
         self._allocations[live.name] = self._allocations[live.name]._replace(ended=reason)
 
-    def _submit(self, decision: Decision) -> None:
+    def _submit(self, decision: Decision, longest_job: float) -> None:
         node_type, name, now = self._settings.node_types[decision.node_type], secrets.token_hex(4), self._clock()
         allocation = Allocation(
             node_type=node_type.id,
@@ -155,10 +156,9 @@ class Actions:
         allocation = self._allocations[name] = self._sizes.planned(allocation)
         history = self._tracker.histories[name] = History(now, now)
         self._record(decision._replace(allocation=name))
+        request = node_type.request(decision.lifetime, lifetime_for(longest_job))
         try:
-            batch_id = self._backend.submit(
-                name, node_type.request(decision.lifetime), self._nodes.files(name, allocation)
-            )
+            batch_id = self._backend.submit(name, request, self._nodes.files(name, allocation))
         except Error as error:
             history.submit_problem = str(error)
             raise

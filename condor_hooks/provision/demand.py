@@ -85,6 +85,11 @@ def longest_job(lifetime: float) -> float:
     return usable(lifetime) - min(600, lifetime / 20)
 
 
+def lifetime_for(run_time: float) -> float:
+    """One whose `longest_job` is at least so long."""
+    return min(run_time + 660, run_time / 0.85)
+
+
 def gpu_reserve(node_type: NodeType, slot: Resources) -> Resources:
     """What a slot of this size keeps for each idle GPU."""
     cores = node_type.gpu_reserved_cpus

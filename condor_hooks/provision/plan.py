@@ -18,6 +18,7 @@ class Plan:
     expired: set[str] = field(default_factory=set)  # node types of which one goes for want of jobs
     futile: set[str] = field(default_factory=set)  # allocations that go unused, though jobs seem to match them
     unplaced: dict[str, int] = field(default_factory=dict)  # by node type, the jobs for which no room can be had
+    longest_jobs: dict[str, float] = field(default_factory=dict)  # by node type, of those that its submissions are for
     trusted: bool = True  # the listing made sense
 
     def add(self, action: str, live: LiveAllocation, reason: str) -> None:

@@ -111,6 +111,9 @@ class NodeType:
     min_lifetime: float = knob(
         duration(60), "5m", "Before a downtime, allocations are shortened to fit, but not below this."
     )
+    backfill_lifetime: float = knob(
+        duration(0), "0", "Slurm may cut an allocation's LIFETIME to this, if it then starts sooner. If 0, it may not."
+    )
     queue_wait_alarm: float = knob(duration(0), "6h", "A longer wait in the batch queue is an alarm. If 0, none is.")
 
     policy: str = knob(
@@ -251,11 +254,14 @@ class NodeType:
     def workload(self) -> WorkloadKind:
         return LUMBERJACK if self.lumberjack else CONNECTED if self.connected else SPLIT
 
-    def request(self, lifetime: float) -> AllocationRequest:
+    def request(self, lifetime: float, needed: float = 0.0) -> AllocationRequest:
+        """`needed` is the lifetime without which the allocation would be of no use to the job that brings it."""
+        least = max(self.backfill_lifetime, needed)
+        least = least if self.backfill_lifetime and least < lifetime and not self.lumberjack else 0.0
         place = self.partition, ",".join(self.clusters), self.submit_options
         shape = self.nodes, lifetime, self.node_cpus, self.node_gpus
         start = self.python, self.launcher, self.setup, self.prologue
-        return AllocationRequest(*shape, *place, *start, self.node_memory >> 20, self.pod)
+        return AllocationRequest(*shape, *place, *start, self.node_memory >> 20, self.pod, least)
 
     @property
     def slot(self) -> Resources:

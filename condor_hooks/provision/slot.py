@@ -43,7 +43,7 @@ _COMMON, _CLAUSES, HOLD_POLICY = (
 SPLITTABLE = " && ".join(line for line in _CLAUSES.splitlines() if line and not line.startswith("#"))
 # The knobs of a node type that have no effect on what a node says of itself.
 _POLICY = re.compile(
-    r"nodes|lifetime|drain_period|policy|(max_)?allocations|max_cores|idle_timeout|scout.+|ramp_threshold|site_name"
+    r"nodes|(backfill_)?lifetime|drain_period|policy|(max_)?allocations|max_cores|idle_timeout|scout.+|ramp_threshold|site_name"
     r"|start|(export_)?run_time|max_queue_wait|charge.*|unconfined_owners"
 )
 

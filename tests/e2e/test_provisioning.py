@@ -10,6 +10,7 @@ from levers import cycles, end_idle_timeout, from_zero_to_zero, queue_stalled, w
 
 from condor_hooks.common.times import format_time
 from condor_hooks.protocol.messages import usable
+from condor_hooks.testbed.bench.backfill import blocked_queue
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import EXECUTE, SPLIT
 
@@ -292,3 +293,11 @@ def test_a_job_that_matches_two_sites_brings_one_allocation_until_the_first_is_p
         finally:
             late("drain")
             wait_for("its end", lambda: not allocations())
+
+
+def test_a_range_of_lifetimes_fills_a_gap_and_the_slot_knows_when_that_ends(empty):
+    empty.configure(**QUICK, BACKFILL_LIFETIME="10m", DRAIN_PERIOD="1m", IDLE_TIMEOUT="5m")
+    with blocked_queue(empty, minutes=60):
+        empty.submit("true").wait()
+        (slot,) = empty.slots()
+        assert 40 * 60 < slot["GLIDEIN_ToDie"] - time.time() < 60 * 60
