@@ -12,6 +12,7 @@ from condor_hooks.admin.answers import Answer, Evidence, answer
 from condor_hooks.admin.preview import Outlook
 from condor_hooks.admin.site_status import read_status
 from condor_hooks.common.errors import Error
+from condor_hooks.condor.ads import value
 from condor_hooks.condor.clauses import Clauses
 from condor_hooks.condor.job_id import JobId
 from condor_hooks.condor.pool import Pool
@@ -77,6 +78,7 @@ def _evidence(bridge: Bridge, site: Site, schedd: str, job: classad2.ClassAd) ->
     def limit(model: ModelSlot) -> str:
         node_type = model.node_type
         is_shared = node_type.policy == DEMAND and not node_type.workload.exports
+        is_shared &= now - (value(job, "EnteredCurrentStatus") or 0) < sharing.patience(site.limits.max_job_wait)
         if is_shared and (site_id := _earlier_site(outlook, job, now)):
             return f"it is left to {site_id}, which comes earlier in CONDOR_HOOKS_SITES"
         shape = JobShape(model.request(job), model.run_time(job) or 0, frozenset([model.kind]))

@@ -50,4 +50,4 @@ class EarlierSites:
 
 def _counted(site: Site) -> tuple[object, ...]:
     """Two sites see the same idle jobs only if they agree in this."""
-    return site.collector, {*site.schedds}, site.demand_constraint
+    return site.collector, {*site.schedds}, site.demand_constraint, site.min_idle_time

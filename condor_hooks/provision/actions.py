@@ -138,6 +138,7 @@ class Actions:
 
     def _submit(self, decision: Decision, longest_job: float) -> None:
         node_type, name, now = self._settings.node_types[decision.node_type], secrets.token_hex(4), self._clock()
+        request = node_type.request(decision.lifetime, lifetime_for(longest_job))
         allocation = Allocation(
             node_type=node_type.id,
             site_name=node_type.site_name,
@@ -146,6 +147,7 @@ class Actions:
             size=node_type.nodes,
             cores=node_type.cores,
             lifetime=decision.lifetime,
+            least_lifetime=request.least_seconds or None,
             drain=downtime.drain_period(node_type, decision.lifetime),
             submitted=now,
             heartbeat_interval=self._settings.heartbeat_interval,
@@ -156,7 +158,6 @@ class Actions:
         allocation = self._allocations[name] = self._sizes.planned(allocation)
         history = self._tracker.histories[name] = History(now, now)
         self._record(decision._replace(allocation=name))
-        request = node_type.request(decision.lifetime, lifetime_for(longest_job))
         try:
             batch_id = self._backend.submit(name, request, self._nodes.files(name, allocation))
         except Error as error:

@@ -78,6 +78,13 @@ class Packing:
     needed: set[str] = field(default_factory=set)  # allocations that got a job
     wanted: list[tuple[NodeType, float, JobShape]] = field(default_factory=list)  # each with its lifetime and first job
     unplaced: collections.Counter[str] = field(default_factory=collections.Counter)  # jobs, by node type
+    longest: dict[str, float] = field(default_factory=dict)  # by node type, of the jobs in its new allocations
+
+    def note(self, node: Bin, shape: JobShape) -> None:
+        if node.allocation:
+            self.needed.add(node.allocation)
+        else:
+            self.longest[node.kind.node_type] = max(shape.run_time, self.longest.get(node.kind.node_type, 0))
 
 
 def longest_job(lifetime: float) -> float:
@@ -87,7 +94,7 @@ def longest_job(lifetime: float) -> float:
 
 def lifetime_for(run_time: float) -> float:
     """One whose `longest_job` is at least so long."""
-    return min(run_time + 660, run_time / 0.85)
+    return min(run_time + 660, run_time / 0.85) + 1
 
 
 def gpu_reserve(node_type: NodeType, slot: Resources) -> Resources:
@@ -121,7 +128,8 @@ def bins(
     """In the order in which jobs should take them: running nodes, fullest first, and then the longest awaited."""
     running, coming = [], []
     for live in active:
-        left = live.nodes.dies - now if live.nodes.seen else longest_job(live.allocation.lifetime)
+        certain = live.allocation.least_lifetime or live.allocation.lifetime
+        left = live.nodes.dies - now if live.nodes.seen else longest_job(certain)
         left = left if live.deadline is None else min(left, live.deadline - now)
         reserved = gpu_reserve(node_types[live.allocation.node_type], slots[live.allocation.node_type])
         # Idle jobs are not counted by user. Those of a pod's only user take its room within MIN_IDLE_TIME.
@@ -156,7 +164,7 @@ def pack(
             # Most of a busy site's nodes fail these tests, which cost a twentieth of `fill`.
             may_fit = node.free[1] >= memory and node.free[0] >= cpus and node.left >= run_time
             if may_fit and (placed := node.fill(shape, jobs)):
-                packing.needed.add(node.allocation)
+                packing.note(node, shape)
                 jobs -= placed
                 if not jobs:
                     break
@@ -168,6 +176,7 @@ def pack(
                 packing.wanted.append((node_type, lifetime, shape))
                 for node in new_bins(node_type, slots[node_type.id], lifetime):
                     jobs -= node.fill(shape, jobs)
+                    packing.note(node, shape)
                     open_bins.append(node)
                 later.add_new(node_type, lifetime)
                 jobs -= later.take(shape, jobs)

@@ -150,8 +150,8 @@ def _follow_demand(
     packing = packer.pack(demand, bins, followers, situation.slots, allowance.take, later)
     plan.unplaced = {kind.id: 0 if allowance.is_only_paced(kind) else packing.unplaced[kind.id] for kind in followers}
     idle = {node_type.id: demand.count(SlotKind(node_type.id, node_type.site_name)) for node_type in followers}
+    plan.longest_jobs = packing.longest
     for node_type, lifetime, shape in packing.wanted:
-        plan.longest_jobs[node_type.id] = max(shape.run_time, plan.longest_jobs.get(node_type.id, 0))
         size = "Cpus {}, Memory {}".format(*shape.size) + (f", GPUs {shape.size.gpus}" if shape.size.gpus else "")
         plan.submit(node_type, lifetime, f"{_matching(idle[node_type.id])}, and no node has room for {size}")
 

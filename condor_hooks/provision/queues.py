@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from condor_hooks.provision.demand import Demand, SlotKind
 from condor_hooks.provision.matching import Autocluster, ModelSlot
 from condor_hooks.provision.records import Allocation, SlotSample
 from condor_hooks.provision.settings import DEMAND, NodeType
-from condor_hooks.provision.sharing import Division, Earlier, Offers, no_offers
+from condor_hooks.provision.sharing import Division, Earlier, Offers, no_offers, patience
 
 _FORGET_SCHEDD = 900  # as a collector does
 _NAMED = 3  # Only this many unreadable schedds are named.
@@ -124,14 +125,14 @@ class ScheddQueues:
             (f"{_NO_SLOT_UNIVERSES} && ({splittable}) =!= true", direct, earlier_direct),
             (batches.EXPORTABLE.replace("TARGET.", "MY."), exporting if schedd == query.export_schedd else [], []),
         ]
-        wait = f"{query.max_job_wait:.0f}"
-        ages = {f" && {_IDLE_FOR} < {wait}": True, f" && {_IDLE_FOR} >= {wait}": False}
         found: list[tuple[Autocluster, Sequence[Earlier]]] = []
         for clause, own, others in (group for group in groups if group[1]):
             attributes = {name for model in (*own, *(one.model for one in others)) for name in model.job_attributes}
-            for age, may_wait in ages.items() if query.max_job_wait else [("", False)]:
+            shared_for = patience(query.max_job_wait) if others else 0
+            for age, below in _ages({query.max_job_wait, shared_for} - {0}):
                 ads = query.pool.autoclusters(schedd, f"{idle}{age} && {clause}", attributes)
-                found += [(Autocluster(ad, own, may_wait), others) for ad in ads]
+                may_wait, takers = below <= query.max_job_wait, others if below <= shared_for else []
+                found += [(Autocluster(ad, own, may_wait), takers) for ad in ads]
         return found
 
     def _refresh_sample(self, node_type: NodeType, running: Mapping[str, Allocation]) -> None:
@@ -166,3 +167,12 @@ class ScheddQueues:
         gpus = (knobs.gpu_prefix, knobs.gpu_trials) if knobs.node_gpus else ()
         pod = (knobs.pod,) if knobs.pod else ()
         return hashlib.sha256(repr((where, how, (*what, *gpus, *pod))).encode()).hexdigest()
+
+
+def _ages(limits: Collection[float]) -> Iterator[tuple[str, float]]:
+    """Clauses that divide the jobs at these times for which they have been idle, each with its upper end."""
+    above = ""
+    for limit in sorted(limits):
+        yield f"{above} && {_IDLE_FOR} < {limit:.0f}", limit
+        above = f" && {_IDLE_FOR} >= {limit:.0f}"
+    yield above, math.inf

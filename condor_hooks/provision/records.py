@@ -90,6 +90,7 @@ class Allocation(NamedTuple):
     setup: Optional[str] = None  # a hash of what shaped its slots
     token_expires: Optional[float] = None
     lumberjack: Optional[bool] = None
+    least_lifetime: Optional[float] = None  # if the batch system may shorten it
 
     @property
     def span(self) -> tuple[float, float]:

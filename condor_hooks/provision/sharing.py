@@ -14,7 +14,7 @@ from condor_hooks.provision.matching import ModelSlot
 from condor_hooks.provision.plan import Plan
 from condor_hooks.provision.records import RUNNING, Offer, Situation
 
-_LONG_WAIT = 3600  # Once an allocation has waited for so long, another site may well be sooner.
+_LONG_WAIT = 3600
 
 
 class Earlier(NamedTuple):
@@ -32,12 +32,16 @@ def no_offers(now: float) -> Sequence[Earlier]:
     return ()
 
 
+def patience(max_job_wait: float) -> float:
+    """Once a job or an allocation has waited for so long, another site may well be sooner."""
+    return max(_LONG_WAIT, max_job_wait)
+
+
 def offer(situation: Situation, demand: Demand, plan: Plan, max_job_wait: float) -> Offer:
-    too_old = situation.now - max(_LONG_WAIT, max_job_wait)
     awaited = (live.allocation for live in situation.held if not (live.nodes.seen or live.allocation.draining))
-    doubtful = {allocation.node_type for allocation in awaited if allocation.submitted < too_old}
-    doubtful |= {*situation.hindrances, *(situation.gaps or ())}
-    is_open = situation.order == RUNNING and not (demand.unseen or demand.left_out)
+    is_slow = any(situation.now - allocation.submitted > patience(max_job_wait) for allocation in awaited)
+    doubtful = {*situation.hindrances, *(situation.gaps or ())}
+    is_open = situation.order == RUNNING and not (is_slow or demand.unseen or demand.left_out)
     unplaced = {name: jobs for name, jobs in plan.unplaced.items() if is_open and name not in doubtful}
     return Offer(situation.now, unplaced, {**demand.services})
 

@@ -36,24 +36,27 @@ class Turnover:
         seen = situation.run_times or {}
         self._run_times = {name: expected_run_time(node_type, seen.get(name)) for name, node_type in node_types.items()}
         self._room: dict[SlotKind, list[float]] = collections.defaultdict(lambda: [0.0, 0.0, 0.0])
+        self._longest: dict[SlotKind, float] = {}  # the longest job that could start there
         started = [live.allocation for live in situation.held if live.allocation.started]
         self._queue_wait = statistics.fmean([one.started - one.submitted for one in started] or [0])
         self.taken: collections.Counter[str] = collections.Counter()  # jobs, by node type
         for live in active if wait else ():
             allocation, nodes = live.allocation, live.nodes
             if not nodes.seen:
-                self._add_awaited(kind_of(live), allocation.size, longest_job(allocation.lifetime) - allocation.drain)
+                self._add_awaited(kind_of(live), allocation.size, allocation.lifetime, allocation.drain)
             elif nodes.busy and not nodes.has_only_user and live.deadline is None:
-                self._add(kind_of(live), len(nodes.rooms), min(wait, nodes.dies - allocation.drain - situation.now))
+                left = nodes.dies - situation.now
+                self._add(kind_of(live), len(nodes.rooms), min(wait, left - allocation.drain), left)
 
     def add_new(self, node_type: NodeType, lifetime: float) -> None:
         kind = SlotKind(node_type.id, node_type.site_name)
-        self._add_awaited(kind, node_type.nodes, longest_job(lifetime) - node_type.drain_period)
+        self._add_awaited(kind, node_type.nodes, lifetime, node_type.drain_period)
 
     def take(self, shape: JobShape, jobs: int) -> int:
         """Place as many as would start in time, and return that number."""
         left = jobs
-        for kind in sorted(shape.kinds & self._room.keys()) if shape.may_wait else ():
+        kinds = sorted(shape.kinds & self._room.keys()) if shape.may_wait else []
+        for kind in (kind for kind in kinds if shape.run_time <= self._longest[kind]):
             needs = [need * (shape.run_time or self._run_times[kind.node_type]) for need in shape.size]
             placed = max(0, min(left, *(int(have // need) for have, need in zip(self._room[kind], needs) if need)))
             self._room[kind] = [have - placed * need for have, need in zip(self._room[kind], needs)]
@@ -61,10 +64,13 @@ class Turnover:
             left -= placed
         return jobs - left
 
-    def _add_awaited(self, kind: SlotKind, nodes: int, open_for: float) -> None:
+    def _add_awaited(self, kind: SlotKind, nodes: int, lifetime: float, drain: float) -> None:
         """Its first jobs all start at once, whereas those of a running node are half done on average."""
-        self._add(kind, nodes, min(self._wait - self._queue_wait, open_for) - self._run_times[kind.node_type] / 2)
+        left = longest_job(lifetime)
+        seconds = min(self._wait - self._queue_wait, left - drain) - self._run_times[kind.node_type] / 2
+        self._add(kind, nodes, seconds, left)
 
-    def _add(self, kind: SlotKind, nodes: int, seconds: float) -> None:
+    def _add(self, kind: SlotKind, nodes: int, seconds: float, left: float) -> None:
         slot = self._slots[kind.node_type]
+        self._longest[kind] = max(left - seconds, self._longest.get(kind, 0))
         self._room[kind] = [have + nodes * max(0.0, seconds) * size for have, size in zip(self._room[kind], slot)]

@@ -4,6 +4,8 @@ import pytest
 import samples
 from test_decide import HOUR, NOW, pending
 
+from condor_hooks.condor.ads import parse_ad
+from condor_hooks.condor.clauses import Clauses
 from condor_hooks.condor.pool import Pool
 from condor_hooks.config import access, loading
 from condor_hooks.config.earlier_sites import EarlierSites
@@ -18,10 +20,19 @@ JOBS = 'JobCount = {}\nDESIRED_Sites = "{}"\nRequestCpus = 48\nRequestMemory = 1
 class Sites:
     """Each job needs a whole node."""
 
+    idle_for = 100
+
     def __init__(self, folder, monkeypatch):
         self._folder, self.queue, self.notes = folder, {"A, B, C": 5}, {}
         monkeypatch.setattr(Pool, "schedds", lambda _: ["ap"])
-        monkeypatch.setattr(Pool, "_read", lambda *_: "".join(JOBS.format(n, at) for at, n in self.queue.items()))
+        monkeypatch.setattr(Pool, "_read", self._condor_q)
+
+    def _condor_q(self, *argv):
+        job = parse_ad(
+            f'GlobalJobId = "a"\nJobStatus = 1\nJobUniverse = 5\nEnteredCurrentStatus = time() - {self.idle_for}'
+        )
+        counts = Clauses(job, job).holds(argv[-1])
+        return "".join(JOBS.format(jobs, sites) for sites, jobs in self.queue.items() if counts)
 
     def cycle(self, order="ABC", first=None, now=NOW, began=0, **knobs):
         """The submissions of each site. `first` is what is special about the situation of A."""
@@ -74,12 +85,17 @@ def test_a_site_that_only_spreads_its_submissions_keeps_its_jobs(sites):
     ],
 )
 def test_nothing_is_left_to_a_site_that_may_not_run_it_soon(sites, first):
-    assert sites.cycle(first=first)[1:] == [5, 0]
+    assert sites.cycle(first=first, A_NODE_TYPES="DEFAULT" + ", OTHER" * ("held" in first))[1:] == [5, 0]
 
 
 @pytest.mark.parametrize("knobs", [{"A_POLICY": "fixed"}, {"A_NODE_CPUS": 8}, {"A_DEMAND_CONSTRAINT": "Paying"}])
 def test_nothing_is_left_to_a_site_that_would_not_count_it(sites, knobs):
     assert sites.cycle(**knobs)[1:] == [5, 0]
+
+
+def test_a_job_that_has_waited_for_long_counts_wherever_it_need_not_wait_longer(sites):
+    sites.idle_for = 2 * HOUR
+    assert sites.cycle(B_MAX_JOB_WAIT="3h") == [5, 0, 5]
 
 
 def test_a_job_without_gpus_is_not_left_to_gpu_nodes(sites):

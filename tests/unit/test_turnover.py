@@ -32,6 +32,11 @@ def test_a_node_that_soon_takes_no_more_jobs_makes_no_room(node):
     assert actions({NEW: 1}, [node], MAX_JOB_WAIT="4h") == ["DEFAULT"]
 
 
+def test_a_job_does_not_wait_for_nodes_that_will_end_before_it_would():
+    nodes = [running(name, used=48, hours_left=5) for name in "abcdef"]
+    assert actions({jobs(hours=20)._replace(may_wait=True): 1}, nodes, MAX_JOB_WAIT="2h") == ["DEFAULT"]
+
+
 def test_an_allocation_keeps_its_place_in_the_batch_queue_while_a_job_is_idle():
     assert not actions({NEW: 1}, [running(used=48), pending(spare_for=HOUR)], MAX_JOB_WAIT="4h")
 
