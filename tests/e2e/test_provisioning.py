@@ -300,4 +300,5 @@ def test_a_range_of_lifetimes_fills_a_gap_and_the_slot_knows_when_that_ends(empt
     with blocked_queue(empty, minutes=60):
         empty.submit("true").wait()
         (slot,) = empty.slots()
-        assert 40 * 60 < slot["GLIDEIN_ToDie"] - time.time() < 60 * 60
+        ends = int(empty.login.shell(f"SLURM_TIME_FORMAT=%s squeue -hj {slot['CondorHooksBatchId']} -o %e"))
+        assert ends - 300 < slot["GLIDEIN_ToDie"] < ends < time.time() + 3600

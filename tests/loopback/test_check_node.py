@@ -29,7 +29,8 @@ def leftovers(bridge):
 @contextlib.contextmanager
 def running_check(bridge, **knobs):
     bridge.write_knobs(**knobs)
-    argv = bridge.argv("check", "--node")
+    # A shell has its background commands ignore SIGINT.
+    argv = ["env", "--default-signal=INT", *bridge.argv("check", "--node")]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(argv, env=bridge.environment, start_new_session=True, **pipes) as command:
         wait_for(lambda: bridge.remote_pids("^sleep 987653"), "the self-test")
