@@ -34,6 +34,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     chaos.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     chaos.add_argument("--only", action="append", metavar="FAULT", help="strike with this kind; may be repeated")
     chaos.add_argument("--lumberjack", action="store_true", help="run the jobs in batches, and not on split slots")
+    capacity = benchmarks.add_parser("capacity", help="a full bridge, with real startds, starters and shadows")
+    capacity.add_argument("--nodes", type=_positive, default=270, help="with 7 jobs each (default: %(default)s)")
     lumberjack = benchmarks.add_parser("lumberjack", help="batches of exported jobs, beside the split starter")
     provision = benchmarks.add_parser("provision", help="the policies over 48 simulated hours; needs no testbed")
     provision.add_argument("--seed", type=int, default=1, help="default: %(default)s")
@@ -46,7 +48,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     benchmarks.add_parser("report", help="a report on 1,000,000 jobs; needs 4 GB in TMPDIR, and no testbed")
     for name, parser in (("split", split), ("transfer", transfer), ("lumberjack", lumberjack)):
         parser.add_argument("--only", action="append", choices=_PARTS[name], help="run this part; may be repeated")
-    for parser in (split, chaos, transfer, lumberjack, routes, sessions, tunnels, backfill, gpus):
+    for parser in (split, chaos, capacity, transfer, lumberjack, routes, sessions, tunnels, backfill, gpus):
         add_series(parser)
     for name, parser in benchmarks.choices.items():
         parser.set_defaults(run=_measure, benchmark=name)
@@ -62,6 +64,7 @@ def _positive(text: str) -> int:
 def _measure(arguments: argparse.Namespace) -> None:
     from condor_hooks.testbed.bench import (
         backfill,
+        capacity,
         chaos,
         gpus,
         lumberjack,
@@ -91,6 +94,7 @@ def _measure(arguments: argparse.Namespace) -> None:
         "transfer": functools.partial(in_parts, transfer.PARTS),
         "lumberjack": functools.partial(in_parts, lumberjack.PARTS),
         "chaos": with_faults,
+        "capacity": lambda pool: capacity.run(pool, arguments.nodes, progress),
         "routes": lambda pool: routes.run(pool.rig),
         "sessions": sessions.run,
         "tunnels": tunnels.run,

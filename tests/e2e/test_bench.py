@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from condor_hooks.testbed.bench import scale
+from condor_hooks.testbed.bench import capacity, scale
 from condor_hooks.testbed.pool import Pool
 from condor_hooks.testbed.rig import Rig
 
@@ -35,3 +35,12 @@ def test_remote_operations_do_not_grow_with_running_jobs():
     assert figures["remote operations"] > 0
     assert figures["those against no job at all"] < 2  # one operation a heartbeat for each job would triple them
     assert figures["nodes given up by mistake"] == 0
+
+
+@pytest.mark.release
+def test_a_full_bridge_keeps_its_jobs_through_a_crash_and_gives_them_back_with_its_nodes():
+    with Rig(f"capacity-{os.getpid()}").running() as rig:
+        figures = [*capacity.run(Pool(rig), 3, print, quiet_seconds=5)]
+    assert [figure.name for figure in figures if not figure.met] == []
+    processes = [figure.value for figure in figures if figure.name.endswith("processes on the bridge")]
+    assert processes[1] - processes[0] >= 2 * 2 * capacity.JOBS_PER_NODE  # a starter and a hook for each job

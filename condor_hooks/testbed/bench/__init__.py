@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +56,13 @@ def cpu_seconds(host: Host, pattern: str) -> float:
         with contextlib.suppress(OSError):  # it has ended
             ticks += sum(map(int, host.path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]))
     return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def memory_kb(host: Host, pid: int, file: str, field: str) -> int:
+    try:
+        return sum(map(int, re.findall(rf"^{field}:\s+(\d+)", host.path(f"/proc/{pid}/{file}").read_text(), re.M)))
+    except OSError:  # it has ended
+        return 0
 
 
 def hardware() -> str:

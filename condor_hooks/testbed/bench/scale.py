@@ -15,7 +15,7 @@ from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import Pool
 
 SIZES = ((300, 2000), (3000, 20000))
-_HEARTBEAT = 20  # the default
+HEARTBEAT = 20  # the default
 _SYNTHETIC = "condor_hooks.testbed.bench.synthetic"
 
 
@@ -28,25 +28,25 @@ class _Load:
 
 
 def run(pool: Pool, sizes: Sequence[tuple[int, int]] = SIZES) -> Iterator[Figure]:
-    _replace_slurm_and_slots(pool)
+    replace_slurm(pool)
+    _stop_slots(pool)
     for nodes, jobs in sizes:
         yield from _hold(pool, nodes, jobs)
 
 
 def _hold(pool: Pool, nodes: int, jobs: int) -> Iterator[Figure]:
     knobs: dict[str, object] = {"ALLOCATIONS": nodes, "MAX_ALLOCATIONS": nodes, "POLICY": "fixed"}
-    knobs |= {"HEARTBEAT_INTERVAL": _HEARTBEAT, "HEARTBEAT_TIMEOUT": "5m", "LINK_TIMEOUT": "60s"}
+    knobs |= {"HEARTBEAT_INTERVAL": HEARTBEAT, "HEARTBEAT_TIMEOUT": "5m", "LINK_TIMEOUT": "60s"}
     pool.configure(**knobs, BATCH_POLL_INTERVAL="0.1s")
     wait_for(f"{nodes} nodes", lambda: _slots(pool) == nodes, 1200, 1)
     pool.configure(**knobs, BATCH_POLL_INTERVAL="20s")
     empty = _measure(pool)
     pool.bridge.run("python3", "-m", _SYNTHETIC, "hooks", str(jobs), timeout=1800)
-    running = pool.login.path("/run/synthetic-jobs")
-    wait_for(f"{jobs} jobs", lambda: running.read_text() == str(jobs), 300, 1)
+    wait_for_jobs(pool, jobs)
     busy = _measure(pool)
     lost = pool.bridge_log().count("is gone: it has been silent")
     pool.bridge.kill("KILL", pool.bridge.pids(_SYNTHETIC))
-    wait_for("the jobs to go", lambda: running.read_text() == "0", 600, 1)
+    wait_for_jobs(pool, 0)
 
     label = f"{nodes} allocations, {jobs} jobs"
     yield Figure(f"{label}: daemon and ssh CPU", 100 * busy.cpu, "% of a core")
@@ -57,13 +57,21 @@ def _hold(pool: Pool, nodes: int, jobs: int) -> Iterator[Figure]:
     yield Figure(f"{label}: nodes given up by mistake", lost, at_most=0)
 
 
-def _replace_slurm_and_slots(pool: Pool) -> None:
-    """After this, the rig is good for nothing else."""
-    pool.configure(POLICY="fixed", ALLOCATIONS=0)
-    pool.settle(0)
+def wait_for_jobs(pool: Pool, jobs: int) -> None:
+    running = pool.login.path("/run/synthetic-jobs")
+    wait_for(f"{jobs} jobs on the nodes", lambda: running.read_text() == str(jobs), 600, 1)
+
+
+def _stop_slots(pool: Pool) -> None:
     pool.bridge.run("condor_off", "-daemon", "CONDOR_HOOKS_SLOTS")
     wait_for("the supervisor to end", lambda: not pool.bridge.pids("condor_hooks daemon slots"))
     pool.bridge.write("/etc/condor/config.d/98-no-slots.conf", "MASTER.DAEMON_LIST = MASTER, CONDOR_HOOKS_BRIDGE\n")
+
+
+def replace_slurm(pool: Pool) -> None:
+    """After this, the rig is good for nothing else."""
+    pool.configure(POLICY="fixed", ALLOCATIONS=0)
+    pool.settle(0)
     shutil.copytree(
         PACKAGE, pool.login.path("/opt/synthetic/condor_hooks"), ignore=shutil.ignore_patterns("__pycache__")
     )
@@ -88,9 +96,9 @@ def _measure(pool: Pool) -> _Load:
         counts = json.loads(path.read_text())
         return counts["time"], cpu_seconds(pool.bridge, f"{DAEMON}|^ssh "), counts["sites"]["DEMO"]
 
-    time.sleep(_HEARTBEAT)  # until the last change is no longer recent
+    time.sleep(HEARTBEAT)  # until the last change is no longer recent
     began, cpu_before, before = sample()
-    time.sleep(2 * _HEARTBEAT - 2.5)
+    time.sleep(2 * HEARTBEAT - 2.5)
     ended, cpu_after, after = sample()
     (pid,) = pool.bridge.pids(DAEMON)
     resident = re.findall(r"VmRSS:\s*(\d+)", pool.bridge.path(f"/proc/{pid}/status").read_text())[0]

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 
 from condor_hooks.common.errors import Error
-from condor_hooks.testbed.bench import ROUND_TRIP_MS, Figure, delayed, scale, warm_memory
+from condor_hooks.testbed.bench import ROUND_TRIP_MS, Figure, delayed, memory_kb, scale, warm_memory
 from condor_hooks.testbed.boot import FILES
 from condor_hooks.testbed.faults import AGENT, repeatedly
-from condor_hooks.testbed.host import Host, wait_for
+from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import EXECUTE, FILE_TRANSFER, ORDINARY, RENDEZVOUS, SPLIT, TERMINATED, Cluster, Pool
 
 ON_CN1 = 'requirements = CondorHooksNode =?= "cn1" || CondorHooksNode is undefined\n'
@@ -115,7 +115,7 @@ def _beside_transfers(pool: Pool, iwd: str) -> Iterator[Figure]:
 
     def watch_memory() -> None:
         pids = pool.bridge.pids(r"step\.py|condor_hooks daemon bridge")
-        peaks.extend(_memory_kb(pool.bridge, pid, "status", "VmHWM") for pid in pids)
+        peaks.extend(memory_kb(pool.bridge, pid, "status", "VmHWM") for pid in pids)
 
     with distant(pool):
         before = statistics.median(_durations(pool, SPLIT, jobs=7))
@@ -135,7 +135,7 @@ def memory(pool: Pool, jobs: int = 500) -> Iterator[Figure]:
 
     def private_kb() -> int:
         pids = [int(pid) for pid in pool.bridge.run("ps", "-e", "-o", "pid=").split()]
-        return sum(_memory_kb(pool.bridge, pid, "smaps_rollup", "Private_(?:Clean|Dirty)") for pid in pids)
+        return sum(memory_kb(pool.bridge, pid, "smaps_rollup", "Private_(?:Clean|Dirty)") for pid in pids)
 
     before = private_kb()
     job = pool.submit("exec sleep 3600", jobs=jobs)
@@ -199,13 +199,6 @@ def _transfer_times(pool: Pool, job: Cluster) -> list[float]:
     )
     begins, sent, returns, ends = (datetime.strptime(stamp, "%m/%d/%y %H:%M:%S.%f") for stamp in found)
     return [(sent - begins).total_seconds(), (ends - returns).total_seconds()]
-
-
-def _memory_kb(host: Host, pid: int, file: str, field: str) -> int:
-    try:
-        return sum(map(int, re.findall(rf"^{field}:\s+(\d+)", host.path(f"/proc/{pid}/{file}").read_text(), re.M)))
-    except OSError:  # it has ended
-        return 0
 
 
 def _remove(pool: Pool, constraint: str) -> None:

@@ -56,7 +56,9 @@ def nodes() -> None:
     (root,) = map(str, Path(RENDEZVOUS).iterdir())
     running: dict[str, _Node] = {}
     while True:
-        for batch_id in {*os.listdir("/run/synthetic-queue")} - {*running}:
+        allocated = {*os.listdir("/run/synthetic-queue")}
+        running = {batch_id: node for batch_id, node in running.items() if batch_id in allocated}
+        for batch_id in allocated - {*running}:
             node = running[batch_id] = _Node(NodeId(f"{int(batch_id):08x}", "synthetic"))
             for folder in (node.id.orders, node.id.data):
                 os.mkdir(f"{root}/{folder}")
