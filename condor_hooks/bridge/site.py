@@ -23,6 +23,7 @@ from condor_hooks.bridge.workload import allocation_files
 from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.common.text import quoted
+from condor_hooks.condor.file_lists import READ_PROBLEM
 from condor_hooks.config import access, pinned
 from condor_hooks.config.earlier_sites import EarlierSites
 from condor_hooks.data import prefixes
@@ -38,7 +39,6 @@ from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.loop import Provisioner
 from condor_hooks.provision.operator_files import OperatorFiles
 from condor_hooks.provision.records import Allocation, Charge, NodeSummary, Reading, WorkloadKind
-from condor_hooks.provision.slot import READ_PROBLEM
 from condor_hooks.provision.tracker import ProvisionerSettings
 from condor_hooks.services.attributes import of_services
 from condor_hooks.services.records import CopyRecord

@@ -42,6 +42,9 @@ class Ad:
         value = self._value(name)
         return bool(value) if type(value) in (bool, int) else default
 
+    def holds(self, expression: str) -> bool:
+        return classad2.ExprTree(expression).eval(self._ad) is True
+
     def version(self, name: str) -> tuple[int, ...]:
         """The numbers in a $CondorVersion, or none."""
         found = re.search(r"(\d+)\.(\d+)\.(\d+)", self.text(name) or "")

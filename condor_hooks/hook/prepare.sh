@@ -22,6 +22,11 @@ lay_out || cannot_write
 changes=$(awk '
     function has(name) { return (name in value) && value[name] != "undefined" }
     function is_on(name) { return has(name) && tolower(value[name]) !~ /^(false|0)$/ }
+    function has_read_problem(  line) {
+        while ((getline line <".machine.ad") > 0)
+            if (tolower(line) ~ /^condorhooksreadproblem = "[^"]/)
+                return 1
+    }
 
     { value[tolower($1)] = substr($0, length($1) + 4) }
 
@@ -32,6 +37,8 @@ changes=$(awk '
             print "HookStatusMessage = \"A split slot runs only vanilla and container jobs\""
             exit 1
         }
+        if (value["condorhooksfilesfit"] != "true" || (!is_on("condorhooksreadsnothing") && has_read_problem()))
+            exit 3
         print "PreCmd = undefined\nPostCmd = undefined\nToolDaemonCmd = undefined"
         print "TransferPlugins = undefined\nWantDocker = false\nDockerImage = undefined"
         # The starter would compare these with the exit code of the hook.
@@ -83,6 +90,7 @@ changes=$(awk '
             print "TransferOutput = strcat(" listed more ")"
     }')
 status=$?
+[ $status = 3 ] && exec @python@ -IS @node@/decline.py "$own" "$PWD"
 printf '%s\n' "$changes" >"$own/changes.ad" || cannot_write # The hook must know them too.
 printf '%s\n' "$changes"
 exit $status

@@ -14,6 +14,7 @@ import classad2
 
 from condor_hooks.condor.ads import evaluate, parse_ad
 from condor_hooks.condor.clauses import REQUIREMENTS, Clauses
+from condor_hooks.condor.file_lists import MAY_READ, READ_PROBLEM
 from condor_hooks.protocol.messages import Resources, usable
 from condor_hooks.provision import batches, slot
 from condor_hooks.provision.demand import JobShape, SlotKind, gpu_reserve, longest_job, room_for
@@ -79,7 +80,7 @@ class ModelSlot:
             start = f"{slot.has_image(node_type)} && {start}"
         published = {**slot.attributes(site, node_type, site_name), "Requirements": start}
         if services and node_type.workload.slots_on_bridge:
-            clauses = {"CondorHooksServices": slot.SERVED, slot.READ_PROBLEM: slot.MAY_READ}
+            clauses = {"CondorHooksServices": slot.SERVED, READ_PROBLEM: MAY_READ}
             published.update(services)
             published["Requirements"] = " && ".join([*(clauses[name] for name in clauses if name in services), start])
         ad = self.ad = self._empty_slot(sample, published, now)

@@ -10,6 +10,7 @@ import classad2
 from condor_hooks.common.durations import format_duration
 from condor_hooks.condor.ads import readable, value
 from condor_hooks.condor.clauses import Clauses
+from condor_hooks.condor.file_lists import MAY_READ, READ_PROBLEM
 from condor_hooks.provision import batches, slot
 from condor_hooks.provision.demand import room_for
 from condor_hooks.provision.matching import PLACEHOLDER_NAME, ModelSlot
@@ -48,8 +49,8 @@ def obstacle(job: classad2.ClassAd, ad: classad2.ClassAd, now: float) -> str:
         return "less time is left than the job declares"
     if service := missing_service(job, ad):
         return f"the job waits for {service}"
-    if not start.holds(slot.MAY_READ):
-        return f"no job that reads from the storage starts: {value(ad, slot.READ_PROBLEM)}"
+    if not start.holds(MAY_READ):
+        return f"no job that reads from the storage starts: {value(ad, READ_PROBLEM)}"
     for resource, words in (("GPUs", "few GPUs are"), ("Cpus", "few cores are"), ("Memory", "little memory is")):
         if start.holds(f"TARGET.Request{resource} > (MY.{resource} ?: 0)"):
             return f"too {words} free"

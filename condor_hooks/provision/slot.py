@@ -11,7 +11,7 @@ from importlib import resources
 from condor_hooks import __version__
 from condor_hooks.common import inputs
 from condor_hooks.common.text import assignment, quoted
-from condor_hooks.condor import images
+from condor_hooks.condor import file_lists, images
 from condor_hooks.images import references
 from condor_hooks.protocol.capabilities import LIFE_CYCLE
 from condor_hooks.protocol.messages import UNCONFINED
@@ -22,11 +22,6 @@ CONFINEMENT = "CondorHooksConfinement"  # The attribute that names the node's me
 # Whether all the services that the job needs work on a split node. The slot must have both of its attributes, as
 # the negotiator of HTCondor 23 makes an error of ?: after a slot's own string.
 SERVED = "stringListISubsetMatch(TARGET.WantServices ?: CondorHooksDefaultServices, CondorHooksServices)"
-READ_PROBLEM = "CondorHooksReadProblem"  # Why a split slot takes no job that reads from the site's storage.
-MAY_READ = (
-    f'({READ_PROBLEM} is undefined || {READ_PROBLEM} == "" || TARGET.XrootdInputs is undefined && '
-    'regexp("(^|[, +])(scp|sftp|roots?|davs|https)://", TARGET.TransferInput, "i") =!= true)'
-)
 NOT_INTERACTIVE = "TARGET.InteractiveJob =!= true"
 AGENT_CAPABILITIES = "CondorHooksAgentCapabilities"
 # Whether the node's agent, which may be older than the bridge, can do what the job needs.
@@ -39,8 +34,8 @@ _AGENT_ABLE = (
 _COMMON, _CLAUSES, HOLD_POLICY = (
     (resources.files(__package__) / name).read_text() for name in ("slot.conf", "splittable.conf", "hold.conf")
 )
-# What keeps from a split slot the jobs that cannot run there.
-SPLITTABLE = " && ".join(line for line in _CLAUSES.splitlines() if line and not line.startswith("#"))
+_FEATURES = " && ".join(line for line in _CLAUSES.splitlines() if line and not line.startswith("#"))
+SPLITTABLE = f"{_FEATURES} && {file_lists.FIT}"  # What keeps from a split slot the jobs that cannot run there.
 # The knobs of a node type that have no effect on what a node says of itself.
 _POLICY = re.compile(
     r"nodes|(backfill_)?lifetime|drain_period|policy|(max_)?allocations|max_cores|idle_timeout|scout.+|ramp_threshold|site_name"
@@ -108,7 +103,7 @@ def configuration(node_type: NodeType, workload: WorkloadKind, published: Mappin
     in_time = "time() < GLIDEIN_ToRetire && (CondorHooksRunTime ?: 0) <= GLIDEIN_ToDie - time()"
     clauses = [
         "CondorHooksReady",
-        *([SPLITTABLE, _AGENT_ABLE, SERVED, MAY_READ, has_image(node_type)] if workload.slots_on_bridge else []),
+        *([_FEATURES, file_lists.START, _AGENT_ABLE, SERVED, has_image(node_type)] if workload.slots_on_bridge else []),
         in_time,
         *([] if node_type.ssh_to_job else [NOT_INTERACTIVE]),
         confined_or_named(node_type, owner_prefix(workload)),

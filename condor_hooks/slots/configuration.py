@@ -9,6 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from condor_hooks.common.text import assignment, quoted
+from condor_hooks.condor import file_lists
 from condor_hooks.config.settings import Bridge
 from condor_hooks.protocol import gpu_slot
 from condor_hooks.protocol.capabilities import CACHE, GRID_STORAGE, STREAMS
@@ -30,6 +31,7 @@ _INHERITED = re.compile(
     r"|MACHINEMAXVACATETIME|SHUTDOWN_GRACEFUL_TIMEOUT|CLAIM_WORKLIFE|DELEGATE_\w+|(ALL|STARTD|STARTER)_DEBUG)"
 )
 _COMMON = (resources.files("condor_hooks.slots") / "slot.conf").read_text()
+_FILES_TRANSFORM = "\n".join(f"EVALSET {name} {test}" for name, test in file_lists.FINDINGS.items())
 _SCP_PLUGIN = "CONDOR_HOOKS_SCP_PLUGIN"
 # The plugin waits for its turn in the transfer queue, however long.
 _STAGING = """FILETRANSFER_PLUGINS = $(FILETRANSFER_PLUGINS), $(CONDOR_HOOKS_NODE_DIR)/plugin.sh
@@ -82,6 +84,7 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         "STARTER_UPDATE_INTERVAL": round(site.usage_interval),
         "STARTER_MAX_FILE_DESCRIPTORS": site.starter_updates(node_type) + 2048,
         "CHIRP_DELAYED_UPDATE_PREFIX": ",".join(site.chirp_attrs),
+        "JOB_EXECUTION_TRANSFORM_Files": _FILES_TRANSFORM,
         # HTCondor takes users from this map without asking the system, so they need no accounts.
         "USERID_MAP": " ".join(f"{name}={uid},{uid}" for name, uid in users.items()),
         **{f"SLOT1_{number}_USER": name for number, name in enumerate(users, 1)},

@@ -21,6 +21,7 @@ from condor_hooks.slots.records import Slot
 _SCRIPTS = {
     name: (resources.files("condor_hooks.hook") / name).read_text() for name in ("hook.sh", "prepare.sh", "plugin.sh")
 }
+_LAUNCHERS = {"step.py": "steps", "plugin.py": "plugin", "session.py": "session", "decline.py": "decline"}
 
 
 def copy_code(copy: Path) -> None:
@@ -60,7 +61,7 @@ def write_scripts(folder: Path, code: Path, socket: Path) -> None:
     """Write the scripts that starters run, and the launchers with which those start the Python in `code`."""
     # Without the site module the hook starts sooner, so it is told where the packages are.
     paths = [str(code), *(path for path in sys.path if "-packages" in path)]
-    for name, module in (("step.py", "steps"), ("plugin.py", "plugin"), ("session.py", "session")):
+    for name, module in _LAUNCHERS.items():
         launcher = f"import sys\n\nsys.path += {paths!r}\nfrom condor_hooks.hook.{module} import main\n\nmain()\n"
         write_atomically(str(folder / name), [launcher.encode()], 0o644)
     for name, script in _SCRIPTS.items():

@@ -7,7 +7,7 @@ from forgery import archive_with, success
 from gated import ROOT, Gated
 
 from condor_hooks.testbed.host import wait_for
-from condor_hooks.testbed.pool import EXECUTE, HELD
+from condor_hooks.testbed.pool import EXECUTE, FILE_TRANSFER, HELD
 
 SECRETS = ["/etc/condor/hpc/key", "/etc/condor/tokens.d/pool", "/var/lib/condor-hooks/bridge/state.sqlite"]
 MARK = "#!/bin/sh\ntouch /tmp/ran-here\n"
@@ -18,17 +18,19 @@ UNSUPPORTED = {
     "universe = docker\ndocker_image = debian": "WantDocker",
     "should_transfer_files = NO": "ShouldTransferFiles",
     '+CheckpointDestination = "https://storage/saved"': "CheckpointDestination",
-    "checkpoint_exit_code = 85\ntransfer_checkpoint_files = /etc/hostname": "TransferCheckpoint",
-    '+FailureFiles = "../a"': "FailureFiles",
     '+SingularityImage = "/cvmfs/images/el9"': "SingularityImage",
     '+REQUIRED_OS = "rhel7"': "REQUIRED_OS",
     "remote_initialdir = /tmp": "RemoteIwd",
-    '+TransferInputRemaps = "mark = /tmp/mark"': "TransferInputRemaps",
     '+ContainerServiceNames = "web"': "ContainerServiceNames",
     "encrypt_execute_directory = true": "EncryptExecuteDirectory",
     "+WantCheckpointSignal = true": "WantCheckpointSignal",
-    "transfer_output_files = ./\npreserve_relative_paths = true": "PreserveRelativePaths",
     "manifest = true": "ManifestDesired",
+}
+UNFIT_FILES = {
+    "checkpoint_exit_code = 85\ntransfer_checkpoint_files = /etc/hostname": "TransferCheckpoint",
+    '+FailureFiles = "../a"': "FailureFiles",
+    '+TransferInputRemaps = "mark = /tmp/mark"': "TransferInputRemaps",
+    "transfer_output_files = ./\npreserve_relative_paths = true": "PreserveRelativePaths",
     "transfer_output_files = a, /etc/hostname": "TransferOutput",
     "transfer_output_files = a/../../b": "TransferOutput",
     "transfer_input_files = file:///etc/hostname": "TransferInput",
@@ -40,6 +42,14 @@ UNSUPPORTED = {
 def only_in_the_starter(text):
     """An expression that is undefined against a slot, and this text where there is none."""
     return f'ifThenElse(TARGET.Cpus is undefined, "{text}", undefined)'
+
+
+def after_the_test_of_the_lists(text):
+    return f'ifThenElse(MY.CondorHooksFilesFit is undefined, undefined, "{text}")'
+
+
+def only_in_the_shadow(text):
+    return f'ifThenElse(TARGET.Cpus is undefined && MY.CondorHooksWantIOProxy is undefined, "{text}", undefined)'
 
 
 @pytest.mark.both_series
@@ -59,9 +69,43 @@ def test_what_cannot_be_carried_over_does_not_match_and_the_analysis_shows_the_c
 
 
 @pytest.mark.both_series
+def test_a_job_with_unfit_lists_of_files_is_given_back_once_and_holds_up_no_other(idle):
+    jobs = {commands: idle.submit("touch a", f"{commands}\n+Requirements = true") for commands in UNFIT_FILES}
+    for commands, job in jobs.items():
+        wait_for("the reason in the log", lambda job=job: "waits for another kind of slot" in job.log)
+        assert UNFIT_FILES[commands] in job.log
+    idle.submit("touch a", "transfer_output_files = a\npriority = -1\n+Requirements = true").wait()
+    for commands, job in jobs.items():
+        (ad,) = wait_for("an idle job", lambda job=job: [ad for ad in job.queued() if ad["JobStatus"] == 1])
+        assert (ad["NumShadowStarts"], ad["NumJobStarts"]) == (1, 0), commands
+        assert job.count(EXECUTE) == job.count(FILE_TRANSFER) == 0, commands
+
+    mended = jobs["transfer_output_files = a/../../b"]
+    mended.command("condor_qedit", "TransferOutput", '"a"')
+    mended.wait(reruns=True)
+    hidden = idle.submit("true", f"+TransferInput = {only_in_the_starter('file:///etc/debian_version')}")
+    assert "cannot run a job with this TransferInput" in hidden.held()["HoldReason"]
+
+
+@pytest.mark.both_series
+def test_jobs_that_differ_only_in_their_files_share_an_autocluster(idle):
+    commands = """transfer_input_files = in$(Process)
+        transfer_output_files = out$(Process).root
+        transfer_output_remaps = "out$(Process).root = results/$(Process).root"
+        transfer_checkpoint_files = state$(Process)
+        +XrootdInputs = "root://storage//store/$(Process).root"
+    """
+    job = idle.submit("true", commands, site="T2_ELSEWHERE", jobs=5, files={f"in{n}": "" for n in range(5)})
+    idle.submit("true").wait()
+    ads = wait_for("their autoclusters", lambda: [ad for ad in job.queued() if "AutoClusterId" in ad])
+    assert "ChirpCondorHooksRequirements" in ads[0]["AutoClusterAttrs"]  # so the split slots have had their effect
+    assert [ad["AutoClusterId"] for ad in ads] == [ads[0]["AutoClusterId"]] * 5
+
+
+@pytest.mark.both_series
 def test_attributes_that_hide_from_start_still_run_nothing_on_the_bridge(idle):
     commands = [f"+{name} = {only_in_the_starter('mark')}" for name in ("PreCmd", "PostCmd", "ToolDaemonCmd")]
-    commands += [f"+TransferInputRemaps = {only_in_the_starter('mark = /tmp/ran-here')}"]
+    commands += [f"+TransferInputRemaps = {after_the_test_of_the_lists('mark = /tmp/ran-here')}"]
     commands += ["transfer_input_files = mark, id, awk, find, json.py, sitecustomize.py", '+HookKeyword = "MINE"']
     commands += ['environment = "PATH=.:/usr/bin:/bin ENV=mark PYTHONPATH=. PYTHONSTARTUP=json.py"']
     python = "open('/tmp/ran-here', 'w')"
@@ -82,9 +126,9 @@ def test_no_job_reads_the_bridges_secrets_or_another_users_sandbox(idle):
     readable = "/etc/debian_version"
     jobs = {}
     for path in [readable, private, *SECRETS]:
-        # START would refuse these names if it could see them.
-        jobs[path, "input"] = idle.submit("cat *", f"+TransferInput = {only_in_the_starter('file://' + path)}")
-        jobs[path, "output"] = idle.submit("true", f"+TransferOutput = {only_in_the_starter(path)}")
+        # The slot would refuse these names if it could see them.
+        jobs[path, "input"] = idle.submit("cat *", f"+TransferInput = {only_in_the_shadow('file://' + path)}")
+        jobs[path, "output"] = idle.submit("true", f"+TransferOutput = {after_the_test_of_the_lists(path)}")
     jobs.pop((readable, "input")).wait()  # so this way of naming a file does work
     for (path, way), job in jobs.items():
         job.wait(HELD)

@@ -218,12 +218,13 @@ def test_readers_wait_without_a_timeout_and_stop_matching_while_others_go_on(cha
         named = f"root://storage/{grid.public}/early"
         declared = pool.submit(f"xrdcp -s {named} -", f'+XrootdInputs = "{named}"\naccounting_group = declared')
         pool.submit("sleep 10").wait()
-        assert declared.count(EXECUTE) == 0
+        wait_for("the reason in its log", lambda: "since it reads from the site's storage" in declared.log)
+        assert declared.count(EXECUTE) == 0 and declared.queued()[0]["NumShadowStarts"] == 1
         assert "no job that reads" in pool.bridge.run("condor-hooks", "why", f"{declared.id}.0")
     finally:
         grid_storage.control(grid.host, "start")
     for job, text in ((reader, "late\n"), (declared, "early\n")):
-        job.wait()
+        job.wait(reruns=job is declared)
         assert job.read() == text
     story = pool.bridge.run("condor-hooks", "logs", reader.id)
     assert float(story.partition(" s of waiting for input")[0].split()[-1]) > 10

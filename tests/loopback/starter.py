@@ -16,6 +16,8 @@ import processes
 from jobs import EVICTED, EXECUTE, HELD, TERMINATED, format_ad, parse_ad
 
 from condor_hooks.common import codec
+from condor_hooks.condor import file_lists
+from condor_hooks.condor.jobad import Ad
 from condor_hooks.hook.holds import HOLD_REQUEST, StartdHold
 
 STANDINS = Path(__file__).parent / "standins"
@@ -122,7 +124,8 @@ class Starter(threading.Thread):
         return self._ending or TERMINATED
 
     def _prepare(self):
-        ad, slot = self.job.ad, self.node.slot
+        slot, parsed = self.node.slot, Ad(format_ad(self.job.ad).encode())
+        ad = {**self.job.ad, **{name: parsed.holds(test) for name, test in file_lists.FINDINGS.items()}}
         self.sandbox.mkdir(0o700)
         machine = {"Name": f"slot1_{self.uid - slot['first_uid'] + 1}@{self.node.name}"}
         machine.update(Cpus=ad["RequestCpus"], Memory=ad["RequestMemory"], Disk=ad["RequestDisk"])

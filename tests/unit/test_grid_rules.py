@@ -10,6 +10,7 @@ import pytest
 from samples import Clock, site
 
 from condor_hooks.common.errors import Error
+from condor_hooks.condor.file_lists import MAY_READ, READ_PROBLEM
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.data import copy, prefixes
 from condor_hooks.data.bandwidth import Bandwidth
@@ -18,7 +19,6 @@ from condor_hooks.data.owners import Owner
 from condor_hooks.data.transfer_queue import TransferQueue
 from condor_hooks.hook import credentials
 from condor_hooks.protocol.messages import TransferRequest
-from condor_hooks.provision.slot import MAY_READ, READ_PROBLEM
 
 STORAGE = "root://se//data davs://se/data https://web/{subject} scp://se/other"
 JWT = f"e30.{base64.urlsafe_b64encode(json.dumps({'sub': 'a'}).encode()).decode()}.x"
