@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from condor_hooks.testbed.bench import Figure
 
 _PARTS = {
-    "split": ("latency", "confinement", "idle", "transfer", "memory", "scale"),
+    "split": ("latency", "confinement", "files", "autoclusters", "idle", "transfer", "memory", "scale"),
     "transfer": ("plugin", "queue", "rush", "reads", "shares"),
     "lumberjack": ("round-trip", "growth"),
 }

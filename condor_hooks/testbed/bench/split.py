@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 
 from condor_hooks.common.errors import Error
-from condor_hooks.testbed.bench import ROUND_TRIP_MS, Figure, delayed, memory_kb, scale, warm_memory
+from condor_hooks.testbed.bench import ROUND_TRIP_MS, Figure, cpu_seconds, delayed, memory_kb, scale, warm_memory
 from condor_hooks.testbed.boot import FILES
 from condor_hooks.testbed.faults import AGENT, repeatedly
 from condor_hooks.testbed.host import wait_for
@@ -31,8 +31,8 @@ def latency(pool: Pool) -> Iterator[Figure]:
         with link:
             near = label == "split slot"
             added = statistics.median(_durations(pool, SPLIT)) - alone
-            yield Figure(f"{label}: median added time", added, "s", at_most=0.5 if near else None)
-            yield Figure(f"{label}: job rate", _rate(pool, SPLIT) / rate, "x ordinary", at_least=0.6 if near else None)
+            yield Figure(f"{label}: median added time", added, "s", at_most=0.5 if near else 0.2)
+            yield Figure(f"{label}: job rate", _rate(pool, SPLIT) / rate, "x ordinary", at_least=0.9 if near else 0.8)
 
 
 def confinement(pool: Pool, rounds: int = 3) -> Iterator[Figure]:
@@ -52,6 +52,40 @@ def confinement(pool: Pool, rounds: int = 3) -> Iterator[Figure]:
     # The node and the bridge look for news every 20 ms, so a median would move in steps of that size.
     confined, unconfined = (1000 * statistics.fmean(sorted(each)[: len(each) * 9 // 10]) for each in times.values())
     yield Figure("time that confinement adds to a job", confined - unconfined, "ms", at_most=30)
+
+
+def files(pool: Pool, count: int = 10_000) -> Iterator[Figure]:
+    """Each time runs from the start of the input transfer to the job's end."""
+    iwd = pool.prepare({"job.sh": "#!/bin/sh\n[ -d many ] || { mkdir made; seq -w $1 | split -l 1 -a 4 - made/; }\n"})
+    pool.ap.shell(f"cd {iwd}; mkdir many; seq -w {count} | split -l 1 -a 4 - many/", user="alice")
+    ways = {"input": "transfer_input_files = many", "output": f"transfer_output_files = made\narguments = {count}"}
+    for way, commands in ways.items():
+        times: dict[str, list[float]] = {ORDINARY: [], SPLIT: []}
+        for site in [*times] * 3:
+            job = pool.submit_from(iwd, f"{commands}\nrequest_disk = 1GB", site=site)
+            job.wait()
+            times[site].append(_times(job, TERMINATED)[0] - _times(job, FILE_TRANSFER, _INPUT_STARTED)[0])
+            pool.ap.run("rm", "-rf", f"{iwd}/made", f"{iwd}.log")
+        ordinary, split = map(statistics.median, times.values())
+        yield Figure(f"ordinary slot: a job with {count} small {way} files", ordinary, "s")
+        yield Figure(f"split slot: a job with {count} small {way} files", split / ordinary, "x as long", at_most=1.5)
+
+
+def autoclusters(pool: Pool, jobs: int = 20_000) -> Iterator[Figure]:
+    """Idle jobs for another site, first all with the same files, and then each with its own."""
+    counts, shares = [], []
+    for name in ("all", "$(Process)"):
+        commands = f'+TransferInput = "{name}.in"\ntransfer_output_files = {name}.out\nlog =\noutput =\nerror ='
+        job = pool.submit("true", commands, site="T2_ELSEWHERE", jobs=jobs)
+        pool.submit("true").wait()
+        began, before = time.monotonic(), cpu_seconds(pool.ap, "^condor_negotiator")
+        time.sleep(_IDLE_SECONDS)
+        shares.append((cpu_seconds(pool.ap, "^condor_negotiator") - before) / (time.monotonic() - began))
+        counts.append(len({*job.command("condor_q", "-af", "AutoClusterId").split()}))
+        _remove(pool, f"ClusterId == {job.id}")
+    yield Figure(f"{jobs} jobs with the same files: negotiator's CPU", 100 * shares[0], "% of a core")
+    yield Figure(f"{jobs} jobs with files of their own: negotiator's CPU", 100 * shares[1], "% of a core")
+    yield Figure("autoclusters that their own files add", counts[1] - counts[0], at_most=0)
 
 
 def idle(pool: Pool) -> Iterator[Figure]:
@@ -149,12 +183,14 @@ def memory(pool: Pool, jobs: int = 500) -> Iterator[Figure]:
         _remove(pool, f"ClusterId == {job.id} && ProcId < {first + 50}")
     pool.configure()
     pool.renew_allocations()
-    yield Figure(f"private memory on the bridge for each of {jobs} running jobs", each, "MB", at_most=6)
+    yield Figure(f"private memory on the bridge for each of {jobs} running jobs", each, "MB", at_most=2.5)
 
 
 PARTS: dict[str, Callable[[Pool], Iterator[Figure]]] = {
     "latency": latency,
     "confinement": confinement,
+    "files": files,
+    "autoclusters": autoclusters,
     "idle": idle,
     "transfer": transfer,
     "memory": memory,
