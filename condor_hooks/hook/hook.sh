@@ -27,7 +27,7 @@ ask() {
 # A hook cannot give a job back. The supervisor tells our starter to shut down, which then calls remove.
 requeue() {
     ask "$1"
-    until [ -e "$stop.1" ]; do sleep 0.2; done
+    until [ -e "$stop.1" ]; do read -r _ <&3 || sleep 0.2; done # Thousands of hooks may wait here at once.
     exit 0
 }
 
