@@ -32,7 +32,7 @@ class Node:
         for uid in self.uids:
             os.mkfifo(self.folder / "hooks" / str(uid) / "bell")
         paths = [str(Path(condor_hooks.__file__).parent.parent), *(path for path in sys.path if "-packages" in path)]
-        for name, module in (("step.py", "steps"), ("plugin.py", "plugin")):
+        for name, module in (("step.py", "steps"), ("plugin.py", "plugin"), ("decline.py", "decline")):
             launcher = f"import sys\nsys.path += {paths!r}\nfrom condor_hooks.hook.{module} import main\nmain()\n"
             (self.folder / name).write_text(launcher)
         places = {"@node@": self.path, "@python@": sys.executable, "@socket@": bridge.folder / "state/bridge/socket"}

@@ -125,7 +125,8 @@ class Starter(threading.Thread):
 
     def _prepare(self):
         slot, parsed = self.node.slot, Ad(format_ad(self.job.ad).encode())
-        ad = {**self.job.ad, **{name: parsed.holds(test) for name, test in file_lists.FINDINGS.items()}}
+        findings = {name: classad2.ExprTree(str(parsed.holds(test))) for name, test in file_lists.FINDINGS.items()}
+        ad = {**self.job.ad, **findings}
         self.sandbox.mkdir(0o700)
         machine = {"Name": f"slot1_{self.uid - slot['first_uid'] + 1}@{self.node.name}"}
         machine.update(Cpus=ad["RequestCpus"], Memory=ad["RequestMemory"], Disk=ad["RequestDisk"])
