@@ -43,7 +43,7 @@ from condor_hooks.provision.tracker import ProvisionerSettings
 from condor_hooks.services.attributes import of_services
 from condor_hooks.services.records import CopyRecord
 from condor_hooks.services.site import ServedNode, SiteAccess, SiteServices
-from condor_hooks.slots.folder import has_starters
+from condor_hooks.slots.folder import count_starters
 from condor_hooks.slots.records import Slot
 from condor_hooks.ssh.link import FAST_CIPHER, Link, LocalShell
 from condor_hooks.ssh.site_shell import SiteShell
@@ -291,7 +291,7 @@ class SiteRuntime:
 
     def _has_jobs(self) -> bool:
         state, nodes = self.state, [node for node in self.state.nodes.by_name.values() if node.has_slot]
-        return any(state.attempts.on(node) or has_starters(state.bridge.slots_dir / node.name) for node in nodes)
+        return any(state.attempts.on(node) or count_starters(state.bridge.slots_dir / node.name) for node in nodes)
 
     def _pinned_knobs(self) -> dict[str, str]:
         state = self.state

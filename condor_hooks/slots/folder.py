@@ -70,12 +70,12 @@ def write_scripts(folder: Path, code: Path, socket: Path) -> None:
         write_atomically(str(folder / name), [script.encode()], 0o755)
 
 
-def has_starters(folder: Path) -> bool:
+def count_starters(folder: Path) -> int:
     """A starter has a sandbox from before a job's input until after its output. One that was killed leaves it."""
     with contextlib.suppress(FileNotFoundError):
         names = (re.match(r"dir_(\d+)", name) for name in os.listdir(folder / "execute"))
-        return any(_lives(int(name[1])) for name in names if name)
-    return False
+        return sum(_lives(int(name[1])) for name in names if name)
+    return 0
 
 
 def _lives(pid: int) -> bool:

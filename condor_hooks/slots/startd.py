@@ -22,11 +22,12 @@ from condor_hooks.hook.interruption import STOP_FAST, STOP_REASON
 from condor_hooks.protocol import readiness
 from condor_hooks.services.attributes import of_services
 from condor_hooks.slots.configuration import Host, render, url_schemes
-from condor_hooks.slots.folder import has_starters
+from condor_hooks.slots.folder import count_starters
 from condor_hooks.slots.records import SETTLE, WAITING_TO_SHUT_DOWN, Slot
 
 log = logging.getLogger(__name__)
 _RESTART_DELAY = 10
+_LONGEST_TURN = 60  # A job that takes longer to leave waits for its node or its shadow.
 _EVICTIONS = {"": signal.SIGQUIT, "graceful": signal.SIGTERM}
 _HOLDS_AT_ONCE = 64  # These fit into the pipe.
 # The stages of a shutdown: each signal, and how long the startd then has. The first must outlast a job's vacate time.
@@ -70,11 +71,17 @@ class Startd:
         self._due = 0.0  # the next start, or the next stage
         self._orphaned_at: float | None = None
         self._retiring_since: float | None = None
+        self._turn_ends = 0.0
         self._readiness = os.open(folder / "readiness", os.O_RDWR | os.O_NONBLOCK)
 
     @property
     def stopping(self) -> bool:
         return self._stage >= 0
+
+    @property
+    def leaving_jobs(self) -> int:
+        """Those that the slot's stop keeps busy."""
+        return count_starters(self._folder) if time.monotonic() < self._turn_ends else 0
 
     def configure(self, bridge: Bridge, host: Host, slot: Slot, force: bool = False) -> None:
         """Reconfigure the startd if its configuration has changed, and tell it whether to take jobs."""
@@ -91,8 +98,14 @@ class Startd:
         """Evict the jobs, whose logs get the reason."""
         if not self.stopping:
             self._tell_hooks(STOP_REASON, f"The slot was stopped: {reason}")
+            self._turn_ends = time.monotonic() + _LONGEST_TURN
         if self._stage < int(fast):
             self._enter_stage(int(fast))
+
+    def await_stop(self, reason: str) -> None:
+        """Take no more jobs, unless the slot is configured again."""
+        self.slot = self.slot and self.slot._replace(problem=reason)
+        self.tell_readiness(self.slot)
 
     def retire(self) -> None:
         """Take no more jobs, and stop after the last. It must be called until then.
@@ -102,7 +115,7 @@ class Startd:
         if self._retiring_since is None:
             self._retiring_since = time.monotonic()
             self.tell_readiness(self.slot)
-        if not self.stopping and time.monotonic() - self._retiring_since > SETTLE and not has_starters(self._folder):
+        if not self.stopping and time.monotonic() - self._retiring_since > SETTLE and not count_starters(self._folder):
             self.stop(WAITING_TO_SHUT_DOWN)
 
     def step(self) -> bool:

@@ -35,6 +35,8 @@ from condor_hooks.slots.startd import Startd, end_orphans, recorded_process
 log = logging.getLogger(__name__)
 _KEEP_LOGS = 3 * 86400
 _STARTS_PER_STEP = 4
+# A job that is evicted starts Python. All of a full bridge's at once would double its memory.
+LEAVING_JOBS = 32
 _UID_LOCKS = "/run/condor-hooks-uids.lock"  # a supervisor locks one byte for each of its jobs' uids
 
 
@@ -186,11 +188,17 @@ class Supervisor(Daemon):
 
     def _close_slots(self, wanted: dict[str, Slot]) -> None:
         """This needs no room on the disk. A node has other uids than before if the daemon had lost its record."""
+        leaving = sum(startd.leaving_jobs for startd in self._startds.values())
         for name, startd in self._startds.items():
-            if not startd.stopping and (name not in wanted or wanted[name].first_uid != min(startd.uids)):
+            if startd.stopping:
+                continue
+            if name not in wanted and leaving >= LEAVING_JOBS:
+                startd.await_stop(self._closing_reason(startd.slot))
+            elif name not in wanted or wanted[name].first_uid != min(startd.uids):
                 log.info("Stopping the slot of %s", name)
                 startd.stop(self._closing_reason(startd.slot))
-            elif not startd.stopping and startd.slot is None and wanted[name].problem:
+                leaving += startd.leaving_jobs
+            elif startd.slot is None and wanted[name].problem:
                 startd.tell_readiness(wanted[name])
 
     def _closing_reason(self, slot: Slot | None) -> str:

@@ -374,6 +374,38 @@ def test_the_hooks_of_a_slot_that_goes_with_its_node_are_told_how_it_was_lost(be
     assert bench.path("stop_reason").read_text() == "The slot was stopped: it has been silent for 60 s"
 
 
+def await_a_turn(bench, monkeypatch):
+    """Two slots go at once, and the first has as many jobs as may leave together. Returns its job's sandbox."""
+    monkeypatch.setattr(supervisor, "LEAVING_JOBS", 1)
+    (bench.folder / "stuck").touch()
+    bench.publish(OTHER._replace(first_uid=UID + 4), SLOT)
+    bench.event("started", 2)
+    sandbox = bench.slots / str(OTHER.node) / f"execute/dir_{os.getpid()}"
+    sandbox.mkdir()
+    bench.publish()
+    bench.supervisor.step()
+    assert (sandbox.parent.parent / "stop_reason").exists() and not bench.path("stop_reason").exists()
+    assert "no longer knows its node" in bench.readiness()["CONDORHOOKSPROBLEM"]
+    return sandbox
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_slot_stops_once_the_jobs_of_the_one_before_have_left_or_take_long(bench, monkeypatch, is_slow):
+    sandbox = await_a_turn(bench, monkeypatch)
+    if is_slow:
+        bench.skipped += 60
+    else:
+        sandbox.rmdir()
+    bench.supervisor.step()
+    assert "no longer knows its node" in bench.path("stop_reason").read_text()
+
+
+def test_a_slot_whose_node_returns_before_its_turn_to_stop_takes_jobs_again(bench, monkeypatch):
+    await_a_turn(bench, monkeypatch)
+    bench.publish(SLOT)
+    assert bench.readiness()["CONDORHOOKSPROBLEM"] == '""' and not bench.path("stop_reason").exists()
+
+
 def test_a_site_with_allocations_cannot_be_configured_away_from_under_its_slots(bench):
     codec.write(bench.folder / "state/bridge/pinned", pinned.Pinned({"GONE": {}}))
     with pytest.raises(Error, match="SITES must list GONE while GONE has allocations"):

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from condor_hooks.common.errors import Error
 from condor_hooks.hook import calls
 from condor_hooks.testbed.bench import Figure, cpu_seconds, memory_kb, scale
 from condor_hooks.testbed.faults import Faults, repeatedly
@@ -125,13 +126,18 @@ class _Trial:
             loads.append(os.getloadavg()[0])
             free.append(_free_gb())
 
+        def is_left(count: Callable[[str], int], constraint: str) -> bool:
+            if min(free) < _LEAST_FREE_GB:
+                raise Error(f"less than {_LEAST_FREE_GB} GB of memory was free while the allocations ended")
+            return count(constraint) > 0
+
         pool.bridge.run("condor-hooks", "drain", "DEMO")
         began = time.monotonic()
         with repeatedly(watch, 1):
             pool.login.shell("rm /run/synthetic-queue/*")
-            wait_for("the jobs to be idle", lambda: not self._queued("JobStatus == 2"), _PATIENCE, 2)
+            wait_for("the jobs to be idle", lambda: not is_left(self._queued, "JobStatus == 2"), _PATIENCE, 2)
             requeued = time.monotonic() - began
-            wait_for("the slots to go", lambda: not self._slots("true"), _PATIENCE, 2)
+            wait_for("the slots to go", lambda: not is_left(self._slots, "true"), _PATIENCE, 2)
         yield Figure("all allocations end: time until no job runs", requeued, "s")
         yield Figure("all allocations end: time until no slot is left", time.monotonic() - began, "s")
         yield Figure("all allocations end: highest load", max(loads))
