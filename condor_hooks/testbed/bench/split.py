@@ -77,7 +77,7 @@ def autoclusters(pool: Pool, jobs: int = 20_000) -> Iterator[Figure]:
     for name in ("all", "$(Process)"):
         commands = f'+TransferInput = "{name}.in"\ntransfer_output_files = {name}.out\nlog =\noutput =\nerror ='
         job = pool.submit("true", commands, site="T2_ELSEWHERE", jobs=jobs)
-        pool.submit("true").wait()
+        pool.submit("true", user="bob").wait()  # A schedd offers only the first 10,000 jobs of an owner.
         began, before = time.monotonic(), cpu_seconds(pool.ap, "^condor_negotiator")
         time.sleep(_IDLE_SECONDS)
         shares.append((cpu_seconds(pool.ap, "^condor_negotiator") - before) / (time.monotonic() - began))
