@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -12,14 +11,16 @@ from condor_hooks.hook.calls import Terms
 from condor_hooks.hook.client import Client, Requeue
 from condor_hooks.hook.holds import Hold
 from condor_hooks.hook.sandbox import Sandbox
-from condor_hooks.images import references
 from condor_hooks.protocol.life_cycle import CANNOT_START_CONTAINER, HoldCode
 from condor_hooks.protocol.messages import CommonInput, Job
 
 
 def with_image(job: Job, ad: Ad, terms: Terms, client: Client) -> Job:
     """Waits until the daemon has the image, if the job names one by its URL."""
-    url = ad.text("ContainerImage") or ""
+    if not (url := ad.text("ContainerImage")):
+        return job
+    from condor_hooks.images import references
+
     if not references.is_url(url):
         return job
     if not terms.cache:
@@ -36,6 +37,8 @@ def with_common_input(job: Job, ad: Ad, terms: Terms, client: Client, sandbox: S
     names = common_names(ad, entries, sandbox.input_names(job)) if entries and terms.cache else set()
     if not names:
         return job, names
+    import hashlib
+
     archive, digest = sandbox.common_archive(names), hashlib.sha256()
     for chunk in archive.chunks():
         client.check()

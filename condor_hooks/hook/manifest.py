@@ -8,7 +8,7 @@ import re
 from condor_hooks.common.errors import Error
 from condor_hooks.condor import images, jobad
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.data import owners, prefixes
+from condor_hooks.data import owners
 from condor_hooks.hook import STAND_IN
 from condor_hooks.hook.calls import Terms
 from condor_hooks.hook.client import Requeue
@@ -30,7 +30,6 @@ from condor_hooks.protocol.messages import (
     TransferResult,
     UrlTransfers,
 )
-from condor_hooks.protocol.tunnel import CVMFS, FRONTIER
 
 _SENT = {".job.ad", ".machine.ad", CREDENTIAL_FOLDER}  # the reserved names that the node does get
 _RUNSCRIPT = "/.singularity.d/runscript"  # What `apptainer run` starts, such as a Docker image's ENTRYPOINT.
@@ -151,6 +150,8 @@ def identity(job: Ad) -> dict[str, str]:
 
 def _needed_services(job: Ad, offered: JobServices) -> JobServices:
     """Every job is told where the services are. The node tries and mounts only those that it needs."""
+    from condor_hooks.protocol.tunnel import CVMFS, FRONTIER
+
     wanted = job.text("WantServices")
     needs = {name.lower() for name in (offered.defaults if wanted is None else re.findall(r"[^,\s]+", wanted))}
     cvmfs = offered.cvmfs
@@ -173,6 +174,8 @@ def _url_transfers(job: Ad, terms: Terms, inputs: dict[str, TransferResult]) -> 
         """Refuse a URL outside the writable storage before the job runs, and spell each host in one way."""
         if not url_rules.is_queued(url, terms.schemes):
             return url
+        from condor_hooks.data import prefixes
+
         scheme, _, host, path = [*url.split("/", 3), ""][:4]
         allowed = prefixes.parse(" ".join(terms.storage or ()))
         found = prefixes.admit(f"{scheme}//{host}/{path}", allowed, is_output=True)

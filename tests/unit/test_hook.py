@@ -309,3 +309,9 @@ def test_the_hook_loads_neither_the_agent_nor_what_only_the_daemon_needs():
     code = "import sys, condor_hooks.hook.steps, condor_hooks.hook.chirp; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"condor_hooks.agent", "condor_hooks.bridge", "sqlite3", "htcondor2"} & {*loaded}
+
+
+def test_a_plain_job_does_not_pay_for_the_modules_of_images_storage_and_tunnels():
+    code = "import sys; from condor_hooks.hook import cached, manifest, prefetch, steps; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"dataclasses", "hashlib", "condor_hooks.data.prefixes", "condor_hooks.protocol.tunnel"} & {*loaded}
