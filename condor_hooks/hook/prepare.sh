@@ -19,7 +19,10 @@ cannot_write() {
 
 lay_out || cannot_write
 
-changes=$(awk '
+# The supervisor of 0.1.0, which copies this script during an upgrade, writes no decline.py. Its START tests the lists.
+[ -e @node@/decline.py ] && tests_lists=1 || tests_lists=0
+
+changes=$(awk -v tests_lists=$tests_lists '
     function has(name) { return (name in value) && value[name] != "undefined" }
     function is_on(name) { return has(name) && tolower(value[name]) !~ /^(false|0)$/ }
     function has_read_problem(  line) {
@@ -37,7 +40,8 @@ changes=$(awk '
             print "HookStatusMessage = \"A split slot runs only vanilla and container jobs\""
             exit 1
         }
-        if (value["condorhooksfilesfit"] != "true" || (!is_on("condorhooksreadsnothing") && has_read_problem()))
+        is_fit = value["condorhooksfilesfit"] == "true"
+        if (tests_lists && (!is_fit || (!is_on("condorhooksreadsnothing") && has_read_problem())))
             exit 3
         print "PreCmd = undefined\nPostCmd = undefined\nToolDaemonCmd = undefined"
         print "TransferPlugins = undefined\nWantDocker = false\nDockerImage = undefined"
