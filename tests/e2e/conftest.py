@@ -143,5 +143,8 @@ def pytest_runtest_makereport(item):
         shutil.rmtree(kept, ignore_errors=True)
         for host, folder in ((pool.ap, "/var/log/condor"), (pool.bridge, "/var/log/condor"), (pool.login, "/var/log")):
             shutil.copytree(host.path(folder), kept / host.name, symlinks=True)
+        for gateway in ("ce", "peer"):
+            for folder in pool.rig[gateway].path("/var/log").glob("condor*"):
+                shutil.copytree(folder, kept / gateway / folder.name, symlinks=True)
         report.sections.append((f"bridge log (more in {kept})", "\n".join(pool.bridge_log().splitlines()[-25:])))
     return report
