@@ -22,7 +22,7 @@ install)
     done
     rm -rf /var/{log,spool}/condor /{etc,var/lib,var/log}/condor-batch /etc/condor/config.d/[1-9a-z]*
     install -d -o condor -g condor {/run,/run/lock,/var/log}/condor{,-batch} /var/spool/condor \
-        /var/lib/condor-batch/{,spool,execute}
+        /var/lib/condor-batch/{,spool,execute{,.STARTD,.ARM,.POWER,.MIXED,.FLAT}}
     install -d -m 700 /etc/condor/{passwords,tokens}.d
     install -d /etc/condor-batch/config.d
     cp pool.conf /etc/condor/config.d/10-testbed-pool.conf
