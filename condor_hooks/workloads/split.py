@@ -84,7 +84,7 @@ class SplitWorkload(Workload):
 
     def finish(self) -> None:
         for attempt in self._state.attempts.on(self._node).values():
-            attempt.wake_hook()
+            self._state.attempts.wakes.add(attempt.name, attempt.wake_hook)
 
     def _record_usage(self, name: str, progress: Progress | None, written: float) -> None:
         entry, progress = self._state.usage.running.get(name), progress or Progress()
