@@ -6,9 +6,10 @@ import threading
 import pytest
 from samples import NODE, Clock, allocate, change_allocation, site_state
 
-from condor_hooks.bridge.attempts import AttemptLost
+from condor_hooks.bridge.attempts import Attempt, AttemptLost
 from condor_hooks.bridge.store import Store
 from condor_hooks.bridge.uids import UidPool
+from condor_hooks.bridge.wakes import PLACES
 from condor_hooks.common.errors import Error, Refused, StoreError
 from condor_hooks.hook.calls import Request
 from condor_hooks.protocol.capabilities import AgentInfo
@@ -66,6 +67,18 @@ def test_a_result_from_a_node_that_was_given_up_is_discarded(state):
     with pytest.raises(AttemptLost, match="silent"):
         state.attempts.find(UID, ATTEMPT)
     assert [orders.leave for orders in state.nodes.take_orders()[0].values()] == [True]
+
+
+def test_the_hooks_of_a_lost_node_wait_for_their_turns_and_keep_its_slot(state, clock, monkeypatch):
+    woken = []
+    monkeypatch.setattr(Attempt, "wake_hook", lambda attempt: woken.append(attempt.name))
+    for number in range(PLACES):
+        state.attempts.wakes.add(str(number), lambda: None)
+    state.nodes.by_name[str(CN1)].lose("it is silent")
+    clock.now += 3600
+    assert woken == [] and len(state.nodes.slots()) == 1
+    state.attempts.wakes.tend()
+    assert woken == [ATTEMPT]
 
 
 def test_a_suspended_node_takes_no_jobs_and_is_kept_until_its_lease_is_over(state, clock):
