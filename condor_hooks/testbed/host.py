@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import shlex
 import subprocess
 import time
@@ -77,6 +78,12 @@ class Host:
     def pids(self, pattern: str) -> list[int]:
         """This host's processes whose command line matches, by the host's own numbering."""
         return [int(pid) for pid in self.attempt("pgrep", "-f", "--", pattern).stdout.split()]
+
+    def programs(self, pattern: str) -> list[int]:
+        """The same without their forks, which have the parent's command line until they run another program."""
+        rows = [row.split(None, 2) for row in self.run("ps", "-eww", "-o", "pid=,ppid=,args=").splitlines()]
+        parents = {int(pid): int(parent) for pid, parent, command in rows if re.search(pattern, command)}
+        return [pid for pid, parent in parents.items() if parent not in parents]
 
     def kill(self, signal: str, pids: Sequence[int]) -> None:
         """Signal processes of this host. One that has just ended is no error."""

@@ -46,7 +46,7 @@ def open_doors(pool, node, commands="", site=SPLIT, probes=PROBES, variables="")
     on_node = f'requirements = CondorHooksNode == "{node}"'
     pool.login.shell(f"umask 077; echo secret >{CLOSED}", user="hpcuser")
     alices = pool.submit(ALICE, f"{on_node}\nx509userproxy = /home/alice/proxy.pem", site=site)
-    (pid,) = wait_for("alice's job", lambda: pool.rig[node].pids("^alices-sleep"))
+    (pid,) = wait_for("alice's job", lambda: pool.rig[node].programs("^alices-sleep"))
     folder = pool.rig[node].run("readlink", f"/proc/{pid}/cwd").strip()
     files = {f"probe{number}": script for number, script in enumerate(probes.values())}
     script = "for probe in probe*; do bash $probe >/dev/null 2>&1 && echo ${probe#probe}; done; true"

@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 
 
 def restart_slurmd(node, *prefix):
-    (pid,) = node.pids("^slurmd ")
+    (pid,) = node.programs("^slurmd ")
     node.kill("TERM", [pid])
     wait_for("slurmd to end", lambda: not node.pids("^slurmd "))
     node.run(*prefix, "slurmd", "-N", node.name)

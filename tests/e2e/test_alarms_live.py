@@ -93,9 +93,9 @@ def test_a_site_that_was_taken_off_the_list_is_still_watched_and_steered(site):
     with extra_file(site.bridge, WRONG, "CONDOR_HOOKS_SITES =\n", 0o644):
         site.bridge.run("condor_reconfig")
         alarm(site, "configuration", "the bridge daemon and the slot supervisor and the monitor", "the site DEMO in")
-        (monitor,) = site.bridge.pids("condor_hooks monitor daemon")
+        (monitor,) = site.bridge.programs("condor_hooks monitor daemon")
         site.bridge.kill("TERM", [monitor])
-        wait_for("another monitor", lambda: site.bridge.pids("condor_hooks monitor daemon") not in ([], [monitor]))
+        wait_for("another monitor", lambda: site.bridge.programs("condor_hooks monitor daemon") not in ([], [monitor]))
         alarm(site, "configuration", "the monitor")
     site.configure(QUICK)
     cleared(site, "configuration")

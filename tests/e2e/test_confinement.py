@@ -148,7 +148,7 @@ def test_each_job_has_a_uid_of_its_own_that_opens_none_of_these(idle):
         job.running()
     owners = {idle.bridge.path(path).stat().st_uid: path for path in map(script_on_the_bridge, jobs)}
     assert len(owners) == 3 and all(uid >= 1900000000 for uid in owners)
-    (daemon,) = idle.bridge.pids("condor_hooks daemon bridge")
+    (daemon,) = idle.bridge.programs("condor_hooks daemon bridge")
     assert idle.bridge.run("ps", "-o", "user=", "-p", str(daemon)).strip() == "condor"
     logs = idle.bridge.find("/var/log/condor/condor-hooks", "-name", "StarterLog.slot*").split()
     for uid, own in owners.items():

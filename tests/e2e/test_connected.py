@@ -264,7 +264,7 @@ def test_the_startd_runs_in_an_image_on_a_node_without_htcondor(empty):
         empty.configure(TYPE_NET_STARTD_IMAGE="/image", CONTAINER_RUNTIME=runtime, BINDS="/gpfs")
         job = gated(empty)
         job.running()
-        (startd,) = node.pids("^[^ ]*condor_startd")
+        (startd,) = node.programs("^[^ ]*condor_startd")
         assert node.run("readlink", f"/proc/{startd}/ns/mnt") != node.run("readlink", "/proc/1/ns/mnt")
         empty.login.run("scancel", "--user=hpcuser")
         job.running(2)

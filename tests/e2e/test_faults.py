@@ -188,7 +188,7 @@ def test_a_login_host_whose_filesystem_hangs_is_left_for_the_next(configure, idl
 def test_a_startd_that_dies_leaves_no_starter_beside_its_successor(idle):
     job = Gated(idle, "job_lease_duration = 20")
     job.running()
-    (starter,) = idle.bridge.pids("^condor_starter")
+    (starter,) = idle.bridge.programs("^condor_starter")
     idle.bridge.kill("KILL", [int(idle.bridge.run("ps", "-o", "ppid=", "-p", str(starter)))])
     job.running(2)
     assert starter not in idle.bridge.pids("^condor_starter")

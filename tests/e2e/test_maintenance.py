@@ -48,16 +48,16 @@ def test_a_peaceful_shutdown_waits_for_the_running_job_and_starts_no_other(idle,
     bridge, allocations = idle.bridge, idle.allocations()
     short, long = Gated(idle), Gated(idle)
     short.running(), long.running()
-    daemons = {*bridge.pids(DAEMONS)}
+    daemons = {*bridge.programs(DAEMONS)}
     bridge.shell(stop)
     wait_for("the idle slot to go", lambda: [slot["CondorHooksNode"] for slot in idle.slots()] == ["cn1"])
     assert "shutting down peacefully, and waits for its running jobs" in bridge.run("condor-hooks", "status")
     late = idle.submit("true")  # The schedd will try it on the claim of the short job.
     short.finish()
     wait_for("that claim to go", lambda: len(idle.slots("DynamicSlot && CondorHooksSite isnt undefined")) == 1)
-    assert late.count(EXECUTE) == 0 and len(daemons) == 3 and daemons <= {*bridge.pids(DAEMONS)}
+    assert late.count(EXECUTE) == 0 and len(daemons) == 3 and daemons <= {*bridge.programs(DAEMONS)}
     long.finish()
-    wait_for("the daemons to end", lambda: daemons.isdisjoint(bridge.pids(DAEMONS)))
+    wait_for("the daemons to end", lambda: daemons.isdisjoint(bridge.programs(DAEMONS)))
     start_again(bridge, start)
     late.wait()
     assert idle.allocations() == allocations

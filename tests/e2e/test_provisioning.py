@@ -72,7 +72,7 @@ def test_a_pending_allocation_is_cancelled_when_its_jobs_go_but_not_when_the_col
     with queue_stalled(empty):
         job = empty.submit("true")
         pending = wait_for("an allocation", empty.allocations)
-        (schedd,) = empty.ap.pids("^condor_schedd")
+        (schedd,) = empty.ap.programs("^condor_schedd")
         empty.ap.run("condor_off", "-fast", "-collector")
         try:
             empty.wait_for_note("the collector cannot be read")

@@ -114,7 +114,7 @@ def test_usage_is_the_jobs_own_while_it_runs_and_when_it_has_ended(idle, where):
 @both_series
 def test_the_starter_may_open_a_descriptor_for_every_update_in_an_allocations_life(idle):
     Gated(idle).running()
-    (starter,) = idle.bridge.pids("^condor_starter")
+    (starter,) = idle.bridge.programs("^condor_starter")
     limit = idle.bridge.run("grep", "open files", f"/proc/{starter}/limits").split()[3]
     assert int(limit) > 8 * 3600 / 2
 

@@ -146,7 +146,7 @@ def test_two_bridges_serve_one_account_without_touching_each_others_work(site):
         long.wait()
     finally:
         site.bridge.attempt(*second, "condor_off", "-master")
-        wait_for("the second bridge to end", lambda: len(site.bridge.pids("condor_hooks daemon")) == 2)
+        wait_for("the second bridge to end", lambda: len(site.bridge.programs("condor_hooks daemon")) == 2)
         site.login.shell(f"rm -rf {RENDEZVOUS}/second.*")
 
 

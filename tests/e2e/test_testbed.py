@@ -92,10 +92,10 @@ def test_exec_passes_stdin_stdout_and_the_exit_code(pool):
 
 
 def test_up_is_idempotent_but_does_not_pass_one_series_for_another(pool, series):
-    before = pool.ap.pids("condor_master")
+    before = pool.ap.programs("condor_master")
     assert command(pool, "up").returncode == 0
     assert "testbed down` first" in command(pool, "up", "--condor", str(48 - series)).stderr
-    assert pool.ap.pids("condor_master") == before
+    assert pool.ap.programs("condor_master") == before
 
 
 def test_cut_and_heal(pool):

@@ -96,7 +96,7 @@ class Scenario:
         self.ledger = self.query("ledger", "SELECT * FROM entries WHERE outcome != ''")
         self.charges = wait_for("a charge", self.stored_charges)
         self.core_hours, self.allocations = self.pool.status()["core_hours"], self.pool.allocations()
-        (self.first_startd,) = self.bridge.pids("^condor_startd")
+        (self.first_startd,) = self.bridge.programs("^condor_startd")
 
     def install_the_package(self):
         """The release's daemons go on, while the hooks already run the new code."""
@@ -121,7 +121,7 @@ class Scenario:
         for job in ("fetches", "stores", "fetches after pip"):
             self.jobs[job].wait()
         self.run_job("starts after the upgrade")
-        self.startds = self.bridge.pids("^condor_startd")
+        self.startds = self.bridge.programs("^condor_startd")
 
     def upgrade_again(self):
         """This time a whole job runs while the package is away, as it is for a moment while pip works."""
@@ -136,13 +136,13 @@ class Scenario:
 
     def change_the_command(self):
         """With this knob, the master restarts each daemon whose program has a new timestamp."""
-        monitor = self.bridge.pids("condor.hooks monitor daemon")
+        monitor = self.bridge.programs("condor.hooks monitor daemon")
         self.bridge.write(
             f"{CONFIG}/96-restart.conf", "MASTER_NEW_BINARY_RESTART = KILL\nMASTER_NEW_BINARY_DELAY = 1\n"
         )
         self.bridge.shell("touch /opt/condor-hooks/bin/condor-hooks; condor_reconfig")
-        wait_for("a new monitor", lambda: {*self.bridge.pids("condor.hooks monitor daemon")} - {*monitor})
-        self.later_startds = self.bridge.pids("^condor_startd")
+        wait_for("a new monitor", lambda: {*self.bridge.programs("condor.hooks monitor daemon")} - {*monitor})
+        self.later_startds = self.bridge.programs("^condor_startd")
         self.finish("at the very end")
 
     def on_both(self, action):

@@ -100,7 +100,7 @@ def _measure(pool: Pool) -> _Load:
     began, cpu_before, before = sample()
     time.sleep(2 * HEARTBEAT - 2.5)
     ended, cpu_after, after = sample()
-    (pid,) = pool.bridge.pids(DAEMON)
+    (pid,) = pool.bridge.programs(DAEMON)
     resident = re.findall(r"VmRSS:\s*(\d+)", pool.bridge.path(f"/proc/{pid}/status").read_text())[0]
     change = {name: after[name] - before[name] for name in ("ticks", "tick_seconds", "operations")}
     return _Load(
