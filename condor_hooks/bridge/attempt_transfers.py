@@ -92,12 +92,12 @@ class AttemptTransfers:
         if attempt is not None and attempt.record.state is not AttemptState.FINISHED:
             self._follow(attempt)
         elif attempt is not None and not self._queue.waits(requester):
-            self._attempts.wakes.add(attempt.name, attempt.wake_hook)
+            self._attempts.wake_in_turn(attempt)
 
     def _follow(self, attempt: Attempt) -> None:
         """Queue what the running job waits for. A result stays in the orders until the node has taken it."""
         order, wanted = attempt.record.order, attempt.progress.stages or {}
-        if order is None:
+        if order is None or attempt.record.orphaned:  # An orphan's job may be running elsewhere by now.
             return
         if wanted and attempt.record.has_credentials and attempt.credentials is None:  # as after a restart
             attempt.wake_hook()

@@ -37,17 +37,21 @@ class Attempt:
 
     def __init__(self, state: SiteState, name: str, record: AttemptRecord) -> None:
         self.name, self.record, self.node = name, record, state.nodes.by_name[record.node]
-        self.hook_folder = hook_fifo.hook_folder(state.bridge.slots_dir, self.node.id, record.uid)
+        self.place_hook(state)
         self.owner = record.owner or Owner.of(state.usage.identity(name))._replace(began_unrecorded=True)
         self.began = state.clock()
         self.progress = record.final or Progress()
         self.finished = threading.Event()
-        self._shown: dict[str, int] = {}  # how much of each stream the hook has been sent
         self.credentials: JobCredentials | None = None
         self.inputs: set[str] = set()  # the sources in the input cache that its node has yet to copy
         self.input_wait = 0.0  # the seconds that it has taken to fetch those
         if record.final:
             self.finished.set()
+
+    def place_hook(self, state: SiteState) -> None:
+        self.slot_node = state.nodes.by_name[(self.record.claim or self.record).node]
+        self.hook_folder = hook_fifo.hook_folder(state.bridge.slots_dir, self.slot_node.id, self.record.uid)
+        self._shown: dict[str, int] = {}  # how much of each stream the hook has been sent
 
     @property
     def requester(self) -> str:
@@ -101,6 +105,7 @@ class AttemptRegistry:
         self.wakes = Wakes(state.clock)
         self._heirs: dict[str, Attempt] = {}  # by the attempt whose result each has taken over
         self._by_node: dict[str, dict[str, Attempt]] = {}
+        self._by_slot: dict[str, dict[str, Attempt]] = {}
         for name in self._records:
             self._add(name)
 
@@ -118,6 +123,10 @@ class AttemptRegistry:
 
     def on(self, node: Node) -> Mapping[str, Attempt]:
         return self._by_node.get(node.name, {})
+
+    def in_slot_of(self, node_name: str) -> Mapping[str, Attempt]:
+        """Those whose starters are there. Only after a restart of the bridge are they not the ones on the node."""
+        return self._by_slot.get(node_name, {})
 
     def phases(self) -> collections.Counter[str]:
         """How many attempts are in each of the phases that users see."""
@@ -149,13 +158,16 @@ class AttemptRegistry:
         if node.record.lost:
             raise _gone(node)
         if name not in self._attempts:
-            for earlier in [attempt for attempt in self.on(node).values() if attempt.record.uid == uid]:
-                self._drop(earlier, None)
+            orphans, job, owner = self._state.orphans, printable(request.text), Owner.of(request.identity or {})
+            for earlier in [attempt for attempt in self.in_slot_of(node_name).values() if attempt.record.uid == uid]:
+                if not orphans.keep(earlier):
+                    self.drop(earlier, None)
+            if orphans.of_job(job, owner.user):
+                orphans.note_begun(job)
+            else:
+                self._state.room.admit(node, request.share, name)
             node.update(node.record._replace(worked=True))
-            job = printable(request.text)
-            self._records[name] = AttemptRecord(
-                node_name, uid, job, request.share, owner=Owner.of(request.identity or {})
-            )
+            self._records[name] = AttemptRecord(node_name, uid, job, request.share, owner=owner)
             self._add(name)
             entry = self._state.usage.new_entry(name, node, job, request.identity or {}, request.share.cpus)
             self._state.usage.record(entry._replace(starter=request.starter), at_once=True)
@@ -218,6 +230,19 @@ class AttemptRegistry:
             attempt.progress = record.final
             attempt.finished.set()
 
+    def rebind(self, attempt: Attempt, record: AttemptRecord) -> None:
+        """Store a record that has another hook, or none."""
+        self.store(attempt, record)
+        _unlist(self._by_slot, attempt.slot_node, attempt)
+        attempt.place_hook(self._state)
+        self._list_in_slot(attempt)
+        self.wakes.forget(attempt.name)
+        self._state.outbox.renew(record.node)
+
+    def wake_in_turn(self, attempt: Attempt) -> None:
+        if not attempt.record.orphaned:
+            self.wakes.add(attempt.name, attempt.wake_hook)
+
     def note_cached(self, attempt: Attempt, names: Iterable[str]) -> None:
         self.store(attempt, attempt.record._replace(cached=sorted(names)))
 
@@ -233,7 +258,7 @@ class AttemptRegistry:
         elif record.state is AttemptState.STOPPING:
             outcome = Outcome(STOPPED, reason="before the node had answered")
         result = Outcome(HOLD, reason=printable(hold_reason)) if hold_reason else outcome
-        self._drop(attempt, result, is_sound=not rerun_reason)
+        self.drop(attempt, result, is_sound=not rerun_reason)
         if outcome is not None and record.order is not None:
             self._state.health.record(record.node, record.job, outcome, self._state.clock())
         ending = in_words(result) if result else "given up"
@@ -261,23 +286,25 @@ class AttemptRegistry:
         self._state.usage.note(attempt.name, HEARD)
         if outcome.output is not None:
             log.info("%s: job %s returns %d bytes", self._site.id, attempt.record.job, outcome.output.size)
-        self.wakes.add(attempt.name, attempt.wake_hook)
+        self.wake_in_turn(attempt)
         return True
 
     def check_hooks(self) -> None:
-        """End the attempts whose hook is gone, as after a reboot, and remind the others of a result or a loss.
+        """End or orphan the attempts whose hook is gone, and remind the others of a result or a loss.
 
         That reminder is also how a finished job's output gets into the transfer queue again after a restart.
         """
-        for attempt in [*self._attempts.values()]:
+        self._state.orphans.tend()
+        for attempt in [attempt for attempt in self._attempts.values() if not attempt.record.orphaned]:
             finished = attempt.record.state is AttemptState.FINISHED
             has_news = not self._state.transfers.waits(attempt.requester) if finished else attempt.node.record.lost
             # The hook looks for a suspension, and for a renewed credential.
             is_watchful = attempt.record.state is AttemptState.RUNNING or (finished and attempt.record.has_credentials)
             if not hook_fifo.send(attempt.hook_folder, [hook_fifo.LOOK] if is_watchful and not has_news else []):
-                self.end(attempt.record.uid, attempt.name)
+                if not self._state.orphans.keep(attempt):
+                    self.end(attempt.record.uid, attempt.name)
             elif has_news and attempt.name not in self.wakes and not hook_fifo.has_unread(attempt.hook_folder):
-                self.wakes.add(attempt.name, attempt.wake_hook)
+                self.wake_in_turn(attempt)
 
     def _change_order(self, attempt: Attempt, order: Order) -> None:
         self.store(attempt, attempt.record._replace(order=order))
@@ -286,20 +313,27 @@ class AttemptRegistry:
     def _add(self, name: str) -> None:
         attempt = self._attempts[name] = Attempt(self._state, name, self._records[name])
         self._by_node.setdefault(attempt.record.node, {})[name] = attempt
+        self._list_in_slot(attempt)
         if attempt.record.origin:
             self._heirs[attempt.record.origin] = attempt
 
-    def _drop(self, attempt: Attempt, outcome: Outcome | None, is_sound: bool = True) -> None:
+    def _list_in_slot(self, attempt: Attempt) -> None:
+        if not attempt.record.orphaned:
+            self._by_slot.setdefault(attempt.slot_node.name, {})[attempt.name] = attempt
+
+    def drop(self, attempt: Attempt, outcome: Outcome | None, is_sound: bool = True) -> None:
         """Forget an attempt, have its node kill the job, and have its files removed, unless they can still serve."""
         state, name, node, order = self._state, attempt.name, attempt.node, attempt.record.order
         state.results.settle(name, attempt.record, is_sound)
-        state.late_holds.watch(name, node, attempt.record.uid)
+        if not attempt.record.orphaned:
+            state.late_holds.watch(name, attempt.slot_node, attempt.record.uid)
         state.usage.close(name, node, outcome)  # first, so that a crash in between cannot lose the outcome
-        del self._records[name], self._attempts[name], self._by_node[node.name][name]
+        del self._records[name], self._attempts[name]
+        _unlist(self._by_node, node, attempt)
+        _unlist(self._by_slot, attempt.slot_node, attempt)
+        state.orphans.forget(attempt)
         self._heirs.pop(attempt.requester, None)
         self.wakes.forget(name)
-        if not self._by_node[node.name]:
-            del self._by_node[node.name]
         serials = range(1, 1 + min(order.credentials_serial if order else 0, 10000))
         credentials = [node.id.credentials(name, serial) for serial in serials]
         has_checkpoints = attempt.progress.checkpoints or (order and order.checkpoint)
@@ -309,6 +343,11 @@ class AttemptRegistry:
             state.outbox.renew(node.name)
         state.transfers.want(attempt.requester, {})
         node.last_busy = state.clock()
+
+
+def _unlist(index: dict[str, dict[str, Attempt]], node: Node, attempt: Attempt) -> None:
+    if index.get(node.name, {}).pop(attempt.name, None) and not index[node.name]:
+        del index[node.name]
 
 
 def _gone(node: Node) -> AttemptLost:

@@ -31,7 +31,7 @@ from condor_hooks.protocol.messages import (
 )
 from condor_hooks.provision import drains
 from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary
-from condor_hooks.provision.slot import AGENT_CAPABILITIES
+from condor_hooks.provision.slot import AGENT_CAPABILITIES, HAS_ROOM, has_room
 from condor_hooks.provision.suspensions import Suspensions
 from condor_hooks.slots.records import Slot
 
@@ -60,6 +60,7 @@ class Node:
         self.orders_seen = 0
         self.deafness = 0.0  # for how long it has gone on reporting, but taken none of the orders that wait
         self.slot_until = 0.0  # once the node is lost
+        self.crowded_until = 0.0  # after a job has found less room than the slot had
         self.services: ServiceOrders | None = None
         self.service_problems: dict[str, str] = {}
         self.has_slot = self.allocation.workload.slots_on_bridge
@@ -88,9 +89,12 @@ class Node:
         return 3 * max(self._state.site.heartbeat_interval, self.allocation.heartbeat_interval or 0)
 
     @property
+    def size(self) -> Resources:
+        return Resources(self.record.description.cpus, self.record.description.memory_mb, self.record.gpus)
+
+    @property
     def capacity(self) -> NodeCapacity:
-        total = Resources(self.record.description.cpus, self.record.description.memory_mb, self.record.gpus)
-        return NodeCapacity(total, Resources._make(map(min, total, self.workload.used())))
+        return NodeCapacity(self.size, Resources._make(map(min, self.size, self.workload.used())))
 
     @property
     def problem(self) -> str:
@@ -105,6 +109,7 @@ class Node:
             or ("the node's report is late" if self.silence > self.late_after else "")
             or (DRAINING if self.is_draining else "")
             or self.self_test.problem
+            or ("jobs from before a restart of the bridge fill it" if state.clock() < self.crowded_until else "")
             or state.health.problem(self.name, state.clock())
         )
 
@@ -126,6 +131,7 @@ class Node:
             attributes={
                 "CondorHooksAgentVersion": quoted(self.agent.version),
                 AGENT_CAPABILITIES: quoted(",".join(self.agent.capabilities)),
+                HAS_ROOM: has_room(self._state.room.reserved(self)),
             },
         )
 
@@ -159,7 +165,7 @@ class Node:
             self.workload.finish()
 
     def linger(self) -> None:
-        if self.record.lost and self._state.attempts.on(self):
+        if self.record.lost and self._state.attempts.in_slot_of(self.name):
             self.slot_until = self._state.clock() + _LINGER
 
 
@@ -281,7 +287,8 @@ class NodeRegistry:
         state, nodes = self._state, self._of(allocation)
         for node in nodes:
             node.lose(_ended(node))
-        if any(state.attempts.on(node) or state.clock() < node.slot_until for node in nodes):
+        has_attempts = any(state.attempts.on(node) or state.attempts.in_slot_of(node.name) for node in nodes)
+        if has_attempts or any(state.clock() < node.slot_until for node in nodes):
             return False
         for node in nodes:
             del self._records[node.name], self.by_name[node.name]

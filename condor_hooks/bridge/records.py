@@ -62,6 +62,14 @@ class NodeRecord(NamedTuple):
         return NodeState.LOST if self.lost else NodeState.USED if self.worked else NodeState.NEW
 
 
+class Claim(NamedTuple):
+    """The slot in which a job has taken over its earlier attempt."""
+
+    node: str
+    share: Resources
+    replaced: str  # the attempt with which its hook began
+
+
 class AttemptRecord(NamedTuple):
     node: str
     uid: int
@@ -72,9 +80,13 @@ class AttemptRecord(NamedTuple):
     owner: Optional[Owner] = None  # from its job ad on the bridge
     cached: Optional[list[str]] = None  # the names of its files in the site's cache
     has_credentials: Optional[bool] = None  # Its job has a token or a proxy for the storage, which is not stored.
-    key: Optional[str] = None  # a digest of all that decides its job's output, if some of that goes to URLs
+    key: Optional[str] = None  # a digest of all that decides its job's output
     origin: Optional[str] = None  # the earlier attempt whose result it has taken over
     delivered: Optional[bool] = None  # The storage has all of its output.
+    startd: Optional[str] = None  # the process that has its slot, if its job could take it over
+    orphaned: Optional[float] = None  # since when it has no starter and no uid, by the bridge's wall clock
+    lost_slot: Optional[str] = None  # the node whose slot had that starter
+    claim: Optional[Claim] = None
 
     @property
     def state(self) -> AttemptState:

@@ -88,9 +88,12 @@ class _Call(socketserver.StreamRequestHandler):
         site, uid, name = self.server.sites[owner[0]], self._uid, request.attempt
         call, attempts, transfers = site.state.call, site.state.attempts, site.state.transfers
         if request.verb == "begin":
-            return Reply(
-                terms=site.terms(call(attempts.begin, owner[1], uid, request), Owner.of(request.identity or {}))
-            )
+            node = call(attempts.begin, owner[1], uid, request)
+            return Reply(terms=site.terms(node, Owner.of(request.identity or {}), request.text))
+        if request.verb == "take over":
+            heir = call(site.state.orphans.take_over, owner[1], uid, name, request.text[:64])
+            order = heir and heir.record.order
+            return Reply(attempt=heir.name, offset=order.credentials_serial) if heir and order else Reply()
         if request.credentials is not None and request.verb != "fetch":
             call(site.state.staging.entrust, uid, name, request.credentials)
         if request.verb == "resume":
@@ -119,14 +122,16 @@ class _Call(socketserver.StreamRequestHandler):
             place = self._cache(site, request).take_for_common_input(request.text, request.size)
             return Reply(cached=f"{site.root}/{place.path}", offset=place.size or 0) if place else Reply()
         if request.verb == "put":
-            node = self._find(site, name).node.id
-            self._put(site, request, node.credentials(name, request.serial) if request.serial else node.input(name))
+            host = self._find(site, name).node.id
+            self._put(site, request, host.credentials(name, request.serial) if request.serial else host.input(name))
         elif request.verb == "put shared":
             self._put_shared(site, request)
         elif request.verb == "get":
             self._get(site, request)
         elif request.verb == "announce" and request.blob is not None:
             call(attempts.announce, uid, name, request.serial, request.blob)
+        elif request.verb == "keep":
+            call(site.state.orphans.prepare, uid, name, request.text[:64])
         elif request.verb == "stop":
             call(attempts.stop, uid, name)
         elif request.verb in ("suspend", "continue"):

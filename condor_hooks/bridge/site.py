@@ -22,7 +22,7 @@ from condor_hooks.bridge.watch import SiteWatch
 from condor_hooks.bridge.workload import allocation_files
 from condor_hooks.common.daemon import start_thread
 from condor_hooks.common.errors import Error, StoreError
-from condor_hooks.common.text import quoted
+from condor_hooks.common.text import printable, quoted
 from condor_hooks.condor.file_lists import READ_PROBLEM
 from condor_hooks.config import access, pinned
 from condor_hooks.config.earlier_sites import EarlierSites
@@ -139,6 +139,7 @@ class SiteRuntime:
         if not self.site.has_pods:  # These work on the shared filesystem.
             start_thread(f"the streams of {self.site.id}", self.streams.run)
             start_thread(f"the housekeeping of {self.site.id}", lambda: self._housekeeping.run(max_log))
+            start_thread(f"the orphans of {self.site.id}", lambda: self.state.orphans.watch(access.pool(self.site)))
         start_thread(f"the watch over {self.site.id}", self._watch.run)
         if self.site.signing_key:
             lost = self.state.lost_startds
@@ -200,9 +201,12 @@ class SiteRuntime:
 
     # For the hooks' and the transfer queue's threads.
 
-    def terms(self, node: Node, owner: Owner) -> Terms:
+    def terms(self, node: Node, owner: Owner, job: str) -> Terms:
         site = self.site
-        node_type = site.node_type(self.state.call(lambda: node.allocation.node_type))
+        type_id, has_orphan = self.state.call(
+            lambda: (node.allocation.node_type, bool(self.state.orphans.of_job(printable(job), owner.user)))
+        )
+        node_type = site.node_type(type_id)
         policy = site.policy(node_type)
         variables, patience = list(self.state.bridge.thread_variables), 3 * site.heartbeat_interval
         services = self._services.supplies(bool(policy.default_image)) if site.services.names else None
@@ -221,6 +225,8 @@ class SiteRuntime:
             life_cycle=capabilities.LIFE_CYCLE in node.agent.capabilities or None,
             images=dict(node_type.images) or None,
             cache=capabilities.CACHE in node.agent.capabilities or None,
+            takeover=(site.takeover_timeout > 0 and capabilities.LIFE_CYCLE in node.agent.capabilities) or None,
+            has_orphan=has_orphan or None,
         )
 
     def _run_of(self, attempt: str) -> Run:
@@ -290,8 +296,8 @@ class SiteRuntime:
         self.streams.tend()
 
     def _has_jobs(self) -> bool:
-        state, nodes = self.state, [node for node in self.state.nodes.by_name.values() if node.has_slot]
-        return any(state.attempts.on(node) or count_starters(state.bridge.slots_dir / node.name) for node in nodes)
+        state, names = self.state, [name for name, node in self.state.nodes.by_name.items() if node.has_slot]
+        return any(state.attempts.in_slot_of(name) or count_starters(state.bridge.slots_dir / name) for name in names)
 
     def _pinned_knobs(self) -> dict[str, str]:
         state = self.state

@@ -19,7 +19,9 @@ from condor_hooks.bridge.health import NodeHealth
 from condor_hooks.bridge.kept_results import KeptResults
 from condor_hooks.bridge.late_holds import LateHolds
 from condor_hooks.bridge.nodes import NodeRegistry
+from condor_hooks.bridge.orphans import Orphans
 from condor_hooks.bridge.outbox import Outbox
+from condor_hooks.bridge.room import Room
 from condor_hooks.bridge.store import Changes, Store, Table
 from condor_hooks.bridge.uids import UidPool
 from condor_hooks.bridge.usage import UsageRecorder
@@ -77,6 +79,8 @@ class SiteState:
             self.attempts = AttemptRegistry(self)
         except KeyError as missing:
             raise store.damaged(f"it lacks the record of {missing}") from None
+        self.orphans = Orphans(self)
+        self.room = Room(self)
         self.staging = AttemptTransfers(self)
         self.usage.close_orphans(self.attempts, [node.id for node in self.nodes.alive() if not node.has_slot])
 

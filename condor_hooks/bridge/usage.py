@@ -63,6 +63,14 @@ class UsageRecorder:
         """The attributes that say whose a running attempt is."""
         return dict(json.loads(self.running[attempt].identity)) if attempt in self.running else {}
 
+    def began(self, attempt: str) -> float:
+        return self.running[attempt].began if attempt in self.running else 0.0
+
+    def hand_starter(self, attempt: str, heir: str) -> None:
+        if attempt in self.running and heir in self.running:
+            self.record(self.running[heir]._replace(starter=self.running[attempt].starter))
+            self.record(self.running[attempt]._replace(starter=0))
+
     def find(self, attempt: str) -> Entry | None:
         entries = [self._unsaved[attempt]] if attempt in self._unsaved else [*self._ledger.of_attempt(attempt)]
         return entries[0] if entries else None

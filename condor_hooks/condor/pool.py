@@ -5,8 +5,9 @@ The Python bindings are not used for queries: they share one configuration among
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import classad2
 
@@ -17,6 +18,11 @@ from condor_hooks.condor.tools import tool
 # Reading needs no identity unless the other side insists.
 _ANONYMOUS = {f"SEC_CLIENT_{need}": "OPTIONAL" for need in ("AUTHENTICATION", "ENCRYPTION", "INTEGRITY")}
 _MAX_IDS = 200  # in one constraint
+
+
+class JobPlace(NamedTuple):
+    is_idle: bool
+    slot: str  # empty if it has none
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,20 @@ class Pool:
 
     def queued_jobs(self, schedd: str, ids: Collection[str]) -> set[str]:
         """Those of these GlobalJobIds whose jobs are neither removed nor complete."""
-        found, ids = set[str](), sorted(ids)
+        return {*self._lines_of_jobs(schedd, ids, "JobStatus != 3 && JobStatus != 4", "GlobalJobId")}
+
+    def job_places(self, schedd: str, ids: Collection[str]) -> dict[str, JobPlace]:
+        """Of those that are not held either."""
+        active = "JobStatus != 3 && JobStatus != 4 && JobStatus != 5"
+        rows = map(str.split, self._lines_of_jobs(schedd, ids, active, "GlobalJobId", "JobStatus", "RemoteHost"))
+        return {row[0]: JobPlace(row[1] == "1", "" if row[2] == "undefined" else row[2]) for row in rows if row[2:]}
+
+    def _lines_of_jobs(self, schedd: str, ids: Collection[str], constraint: str, *attributes: str) -> Iterator[str]:
+        ids = sorted(ids)
         for start in range(0, len(ids), _MAX_IDS):
             among = f"stringListMember(GlobalJobId, {classad2.quote(','.join(ids[start : start + _MAX_IDS]))})"
-            query = ["-constraint", f"{among} && JobStatus != 3 && JobStatus != 4", "-af", "GlobalJobId"]
-            found.update(self._read("condor_q", "-allusers", "-name", schedd, *query).split())
-        return found
+            query = ["-constraint", f"{among} && {constraint}", "-af", *attributes]
+            yield from self._read("condor_q", "-allusers", "-name", schedd, *query).splitlines()
 
     def job(self, schedd: str, job: JobId) -> classad2.ClassAd | None:
         """Of a cluster, this is an idle job if there is one."""

@@ -56,6 +56,8 @@ class Terms(NamedTuple):
     cache: Optional[bool] = None  # The node's agent has the capability of this name.
     schemes: Optional[list[str]] = None  # Those of the queue, if it has any beside scp and sftp.
     xrootd: Optional[list[str]] = None  # The servers for which the node can stand in.
+    takeover: Optional[bool] = None  # The attempt could outlast a reboot of the bridge.
+    has_orphan: Optional[bool] = None  # An earlier attempt of this job has done so.
 
 
 class Reply(NamedTuple):
@@ -67,6 +69,7 @@ class Reply(NamedTuple):
     progress: Optional[Progress] = None
     verdicts: Optional[dict[str, TransferResult]] = None
     cached: Optional[str] = None  # The path of a file in the site's cache, which has `offset` bytes so far.
+    attempt: Optional[str] = None  # The one that is taken over. `offset` is then the serial of its credentials.
 
 
 def usage_attributes(usage: Usage) -> str:

@@ -19,7 +19,7 @@ from condor_hooks.condor.jobad import Ad
 from condor_hooks.data.credentials import JobCredentials
 from condor_hooks.hook import credentials, endings, suspension, transfer_results
 from condor_hooks.hook.calls import RETURNING, RUNNING, SENDING, STAGING_OUT, state_attributes, usage_attributes
-from condor_hooks.hook.client import Download, Requeue
+from condor_hooks.hook.client import Client, Download, Requeue
 from condor_hooks.hook.holds import Hold
 from condor_hooks.hook.run import DONE, FAILED, WAIT, HookState, Run, Stopped
 from condor_hooks.hook.sandbox import Returned
@@ -33,15 +33,21 @@ _DELIVERY = 3.0  # So is a short transfer.
 
 
 class HookStep(Run):
+    _input_names: set[str]  # The first step sets these two.
+    _key = ""
+
     def run(self, requeue_reason: str = "") -> int:
         """With a reason, the step only gives the job back."""
         try:
             if requeue_reason:
                 raise Requeue(requeue_reason)
-            polls = _FIRST_POLLS if self._state is None else (0,)
-            status = self._follow(self._state or self._begin(), polls)
+            is_first = self._state is None
+            state = self._state or self._begin()
+            status = self._follow(state, _FIRST_POLLS if is_first else (0,))
             if status == WAIT:
                 self._phase.show()
+                if is_first and state.terms.takeover:
+                    self._prepare_for_reboot(state.job)
             return status
         except Stopped:
             self._give_up()
@@ -86,7 +92,9 @@ class HookStep(Run):
             chirp_gateway.create_streamed_files(sandbox, self._ad, job)
         write_atomically(self._path("sent"), [])
         try:
-            is_resumed = self._resume(job)
+            self._input_names = sandbox.input_names(job)
+            serial = self._take_over(job) if terms.has_orphan else None
+            is_resumed = serial is not None or self._resume(job)
             if not is_resumed:
                 job, common = cached.with_common_input(job, self._ad, terms, self._client, sandbox)
                 self._client.send(sandbox.input_archive(job, job_ad, machine_ad, without=common), 0, terms.lease)
@@ -103,7 +111,7 @@ class HookStep(Run):
         for name in {job.stdout, job.stderr} - {""}:
             with open(sandbox.file(name), "ab" if job.append else "wb") as stream:
                 sizes[name] = stream.tell()
-        return self._save(HookState(self._attempt, job, terms, sizes, is_resumed=is_resumed or None))
+        return self._save(HookState(self._attempt, job, terms, sizes, serial or 0, is_resumed=is_resumed or None))
 
     def _resume(self, job: Job) -> bool:
         """Whether the daemon has kept this job's result."""
@@ -111,13 +119,39 @@ class HookStep(Run):
             return False
         from condor_hooks.hook import resumption
 
-        key = resumption.key(job, self._ad, self._sandbox)
-        if key is None or self._client.call("resume", text=key).progress is None:
+        if not resumption.queued_servers(job) or self._client.call("resume", text=self._digest(job)).progress is None:
             return False
+        self._tell_owner("Job does not run again: its output has been kept")
+        return True
+
+    def _take_over(self, job: Job) -> Optional[int]:
+        """Go on with the attempt that has outlasted a reboot, and return the serial of the credentials that it has."""
+        reply = self._client.call("take over", text=self._digest(job))
+        if reply.attempt is None:
+            return None
+        self._attempt, self._client = reply.attempt, Client(self._socket, reply.attempt, self._check)
+        os.utime(self._path("sent"), (0, 0))  # Those that have come with the job are newer.
+        self._tell_owner("Job does not start again: it has run on while the bridge was away")
+        return reply.offset
+
+    def _prepare_for_reboot(self, job: Job) -> None:
+        """This reads all input again, so it comes after the start, and a short job is spared it."""
+        from condor_hooks.hook import resumption
+
+        if resumption.can_outlast_starter(job, self._ad):
+            with contextlib.suppress(OSError, Refused):  # The job runs well without.
+                self._client.call("keep", text=self._digest(job))
+
+    def _digest(self, job: Job) -> str:
+        from condor_hooks.hook import resumption
+
+        self._key = self._key or resumption.key(job, self._ad, self._sandbox, self._input_names)
+        return self._key
+
+    def _tell_owner(self, text: str) -> None:
         from condor_hooks.hook import chirp
 
-        chirp.send(self._sandbox.chirp_config, [chirp.log_event("Job does not run again: its output has been kept")])
-        return True
+        chirp.send(self._sandbox.chirp_config, [chirp.log_event(text)])
 
     def _credentials(self, state: HookState) -> Optional[JobCredentials]:
         """The newest that the job has, for the transfer queue."""

@@ -56,6 +56,8 @@ def obstacle(job: classad2.ClassAd, ad: classad2.ClassAd, now: float) -> str:
             return f"too {words} free"
     if start.holds("TARGET.RequestDisk > MY.Disk"):
         return "too little disk is free"
+    if start.holds(f"MY.{slot.HAS_ROOM} =?= false"):
+        return "what is free is kept for jobs from before a restart of the bridge"
     for clause in wishes.failing():
         return f"the job requires {_with_values(clause, job, ad, 'job', 'slot')}"
     for clause in start.failing():

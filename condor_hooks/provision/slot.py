@@ -14,7 +14,7 @@ from condor_hooks.common.text import assignment, quoted
 from condor_hooks.condor import file_lists, images
 from condor_hooks.images import references
 from condor_hooks.protocol.capabilities import LIFE_CYCLE
-from condor_hooks.protocol.messages import UNCONFINED
+from condor_hooks.protocol.messages import UNCONFINED, Resources
 from condor_hooks.provision.records import WorkloadKind
 from condor_hooks.provision.settings import REQUEST, NodeType
 
@@ -24,6 +24,7 @@ CONFINEMENT = "CondorHooksConfinement"  # The attribute that names the node's me
 SERVED = "stringListISubsetMatch(TARGET.WantServices ?: CondorHooksDefaultServices, CondorHooksServices)"
 NOT_INTERACTIVE = "TARGET.InteractiveJob =!= true"
 AGENT_CAPABILITIES = "CondorHooksAgentCapabilities"
+HAS_ROOM = "CondorHooksHasRoom"  # Whether the job fits beside what runs on a split node outside its slot.
 # Whether the node's agent, which may be older than the bridge, can do what the job needs.
 _AGENT_ABLE = (
     f"(stringListMember({quoted(LIFE_CYCLE)}, {AGENT_CAPABILITIES}) =?= true || TARGET.WantFTOnCheckpoint =!= true && "
@@ -84,6 +85,13 @@ def has_image(node_type: NodeType) -> str:
     return f"{images.start_clause(dict(node_type.images))} && {references.start_clause(node_type.registries)}"
 
 
+def has_room(reserved: Resources) -> str:
+    """The value of HAS_ROOM for a slot that must leave so much unclaimed."""
+    amounts = zip(("Cpus", "Memory", "GPUs"), reserved)
+    clauses = [f"(TARGET.Request{name} ?: 0) <= max({{0, MY.{name} - {amount}}})" for name, amount in amounts if amount]
+    return f"MY.DynamicSlot =?= true || {' && '.join(clauses)}" if clauses else "true"
+
+
 def confined_or_named(node_type: NodeType, prefix: str = "") -> str:
     """Whether the node confines its jobs, or the job's owner may do without. `prefix` is that of Owner and User."""
     clauses = [f"{CONFINEMENT} =!= {quoted(UNCONFINED)}"]
@@ -104,6 +112,7 @@ def configuration(node_type: NodeType, workload: WorkloadKind, published: Mappin
     clauses = [
         "CondorHooksReady",
         *([_FEATURES, file_lists.START, _AGENT_ABLE, SERVED, has_image(node_type)] if workload.slots_on_bridge else []),
+        *([f"MY.{HAS_ROOM} =!= false"] if workload.slots_on_bridge else []),
         in_time,
         *([] if node_type.ssh_to_job else [NOT_INTERACTIVE]),
         confined_or_named(node_type, owner_prefix(workload)),

@@ -78,6 +78,15 @@ def count_starters(folder: Path) -> int:
     return 0
 
 
+def startd_mark(folder: Path) -> str | None:
+    """What tells the slot's startd from any earlier or later one, while it runs."""
+    with contextlib.suppress(OSError, ValueError):
+        pid, started = map(int, (folder / "pid").read_text().split())
+        if _lives(pid):
+            return f"{pid} {started} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+    return None
+
+
 def _lives(pid: int) -> bool:
     """/proc may hide root's processes from HTCondor's user."""
     try:

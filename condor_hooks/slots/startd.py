@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import logging
 import os
 import signal
@@ -35,7 +36,7 @@ _SHUTDOWN = ((signal.SIGTERM, 1800), (signal.SIGQUIT, 60), (signal.SIGKILL, floa
 
 
 def record_process(folder: Path, process: Process) -> None:
-    write_atomically(str(folder / "pid"), [b"%d %d\n" % (process.pid, process.started)])
+    write_atomically(str(folder / "pid"), [b"%d %d\n" % (process.pid, process.started)], 0o644)
 
 
 def recorded_process(folder: Path) -> int | None:
@@ -77,6 +78,11 @@ class Startd:
     @property
     def stopping(self) -> bool:
         return self._stage >= 0
+
+    @property
+    def _socket_name(self) -> str:
+        """It outlasts a reboot, so that a shadow learns that its starter is gone, and does not wait for its lease."""
+        return "slot_" + hashlib.sha256(bytes(self._folder)).hexdigest()[:12]
 
     @property
     def leaving_jobs(self) -> int:
@@ -145,7 +151,7 @@ class Startd:
         self._due = time.monotonic() + _RESTART_DELAY
         for name in (STOP_REASON, STOP_FAST):
             (self._folder / name).unlink(missing_ok=True)
-        self._pid = self._spawn(self._host.startd, "-f")
+        self._pid = self._spawn(self._host.startd, "-f", "-sock", self._socket_name)
         self.tell_readiness(slot)
         try:
             if process := processes.find(self._pid):

@@ -32,25 +32,26 @@ class SplitWorkload(Workload):
         return bundle.files(settings._replace(gpus=gpus))
 
     def used(self) -> Resources:
-        shares = [attempt.record.share for attempt in self._state.attempts.on(self._node).values()]
-        return Resources._make(map(sum, zip(Resources(), *shares)))
+        return self._state.room.occupied(self._node)
 
     def is_busy(self) -> bool:
         """A starter has a sandbox while it transfers files, also before its attempt and after it.
 
-        A job that has only the transfer queue to wait for needs no node.
+        A job that has only the transfer queue to wait for needs no node, and one that has taken over an attempt on
+        another node does not need this one.
         """
-        state, attempts = self._state, self._state.attempts.on(self._node)
-        queued = sum(
-            attempt.finished.is_set() and state.transfers.waits(attempt.requester) for attempt in attempts.values()
+        state, node = self._state, self._node
+        attempts = state.attempts.in_slot_of(node.name).values()
+        spared = sum(
+            one.node is not node or (one.finished.is_set() and state.transfers.waits(one.requester)) for one in attempts
         )
-        if len(attempts) > queued:
+        if len(attempts) > spared or not all(one.finished.is_set() for one in state.attempts.on(node).values()):
             return True
         try:
             sandboxes = os.listdir(state.bridge.slots_dir / self._node.name / "execute")
         except OSError:
             return False
-        return sum(name.startswith("dir_") for name in sandboxes) > queued
+        return sum(name.startswith("dir_") for name in sandboxes) > spared
 
     def orders(self) -> Orders:
         attempts = self._state.attempts.on(self._node)
@@ -84,7 +85,7 @@ class SplitWorkload(Workload):
 
     def finish(self) -> None:
         for attempt in self._state.attempts.on(self._node).values():
-            self._state.attempts.wakes.add(attempt.name, attempt.wake_hook)
+            self._state.attempts.wake_in_turn(attempt)
 
     def _record_usage(self, name: str, progress: Progress | None, written: float) -> None:
         entry, progress = self._state.usage.running.get(name), progress or Progress()

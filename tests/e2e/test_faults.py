@@ -245,19 +245,34 @@ def test_a_new_bridge_daemon_adopts_allocations_and_jobs(configure, idle, faults
 
 
 @pytest.mark.both_series
-def test_after_a_reboot_the_bridge_cleans_up_and_its_jobs_rerun(idle, faults):
+def test_after_a_reboot_jobs_take_over_their_attempts_without_waiting_for_their_leases(idle, faults):
     allocations = idle.allocations()
-    job = Gated(idle, "job_lease_duration = 20")  # as for any execute host, the shadow waits that long
-    job.running()
-    _, attempt = job.attempt()
+    moves = 'request_cpus = 6\nrequirements = CondorHooksNode == (NumJobStarts > 0 ? "cn2" : "cn1")'
+    moving, ending, streaming = Gated(idle, moves, first=None), Gated(idle), Gated(idle, "stream_output = true")
+    moving.running(), ending.running(), streaming.running()
+    wait_for("their first steps to end", lambda: all(map(has_reported_usage, (moving, ending))))
+    _, attempt = streaming.attempt()
     faults.reboot_bridge()
-    job.running(2)
-    wait_for(
-        "the first attempt's traces to go",
-        lambda: not idle.rig["cn1"].find("/scratch", "/gpfs", "-name", f"{attempt}*"),
-    )
-    job.finish(starts=2)
+    ending.open()
+    streaming.running(2)
+    wait_for("its first attempt to go", lambda: not idle.rig["cn1"].find("/scratch", "/gpfs", "-name", f"{attempt}*"))
+    wait_for("the takeover", lambda: "Job does not start again" in moving.job.log)
+    streaming.finish(starts=2)
+    ending.finish(starts=None)
+
+    # cn1's startd has no job now, and six of its eight cores are in use.
+    wait_for("its slot to say so", lambda: idle.slots('regexp("Cpus - 6", unparse(CondorHooksHasRoom))'))
+    large, small = Gated(idle, "request_cpus = 3"), Gated(idle, "request_cpus = 2")
+    assert small.running() == "cn1" and not large.starts
+    moving.finish(starts=None)
+    small.finish(), large.finish(starts=None)
+    assert (moving.starts, ending.starts, len(large.starts)) == (["cn1"], ["cn1"], 1)
     assert idle.allocations() == allocations
+
+
+def has_reported_usage(gated):
+    """A hook passes that on only after its first step."""
+    return gated.job.queued()[0].get("ResidentSetSize", 0) > 0
 
 
 def test_a_full_shared_filesystem_pauses_the_site_and_loses_nothing(idle, faults):

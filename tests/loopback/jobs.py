@@ -69,9 +69,18 @@ class Job:
         self.chirps = {}  # the expressions that the hook has set through the starter
         self.notes, self.vacate_reason = [], ""  # the generic events in its log, and why it last was given back
         self.hold_reason, self.hold_codes, self.despite_problem = "", (6, 0), False
-        self.is_leaving = False
+        self.is_leaving = self.is_cut_off = False
+        self.next = None  # the only node that it matches
+        self.elsewhere = ""  # a slot of another site in which it runs
         self.starter = None  # of the latest run
         bridge.pool.jobs.append(self)
+
+    @property
+    def place(self):
+        """Its JobStatus and RemoteHost."""
+        if self.elsewhere or (self.starter and not self.is_idle):
+            return f"2 {self.elsewhere or f'slot1_1@{self.starter.node.name}@bridge'}"
+        return "1 undefined"
 
     def count(self, event):
         return self.events.count(event)

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from importlib import resources
 from pathlib import Path
 
@@ -41,15 +42,20 @@ class Node:
             for mark, place in places.items():
                 script = script.replace(mark, str(place))
             write_program(self.folder / name, script)
+        self.name_startd()
+
+    def name_startd(self):
+        """This process stands for each startd, under a start time that is new every time."""
+        (self.folder / "pid").write_text(f"{os.getpid()} {time.monotonic_ns()}\n")
 
     def takes(self, job):
         free = len(self.uids) - sum(starter.job.ad["RequestCpus"] for starter in self.starters)
-        wanted = job.first in (None, self.host) or job.nodes
+        wanted = job.next in (None, self.host) and (job.first in (None, self.host) or job.nodes)
         return wanted and (job.despite_problem or not self.slot["problem"]) and job.ad["RequestCpus"] <= free
 
     def start(self, job):
         uid = min({*self.uids} - {starter.uid for starter in self.starters})
-        job.is_idle = job.despite_problem = False
+        job.is_idle = job.despite_problem = job.is_cut_off = False
         job.nodes.append(self.host)
         job.starter = Starter(self, job, uid)
         self.starters.append(job.starter)
@@ -58,7 +64,7 @@ class Node:
 
 class Pool:
     def __init__(self, bridge):
-        self._bridge, self._lists = bridge, {"idle_jobs": "", "queued_jobs": ""}
+        self._bridge, self._lists = bridge, {"idle_jobs": "", "queued_jobs": "", "job_places": ""}
         self.nodes, self.jobs, self.job_numbers = {}, [], itertools.count(1)
         for name in self._lists:
             (bridge.folder / name).touch()
@@ -83,10 +89,19 @@ class Pool:
         idle = "\n".join(format_ad({**job.ad, "JobCount": 1}) for job in self.jobs if job.is_idle)
         queued = [job for job in self.jobs if not (job.is_leaving or job.events[-1:] in ([TERMINATED], [HELD]))]
         lists = {"idle_jobs": idle, "queued_jobs": "".join(f"{job.ad['GlobalJobId']}\n" for job in queued)}
+        lists["job_places"] = "".join(f"{job.ad['GlobalJobId']} {job.place}\n" for job in queued)
         for name, text in lists.items() - self._lists.items():
             (self._bridge.folder / f"{name}.new").write_text(text)
             (self._bridge.folder / f"{name}.new").replace(self._bridge.folder / name)
         self._lists = lists
+
+    def reboot(self):
+        """The jobs stay away until they are released, as while their shadows try to reconnect."""
+        for node in self.nodes.values():
+            node.name_startd()
+        for job in self.jobs:
+            job.is_cut_off = True
+        self.kill_starters()
 
     def kill_starters(self):
         for starter in [job.starter for job in self.jobs if job.starter]:

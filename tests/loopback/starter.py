@@ -62,18 +62,19 @@ class Starter(threading.Thread):
         self._path = node.path / "execute" / f"dir_{os.getpid()}.{job.id}.{len(job.nodes)}"
         self.sandbox = self._bridge.view(self._path)
         self._ending, self._fast = "", False  # if it has been told to stop
-        self._children = []
+        self._children, self._is_killed = [], False
 
     def stop(self, event=EVICTED, fast=False):
         """As when the job is vacated or removed. When fast, the job is killed at once and nothing is transferred."""
         self._ending, self._fast = self._ending or event, fast
 
     def kill(self):
-        """As at a reboot of the bridge: the hook dies too, and tells nobody."""
+        """The hook dies too, and tells nobody."""
+        self._is_killed = True
         self.stop(fast=True)
-        pids = processes.with_descendants(child.pid for child in self._children if child.poll() is None)
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            processes.send(pids, number)
+        for child in [child for child in self._children if child.poll() is None]:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
 
     def news(self):
         """What the hook says of the running job."""
@@ -97,7 +98,7 @@ class Starter(threading.Thread):
             time.sleep(0.5)  # a shadow's failure to start a job is no eviction, and it does not try again at once
         else:
             job.events.append(event)
-        job.is_idle = event == EVICTED
+        job.is_idle = event == EVICTED and not job.is_cut_off
 
     def _run_job(self):
         ad = self._prepare()
@@ -150,7 +151,7 @@ class Starter(threading.Thread):
                     self.job.hold_reason, self.job.hold_codes = hold.reason, (21, hold.subcode)
                 self.stop(HELD if request.suffix == ".hold" else EVICTED, fast=not request.suffix)
                 request.unlink()
-            if removals < bool(self._ending) + self._fast:
+            if removals < bool(self._ending) + self._fast and not self._is_killed:
                 removals += 1
                 with contextlib.suppress(BrokenPipeError):
                     os.write(shell.stdin.fileno(), b"\n")

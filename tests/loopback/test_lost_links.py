@@ -70,7 +70,7 @@ def test_a_new_bridge_daemon_adopts_allocations_and_jobs(bridge, upset):
 
 
 @pytest.mark.usefixtures("either_access")
-def test_after_a_reboot_the_bridge_cleans_up_and_its_jobs_rerun(bridge):
+def test_the_bridge_cleans_up_after_starters_that_were_killed_and_their_jobs_rerun(bridge):
     allocations = bridge.start().allocations()
     job = bridge.gated()
     job.running()

@@ -164,6 +164,7 @@ def test_a_job_that_no_node_could_run_is_told_the_knob_or_the_clause(why, job, k
         ({}, {"slots": [{"Cpus": 7}, {"Cpus": 0}]}, "on 2 nodes, too few cores are free; the bridge is about"),
         ({}, {"slots": [{"Memory": 1000}]}, "on 1 node, too little memory is free"),
         ({"MaxRuntime": 9000}, {"slots": [{}]}, "less time is left than the job declares"),
+        ({}, {"slots": [{slot.HAS_ROOM: "TARGET.RequestCpus < 2"}]}, "kept for jobs from before a restart"),
         ({}, {"slots": [{"GLIDEIN_ToRetire": 1}]}, "the DRAIN_PERIOD has begun"),
         ({}, {"slots": [{"CondorHooksReady": "false", "CondorHooksProblem": '"it rests"'}]}, "starts: it rests"),
         ({}, {"slots": [{"Start": 'true && TARGET.Owner == "bob"'}]}, 'START requires TARGET.Owner == "bob"'),
