@@ -21,6 +21,7 @@ _PARTS = {
     "transfer": ("plugin", "queue", "rush", "reads", "shares"),
     "lumberjack": ("round-trip", "growth"),
 }
+_WORKLOADS = ("split", "connected", "lumberjack", "pods")
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -33,7 +34,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     chaos.add_argument("--rounds", type=_positive, default=5, help="strikes of each kind of fault (default: 5)")
     chaos.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     chaos.add_argument("--only", action="append", metavar="FAULT", help="strike with this kind; may be repeated")
-    chaos.add_argument("--lumberjack", action="store_true", help="run the jobs in batches, and not on split slots")
+    chaos.add_argument("--workload", choices=_WORKLOADS, default="split", help="where jobs run (default: %(default)s)")
     capacity = benchmarks.add_parser("capacity", help="a full bridge, with real startds, starters and shadows")
     capacity.add_argument("--nodes", type=_positive, default=270, help="with 7 jobs each (default: %(default)s)")
     lumberjack = benchmarks.add_parser("lumberjack", help="batches of exported jobs, beside the split starter")
@@ -66,6 +67,7 @@ def _measure(arguments: argparse.Namespace) -> None:
         backfill,
         capacity,
         chaos,
+        connected_chaos,
         gpus,
         lumberjack,
         lumberjack_chaos,
@@ -86,7 +88,8 @@ def _measure(arguments: argparse.Namespace) -> None:
             yield from parts[name](pool)
 
     def with_faults(pool: Pool) -> Iterable[Figure]:
-        kind = lumberjack_chaos.LumberjackChaos if arguments.lumberjack else chaos.Chaos
+        kinds = chaos.Chaos, connected_chaos.ConnectedChaos, lumberjack_chaos.LumberjackChaos, connected_chaos.PodChaos
+        kind = kinds[_WORKLOADS.index(arguments.workload)]
         return kind(pool, arguments.seed, progress).run(arguments.jobs, arguments.rounds, arguments.only or ())
 
     on_testbed: dict[str, Callable[[Pool], Iterable[Figure]]] = {

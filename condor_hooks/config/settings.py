@@ -130,7 +130,7 @@ class Site:
     )
     lease: float = knob(duration(1), "2h", "A node that hears nothing from the bridge for this long stops.")
     takeover_timeout: float = knob(
-        duration(0), "1h", "How long after a reboot of the bridge a job can take over its run. 0 ends all such runs."
+        duration(0), "4h", "How long after a reboot of the bridge a job can take over its run. 0 ends all such runs."
     )
     max_node_failures: int = knob(count(1, 10**6), "8", "A node that fails this many jobs in a row rests.")
     node_rest: float = knob(duration(1), "30m", "How long it rests. One more failure then rests it again.")

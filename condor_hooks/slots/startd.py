@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import logging
 import os
 import signal
@@ -80,11 +79,6 @@ class Startd:
         return self._stage >= 0
 
     @property
-    def _socket_name(self) -> str:
-        """It outlasts a reboot, so that a shadow learns that its starter is gone, and does not wait for its lease."""
-        return "slot_" + hashlib.sha256(bytes(self._folder)).hexdigest()[:12]
-
-    @property
     def leaving_jobs(self) -> int:
         """Those that the slot's stop keeps busy."""
         return count_starters(self._folder) if time.monotonic() < self._turn_ends else 0
@@ -151,7 +145,7 @@ class Startd:
         self._due = time.monotonic() + _RESTART_DELAY
         for name in (STOP_REASON, STOP_FAST):
             (self._folder / name).unlink(missing_ok=True)
-        self._pid = self._spawn(self._host.startd, "-f", "-sock", self._socket_name)
+        self._pid = self._spawn(self._host.startd, "-f")
         self.tell_readiness(slot)
         try:
             if process := processes.find(self._pid):

@@ -45,6 +45,18 @@ class Faults:
     def cancel_allocation(self, node: str) -> None:
         self._pool.login.run("scancel", "--user=hpcuser", f"--nodelist={node}")
 
+    @contextlib.contextmanager
+    def suspended_allocation(self, node: str) -> Iterator[None]:
+        login = self._pool.login
+        batch_ids = login.run("squeue", "-h", "-o", "%i", "-t", "R", f"--nodelist={node}").split()
+        for batch_id in batch_ids:
+            login.attempt("scontrol", "suspend", batch_id)
+        try:
+            yield
+        finally:
+            for batch_id in batch_ids:
+                login.attempt("scontrol", "resume", batch_id)
+
     def expire_allocation(self, node: str) -> None:
         """Slurm looks for allocations past their time limit every 30 s."""
         login = self._pool.login

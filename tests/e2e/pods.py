@@ -75,13 +75,8 @@ class Pods:
         wait_for("no slot", lambda: not self.slots())
         wait_for("an empty queue", lambda: not self.pool.ap.run("condor_q", "-all", "-af", "ClusterId"))
 
-    @contextlib.contextmanager
     def without_api_server(self):
-        self.kube.kill("KILL", self.kube.pids("^kube-apiserver"))
-        try:
-            yield
-        finally:
-            self.kube.run("bash", cluster.SCRIPT, "api-server")
+        return cluster.without_api_server(self.kube)
 
     @contextlib.contextmanager
     def without_room_for_creations(self):

@@ -245,10 +245,12 @@ def test_a_new_bridge_daemon_adopts_allocations_and_jobs(configure, idle, faults
 
 
 @pytest.mark.both_series
-def test_after_a_reboot_jobs_take_over_their_attempts_without_waiting_for_their_leases(idle, faults):
+def test_after_a_reboot_jobs_take_over_their_attempts_and_their_cores_are_kept_for_them(idle, faults):
     allocations = idle.allocations()
     moves = 'request_cpus = 6\nrequirements = CondorHooksNode == (NumJobStarts > 0 ? "cn2" : "cn1")'
-    moving, ending, streaming = Gated(idle, moves, first=None), Gated(idle), Gated(idle, "stream_output = true")
+    lease = "job_lease_duration = 20"  # as for any execute host, the shadow waits that long
+    moving, ending = Gated(idle, f"{lease}\n{moves}", first=None), Gated(idle, lease)
+    streaming = Gated(idle, f"{lease}\nstream_output = true")
     moving.running(), ending.running(), streaming.running()
     wait_for("their first steps to end", lambda: all(map(has_reported_usage, (moving, ending))))
     _, attempt = streaming.attempt()

@@ -87,7 +87,7 @@ def test_an_orphan_is_nobodys_and_ends_at_the_timeout_through_any_restart(site):
     with pytest.raises(AttemptLost):
         site.state.attempts.find(UID + 1, name)
     assert site.come_back("a", CN2, owner="bob") is None
-    site.clock.now += 3500
+    site.clock.now += 4 * 3600 - 100
     site.reboot()
     assert site.ordered() == {name}
     site.clock.now += 100

@@ -7,14 +7,15 @@ import contextlib
 import hashlib
 import random
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from condor_hooks.common.errors import Error
 from condor_hooks.testbed import grid_storage
 from condor_hooks.testbed.bench import Figure
+from condor_hooks.testbed.bench.footprint import Footprint
 from condor_hooks.testbed.boot import NODES
-from condor_hooks.testbed.faults import BRISK, Faults
+from condor_hooks.testbed.faults import BRISK, Faults, repeatedly
 from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import EVICTED, EXECUTE, HELD, RENDEZVOUS, TERMINATED, Cluster, Pool
 
@@ -45,10 +46,16 @@ _URLS = """inputs = input, input, davs://storage:1094/data/by-url, job.sh
 places = ./, scp://alice@storage/data/, davs://storage:1094/data/, root://storage//data/
 arguments = $(Cluster).$(Process) $INT(code) $INT(seconds) $INT(copies) $INT(way)
 """
+_OWNERS = ("alice", "bob")
 _STORAGE = "scp://alice@storage/data root://storage//data davs://storage:1094/data"
 
 
 class Chaos:
+    """On split slots. The other workloads change what differs."""
+
+    nodes: Sequence[str] = NODES
+    has_urls = True
+
     def __init__(self, pool: Pool, seed: int, progress: Callable[[str], None]) -> None:
         self._pool, self._faults, self._progress = pool, Faults(pool), progress
         self._random = random.Random(seed)
@@ -75,6 +82,12 @@ class Chaos:
             "files late": lambda _: self._damage(late=True),
             "clock skewed": self._skew,
             "node fails every job": self._black_hole,
+            "slot supervisor killed": lambda _: self._kill("condor_hooks daemon slots", "bridge"),
+            "startds killed": lambda _: self._kill("^condor_startd", "bridge"),
+            "hooks out of memory": lambda _: self._during(repeatedly(self._kill_hooks, 1), 2, 4),
+            "allocation suspended": lambda node: self._during(faults.suspended_allocation(node), 4, 14),
+            "site drained": lambda _: self._during(self._drained(), 3, 8),
+            "home schedd killed": lambda _: self._kill_home_schedd(),
         }
 
     def run(self, jobs: int, rounds: int, only: Collection[str] = ()) -> Iterator[Figure]:
@@ -89,21 +102,28 @@ class Chaos:
         if jobs < len(plan):
             raise Error(f"--jobs is {jobs}: expected at least one for each of the {len(plan)} faults")
         clusters: dict[Cluster, int] = {}
+        footprint = Footprint(pool.bridge)
         for number, kind in enumerate(plan):
             share = jobs * (number + 1) // len(plan) - jobs * number // len(plan)
             self._progress(f"Fault {number + 1} of {len(plan)}: {kind}")
-            clusters[self._submit(share)] = share
-            self._kinds[kind](self._random.choice(NODES))
+            clusters[self._submit(share, _OWNERS[number % len(_OWNERS)])] = share
+            footprint.sample()
+            self._kinds[kind](self._random.choice(self.nodes))
 
         self._progress("Waiting for the last jobs")
         with contextlib.suppress(Error):
             wait_for(
-                "the jobs", lambda: all(c.count(TERMINATED) + c.count(HELD) >= n for c, n in clusters.items()), 600, 1
+                "the jobs",
+                lambda: all(c.count(TERMINATED) + c.count(HELD) >= n for c, n in clusters.items()),
+                600 + jobs,
+                1,
             )
+        footprint.sample()
         self._conclude()
         with contextlib.suppress(Error):
             wait_for("the clean-up", lambda: not self._leftovers())
         yield from self._verdict(clusters, plan)
+        yield from footprint.figures()
 
     def _prepare(self) -> None:
         self._pool.configure(**self._knobs)
@@ -116,10 +136,10 @@ class Chaos:
     def _reruns(self, clusters: Collection[Cluster]) -> int:
         return sum(cluster.count(EVICTED) for cluster in clusters)
 
-    def _submit(self, jobs: int) -> Cluster:
+    def _submit(self, jobs: int, user: str) -> Cluster:
         self._pool.settle(timeout=300)
-        cluster = self._pool.submit(SCRIPT, COMMANDS + _URLS, jobs=jobs, files={"input": INPUT})
-        wait_for("a job to begin", lambda: cluster.count(EXECUTE), 300, 0.05)
+        cluster = self._pool.submit(SCRIPT, COMMANDS + _URLS, jobs=jobs, files={"input": INPUT}, user=user)
+        wait_for("a job to begin", lambda: cluster.count(EXECUTE), 600, 0.05)
         return cluster
 
     def _verdict(self, clusters: dict[Cluster, int], plan: list[str]) -> Iterator[Figure]:
@@ -131,7 +151,7 @@ class Chaos:
                 self._progress(f"A job of cluster {cluster.id} was held: {event.get('HoldReason')}")
             for process in range(jobs):
                 codes = [code for proc, code in endings if proc == process]
-                mistake = _mistake(cluster, process, codes, data if process % 4 else cluster.folder)
+                mistake = _mistake(cluster, process, codes, data if self.has_urls and process % 4 else cluster.folder)
                 if mistake:
                     self._progress(f"Job {cluster.id}.{process}: {mistake}")
                     wrong[mistake] += 1
@@ -141,6 +161,7 @@ class Chaos:
         yield Figure("jobs", sum(clusters.values()))
         yield Figure(f"faults, of {len({*plan})} kinds", len(plan))
         yield Figure("reruns", self._reruns(clusters), at_least=1)
+        yield Figure("takeovers after a restart of the bridge", self._pool.bridge_log().count(" takes over attempt "))
         for mistake in ("jobs lost", "jobs completed twice", "jobs with a wrong exit code or output"):
             yield Figure(mistake, wrong[mistake], at_most=0)
         yield Figure("jobs held", sum(cluster.count(HELD) for cluster in clusters), at_most=0)
@@ -160,6 +181,23 @@ class Chaos:
         grid_storage.control(self._pool.rig["storage"], "stop")
         yield
         grid_storage.control(self._pool.rig["storage"], "start")
+
+    def _kill_home_schedd(self) -> None:
+        self._kill("^condor_schedd", "ap")
+        wait_for("the schedd to return", lambda: self._pool.ap.attempt("condor_q", "-totals").returncode == 0)
+
+    def _kill(self, pattern: str, *hosts: str) -> None:
+        for host in (self._pool.rig[name] for name in hosts):
+            host.kill("KILL", host.pids(pattern))
+
+    def _kill_hooks(self) -> None:
+        self._kill(r"python\S* -IS \S+/step\.py( \S+){4}$", "bridge")
+
+    @contextlib.contextmanager
+    def _drained(self) -> Iterator[None]:
+        self._pool.bridge.run("condor-hooks", "drain", "DEMO")
+        yield
+        self._pool.bridge.run("condor-hooks", "resume", "DEMO")
 
     def _time_limit(self, node: str) -> None:
         before = self._pool.allocations()

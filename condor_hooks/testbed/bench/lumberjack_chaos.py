@@ -26,10 +26,9 @@ _SHARED = ("agent killed", "node killed", "allocation cancelled", "link cut", "s
 class LumberjackChaos(Chaos):
     def __init__(self, pool: Pool, seed: int, progress: Callable[[str], None]) -> None:
         super().__init__(pool, seed, progress)
-        shared = (*_SHARED, "daemon killed", "bridge rebooted", "shared filesystem full")
+        shared = (*_SHARED, "daemon killed", "bridge rebooted", "shared filesystem full", "home schedd killed")
         self._kinds = {name: self._kinds[name] for name in shared} | {
             "private schedd killed": lambda _: self._kill("condor_schedd", *NODES),
-            "home schedd killed": lambda _: self._kill_home_schedd(),
             "access point's part killed again and again": lambda _: self._during(self._killed_calls(), 8, 14),
             "batches recalled": lambda _: self._recall(),
         }
@@ -38,9 +37,11 @@ class LumberjackChaos(Chaos):
         self._pool.hold_nodes(False)
         batches.configure(self._pool, TYPE_EXPORT_NODES=2, TYPE_EXPORT_EXPORT_RUN_TIME="5s", HEARTBEAT_INTERVAL="2s")
 
-    def _submit(self, jobs: int) -> Cluster:
+    def _submit(self, jobs: int, user: str) -> Cluster:
         pool = self._pool
-        cluster = pool.submit(SCRIPT, COMMANDS + _URLS, site=batches.EXPORT, jobs=jobs, files={"input": INPUT})
+        cluster = pool.submit(
+            SCRIPT, COMMANDS + _URLS, site=batches.EXPORT, jobs=jobs, files={"input": INPUT}, user=user
+        )
         wait_for("a job to begin", lambda: any(pool.rig[node].pids("^/bin/bash .*job.sh") for node in NODES), 600, 0.3)
         return cluster
 
@@ -60,15 +61,7 @@ class LumberjackChaos(Chaos):
     def _killed_calls(self) -> contextlib.AbstractContextManager[None]:
         return repeatedly(lambda: self._kill("lumberjack serve", "ap"), self._random.uniform(0.7, 2))
 
-    def _kill_home_schedd(self) -> None:
-        self._kill("^condor_schedd", "ap")
-        wait_for("the schedd to return", lambda: self._pool.ap.attempt("condor_q", "-totals").returncode == 0)
-
     def _recall(self) -> None:
         for batch in json.loads(self._pool.ap.run("condor-hooks", "lumberjack", "status", "--json")):
             with contextlib.suppress(Error):  # It has just ended.
                 self._pool.ap.run("condor-hooks", "lumberjack", "recall", batch["name"])
-
-    def _kill(self, pattern: str, *hosts: str) -> None:
-        for host in (self._pool.rig[name] for name in hosts):
-            host.kill("KILL", host.pids(pattern))
