@@ -111,13 +111,12 @@ class Chaos:
             self._kinds[kind](self._random.choice(self.nodes))
 
         self._progress("Waiting for the last jobs")
+
+        def all_ended() -> bool:
+            return all(cluster.count(TERMINATED) + cluster.count(HELD) >= size for cluster, size in clusters.items())
+
         with contextlib.suppress(Error):
-            wait_for(
-                "the jobs",
-                lambda: all(c.count(TERMINATED) + c.count(HELD) >= n for c, n in clusters.items()),
-                600 + jobs,
-                1,
-            )
+            wait_for("the jobs", all_ended, 600 + jobs, 1)
         footprint.sample()
         self._conclude()
         with contextlib.suppress(Error):
