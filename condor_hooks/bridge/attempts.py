@@ -147,7 +147,8 @@ class AttemptRegistry:
 
     def any_stopping(self) -> bool:
         """Whether any job has been told to stop, and its hook is still there."""
-        return any(attempt.record.order and attempt.record.order.stop for attempt in self._attempts.values())
+        records = (attempt.record for attempt in self._attempts.values())
+        return any(record.order and record.order.stop and not record.orphaned for record in records)
 
     # What hooks ask for. Each call may come twice.
 

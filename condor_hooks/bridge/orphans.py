@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -22,13 +23,16 @@ if TYPE_CHECKING:
     from condor_hooks.bridge.state import SiteState
 
 log = logging.getLogger(__name__)
+_MATCHING = 300  # A job that is idle for longer than a few negotiation cycles is not about to come.
+_JOB_LEASE = 2400  # HTCondor's default, after which a job whose schedd cannot be read counts as idle
 
 
 class Orphans:
     def __init__(self, state: SiteState) -> None:
         self._state, self._attempts = state, state.attempts
         self._by_job = {attempt.record.job: attempt for attempt in self._attempts.all() if attempt.record.orphaned}
-        self._idle: set[str] = set()  # the jobs among them that wait for a slot
+        self._idle: dict[str, float] = {}  # the jobs among them that wait for a slot, and since when
+        self._last_turned_idle = -math.inf
 
     def of_job(self, job: str, user: str) -> Attempt | None:
         orphan = self._by_job.get(job)
@@ -41,10 +45,13 @@ class Orphans:
             self._attempts.store(attempt, attempt.record._replace(key=key, startd=self._startd(attempt.slot_node)))
 
     def keep(self, attempt: Attempt) -> bool:
-        """Its hook is gone. Returns whether it now waits for its job."""
+        """Its hook is gone. Returns whether it has been seen to, which is only if its startd is gone too."""
         state, record = self._state, attempt.record
-        if not record.startd or record.startd == self._startd(attempt.slot_node) or not _is_of_use(attempt):
+        if not record.startd or record.startd == self._startd(attempt.slot_node):
             return False
+        if not _is_of_use(attempt):
+            self.give_up(attempt, "it has failed, or was being stopped")
+            return True
         if earlier := self._by_job.get(record.job):
             self.give_up(earlier, "its job has a later attempt")
         order = record.order and record.order._replace(streams=None, suspended=None)
@@ -59,7 +66,7 @@ class Orphans:
     def forget(self, attempt: Attempt) -> None:
         if attempt.record.orphaned:
             del self._by_job[attempt.record.job]
-            self._idle.discard(attempt.record.job)
+            self._idle.pop(attempt.record.job, None)
 
     def take_over(self, node_name: str, uid: int, name: str, key: str) -> Attempt | None:
         """Put the job's orphan in the place of this new attempt, unless the job has changed. It may come twice."""
@@ -85,14 +92,15 @@ class Orphans:
         record = orphan.record._replace(uid=new.record.uid, claim=claim, startd=startd, orphaned=None)
         self._attempts.rebind(orphan, record)
         del self._by_job[job]
-        self._idle.discard(job)
+        self._idle.pop(job, None)
         orphan.credentials = new.credentials
         state.usage.hand_starter(new.name, orphan.name)
         log.info("%s: job %s takes over attempt %s on %s", state.site.id, job, orphan.name, record.node)
 
     @property
-    def any_idle(self) -> bool:
-        return bool(self._idle)
+    def are_returning(self) -> bool:
+        """Whether jobs are about to be matched again."""
+        return bool(self._idle) and self._state.clock() - self._last_turned_idle < _MATCHING
 
     def is_idle(self, attempt: Attempt) -> bool:
         return bool(attempt.record.orphaned) and attempt.record.job in self._idle
@@ -100,7 +108,7 @@ class Orphans:
     # Whether their jobs can still come.
 
     def note_begun(self, job: str) -> None:
-        self._idle.discard(job)
+        self._idle.pop(job, None)
 
     def tend(self) -> None:
         timeout, now = self._state.site.takeover_timeout, self._state.time_of_day()
@@ -113,6 +121,7 @@ class Orphans:
     def watch(self, pool: Pool) -> None:
         """A thread of its own."""
         problems: dict[str, str] = {}
+        places: Mapping[str, JobPlace] | None
         while True:
             time.sleep(self._state.site.queue_poll_interval)
             for schedd, names in self._state.call(self.by_schedd).items():
@@ -121,8 +130,7 @@ class Orphans:
                 except Error as error:
                     if problems.get(schedd) != str(error):
                         log.warning("attempts stay, since %s may still send their jobs: %s", schedd, error)
-                    problems[schedd] = str(error)
-                    continue
+                    problems[schedd], places = str(error), None
                 with contextlib.suppress(StoreError):
                     self._state.call(self.follow, names, places)
 
@@ -134,20 +142,23 @@ class Orphans:
             names[found[1] if found else ""][job] = orphan.name
         return names
 
-    def follow(self, names: Mapping[str, str], places: Mapping[str, JobPlace]) -> None:
-        """`places` has those of these jobs that are idle or running."""
+    def follow(self, names: Mapping[str, str], places: Mapping[str, JobPlace] | None) -> None:
+        """`places` has those of these jobs that are idle or running. It is None if their schedd cannot be read."""
         for job, name in names.items():
-            orphan, place = self._by_job.get(job), places.get(job)
+            orphan = self._by_job.get(job)
             if orphan is None or orphan.name != name:
                 continue
+            age = self._state.time_of_day() - (orphan.record.orphaned or 0)
+            place = JobPlace(age > _JOB_LEASE, "") if places is None else places.get(job)
             if place is None:
                 self.give_up(orphan, "its job is held, or has left the queue")
             elif place.is_idle:
-                self._idle.add(job)
+                self._idle.setdefault(job, self._state.clock())
+                self._last_turned_idle = max(self._last_turned_idle, self._idle[job])
             elif place.slot and not self._is_ours(place.slot, orphan):
                 self.give_up(orphan, f"its job runs in {place.slot}")
             else:
-                self._idle.discard(job)
+                self._idle.pop(job, None)
 
     def _is_ours(self, slot: str, orphan: Attempt) -> bool:
         """The slot that it had may be that of a node which has been forgotten since."""
@@ -155,7 +166,7 @@ class Orphans:
 
     def give_up(self, orphan: Attempt, reason: str) -> None:
         log.info("%s: attempt %s is not taken over: %s", self._state.site.id, orphan.name, reason)
-        self._attempts.end(0, orphan.name)
+        self._attempts.drop(orphan, None, is_sound=_is_of_use(orphan))
 
     def _startd(self, node: Node) -> str | None:
         return startd_mark(self._state.bridge.slots_dir / node.name)

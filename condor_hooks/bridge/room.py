@@ -56,11 +56,11 @@ class Room:
         """What the node's slot must leave unclaimed.
 
         A job whose attempt is on one node may have taken the slot of another, whose own job then needs the first slot.
-        So while any such job is idle, a slot is held back only for those that their schedd has yet to find lost.
+        So while such jobs return, a slot is held back only for those that their schedd has yet to find lost.
         """
         if not (strays := self._strays(node)):
             return Resources()
-        if self._orphans.any_idle:
+        if self._orphans.are_returning:
             return _taken(node, [one for one in strays if one.record.orphaned and not self._orphans.is_idle(one)])
         return Resources._make(used - claimed for used, claimed in zip(self.occupied(node), self._claimed(node)))
 

@@ -186,7 +186,7 @@ def test_a_login_host_whose_filesystem_hangs_is_left_for_the_next(configure, idl
 @pytest.mark.both_series
 @sftp_only
 def test_a_startd_that_dies_leaves_no_starter_beside_its_successor(idle):
-    job = Gated(idle, "job_lease_duration = 20")
+    job = Gated(idle, "job_lease_duration = 20\nstream_output = true")  # which keeps it from taking over its attempt
     job.running()
     (starter,) = idle.bridge.programs("^condor_starter")
     idle.bridge.kill("KILL", [int(idle.bridge.run("ps", "-o", "ppid=", "-p", str(starter)))])
@@ -250,9 +250,10 @@ def test_after_a_reboot_jobs_take_over_their_attempts_and_their_cores_are_kept_f
     moves = 'request_cpus = 6\nrequirements = CondorHooksNode == (NumJobStarts > 0 ? "cn2" : "cn1")'
     lease = "job_lease_duration = 20"  # as for any execute host, the shadow waits that long
     moving, ending = Gated(idle, f"{lease}\n{moves}", first=None), Gated(idle, lease)
+    moving.running(), ending.running()
+    wait_for("their hooks' first steps to end", lambda: not idle.bridge.pids(r"step\.py"))
     streaming = Gated(idle, f"{lease}\nstream_output = true")
-    moving.running(), ending.running(), streaming.running()
-    wait_for("their first steps to end", lambda: all(map(has_reported_usage, (moving, ending))))
+    streaming.running()
     _, attempt = streaming.attempt()
     faults.reboot_bridge()
     ending.open()
@@ -270,11 +271,6 @@ def test_after_a_reboot_jobs_take_over_their_attempts_and_their_cores_are_kept_f
     small.finish(), large.finish(starts=None)
     assert (moving.starts, ending.starts, len(large.starts)) == (["cn1"], ["cn1"], 1)
     assert idle.allocations() == allocations
-
-
-def has_reported_usage(gated):
-    """A hook passes that on only after its first step."""
-    return gated.job.queued()[0].get("ResidentSetSize", 0) > 0
 
 
 def test_a_full_shared_filesystem_pauses_the_site_and_loses_nothing(idle, faults):

@@ -79,9 +79,11 @@ def test_a_job_that_has_changed_starts_again(bridge, change):
     assert "its job has changed" in bridge.log() and TOOK_OVER not in job.notes
 
 
-def test_a_job_that_has_failed_meanwhile_starts_again(bridge):
+@pytest.mark.parametrize("to_url", [False, True])
+def test_a_job_that_has_failed_meanwhile_starts_again(bridge, to_url):
+    remaps = {"TransferOutputRemaps": f"result = {bridge.storage_url}/result"} if to_url else {}
     failed = bridge.folder / "jobs" / "failed"
-    job = bridge.start().gated(then=f"mkdir {failed} && exit 7")
+    job = bridge.start(**bridge.storage_knobs).gated(then=f"echo >result; mkdir {failed} && exit 7", **remaps)
     reboot(bridge, job)
     job.open()
     bridge.wait_for_log("is not taken over: it has failed")

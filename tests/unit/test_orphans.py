@@ -130,6 +130,36 @@ def test_a_new_job_displaces_only_the_youngest_orphan_of_an_idle_job(site):
     assert site.ordered() == {older}
 
 
+def test_a_job_that_stays_idle_does_not_keep_slots_open_for_which_no_node_has_room(site):
+    site.run("a", CN1, Resources(4, 8000)), site.run("b", CN2)
+    site.reboot()
+    site.idle("ab")
+    site.come_back("a", CN2, Resources(4, 8000))
+    assert site.reserved() == [0, 0]
+    site.clock.now += 300
+    site.idle("b")
+    assert site.reserved() == [4, 0]
+
+
+def test_the_job_of_a_schedd_that_cannot_be_read_gets_its_cores_after_the_usual_lease(site):
+    name = site.run("a", CN1)
+    site.reboot()
+    for seconds, reserved in ((2399, 2), (2, 0)):
+        site.clock.now += seconds
+        site.state.orphans.follow(site.state.orphans.by_schedd()["ap"], None)
+        assert site.reserved() == [reserved, 0] and site.ordered() == {name}
+
+
+def test_a_result_that_is_not_taken_over_is_lost_in_the_ledger_and_delays_no_shutdown(site):
+    name = site.run("a", CN1)
+    site.state.nodes.apply_report(CN1, Report(NODE, 0, {name: Progress(outcome=Outcome("exited", output=INPUT))}))
+    site.state.attempts.stop(UID + 1, name)
+    site.reboot()
+    assert site.ordered() == {name} and not site.state.attempts.any_stopping()
+    site.state.orphans.follow(site.state.orphans.by_schedd()["ap"], {})
+    assert site.state.usage.find(name).outcome == "lost"
+
+
 def test_a_finished_orphan_needs_no_room_but_keeps_its_allocations_files(site):
     name = site.run("a", CN1)
     site.reboot()
