@@ -106,7 +106,11 @@ class Chaos:
         for number, kind in enumerate(plan):
             share = jobs * (number + 1) // len(plan) - jobs * number // len(plan)
             self._progress(f"Fault {number + 1} of {len(plan)}: {kind}")
-            clusters[self._submit(share, _OWNERS[number % len(_OWNERS)])] = share
+            try:
+                clusters[self._submit(share, _OWNERS[number % len(_OWNERS)])] = share
+            except Error:
+                self._progress(pool.bridge_log()[-5000:] + pool.bridge.attempt("condor-hooks", "status").stdout)
+                raise
             footprint.sample()
             self._kinds[kind](self._random.choice(self.nodes))
 
