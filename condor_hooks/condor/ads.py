@@ -13,7 +13,7 @@ from typing import Any
 
 import classad2
 
-_ATTRIBUTE = re.compile(r"[ \t]*(?![#\s])([^='\\]+?)[ \t]*=(.*?)\r?", re.ASCII)
+_ATTRIBUTE = re.compile(r"[ \t]*(?![#\s])([^='\\]+)=(.*)", re.ASCII)
 # In the long form a backslash stands for itself, except before a quote that does not end the line.
 _QUOTED = re.compile(r"""(["'])((?:\\\1(?!$)|(?!\1).)*)\1""")
 
@@ -38,7 +38,8 @@ def parse_ad(text: str) -> classad2.ClassAd:
     attributes = []
     for line in text.split("\n"):
         if found := _ATTRIBUTE.fullmatch(line):
-            attributes.append((found[1], _QUOTED.sub(_escaped, found[2]) if "\\" in line else found[2]))
+            name, expression = found[1].rstrip(" \t"), found[2].removesuffix("\r")
+            attributes.append((name, _QUOTED.sub(_escaped, expression) if "\\" in line else expression))
         elif line.strip()[:1] not in ("", "#", "'"):  # No attribute that we read has a name in quotes.
             break
     if (ad := _bracketed(attributes)) is not None:

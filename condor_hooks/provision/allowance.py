@@ -78,12 +78,13 @@ class Allowance:
         self._submitted: collections.Counter[str] = collections.Counter()
         balance = self._balance = Balance(limits.terms, node_types, situation)
         self._terms, this = balance.terms, balance.window
+        costly = held if self._terms.hours else ()
         # What is not yet promised, in this period and the next, each with the most that a new allocation can run in it.
-        self._room = [(balance.left - balance.promised(held, this), this[1] - situation.now)]
+        self._room = [(balance.left - balance.promised(costly, this), this[1] - situation.now)]
         if self._terms.period != GRANT:
             following = period(self._terms.period, this[1])
-            self._room += [(balance.amount - balance.promised(held, following), following[1] - following[0])]
-        self._rate = sum(map(balance.rate, held), 0.0)
+            self._room += [(balance.amount - balance.promised(costly, following), following[1] - following[0])]
+        self._rate = sum(map(balance.rate, costly), 0.0)
         self.refusals: dict[str, str] = {}  # by node type
         for allocation in held:
             self._add(allocation.node_type, allocation.cores)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 
 from condor_hooks.common.text import amount
@@ -26,16 +27,19 @@ class Balance:
         self.window, self.amount = window(terms, situation.now), 3600 * terms.hours
         self._held = [live.allocation for live in situation.held]
         self.tally = _tally_for(terms, situation)
+
+    @functools.cached_property
+    def spent(self) -> float:
         reading, split = self.tally.reading, self.tally.reading.split(self.window)
         own = self.tally.before + self._cost((self.window[0], min(split, self._now)))
         # A figure without a date may be stale, or only what others have used. It never hides the bridge's own use.
-        is_of_window = terms.period == GRANT or self.window[0] <= reading.time < self.window[1]
+        is_of_window = self.terms.period == GRANT or self.window[0] <= reading.time < self.window[1]
         before = own if not is_of_window else 3600 * reading.hours if reading.date else max(own, 3600 * reading.hours)
-        self.spent = before + self.tally.after + self._cost((split, min(self.window[1], self._now)))
+        return before + self.tally.after + self._cost((split, min(self.window[1], self._now)))
 
     @property
     def left(self) -> float:
-        return max(0.0, self.amount - self.spent)
+        return max(0.0, self.amount - self.spent) if self.amount else 0.0
 
     @property
     def closed(self) -> str:

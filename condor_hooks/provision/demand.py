@@ -158,17 +158,21 @@ def pack(
     """First fit, hardest jobs first. New allocations are of the first node type for which `take` gives a lifetime."""
     packing = Packing()
     empty = [(node_type, new_bins(node_type, slots[node_type.id], node_type.lifetime)[0]) for node_type in node_types]
+    # The nodes with at least so many free cores. They serve the next shapes too, until a job is placed.
+    roomy: list[Bin] = []
+    roomy_for, most_memory = -1, 0
     for shape in sorted(demand.jobs, key=_hardness):
         jobs, (cpus, memory, _), run_time = demand.jobs[shape], shape.size, shape.run_time
-        for node in open_bins:
+        if cpus != roomy_for:
+            roomy, roomy_for = [node for node in open_bins if node.free[0] >= cpus], cpus
+            most_memory = max((node.free[1] for node in roomy), default=0)
+        for node in roomy if memory <= most_memory else ():
             # Most of a busy site's nodes fail these tests, which cost a twentieth of `fill`.
-            may_fit = node.free[1] >= memory and node.free[0] >= cpus and node.left >= run_time
-            if may_fit and (placed := node.fill(shape, jobs)):
+            if node.free[1] >= memory and node.left >= run_time and (placed := node.fill(shape, jobs)):
                 packing.note(node, shape)
                 jobs -= placed
                 if not jobs:
                     break
-        is_changed = jobs < demand.jobs[shape]
         jobs -= later.take(shape, jobs)
         fitting = [node_type for node_type, node in empty if node.room(shape)]
         for node_type in fitting:
@@ -182,8 +186,8 @@ def pack(
                 jobs -= later.take(shape, jobs)
         for node_type in fitting:
             packing.unplaced[node_type.id] += jobs
-        if is_changed:
-            open_bins = [node for node in open_bins if node.free[0] > 0]
+        if jobs < demand.jobs[shape]:
+            roomy_for = -1
     return packing
 
 

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import math
+import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +31,12 @@ _OF_SLOTS = re.compile(
 # HTCondor 25 gives every job a requirement on disk that is an error on a slot without a version.
 _OLDEST_VERSION = "$CondorVersion: 23.9.0 2024-08-08 $"
 PLACEHOLDER_NAME = "unallocated.invalid"
+# The job's run time, or else which side refuses. It is one expression, as the bindings' cost lies in each call.
+_UNWELCOME = "unwelcome"
+_VERDICT = (
+    f'(Requirements && true) =!= true ? "{_UNWELCOME}" : '
+    '(TARGET.Requirements && true) =!= true ? "unsatisfied" : CondorHooksRunTime'
+)
 
 
 def slot_size(node_type: NodeType, sample: str) -> Resources:
@@ -68,6 +75,7 @@ class ModelSlot:
         self.kind, self.node_type = SlotKind(node_type.id, site_name), node_type
         self.size = slot_size(node_type, sample)
         self.longest, self.reserved = longest_job(node_type.lifetime), gpu_reserve(node_type, self.size)
+        self._room_without_gpus = room_for(Resources(0, 0), self.size, self.reserved)
         self.keeps_gpus = bool(node_type.node_gpus and node_type.gpu_reserved_cpus)
         self.spares_gpus = bool(node_type.max_allocations and not node_type.node_gpus)
         # START's other clauses are left out: the query selects jobs that can be split, and `pack` checks run times.
@@ -88,7 +96,7 @@ class ModelSlot:
         self._planned = self._empty_slot("", published, now) if outdated or not sample else None
         self._configured = {*re.findall(r"\w+", slot.own_configuration(node_type).lower())}
         ad.setdefault("CondorVersion", _OLDEST_VERSION)
-        self._run_time = ad.lookup("CondorHooksRunTime")
+        self._verdict, self._run_time = classad2.ExprTree(_VERDICT), ad.lookup("CondorHooksRunTime")
         references = [*ad.externalRefs(ad.lookup("Requirements")), *ad.externalRefs(self._run_time)]
         self.job_attributes = {
             "Requirements",
@@ -99,14 +107,16 @@ class ModelSlot:
 
     def match(self, job: classad2.ClassAd) -> Match | None:
         """None if the job is no reason to start such a slot."""
-        welcome = Clauses(self.ad, job).holds(REQUIREMENTS)
+        verdict = evaluate(self._verdict, self.ad, job)
+        refusal = verdict if isinstance(verdict, str) else None
+        welcome = refusal != _UNWELCOME
         if not (welcome or self.may_take(job)):
             return None
-        size, seconds = self.request(job), self.run_time(job)
-        fits = all(need <= have for need, have in zip(size, room_for(size, self.size, self.reserved)))
+        size, seconds = self.request(job), _seconds(verdict) if refusal is None else self.run_time(job)
+        fits = all(map(operator.le, size, self.size if size.gpus else self._room_without_gpus))
         if not fits or seconds is None or seconds > self.longest or (size.gpus and self.can_spare_gpus(job)):
             return None
-        satisfied = Clauses(job, self.ad).holds(REQUIREMENTS)
+        satisfied = refusal is None or Clauses(job, self.ad).holds(REQUIREMENTS)
         if not (satisfied or self.may_satisfy(job)):
             return None
         return Match(self, size, seconds, certain=welcome and satisfied)
@@ -119,8 +129,7 @@ class ModelSlot:
 
     def run_time(self, job: classad2.ClassAd) -> int | None:
         """The seconds that the job declares, or None if what it declares is no number."""
-        seconds = evaluate(self._run_time, self.ad, job)
-        return _whole(seconds) if type(seconds) in (int, float) or seconds is classad2.Value.Undefined else None
+        return _seconds(evaluate(self._run_time, self.ad, job))
 
     def can_spare_gpus(self, job: classad2.ClassAd) -> bool:
         """Whether the job uses GPUs only if some are free."""
@@ -167,7 +176,14 @@ class ModelSlot:
         return ad
 
     def _evaluate(self, job: classad2.ClassAd, name: str) -> Any:
-        return evaluate(job.lookup(name), job, self.ad) if name in job else None
+        """Most requests are plain numbers, and reading one is far cheaper than evaluating it."""
+        try:
+            plain = job[name]
+        except KeyError:
+            return None
+        except Exception:  # The bindings cannot convert every literal.
+            return classad2.Value.Error
+        return plain if type(plain) is int else evaluate(job.lookup(name), job, self.ad)
 
 
 class Match(NamedTuple):
@@ -213,6 +229,10 @@ def count(autoclusters: Iterable[Autocluster]) -> Mapping[JobShape, int]:
     # Jobs that may match count as one job. That brings one allocation, whose real slot shows whether they do.
     jobs.update(shape for kind, shape in trials.items() if not any(kind in known.kinds for known in jobs))
     return jobs
+
+
+def _seconds(declared: object) -> int | None:
+    return _whole(declared) if type(declared) in (int, float) or declared is classad2.Value.Undefined else None
 
 
 def _whole(value: object) -> int:

@@ -65,6 +65,7 @@ def actions(*arguments, **options):
         ({jobs(8): 5, jobs(2, gpus=1): 4}, {"NODE_GPUS": 4}, 1),
         ({jobs(1): 16, jobs(40): 2}, {}, 2),
         ({jobs(30): 3}, {}, 3),
+        ({jobs(8, 2048): 3, jobs(8): 3}, {}, 1),
         ({jobs(hours=25): 3}, {}, 0),
         ({jobs(48): 1000}, {}, 20),
         ({jobs(48): 1000}, {"MAX_SUBMISSIONS": 3}, 3),

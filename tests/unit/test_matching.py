@@ -39,6 +39,16 @@ def test_a_job_that_matches_counts_with_what_a_startd_would_give_it():
     assert counted(model(), RequestCpus="TARGET.Cpus", MaxWallTimeMins=90) == [(Resources(48, 1024), 5400, 7)]
 
 
+@pytest.mark.parametrize(("requirements", "counts"), [("1", True), ("0.5", True), ("0", False), ("undefined", False)])
+def test_requirements_that_are_a_number_count_as_htcondor_counts_them(requirements, counts):
+    assert bool(counted(model(REAL), Requirements=requirements)) == counts
+
+
+@pytest.mark.parametrize("memory", ["1000", "999.5", "(1000)", "125 * RequestCpus", "MemoryUsage ?: 1000"])
+def test_a_request_counts_the_same_however_it_is_written(memory):
+    assert counted(model(), RequestMemory=memory) == [(Resources(8, 1024), 0, 7)]
+
+
 @pytest.mark.parametrize(
     "attributes",
     [
