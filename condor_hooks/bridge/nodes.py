@@ -29,7 +29,7 @@ from condor_hooks.protocol.messages import (
     SelfTestResult,
     ServiceOrders,
 )
-from condor_hooks.provision import drains
+from condor_hooks.provision import drains, early_end
 from condor_hooks.provision.records import Allocation, NodeCapacity, NodeSummary
 from condor_hooks.provision.slot import AGENT_CAPABILITIES, HAS_ROOM, has_room
 from condor_hooks.provision.suspensions import Suspensions
@@ -280,7 +280,14 @@ class NodeRegistry:
             if not node.record.lost and node.workload.is_busy():
                 node.last_busy = now
             by_allocation[node.id.allocation].append(node)
-        return {name: self._summary(nodes, now) for name, nodes in by_allocation.items()}
+        jobs = collections.defaultdict(list)
+        for entry in self._state.usage.running.values():
+            jobs[entry.allocation].append((entry.cpus, entry.began))
+        today = self._state.time_of_day()
+        return {
+            name: self._summary(nodes, now)._replace(job_ages=early_end.job_ages(jobs[name], today))
+            for name, nodes in by_allocation.items()
+        }
 
     def release(self, allocation: str) -> bool:
         """Forget the nodes of an allocation that has ended, unless starters are still at work for them."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from condor_hooks.backends import BatchState
 from condor_hooks.provision import demand as packer
-from condor_hooks.provision import downtime, policies
+from condor_hooks.provision import downtime, early_end, policies
 from condor_hooks.provision.allowance import Allowance, outlasts_grant, over_budget
 from condor_hooks.provision.demand import Demand, kind_of
 from condor_hooks.provision.plan import Plan
@@ -77,7 +77,7 @@ def _ends(plan: Plan, live: LiveAllocation, demand: Demand | None) -> bool:
 def _keep(
     plan: Plan, limits: Limits, node_types: Mapping[str, NodeType], situation: Situation, held: Sequence[LiveAllocation]
 ) -> list[LiveAllocation]:
-    """Drain what must go whatever the policy, and return the rest."""
+    """Drain or end what must go whatever the policy, and return the rest."""
     uncovered = over_budget(limits, node_types, situation)
     active = []
     for live in held:
@@ -96,6 +96,8 @@ def _keep(
             plan.add(DRAIN, live, "its DRAIN_PERIOD has begun")
         elif allocation.workload.has_token and _outwaits_its_token(live, node_type, situation.now):
             plan.add(DRAIN, live, "it has waited for longer than MAX_QUEUE_WAIT, so its token would expire")
+        elif reason := early_end.reason(live, node_type, situation):
+            plan.add(CANCEL, live, reason)
         else:
             active.append(live)
 

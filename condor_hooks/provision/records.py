@@ -182,6 +182,13 @@ class NodeCapacity(NamedTuple):
     used: Resources
 
 
+class JobAges(NamedTuple):
+    """For how long an allocation's jobs have been running."""
+
+    mean: float  # in which each counts by its cores
+    oldest: float
+
+
 class NodeSummary(NamedTuple):
     """What the bridge knows of one allocation's nodes."""
 
@@ -201,6 +208,7 @@ class NodeSummary(NamedTuple):
     exported: Optional[int] = None  # the jobs of its batch, once it has one
     paused: Optional[int] = None  # those of them that have yet to come home
     has_only_user: Optional[bool] = None  # true for a pod that takes no other user's jobs
+    job_ages: Optional[JobAges] = None  # if it has jobs
 
 
 class LiveAllocation(NamedTuple):

@@ -108,6 +108,11 @@ class NodeType:
     )
     lifetime: float = knob(duration(60), "24h", "The time limit of an allocation.")
     drain_period: float = knob(duration(0), "2h", "For this last part of its life an allocation starts no job.")
+    max_lost_time: float = knob(
+        duration(0),
+        "0",
+        "An old allocation may evict its jobs in place of a drain, if on average they lose less. If 0, it may not.",
+    )
     min_lifetime: float = knob(
         duration(60), "5m", "Before a downtime, allocations are shortened to fit, but not below this."
     )

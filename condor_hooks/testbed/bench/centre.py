@@ -17,6 +17,7 @@ from condor_hooks.bridge import run_times
 from condor_hooks.common.errors import Error
 from condor_hooks.config.settings import Site
 from condor_hooks.protocol.messages import Resources, usable
+from condor_hooks.provision import early_end
 from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.demand import Demand, JobShape, SlotKind
 from condor_hooks.provision.loop import Provisioner
@@ -40,6 +41,7 @@ class Run:
     ended: float = 0.0
     withdrawn: bool = False
     ends_of_jobs: dict[int, float] = field(default_factory=dict)  # by index into Centre.jobs
+    starts_of_jobs: dict[int, float] = field(default_factory=dict)  # the same, also of those that have ended
     busy: float = 0.0  # when it last was; 0 until its node has reported
     worked: bool = False
 
@@ -62,6 +64,7 @@ class Centre:
         self._learnt = -math.inf, RunTimes(0, 0.0, 0.0)
         self.runs: list[Run] = []
         self.jobs: list[tuple[float, float] | None] = []  # each start and end, or None if it was killed
+        self.killed: list[tuple[float, float]] = []  # the start and end of each of those
         self.most_held = 0
         self.slot_samples: dict[str, SlotSample] = {}
         self._queue: dict[str, Run] = {}
@@ -104,6 +107,7 @@ class Centre:
         """What the ledger would say."""
         if self.now - self._learnt[0] >= run_times.INTERVAL:
             spans = [(min(end, self.now) - start, end <= self.now) for start, end in filter(None, self.jobs)]
+            spans += [(end - start, False) for start, end in self.killed]
             finished = [seconds for seconds, has_ended in spans if has_ended]
             self._learnt = self.now, RunTimes(len(finished), sum(finished), sum(seconds for seconds, _ in spans))
         return {self._type.id: self._learnt[1]}
@@ -125,6 +129,7 @@ class Centre:
         for run in sorted(ready, key=lambda run: -len(run.ends_of_jobs)):
             while self.idle and len(run.ends_of_jobs) < places:
                 end = run.ends_of_jobs[len(self.jobs)] = self.now + self._random.uniform(HOUR, 4 * HOUR)
+                run.starts_of_jobs[len(self.jobs)] = self.now
                 self.jobs.append((self.now, end))
                 self._idle.popleft()
                 run.busy, run.worked = self.now, True
@@ -138,6 +143,7 @@ class Centre:
         run.ended = min(self.now, run.starts + run.lifetime)
         for job in run.ends_of_jobs:
             self.jobs[job] = None
+            self.killed.append((run.starts_of_jobs[job], run.ended))
             self._idle.append(self.now)
         run.ends_of_jobs = {}
 
@@ -210,6 +216,7 @@ class Centre:
             idle_for=self.now - run.busy,
             began=run.starts,
             dies=run.dies,
+            job_ages=early_end.job_ages([(JOB.cpus, run.starts_of_jobs[job]) for job in run.ends_of_jobs], self.now),
         )
 
     def files(self, name: str, allocation: Allocation) -> dict[str, bytes]:

@@ -35,7 +35,9 @@ NODES, CORES, HOURS = 270, 48, 48
 _BUDGET = 200_000  # a day, of the 311,040 that all nodes could use
 _MAX_CORES = 10_000
 _POLICIES = ("demand", "vacuum", "fixed")
-_WAITS = {"steady": "30m", "flowing": "30m", "bursty": "10h"}  # the MAX_JOB_WAIT of each further row
+# The knob of each further row. Under steady demand no wait saves hours, since the nodes are always full.
+# The last burst comes 12 h before the end, and its jobs have to wait and run within those.
+_TUNED = {"steady": ("MAX_LOST_TIME", "1h"), "flowing": ("MAX_JOB_WAIT", "30m"), "bursty": ("MAX_JOB_WAIT", "9h")}
 _SHARES, _FEWER_JOBS = {"steady": 98, "flowing": 96, "bursty": 88}, 2  # its targets, in percent
 _IDLE_JOBS, _AUTOCLUSTERS = 100_000, 2000
 _JOB_AD = """DESIRED_Sites = "T2_XX_{number}, HPC"
@@ -79,6 +81,9 @@ class Replay:
     busiest_day: float  # core-hours
     mean_wait: float  # of all jobs that came in the 48 hours, as far as it lies within them
     idle: dict[str, float]  # core-hours, by what their nodes were doing
+    evicted: int
+    lost: float  # the core-hours of those jobs
+    lifelong_share: float  # that is useful, from the start to the end of each allocation that has ended
 
 
 def site(nodes: int, **knobs: object) -> Site:
@@ -106,6 +111,8 @@ def replay(arrivals: str, seed: int, nodes: int = NODES, **knobs: object) -> Rep
         return sum(CORES * overlap((run.starts, run.ended or centre.now), span) for run in centre.runs) / HOUR
 
     finished = [job for job in centre.jobs if job is not None]
+    ended = [run for run in centre.runs if run.ended > run.starts]
+    lifelong = sum(job[1] - job[0] for run in ended for index in run.starts_of_jobs if (job := centre.jobs[index]))
     days = [(window[0] + day * 24 * HOUR, window[0] + (day + 1) * 24 * HOUR) for day in range(3)]
     return Replay(
         allocated=allocated(window),
@@ -115,6 +122,9 @@ def replay(arrivals: str, seed: int, nodes: int = NODES, **knobs: object) -> Rep
         busiest_day=max(map(allocated, days)),
         mean_wait=mean_wait,
         idle=idle,
+        evicted=sum(end <= window[1] for _, end in centre.killed),
+        lost=sum(8 * overlap(job, window) for job in centre.killed) / HOUR,
+        lifelong_share=8 * lifelong / max(1.0, sum(CORES * (run.ended - run.starts) for run in ended)),
     )
 
 
@@ -128,13 +138,13 @@ def run(seed: int) -> Iterator[Figure]:
             return processes.submit(replay, arrivals, seed, NODES, POLICY=policy, ALLOCATIONS=held, **knobs)
 
         plain = {(arrivals, policy): start(arrivals, policy) for arrivals in ARRIVALS for policy in _POLICIES}
-        waiting = {arrivals: start(arrivals, "demand", MAX_JOB_WAIT=wait) for arrivals, wait in _WAITS.items()}
+        tuned = {arrivals: start(arrivals, "demand", **{knob: value}) for arrivals, (knob, value) in _TUNED.items()}
         capped = start("steady", "demand", MAX_CORES=_MAX_CORES)
         budgeted = {policy: start("steady", policy, BUDGET=_BUDGET, BUDGET_PERIOD="day") for policy in _POLICIES}
         for (arrivals, policy), future in plain.items():
             yield from _figures(arrivals, policy, future.result())
-        for arrivals, future in waiting.items():
-            policy = f"demand with a MAX_JOB_WAIT of {_WAITS[arrivals]}"
+        for arrivals, future in tuned.items():
+            policy = "demand with a {} of {}".format(*_TUNED[arrivals])
             yield from _figures(arrivals, policy, future.result(), _SHARES[arrivals])
             fewer = 100 * (1 - future.result().finished / plain[arrivals, "demand"].result().finished)
             yield Figure(f"{arrivals}, {policy}: fewer jobs than without", fewer, "%", at_most=_FEWER_JOBS)
@@ -156,6 +166,11 @@ def _figures(arrivals: str, policy: str, result: Replay, share: float | None = N
         )
         yield Figure(f"{label}: mean wait of a job", result.mean_wait / 60, "min")
         yield Figure(f"{label}: jobs finished", result.finished)
+        if result.evicted:
+            yield Figure(f"{label}: jobs evicted", result.evicted)
+            yield Figure(f"{label}: spent on jobs that are evicted", 100 * result.lost / result.allocated, "%")
+        if arrivals == "steady" and policy.startswith("demand"):
+            yield Figure(f"{label}: spent on jobs that finish, over whole lives", 100 * result.lifelong_share, "%")
         for state, hours in sorted(result.idle.items()) if policy.startswith("demand") else ():
             yield Figure(f"{label}: idle on nodes that are {state}", 100 * hours / result.allocated, "%")
 
