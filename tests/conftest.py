@@ -14,7 +14,8 @@ LONGEST_FIRST = """bench kubernetes connected lumberjack lumberjack_by_hand grid
     monitoring_live accounting_live install_live commissioning check_node self_test lost_links lost_nodes
     queued_transfers interrupted_uploads setuid_apptainer logins storage_for_two_users shared_filesystem upkeep
     centre routes_slurm allocations store damaged_archives few_sessions purges site_environment kept_results
-    registries life_cycle endings checkpoints streams ssh_to_job alarms_live requests_live downtimes drains"""
+    registries life_cycle endings checkpoints streams ssh_to_job alarms_live requests_live downtimes drains
+    saving_hours"""
 
 pytest.register_assert_rewrite("differential")
 

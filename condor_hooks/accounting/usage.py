@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from condor_hooks.accounting import identity
 from condor_hooks.bridge.ledger import FINISHED, Entry
-from condor_hooks.provision.budget import overlap, period
+from condor_hooks.provision.budget import allocation_of, overlap, period
 from condor_hooks.provision.records import Charge
 
 Charges = Mapping[tuple[str, str], Charge]  # by site and allocation
@@ -55,7 +55,8 @@ def tabulate(
             if claimed:
                 shares = claims[day, entry.site, entry.allocation]
                 shares[row] = shares.get(row, 0.0) + claimed
-    for (site, allocation), charge in charges.items():
+    for (site, name), charge in charges.items():
+        allocation = allocation_of(name)
         own = {"site": site, "node_type": charge.node_type, "allocation": allocation}
         for day, seconds in _parts(charge.started, charge.ended, query):
             shares = claims.get((day, site, allocation)) or {(day, *(own.get(key, IDLE) for key in query.by)): 1.0}

@@ -96,7 +96,7 @@ def _allocation(held: LiveAllocation, now: float) -> AllocationStatus:
         node_type=allocation.node_type,
         batch_id=";".join(filter(None, (allocation.batch_id, allocation.cluster))),
         state="draining" if allocation.draining else state,
-        nodes=allocation.size,
+        nodes=allocation.size - (allocation.returned or 0),
         nodes_alive=nodes.alive,
         cores=allocation.cores,
         started=bool(allocation.started),

@@ -109,6 +109,23 @@ class Downtime:
     end: float
 
 
+@dataclass(frozen=True)
+class Holding:
+    """What a running allocation has."""
+
+    hosts: Sequence[str]
+    head: str  # the one of them that cannot be given back
+    cores: int
+
+
+class Resizer(Protocol):
+    def holding(self, batch_id: BatchId) -> Holding | None:
+        """None if the allocation does not run."""
+
+    def keep(self, batch_id: BatchId, hosts: Sequence[str]) -> None:
+        """Give all its other nodes back."""
+
+
 class Mailbox(Protocol):
     """The part of a Storage that orders and reports need. Paths are those of a rendezvous directory."""
 
@@ -132,6 +149,10 @@ class Backend(Protocol):
     @property
     def mailbox(self) -> Mailbox:
         """Where the bridge leaves orders for this back end's nodes, and finds their reports."""
+
+    @property
+    def resizer(self) -> Resizer | None:
+        """None if an allocation can only end whole."""
 
     def prepare(self) -> None:
         """Make, or repair, what nodes need in order to report."""

@@ -29,6 +29,7 @@ from condor_hooks.backends import (
     ListedJob,
     Mailbox,
     Partition,
+    Resizer,
 )
 from condor_hooks.backends.commands import Commands, EnvironmentRules, failure
 from condor_hooks.backends.start import start_script
@@ -89,6 +90,8 @@ class BatchSystem(Protocol):
 
     def cancel_command(self, batch_id: BatchId) -> list[str]: ...
 
+    def resizer(self, run: Commands) -> Resizer | None: ...
+
     def partition(self, run: Commands, request: AllocationRequest) -> Partition | None: ...
 
     def downtimes(self, run: Commands, request: AllocationRequest) -> Sequence[Downtime] | None: ...
@@ -107,6 +110,10 @@ class BatchBackend:
     @property
     def mailbox(self) -> Mailbox:
         return self._rendezvous.listener
+
+    @property
+    def resizer(self) -> Resizer | None:
+        return self._system.resizer(self._run)
 
     def prepare(self) -> None:
         self._make_folder(layout.REPORTS)

@@ -80,6 +80,9 @@ class Cobalt:
                 return None
         return next((job for job in _parse(run, done.stdout) if job.batch_id == batch_id), unanswered(name, batch_id))
 
+    def resizer(self, run: Commands) -> None:
+        """A job can only end whole."""
+
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["qdel", batch_id.id]
 

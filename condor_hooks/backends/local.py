@@ -34,6 +34,9 @@ class Local:
         output = run.attempt("ps", "-p", batch_id.id, "-ww", "-o", "pid,args").stdout
         return next(iter(_parse(output)), None) if "PID" in output else unanswered(name, batch_id)
 
+    def resizer(self, run: Commands) -> None:
+        """A job can only end whole."""
+
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["kill", batch_id.id]
 

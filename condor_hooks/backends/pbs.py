@@ -75,6 +75,9 @@ class Pbs:
             return next(iter(_parse(run, run.optional("qstat", "-x", "-f", batch_id.id) or "", name)), finished)
         return next(iter(_parse(run, done.stdout, name)), unanswered(name, batch_id))
 
+    def resizer(self, run: Commands) -> None:
+        """A job can only end whole."""
+
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["qdel", batch_id.id]
 

@@ -11,6 +11,7 @@ from condor_hooks.backends import AllocationRequest, BatchId, BatchState, Listed
 from condor_hooks.backends.batch import NAME_START, BatchJob, given_name, read_launcher, states, the_only, unanswered
 from condor_hooks.backends.commands import Commands, EnvironmentRules
 from condor_hooks.backends.slurm_nodes import fields_of, gpus_in, on
+from condor_hooks.backends.slurm_resizing import SlurmResizer
 from condor_hooks.common.errors import Error
 from condor_hooks.ssh import LinkDown
 
@@ -112,6 +113,9 @@ class Slurm:
             return unanswered(name, batch_id)
         name = given_name(name, fields.get("JobName", name), fields.get("WorkDir", ""))
         return _job(run, batch_id, name, fields["JobState"], fields)
+
+    def resizer(self, run: Commands) -> SlurmResizer:
+        return SlurmResizer(run)
 
     def cancel_command(self, batch_id: BatchId) -> list[str]:
         return ["scancel", *on(batch_id.cluster), batch_id.id]

@@ -81,7 +81,8 @@ class Node:
 
     @property
     def is_draining(self) -> bool:
-        return bool(self.allocation.draining) or self.terms.is_draining
+        allocation = self.allocation
+        return bool(allocation.draining) or self.id.host in (allocation.closed_hosts or ()) or self.terms.is_draining
 
     @property
     def late_after(self) -> float:
@@ -311,6 +312,10 @@ class NodeRegistry:
         alive = [node for node in nodes if not node.record.lost]
         last_busy = max((node.last_busy for node in alive), default=now)
         failures = [node.self_test.failure for node in nodes]
+        several = nodes if nodes[0].allocation.size > 1 else []
+        idle = [node for node in several if not node.problem and node.last_busy < now]
+        # An agent that still reports may be clearing up its node.
+        gone = [node for node in several if node.record.lost and now - node.last_report > node.late_after]
         return NodeSummary(
             rooms=[node.capacity for node in alive if not node.problem or _is_retesting(node)],
             seen=len(nodes),
@@ -326,6 +331,8 @@ class NodeRegistry:
             untested=not any(node.self_test.is_fit for node in nodes) or None,
             failure=failures[0] if all(failures) else None,
             has_only_user=any(node.has_only_user for node in alive) or None,
+            idle_hosts={node.id.host: now - node.last_busy for node in idle} or None,
+            gone_hosts=[node.id.host for node in gone] or None,
         )
 
     def _enrol(self, node_id: NodeId, report: Report) -> Node:

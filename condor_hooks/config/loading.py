@@ -176,6 +176,10 @@ def _contradictions(site: Site, config: Mapping[str, str]) -> Iterator[str]:
         elif 0 < kind.backfill_lifetime < max(2 * kind.drain_period, 60):
             least = math.ceil(max(2 * kind.drain_period, 60))
             yield wrong("BACKFILL_LIFETIME", f"at least {least} s, to take jobs for as long as it drains", kind)
+        if kind.shrink and site.batch_system != "slurm":
+            yield wrong("SHRINK", "false, since only Slurm takes some of a job's nodes back", kind)
+        elif kind.shrink and kind.launcher:
+            yield wrong("SHRINK", "false with a LAUNCHER, which may end on all nodes when it loses one", kind)
         if kind.workload.slots_on_bridge and site.starter_updates(kind) > _MAX_STARTER_UPDATES:
             least = math.ceil(kind.lifetime / _MAX_STARTER_UPDATES)
             yield wrong("USAGE_INTERVAL", f"at least {least} s for this LIFETIME")

@@ -116,7 +116,7 @@ class Actions:
             return
         lingers = decision.action == CANCEL and not self._backend.cancel(name, listing[name].batch_id)
         if live is None:
-            self._record(decision)
+            self.record(decision)
             return
         if lingers and not self._tracker.note_lingering(name, self._clock()):
             return
@@ -126,7 +126,7 @@ class Actions:
             if live.nodes.seen < live.allocation.size:
                 self._backend.withdraw(name)
             self._allocations[name] = self._allocations[name]._replace(draining=decision.reason)
-        self._record(decision)
+        self.record(decision)
         if name not in unusable:
             futile = name in plan.futile
             self._tracker.note_departure(live, decision.action, futile, self._clock(), self._backend.describe)
@@ -157,7 +157,7 @@ class Actions:
         # Recorded first: whatever happens to the link or this process, the allocation is found by its name.
         allocation = self._allocations[name] = self._sizes.planned(allocation)
         history = self._tracker.histories[name] = History(now, now)
-        self._record(decision._replace(allocation=name))
+        self.record(decision._replace(allocation=name))
         try:
             batch_id = self._backend.submit(name, request, self._nodes.files(name, allocation))
         except Error as error:
@@ -166,6 +166,6 @@ class Actions:
         self._tracker.note_accepted(name)
         self._allocations[name] = allocation._replace(batch_id=batch_id.id, cluster=batch_id.cluster)
 
-    def _record(self, decision: Decision) -> None:
+    def record(self, decision: Decision) -> None:
         self.decisions.append(decision._replace(time=self._clock()))
         log.info("%s: %s", self._settings.site, sentence(decision))

@@ -83,6 +83,15 @@ def cost(charges: Iterable[Charge], span: Span, unit: str, node_types: Mapping[s
     return sum((rate(charge, unit, node_types) * overlap(charge.span, span) for charge in charges), 0.0)
 
 
+def part_name(allocation: str, nodes: int) -> str:
+    """Of the charge for what an allocation gave back when it had so many nodes."""
+    return f"{allocation}+{nodes}"
+
+
+def allocation_of(charge_name: str) -> str:
+    return charge_name.partition("+")[0]
+
+
 def core_seconds(charges: Iterable[Charge], span: Span) -> float:
     return sum((charge.cores * overlap(charge.span, span) for charge in charges), 0.0)
 

@@ -29,6 +29,7 @@ from condor_hooks.provision.records import (
 )
 from condor_hooks.provision.requests import RequestBoard
 from condor_hooks.provision.settings import REQUEST
+from condor_hooks.provision.shrinking import Shrinker
 from condor_hooks.provision.sizes import SizeTracker
 from condor_hooks.provision.suspensions import Suspensions
 from condor_hooks.provision.tracker import AllocationTracker, ProvisionerSettings
@@ -88,6 +89,9 @@ class Provisioner:
         self._sizes = SizeTracker(settings.site, terms, settings.node_types, allocations, learnt)
         self._actions = Actions(settings, backend, nodes, allocations, budget, self._tracker, self._sizes, clock)
         self._actions.decisions.extend(decisions)
+        self._shrinker = Shrinker(
+            settings.site, settings.node_types, backend, allocations, budget, self._sizes, self._actions.record, clock
+        )
 
     def run(self) -> None:
         logged = ""
@@ -155,6 +159,8 @@ class Provisioner:
         self._situation, plan = situation, decide(self._settings.limits, node_types, situation, demand)
         for name in (name for name, node_type in node_types.items() if node_type.policy == REQUEST):
             plan.notes[name] = "; ".join([plan.notes.get(name, ""), *(self._board.problems if self._board else ())])
+        for name in plan.notes:
+            plan.notes[name] += f"; {refusal}" if (refusal := self._shrinker.note(name)) else ""
         self._notes = {name: plan.notes.get(name) or self._notes.get(name, "") for name in node_types}
         if demand is not None:
             self._offer = sharing.offer(situation, demand, plan, self._settings.limits.max_job_wait)
@@ -162,6 +168,7 @@ class Provisioner:
         unusable = dict.fromkeys(self._purged(situation), "the files with which its nodes start are missing")
         unusable |= dict.fromkeys(self._control.revoked or (), "its token is revoked")
         self._actions.carry_out(plan, situation, listing, unusable)
+        self._shrinker.tend(situation.held if plan.trusted else ())
 
     def _purged(self, situation: Situation) -> Collection[str]:
         """A filesystem that hangs must not keep allocations from being cancelled."""

@@ -12,7 +12,7 @@ from condor_hooks.protocol.messages import Resources
 # What an operator has ordered for a site.
 RUNNING, PAUSED, DRAINING = "running", "paused", "draining"
 # What a decision does to an allocation.
-SUBMIT, DRAIN, CANCEL, END = "submit", "drain", "cancel", "end"
+SUBMIT, DRAIN, SHRINK, CANCEL, END = "submit", "drain", "shrink", "cancel", "end"
 # What a budget counts, and what it has in place of a calendar period if it lies between two dates.
 CORE_HOURS, NODE_HOURS, GPU_HOURS = "core-hours", "node-hours", "GPU-hours"
 GRANT = "grant"
@@ -91,6 +91,9 @@ class Allocation(NamedTuple):
     token_expires: Optional[float] = None
     lumberjack: Optional[bool] = None
     least_lifetime: Optional[float] = None  # if the batch system may shorten it
+    closed_hosts: Optional[list[str]] = None  # its nodes that take no more jobs, so that they can be given back
+    # How many nodes it has given back. They have charges of their own, and count only in `size`.
+    returned: Optional[int] = None
 
     @property
     def span(self) -> tuple[float, float]:
@@ -209,6 +212,9 @@ class NodeSummary(NamedTuple):
     paused: Optional[int] = None  # those of them that have yet to come home
     has_only_user: Optional[bool] = None  # true for a pod that takes no other user's jobs
     job_ages: Optional[JobAges] = None  # if it has jobs
+    # Of an allocation with several nodes:
+    idle_hosts: Optional[dict[str, float]] = None  # those that could take a job, and for how long each has had none
+    gone_hosts: Optional[list[str]] = None  # those that have left
 
 
 class LiveAllocation(NamedTuple):

@@ -135,6 +135,7 @@ class NodeType:
     max_cores: int = knob(count(0, 10**9), "0", "The same for their cores. If 0, there is no such cap.")
     charge_factor: float = knob(FACTOR, "1", "What each core-, node- or GPU-hour of this type costs the BUDGET.")
     idle_timeout: float = knob(duration(1), "10m", "An allocation that no job has used or needed for this long goes.")
+    shrink: bool = knob(BOOLEAN, "false", "Slurm: whether an allocation of several NODES gives back its empty ones.")
     scouts: int = knob(count(1, 1000), "2", "Vacuum: how many allocations find out whether there is work.")
     scout_interval: float = knob(duration(1), "1h", "Vacuum: how long after they have found none the next are sent.")
     ramp_threshold: int = knob(

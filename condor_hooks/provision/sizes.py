@@ -40,7 +40,7 @@ class SizeTracker:
     def planned(self, allocation: Allocation) -> Allocation:
         """A new allocation with its expected size and its price."""
         node_type = self._node_types[allocation.node_type]
-        return self._sized(allocation._replace(request=request_key(node_type)), expected(node_type, self.learnt))
+        return self.resized(allocation._replace(request=request_key(node_type)), expected(node_type, self.learnt))
 
     def observe(self, held: Sequence[LiveAllocation]) -> list[LiveAllocation]:
         """The same allocations, oldest first, each with the best figures that there are."""
@@ -52,8 +52,8 @@ class SizeTracker:
 
     def _update(self, live: LiveAllocation, real: Size | None) -> LiveAllocation:
         before = live.allocation
-        guess = None if before.measured else self.learnt.get(before.request or "")
-        allocation = self._sized(before, real or guess or self._size_of(before))
+        guess = None if before.measured or before.returned else self.learnt.get(before.request or "")
+        allocation = self.resized(before, real or guess or self._size_of(before))
         if real is not None:
             allocation = allocation._replace(measured=_LISTED if live.allocated_cores else before.measured or _REPORTED)
         if allocation != before:
@@ -63,6 +63,8 @@ class SizeTracker:
         return live._replace(allocation=allocation)
 
     def _real(self, live: LiveAllocation) -> Size | None:
+        if live.allocation.returned:  # A listing may be older than that, and the next allocation starts whole.
+            return None
         was_listed, known = live.allocation.measured == _LISTED, self._size_of(live.allocation)
         if live.allocated_cores:
             size = Size(live.allocated_cores, live.allocated_nodes or known.nodes, live.allocated_gpus or known.gpus)
@@ -79,7 +81,7 @@ class SizeTracker:
             gpus = allocation.size * node_type.node_gpus if node_type else 0
         return Size(allocation.cores, allocation.nodes or allocation.size, gpus)
 
-    def _sized(self, allocation: Allocation, size: Size) -> Allocation:
+    def resized(self, allocation: Allocation, size: Size) -> Allocation:
         node_type, old = self._node_types.get(allocation.node_type), allocation.price
         if old is not None and (old.unit == self._terms.unit or not self._terms.hours):
             new = price(self._terms._replace(hours=1, unit=old.unit), size, old.factor)

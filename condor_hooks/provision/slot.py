@@ -40,7 +40,7 @@ SPLITTABLE = f"{_FEATURES} && {file_lists.FIT}"  # What keeps from a split slot 
 # The knobs of a node type that have no effect on what a node says of itself.
 _POLICY = re.compile(
     r"nodes|(backfill_)?lifetime|drain_period|policy|(max_)?allocations|max_cores|idle_timeout|scout.+|ramp_threshold|site_name"
-    r"|start|max_lost_time|(export_)?run_time|max_queue_wait|charge.*|unconfined_owners"
+    r"|start|max_lost_time|shrink|(export_)?run_time|max_queue_wait|charge.*|unconfined_owners"
 )
 
 

@@ -9,6 +9,8 @@ import processes
 from jobs import EXECUTE
 from processes import wait_for
 
+from condor_hooks.provision.operator_files import OperatorFiles
+
 ON_DEMAND = {"POLICY": "demand", "ALLOCATIONS": 0}
 
 
@@ -118,3 +120,18 @@ def test_an_operator_pauses_previews_resumes_and_drains(bridge):
     wait_for(lambda: not bridge.allocations(), "the allocation to end")
     assert not jobs[1].count(EXECUTE)
     assert "'NOPE' is not in CONDOR_HOOKS_SITES" in bridge.attempt("pause", "NOPE").stderr
+
+
+def test_the_provisioner_knows_for_how_long_an_allocations_jobs_have_run(bridge):
+    def ages():
+        (live,) = OperatorFiles(bridge.state, "DEMO").status().situation.held
+        return live.nodes.job_ages
+
+    bridge.start()
+    began, job = time.time(), bridge.gated()
+    job.running()
+    first = wait_for(ages, "the job's age")
+    wait_for(lambda: ages().mean > first.mean, "it to grow")
+    assert ages().oldest <= time.time() - began
+    job.finish()
+    wait_for(lambda: not ages(), "the job to be forgotten")

@@ -31,6 +31,8 @@ _PROGRAMS = {
 
 
 class KubernetesBackend:
+    resizer = None
+
     def __init__(self, cluster: Cluster, scope: str) -> None:
         """`scope` sets these pods apart from all others in the namespace."""
         self._api, self._label = Api(cluster), hashlib.sha256(scope.encode()).hexdigest()[:8]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import collections
-import itertools
 import math
 import random
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from condor_hooks.backends import AllocationRequest, BatchId, BatchState, ListedJob
+from condor_hooks.backends import AllocationRequest, BatchId, BatchState, Holding, ListedJob
 from condor_hooks.bridge import run_times
 from condor_hooks.common.errors import Error
 from condor_hooks.config.settings import Site
@@ -33,17 +32,32 @@ _START = 1767225600.0  # of a year, and so of a month and a day
 
 
 @dataclass
+class Host:
+    ends_of_jobs: dict[int, float] = field(default_factory=dict)  # by index into Centre.jobs
+    busy: float = 0.0  # when it last was; 0 until it has reported
+    has_left: bool = False
+    returned: float = 0.0  # when the batch system got it back, if before the allocation's end
+
+
+@dataclass
 class Run:
-    """One allocation, as the batch system knows it."""
+    """One allocation, as the batch system knows it. The first of its hosts cannot be given back."""
 
     starts: float
     lifetime: float
+    hosts: dict[str, Host]
     ended: float = 0.0
     withdrawn: bool = False
-    ends_of_jobs: dict[int, float] = field(default_factory=dict)  # by index into Centre.jobs
-    starts_of_jobs: dict[int, float] = field(default_factory=dict)  # the same, also of those that have ended
-    busy: float = 0.0  # when it last was; 0 until its node has reported
-    worked: bool = False
+    starts_of_jobs: dict[int, float] = field(default_factory=dict)  # of all that it has had
+    has_reported: bool = False
+
+    @property
+    def jobs(self) -> list[int]:
+        return [job for host in self.hosts.values() for job in host.ends_of_jobs]
+
+    def spans(self, now: float) -> list[tuple[float, float]]:
+        """For which each host is paid."""
+        return [(self.starts, host.returned or self.ended or now) for host in self.hosts.values()]
 
     @property
     def dies(self) -> float:
@@ -65,7 +79,7 @@ class Centre:
         self.runs: list[Run] = []
         self.jobs: list[tuple[float, float] | None] = []  # each start and end, or None if it was killed
         self.killed: list[tuple[float, float]] = []  # the start and end of each of those
-        self.most_held = 0
+        self.most_held = 0  # in nodes
         self.slot_samples: dict[str, SlotSample] = {}
         self._queue: dict[str, Run] = {}
         self._known: dict[str, Run] = {}  # until the provisioner releases them
@@ -93,15 +107,17 @@ class Centre:
         self._negotiate()
         self.waited += STEP * self.idle
         for name, run in self._queue.items():
-            if self.now >= run.starts:
-                self.states[self._state(name, run)] += STEP * (self._type.slot.cpus - JOB.cpus * len(run.ends_of_jobs))
+            for key, host in run.hosts.items() if self.now >= run.starts else ():
+                if not host.returned and (cores := self._type.slot.cpus - JOB.cpus * len(host.ends_of_jobs)):
+                    self.states[self._state(name, run, key)] += STEP * cores
         self._provisioner.cycle()
-        self.most_held = max(self.most_held, len(self._queue))
+        nodes = sum(not host.returned for run in self._queue.values() for host in run.hosts.values())
+        self.most_held = max(self.most_held, nodes)
 
-    def _state(self, name: str, run: Run) -> str:
-        if not run.ends_of_jobs:
+    def _state(self, name: str, run: Run, key: str) -> str:
+        if not run.hosts[key].ends_of_jobs:
             return "empty"
-        return "partly filled" if self._takes_jobs(name, run) else "draining"
+        return "partly filled" if key in self._open_hosts(name, run) else "draining"
 
     def _run_times(self) -> dict[str, RunTimes]:
         """What the ledger would say."""
@@ -113,45 +129,66 @@ class Centre:
         return {self._type.id: self._learnt[1]}
 
     def _advance(self, name: str, run: Run) -> None:
-        if run.withdrawn and not run.busy:
+        if run.withdrawn and not run.has_reported:
             self._end(name)
             return
-        run.busy = self.now if run.ends_of_jobs else run.busy or self.now
-        until = min(self.now, run.dies)
-        run.ends_of_jobs = {job: end for job, end in run.ends_of_jobs.items() if end > until}
-        if self.now >= run.dies or (self._records[name].draining and not run.ends_of_jobs):
+        record, until, run.has_reported = self._records[name], min(self.now, run.dies), True
+        for key, host in run.hosts.items():
+            host.busy = self.now if host.ends_of_jobs else host.busy or self.now
+            host.ends_of_jobs = {job: end for job, end in host.ends_of_jobs.items() if end > until}
+            is_closed = bool(record.draining) or key in (record.closed_hosts or ())
+            host.has_left = is_closed and not host.ends_of_jobs
+        if self.now >= run.dies or all(host.has_left for host in run.hosts.values()):
             self._end(name)
 
     def _negotiate(self) -> None:
         """Like HTCondor's default rank, it fills the fullest node first."""
         places = self._type.slot.cpus // JOB.cpus
-        ready = [run for name, run in self._queue.items() if self._takes_jobs(name, run)]
-        for run in sorted(ready, key=lambda run: -len(run.ends_of_jobs)):
-            while self.idle and len(run.ends_of_jobs) < places:
-                end = run.ends_of_jobs[len(self.jobs)] = self.now + self._random.uniform(HOUR, 4 * HOUR)
-                run.starts_of_jobs[len(self.jobs)] = self.now
+        ready = [(run, host) for name, run in self._queue.items() for host in self._open_hosts(name, run).values()]
+        for run, host in sorted(ready, key=lambda pair: -len(pair[1].ends_of_jobs)):
+            while self.idle and len(host.ends_of_jobs) < places:
+                end = host.ends_of_jobs[len(self.jobs)] = self.now + self._random.uniform(HOUR, 4 * HOUR)
+                run.starts_of_jobs[len(self.jobs)] = host.busy = self.now
                 self.jobs.append((self.now, end))
                 self._idle.popleft()
-                run.busy, run.worked = self.now, True
 
-    def _takes_jobs(self, name: str, run: Run) -> bool:
+    def _open_hosts(self, name: str, run: Run) -> dict[str, Host]:
+        """Those that take jobs."""
         record = self._records[name]
-        return bool(run.busy and not run.ended and not record.draining and self.now < run.dies - record.drain)
+        if not run.has_reported or run.ended or record.draining or self.now >= run.dies - record.drain:
+            return {}
+        closed = record.closed_hosts
+        return {key: host for key, host in run.hosts.items() if key not in closed} if closed else run.hosts
 
     def _end(self, name: str) -> None:
         run = self._queue.pop(name)
         run.ended = min(self.now, run.starts + run.lifetime)
-        for job in run.ends_of_jobs:
+        for job in run.jobs:
             self.jobs[job] = None
             self.killed.append((run.starts_of_jobs[job], run.ended))
             self._idle.append(self.now)
-        run.ends_of_jobs = {}
+        for host in run.hosts.values():
+            host.ends_of_jobs, host.has_left = {}, True
 
     # The back end.
 
     @property
     def mailbox(self) -> NoReturn:
         raise Error("simulated nodes have no rendezvous directory")
+
+    @property
+    def resizer(self) -> Centre:
+        return self
+
+    def holding(self, batch_id: BatchId) -> Holding:
+        hosts = [key for key, host in self._known[batch_id.id].hosts.items() if not host.returned]
+        return Holding(hosts, hosts[0], len(hosts) * self._type.node_cpus)
+
+    def keep(self, batch_id: BatchId, hosts: Sequence[str]) -> None:
+        for key, host in self._known[batch_id.id].hosts.items():
+            if key not in hosts and not host.returned:
+                assert not host.ends_of_jobs
+                host.returned = self.now
 
     def prepare(self) -> None:
         """Simulated nodes need no folder."""
@@ -161,7 +198,7 @@ class Centre:
 
     def submit(self, name: str, request: AllocationRequest, files: Mapping[str, bytes]) -> BatchId:
         seconds = 60 * math.ceil(request.seconds / 60)  # as Slurm grants it
-        run = Run(self.now + self._random.uniform(300, HOUR), seconds)
+        run = Run(self.now + self._random.uniform(300, HOUR), seconds, {f"cn{n}": Host() for n in range(request.nodes)})
         self._queue[name] = self._known[name] = run
         self.runs.append(run)
         return BatchId(name)
@@ -202,21 +239,28 @@ class Centre:
         return ""
 
     def summaries(self) -> Mapping[str, NodeSummary]:
-        return {name: self._nodes(name, run) for name, run in self._known.items() if run.busy}
+        return {name: self._nodes(name, run) for name, run in self._known.items() if run.has_reported}
 
     def _nodes(self, name: str, run: Run) -> NodeSummary:
-        used = Resources._make(len(run.ends_of_jobs) * amount for amount in JOB)
-        return NodeSummary(
-            rooms=[*itertools.repeat(NodeCapacity(self._type.slot, used), self._takes_jobs(name, run))],
-            seen=1,
-            alive=int(not run.ended),
+        hosts, jobs = self._open_hosts(name, run), run.jobs
+        counts = [len(host.ends_of_jobs) for host in hosts.values()]
+        summary = NodeSummary(
+            rooms=[NodeCapacity(self._type.slot, Resources(n * JOB.cpus, n * JOB.memory_mb)) for n in counts],
+            seen=len(run.hosts),
+            alive=sum(not host.has_left for host in run.hosts.values()),
             beating=not run.ended,
-            busy=bool(run.ends_of_jobs),
-            worked=run.worked,
-            idle_for=self.now - run.busy,
+            busy=bool(jobs),
+            worked=bool(run.starts_of_jobs),
+            idle_for=self.now - max(host.busy for host in run.hosts.values()),
             began=run.starts,
             dies=run.dies,
-            job_ages=early_end.job_ages([(JOB.cpus, run.starts_of_jobs[job]) for job in run.ends_of_jobs], self.now),
+            job_ages=early_end.job_ages([(JOB.cpus, run.starts_of_jobs[job]) for job in jobs], self.now),
+        )
+        if len(run.hosts) == 1:
+            return summary
+        return summary._replace(
+            idle_hosts={key: self.now - host.busy for key, host in hosts.items() if not host.ends_of_jobs},
+            gone_hosts=[key for key, host in run.hosts.items() if host.has_left],
         )
 
     def files(self, name: str, allocation: Allocation) -> dict[str, bytes]:

@@ -37,7 +37,8 @@ _MAX_CORES = 10_000
 _POLICIES = ("demand", "vacuum", "fixed")
 # The knob of each further row. Under steady demand no wait saves hours, since the nodes are always full.
 # The last burst comes 12 h before the end, and its jobs have to wait and run within those.
-_TUNED = {"steady": ("MAX_LOST_TIME", "1h"), "flowing": ("MAX_JOB_WAIT", "30m"), "bursty": ("MAX_JOB_WAIT", "9h")}
+_TUNED = {"steady": ("MAX_LOST_TIME", "1h"), "flowing": ("MAX_JOB_WAIT", "30m"), "bursty": ("MAX_JOB_WAIT", "9.5h")}
+_SEVERAL = {"NODES": 6, "MAX_CORES": NODES * CORES}  # Allocations that shrink are best capped by their cores.
 _SHARES, _FEWER_JOBS = {"steady": 98, "flowing": 96, "bursty": 88}, 2  # its targets, in percent
 _IDLE_JOBS, _AUTOCLUSTERS = 100_000, 2000
 _JOB_AD = """DESIRED_Sites = "T2_XX_{number}, HPC"
@@ -108,7 +109,7 @@ def replay(arrivals: str, seed: int, nodes: int = NODES, **knobs: object) -> Rep
                 idle = {state: seconds / HOUR for state, seconds in centre.states.items()}
 
     def allocated(span: tuple[float, float]) -> float:
-        return sum(CORES * overlap((run.starts, run.ended or centre.now), span) for run in centre.runs) / HOUR
+        return sum(CORES * overlap(paid, span) for run in centre.runs for paid in run.spans(centre.now)) / HOUR
 
     finished = [job for job in centre.jobs if job is not None]
     ended = [run for run in centre.runs if run.ended > run.starts]
@@ -124,7 +125,7 @@ def replay(arrivals: str, seed: int, nodes: int = NODES, **knobs: object) -> Rep
         idle=idle,
         evicted=sum(end <= window[1] for _, end in centre.killed),
         lost=sum(8 * overlap(job, window) for job in centre.killed) / HOUR,
-        lifelong_share=8 * lifelong / max(1.0, sum(CORES * (run.ended - run.starts) for run in ended)),
+        lifelong_share=8 * lifelong / max(1.0, sum(CORES * (b - a) for run in ended for a, b in run.spans(0))),
     )
 
 
@@ -139,6 +140,7 @@ def run(seed: int) -> Iterator[Figure]:
 
         plain = {(arrivals, policy): start(arrivals, policy) for arrivals in ARRIVALS for policy in _POLICIES}
         tuned = {arrivals: start(arrivals, "demand", **{knob: value}) for arrivals, (knob, value) in _TUNED.items()}
+        several = {shrink: start("bursty", "demand", SHRINK=shrink, **_SEVERAL) for shrink in (False, True)}
         capped = start("steady", "demand", MAX_CORES=_MAX_CORES)
         budgeted = {policy: start("steady", policy, BUDGET=_BUDGET, BUDGET_PERIOD="day") for policy in _POLICIES}
         for (arrivals, policy), future in plain.items():
@@ -148,8 +150,11 @@ def run(seed: int) -> Iterator[Figure]:
             yield from _figures(arrivals, policy, future.result(), _SHARES[arrivals])
             fewer = 100 * (1 - future.result().finished / plain[arrivals, "demand"].result().finished)
             yield Figure(f"{arrivals}, {policy}: fewer jobs than without", fewer, "%", at_most=_FEWER_JOBS)
-        most_held = max(future.result().most_held for future in plain.values())
-        yield Figure("most allocations at once, in any of those", most_held, at_most=NODES)
+        for shrink, future in several.items():
+            policy = f"demand with allocations of {_SEVERAL['NODES']} nodes{' that SHRINK' * shrink}"
+            yield from _figures("bursty", policy, future.result())
+        most_held = max(future.result().most_held for future in (*plain.values(), *tuned.values(), *several.values()))
+        yield Figure("most nodes at once, in any of those", most_held, at_most=NODES)
         yield Figure("with MAX_CORES: most cores at once", capped.result().most_held * CORES, at_most=_MAX_CORES)
         for policy, future in budgeted.items():
             busiest = future.result().busiest_day
