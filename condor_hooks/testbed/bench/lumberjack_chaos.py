@@ -35,6 +35,7 @@ class LumberjackChaos(Chaos):
 
     def _prepare(self) -> None:
         self._pool.hold_nodes(False)
+        self._pool.ap.shell("cp -r ~alice/.ssh ~bob; echo User alice >~bob/.ssh/config; chown -R bob: ~bob/.ssh")
         batches.configure(self._pool, TYPE_EXPORT_NODES=2, TYPE_EXPORT_EXPORT_RUN_TIME="5s", HEARTBEAT_INTERVAL="2s")
 
     def _submit(self, jobs: int, user: str) -> Cluster:
