@@ -28,6 +28,7 @@ class ConnectedChaos(Chaos):
     def __init__(self, pool: Pool, seed: int, progress: Callable[[str], None]) -> None:
         super().__init__(pool, seed, progress)
         self._kinds = {name: self._kinds[name] for name in (*_OF_THE_SITE, *_OF_THE_NODE, *_OF_THE_CENTRE)}
+        self._knobs["MAX_FAILURES"] = 1000  # On a busy machine a node can take a whole heartbeat timeout to start.
         self._kinds["startd killed"] = lambda node: self._kill(r"^\S*condor_startd", node)
 
     def _prepare(self) -> None:
