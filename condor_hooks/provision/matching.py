@@ -32,10 +32,10 @@ _OF_SLOTS = re.compile(
 _OLDEST_VERSION = "$CondorVersion: 23.9.0 2024-08-08 $"
 PLACEHOLDER_NAME = "unallocated.invalid"
 # The job's run time, or else which side refuses. It is one expression, as the bindings' cost lies in each call.
-_UNWELCOME = "unwelcome"
+_UNWELCOME, _UNSATISFIED = "unwelcome", "unsatisfied"
 _VERDICT = (
     f'(Requirements && true) =!= true ? "{_UNWELCOME}" : '
-    '(TARGET.Requirements && true) =!= true ? "unsatisfied" : CondorHooksRunTime'
+    f'(TARGET.Requirements && true) =!= true ? "{_UNSATISFIED}" : CondorHooksRunTime'
 )
 
 
@@ -108,6 +108,8 @@ class ModelSlot:
     def match(self, job: classad2.ClassAd) -> Match | None:
         """None if the job is no reason to start such a slot."""
         verdict = evaluate(self._verdict, self.ad, job)
+        if verdict is classad2.Value.Error:  # The bindings of HTCondor 23 give up on all of it for one part.
+            verdict = _UNSATISFIED if Clauses(self.ad, job).holds(REQUIREMENTS) else _UNWELCOME
         refusal = verdict if isinstance(verdict, str) else None
         welcome = refusal != _UNWELCOME
         if not (welcome or self.may_take(job)):
