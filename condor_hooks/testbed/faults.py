@@ -112,7 +112,9 @@ class Faults:
     def reboot_bridge(self) -> None:
         """Every HTCondor process and every hook ends at once. What is on disk stays."""
         bridge = self._pool.bridge
-        pattern = "^condor_|^/usr/.*/condor_|condor_hooks daemon|condor-hooks/slots|condor-hooks/bridge/links"
+        pattern = (
+            "^condor_|^/usr/.*/condor_|condor_hooks (monitor )?daemon|condor-hooks/slots|condor-hooks/bridge/links"
+        )
 
         # A starter that was born meanwhile and outlived the procd would hold its job, as none can at a reboot.
         stopped: set[int] = set()
