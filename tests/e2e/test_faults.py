@@ -271,6 +271,8 @@ def test_after_a_reboot_jobs_take_over_their_attempts_and_their_cores_are_kept_f
     small.finish(), large.finish(starts=None)
     assert (moving.starts, ending.starts, len(large.starts)) == (["cn1"], ["cn1"], 1)
     assert idle.allocations() == allocations
+    idle.renew_allocations()  # The collector would keep the dynamic slots from before the reboot for later tests.
+    wait_for("the old slots to go", lambda: not idle.slots("DynamicSlot && CondorHooksSite isnt undefined"))
 
 
 def test_a_full_shared_filesystem_pauses_the_site_and_loses_nothing(idle, faults):
