@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import logging
 from collections.abc import Callable, Collection
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from condor_hooks.bridge.records import AttemptRecord, KeptResult
 from condor_hooks.common.errors import Error, StoreError
-from condor_hooks.data.kept_output import GLOBAL_JOB_ID
+from condor_hooks.data.kept_output import by_schedd
 
 if TYPE_CHECKING:
     from condor_hooks.bridge.state import SiteState
@@ -63,12 +62,8 @@ class KeptResults:
                 self._state.call(self._renew, {name: job in queued for job, name in due.items()})
 
     def _due(self) -> dict[str, dict[str, str]]:
-        due: dict[str, dict[str, str]] = collections.defaultdict(dict)
-        for name, result in self._records.items():
-            if result.until < self._state.time_of_day():
-                found = GLOBAL_JOB_ID.fullmatch(result.job)
-                due[found[1] if found else ""][result.job] = name
-        return due
+        now = self._state.time_of_day()
+        return by_schedd({result.job: name for name, result in self._records.items() if result.until < now})
 
     def _renew(self, are_queued: dict[str, bool]) -> None:
         until = self._state.time_of_day() + min(_RENEWAL, self._state.site.staging.keep_failed_output)

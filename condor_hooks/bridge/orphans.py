@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import logging
 import math
@@ -14,7 +13,7 @@ from condor_hooks.bridge.attempts import Attempt
 from condor_hooks.bridge.records import AttemptState, Claim
 from condor_hooks.common.errors import Error, StoreError
 from condor_hooks.condor.pool import JobPlace, Pool
-from condor_hooks.data.kept_output import GLOBAL_JOB_ID
+from condor_hooks.data.kept_output import by_schedd
 from condor_hooks.protocol.messages import EXITED, STOPPED, Outcome
 from condor_hooks.slots.folder import startd_mark
 
@@ -31,7 +30,7 @@ class Orphans:
     def __init__(self, state: SiteState) -> None:
         self._state, self._attempts = state, state.attempts
         self._by_job = {attempt.record.job: attempt for attempt in self._attempts.all() if attempt.record.orphaned}
-        self._idle: dict[str, float] = {}  # the jobs among them that wait for a slot, and since when
+        self._idle: set[str] = set()  # the jobs among them that wait for a slot
         self._last_turned_idle = -math.inf
 
     def of_job(self, job: str, user: str) -> Attempt | None:
@@ -66,7 +65,7 @@ class Orphans:
     def forget(self, attempt: Attempt) -> None:
         if attempt.record.orphaned:
             del self._by_job[attempt.record.job]
-            self._idle.pop(attempt.record.job, None)
+            self._idle.discard(attempt.record.job)
 
     def take_over(self, node_name: str, uid: int, name: str, key: str) -> Attempt | None:
         """Put the job's orphan in the place of this new attempt, unless the job has changed. It may come twice."""
@@ -92,7 +91,7 @@ class Orphans:
         record = orphan.record._replace(uid=new.record.uid, claim=claim, startd=startd, orphaned=None)
         self._attempts.rebind(orphan, record)
         del self._by_job[job]
-        self._idle.pop(job, None)
+        self._idle.discard(job)
         orphan.credentials = new.credentials
         state.usage.hand_starter(new.name, orphan.name)
         log.info("%s: job %s takes over attempt %s on %s", state.site.id, job, orphan.name, record.node)
@@ -108,7 +107,7 @@ class Orphans:
     # Whether their jobs can still come.
 
     def note_begun(self, job: str) -> None:
-        self._idle.pop(job, None)
+        self._idle.discard(job)
 
     def tend(self) -> None:
         timeout, now = self._state.site.takeover_timeout, self._state.time_of_day()
@@ -136,11 +135,7 @@ class Orphans:
 
     def by_schedd(self) -> dict[str, dict[str, str]]:
         """The name of each job's orphan."""
-        names: dict[str, dict[str, str]] = collections.defaultdict(dict)
-        for job, orphan in self._by_job.items():
-            found = GLOBAL_JOB_ID.fullmatch(job)
-            names[found[1] if found else ""][job] = orphan.name
-        return names
+        return by_schedd({job: orphan.name for job, orphan in self._by_job.items()})
 
     def follow(self, names: Mapping[str, str], places: Mapping[str, JobPlace] | None) -> None:
         """`places` has those of these jobs that are idle or running. It is None if their schedd cannot be read."""
@@ -153,12 +148,13 @@ class Orphans:
             if place is None:
                 self.give_up(orphan, "its job is held, or has left the queue")
             elif place.is_idle:
-                self._idle.setdefault(job, self._state.clock())
-                self._last_turned_idle = max(self._last_turned_idle, self._idle[job])
+                if job not in self._idle:
+                    self._idle.add(job)
+                    self._last_turned_idle = self._state.clock()
             elif place.slot and not self._is_ours(place.slot, orphan):
                 self.give_up(orphan, f"its job runs in {place.slot}")
             else:
-                self._idle.pop(job, None)
+                self._idle.discard(job)
 
     def _is_ours(self, slot: str, orphan: Attempt) -> bool:
         """The slot that it had may be that of a node which has been forgotten since."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from condor_hooks.common.errors import Error, StoreError
@@ -13,6 +13,15 @@ from condor_hooks.data.input_cache import InputCache
 
 log = logging.getLogger(__name__)
 GLOBAL_JOB_ID = re.compile(r"(\w[\w.@-]*)#\d+\.\d+(#\d+)?", re.ASCII)
+
+
+def by_schedd(names: Mapping[str, str]) -> dict[str, dict[str, str]]:
+    """Divides what has GlobalJobIds as its keys. The schedd of an id that is malformed is empty."""
+    groups: dict[str, dict[str, str]] = {}
+    for job, name in names.items():
+        found = GLOBAL_JOB_ID.fullmatch(job)
+        groups.setdefault(found[1] if found else "", {})[job] = name
+    return groups
 
 
 class Run(NamedTuple):

@@ -78,10 +78,16 @@ def count_starters(folder: Path) -> int:
     return 0
 
 
+def read_pid_file(folder: Path) -> tuple[int, int]:
+    """The pid of the slot's last startd, and its start in clock ticks since the boot."""
+    pid, started = map(int, (folder / "pid").read_text().split())
+    return pid, started
+
+
 def startd_mark(folder: Path) -> str | None:
     """What tells the slot's startd from any earlier or later one, while it runs."""
     with contextlib.suppress(OSError, ValueError):
-        pid, started = map(int, (folder / "pid").read_text().split())
+        pid, started = read_pid_file(folder)
         if _lives(pid):
             return f"{pid} {started} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
     return None

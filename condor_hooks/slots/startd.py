@@ -22,7 +22,7 @@ from condor_hooks.hook.interruption import STOP_FAST, STOP_REASON
 from condor_hooks.protocol import readiness
 from condor_hooks.services.attributes import of_services
 from condor_hooks.slots.configuration import Host, render, url_schemes
-from condor_hooks.slots.folder import count_starters
+from condor_hooks.slots.folder import count_starters, read_pid_file
 from condor_hooks.slots.records import SETTLE, WAITING_TO_SHUT_DOWN, Slot
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def record_process(folder: Path, process: Process) -> None:
 def recorded_process(folder: Path) -> int | None:
     """The pid of the folder's startd, if that still runs."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
-        pid, started = map(int, (folder / "pid").read_text().split())
+        pid, started = read_pid_file(folder)
         if (process := processes.find(pid)) and process.started == started:
             return pid
     return None

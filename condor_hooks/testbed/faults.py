@@ -48,7 +48,7 @@ class Faults:
     @contextlib.contextmanager
     def suspended_allocation(self, node: str) -> Iterator[None]:
         login = self._pool.login
-        batch_ids = login.run("squeue", "-h", "-o", "%i", "-t", "R", f"--nodelist={node}").split()
+        batch_ids = self._running_on(node)
         for batch_id in batch_ids:
             login.attempt("scontrol", "suspend", batch_id)
         try:
@@ -60,7 +60,7 @@ class Faults:
     def expire_allocation(self, node: str) -> None:
         """Slurm looks for allocations past their time limit every 30 s."""
         login = self._pool.login
-        for batch_id in login.run("squeue", "-h", "-o", "%i", "-t", "R", f"--nodelist={node}").split():
+        for batch_id in self._running_on(node):
             login.attempt("scontrol", "update", f"JobId={batch_id}", "EndTime=now+1")
 
     @contextlib.contextmanager
@@ -212,6 +212,9 @@ class Faults:
             found += self._rig[node].find("/scratch", "-mindepth", "1")
             found += self._rig[node].attempt("pgrep", "-a", "-u", "hpcuser").stdout
         return found.splitlines()
+
+    def _running_on(self, node: str) -> list[str]:
+        return self._pool.login.run("squeue", "-h", "-o", "%i", "-t", "R", f"--nodelist={node}").split()
 
     @staticmethod
     def account_processes(host: Host) -> list[int]:
