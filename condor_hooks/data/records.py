@@ -37,3 +37,4 @@ class PartialFiles(NamedTuple):
 
     endpoint: str
     paths: list[str]
+    token: Optional[str] = None  # from which those on a grid server have their names

@@ -246,7 +246,7 @@ def test_a_node_that_fails_job_after_job_stops_matching_and_says_why(empty):
 
 def test_a_node_that_fails_its_confined_self_test_takes_no_job_says_why_and_is_given_back(empty):
     script = f"sleep 3; touch still-here; echo $TOOL sees `ls {ROOT} 2>/dev/null || echo nothing`; exit 3"
-    empty.configure(SELF_TEST=script, PROLOGUE="export TOOL=gcc", MAX_FAILURES=1, HEARTBEAT_INTERVAL="2s")
+    empty.configure(SELF_TEST=script, PROLOGUE="export TOOL=gcc", MAX_FAILURES=1)
     job, reason = empty.submit("true", site=NET), "The site's SELF_TEST exited 3: gcc sees nothing"
     closed = f'PartitionableSlot && CondorHooksProblem == "the node failed its self-test: {reason}"'
     wait_for("the slot to say why", lambda: empty.slots(closed))

@@ -264,7 +264,7 @@ def test_the_sites_htcondor_in_an_image_confines_jobs_too(node, runtime, credent
 
 def test_a_node_that_cannot_confine_takes_only_the_named_owners_and_says_why(node, credentials):
     closed = 'CondorHooksConfinement == "none" && regexp("allows no user namespaces", CondorHooksProblem)'
-    with without_user_namespaces(node) as python, other_node(node, closed, PYTHON=python):
+    with without_user_namespaces(node) as python, other_node(node, closed, PYTHON=python, IDLE_TIMEOUT="1h"):
         alices, bobs = submit(node, "true"), submit(node, "true", user="bob")
         wait_for("the check", lambda: "cannot confine jobs" in node.bridge.attempt("condor-hooks", "check").stderr)
         renew(node, PYTHON=python, UNCONFINED_OWNERS="alice")

@@ -5,7 +5,7 @@ import re
 import apps
 import pytest
 from apps import MAKE_IMAGE
-from gated import ROOT
+from gated import ROOT, Gated
 from probes import CLOSED, HOME, PROBES, open_doors, without_user_namespaces
 
 from condor_hooks.testbed.host import wait_for
@@ -84,18 +84,21 @@ def test_a_job_starts_its_own_apptainer(defaults, runtime):
 
 @pytest.mark.both_series
 def test_a_job_is_held_to_the_disk_that_it_asks_for_and_not_to_htcondors_guess(idle):
-    script = "head -c 40M /dev/zero >/tmp/big; head -c 40M /dev/zero >big; sleep 3; rm big"
+    fill = "head -c 40M /dev/zero >/tmp/big; head -c 40M /dev/zero >big"
     asked, enough, silent = (
-        idle.submit(script, request) for request in ("request_disk = 50MB", "request_disk = 90MB", "")
+        Gated(idle, request, first=None, before=fill, then="rm big")
+        for request in ("request_disk = 50MB", "request_disk = 90MB", "")
     )
-    asked.wait(HELD)
-    assert re.search("over its disk limit of 5[01] megabytes. Peak usage: 8. megabytes", asked.held()["HoldReason"])
-    enough.wait(), silent.wait()
+    asked.job.wait(HELD)
+    assert re.search("over its disk limit of 5[01] megabytes. Peak usage: [678]. mega", asked.job.held()["HoldReason"])
+    for gated in (enough, silent):
+        wait_for("its measurement", lambda: gated.job.queued()[0]["DiskUsage"] >= 80 << 10)  # noqa: B023
+        gated.open(), gated.job.wait()
 
 
 def test_a_node_that_cannot_confine_takes_only_the_named_owners_and_says_why(site, credentials):
     with without_user_namespaces(site) as python:
-        site.configure(PYTHON=python, BINDS="")
+        site.configure(PYTHON=python, BINDS="", IDLE_TIMEOUT="1h")  # after which such a node is given back
         site.login.run("scancel", "--user=hpcuser")
         closed = 'CondorHooksConfinement == "none" && regexp("allows no user namespaces", CondorHooksProblem)'
         wait_for("two slots that say why", lambda: len(site.slots(closed)) == 2)

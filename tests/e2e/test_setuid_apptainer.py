@@ -186,7 +186,7 @@ def test_an_apptainer_that_does_not_confine_is_not_used(prefix, site, setting, o
     try:
         for name in NODES:
             site.rig[name].write(configuration, before.replace("allow pid ns = yes", setting))
-        site.configure(CONTAINER_RUNTIME=wrapper)
+        site.configure(CONTAINER_RUNTIME=wrapper, IDLE_TIMEOUT="1h")  # after which such a node is given back
         site.login.run("scancel", "--user=hpcuser")
         closed = f'CondorHooksConfinement == "none" && regexp("{problem}", CondorHooksProblem)'
         wait_for("two slots that say why", lambda: len(site.slots(closed)) == 2)

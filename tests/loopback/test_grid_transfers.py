@@ -2,12 +2,14 @@
 
 import base64
 import contextlib
+import itertools
 import json
 import os
 import secrets
 import socket
 import struct
 import threading
+import zlib
 from urllib.parse import quote
 
 import pytest
@@ -195,6 +197,36 @@ def test_a_file_that_outlasts_its_token_is_named_with_the_next_one(make_site, do
     site.queue.want("a" * 24, {"0": request}, ALICE, 0, own("first"))
     site.worker.attempt(site.queue.take(), site.told.append)
     assert (site.storage / "output").read_bytes() == DATA and len(seen) == 1
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_no_interruption_leaves_a_whole_file_aside_where_the_token_may_remove_none(make_site, door, restarts):
+    site = make_site()
+    for step in itertools.count(1):
+        files = {f"{step}/{name}": name for name in "ab"}
+        request, attempt = site.stage(files)
+
+        def answer(method, *_, step=step):
+            if len(door.requests) == step:
+                return 503, {}
+            return (403, {}) if method == "DELETE" else None
+
+        door.requests, door.answer = [], answer
+        if site.turn(request, attempt, credentials=own("create")):
+            break
+        if restarts:
+            site.queue.want(attempt, {})
+        assert site.turn(request, attempt, credentials=own("create")).error == ""
+        assert {f"{step}/{path.name}": path.read_text() for path in (site.storage / str(step)).iterdir()} == files
+    assert step > 15
+
+
+def test_a_file_is_replaced_by_another_with_the_same_size_and_adler32(make_site, door):
+    site = make_site()
+    assert zlib.adler32(b"131\n") == zlib.adler32(b"212\n")
+    assert [site.store(ALICE, "count", text) for text in ("131\n", "212\n", "212\n")] == [""] * 3
+    assert (site.storage / "count").read_text() == "212\n"
+    assert [method for method, *_ in door.requests].count("PUT") == 2
 
 
 def test_a_token_that_the_server_ignores_replaces_no_other_owners_file(make_site):

@@ -80,9 +80,18 @@ class GridAccess:
         )
         if self.areas.area(path).shared or (self._is_own and not is_anothers):
             return versions
-        if own := self._own_versions(path, status, None):
+        if own := self.own_versions(path, status, None):
             return own
         raise denied(f"it exists, and was not stored for {self._user}")
+
+    def own_versions(self, path: str, status: Status, checksum: str | None) -> list[StoredFile]:
+        alike = [
+            version
+            for version in self.records.find(self.areas.place(path))
+            if version.owner in self.areas.owner.names and (version.size, version.changed) == status[1:]
+        ]
+        checksum = checksum or (self.storage.whole_checksum(path, status.size) if alike else None)
+        return [version for version in alike if version.digest == checksum]
 
     @property
     def _user(self) -> str:
@@ -100,19 +109,10 @@ class GridAccess:
         checksum = self.storage.adler32(path, status.size)
         if self._is_own or self._anonymous is None or self.areas.area(path).shared:
             return checksum
-        if not self._own_versions(path, status, checksum):
+        if not self.own_versions(path, status, checksum):
             try:
                 with self._anonymous() as storage:
                     storage.try_to_read(path, status.size)
             except OSError:
                 raise denied(f"it was not stored for {self._user}, and not everybody may read it") from None
         return checksum
-
-    def _own_versions(self, path: str, status: Status, checksum: str | None) -> list[StoredFile]:
-        alike = [
-            version
-            for version in self.records.find(self.areas.place(path))
-            if version.owner in self.areas.owner.names and (version.size, version.changed) == status[1:]
-        ]
-        checksum = checksum or (self.storage.whole_checksum(path, status.size) if alike else None)
-        return [version for version in alike if version.digest == checksum]

@@ -93,16 +93,17 @@ class GridTransfers:
         waiting = [*zip(transfer.paths, request.parcels)][transfer.stored :]
         try:
             with hpc_session(context) as hpc:
-                upload = Upload(
-                    functools.partial(self._access, transfer), hpc, request.algorithm, pace(context.queue, transfer)
-                )
+                connect = functools.partial(self._access, transfer)
+                upload = Upload(connect, hpc, folder, request.algorithm, pace(context.queue, transfer))
                 for path, file in waiting:
                     check_wanted(transfer)
                     upload.check(path, file)
+                if (earlier := context.partials.get(transfer.name)) and earlier.endpoint == transfer.endpoint:
+                    upload.take_up(earlier, waiting)
                 aside = self._new_temporary_names(transfer, [path for path, _ in waiting])
                 for (path, file), name in zip(waiting, aside):
                     check_wanted(transfer)
-                    upload.store(f"{folder}/{file.name}", path, name, file)
+                    upload.store(path, name, file)
                     transfer.stored += 1
                     context.queue.reached(transfer, transfer.stored)
         except Exception as error:
@@ -116,12 +117,9 @@ class GridTransfers:
 
     def _new_temporary_names(self, transfer: Transfer, targets: Sequence[str]) -> list[str]:
         """Each turn has its own, since a credential that may create a file need not be able to replace one."""
-        partials, token = self._context.partials, secrets.token_hex(8)
-        if (earlier := partials.get(transfer.name)) and earlier.endpoint == transfer.endpoint:
-            with self._access(transfer) as access:
-                access.storage.remove(earlier.paths)
+        token = secrets.token_hex(8)
         names = [temporary(target, token) for target in targets]
-        partials[transfer.name] = PartialFiles(transfer.endpoint, names)
+        self._context.partials[transfer.name] = PartialFiles(transfer.endpoint, names, token)
         return names
 
     def _remove_temporary_file(self, transfer: Transfer, count: int, is_down: bool) -> None:

@@ -6,15 +6,16 @@ import contextlib
 import errno
 import posixpath
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from condor_hooks.common import disk
-from condor_hooks.common.disk import PIECE, Problem
+from condor_hooks.common.disk import PIECE, Problem, Status
 from condor_hooks.common.errors import StoreError
-from condor_hooks.data.copy import Pace, whole_adler32
+from condor_hooks.data.copy import Pace, temporary, whole_adler32
 from condor_hooks.data.grid.access import GridAccess
 from condor_hooks.data.outputs import alone_at
 from condor_hooks.data.owners import StoredFile
+from condor_hooks.data.records import PartialFiles
 from condor_hooks.data.storage.base import Storage
 from condor_hooks.data.turns import SourceDamaged
 from condor_hooks.protocol.messages import OutputFile
@@ -24,12 +25,16 @@ Connect = Callable[[], contextlib.AbstractContextManager[GridAccess]]
 
 
 class Upload:
-    """Its methods raise OSError for a problem with the target."""
+    """Its methods raise OSError for a problem with the target.
 
-    def __init__(self, connect: Connect, hpc: Storage, algorithm: str, pace: Pace) -> None:
+    A credential that may only create files can remove none. So no file is sent again that has arrived whole.
+    """
+
+    def __init__(self, connect: Connect, hpc: Storage, folder: str, algorithm: str, pace: Pace) -> None:
         """Each step takes a session from `connect`, since a file may take longer than a token lasts."""
-        self._connect, self._hpc, self._algorithm, self._pace = connect, hpc, algorithm, pace
+        self._connect, self._hpc, self._folder, self._algorithm, self._pace = connect, hpc, folder, algorithm, pace
         self._folders: set[str] = set()
+        self._stored: set[OutputFile] = set()  # by an earlier turn
 
     def check(self, target: str, file: OutputFile) -> None:
         """What can be refused before anything is stored."""
@@ -37,35 +42,72 @@ class Upload:
             access.areas.check_writable(target, target, is_folder=not file.checksum)
             status = access.storage.find(target)
             if status and file.checksum:
-                access.versions_to_replace(target, status)
+                if self._is_stored(access, target, status, file):
+                    self._stored.add(file)
+                else:
+                    access.versions_to_replace(target, status)
             elif status and not stat.S_ISDIR(status.mode):
                 raise OSError(errno.EEXIST, "it is not a folder")
 
-    def store(self, source: str, target: str, temporary: str, file: OutputFile) -> None:
+    def take_up(self, earlier: PartialFiles, files: Sequence[tuple[str, OutputFile]]) -> None:
+        """Give the files that an interrupted turn has left their names if they are whole, and remove the others."""
+        left = {*earlier.paths}
+        for target, file in files:
+            aside = temporary(target, earlier.token or "")
+            if aside in left and file.checksum and file not in self._stored:
+                with self._connect() as access:
+                    status = access.storage.find(aside)
+                    is_promising = status and status.size == file.size and not access.storage.find(target)
+                if is_promising and self._name_if_whole(aside, target, file.size, self._source_checksum(file), False):
+                    self._stored.add(file)
+        with self._connect() as access:
+            access.storage.remove(earlier.paths)
+
+    def store(self, target: str, aside: str, file: OutputFile) -> None:
         folder = posixpath.dirname(target) if file.checksum else target
         if folder not in self._folders:
             with self._connect() as access:
                 access.storage.make_folder(folder)
             self._folders.add(folder)
-        if not file.checksum:
+        if file in self._stored or not file.checksum:
             return
-        checksum = self._source_checksum(source, file)
+        checksum = self._source_checksum(file)
         for _ in range(_MAX_MISMATCHES):
-            chunks = self._pace(self._hpc.read_pieces([(source, 0, file.size)]))
+            chunks = self._read(file)
             with self._connect() as access:
-                is_spread = access.storage.put(temporary, file.size, chunks)
+                is_spread = access.storage.put(aside, file.size, chunks)
             for _ in chunks:  # to end the other session's exchange
                 pass
+            if self._name_if_whole(aside, target, file.size, checksum, is_spread):
+                return
             with self._connect() as access:
-                if access.storage.whole_checksum(temporary, file.size) == checksum:
-                    written = StoredFile(access.areas.owner.user, file.size, 0, "adler32", checksum)
-                    _commit(access, temporary, target, written, is_spread)
-                    return
-                access.storage.delete(temporary)
+                access.storage.delete(aside)
         raise OSError(errno.EIO, f"its adler32 checksum was wrong {_MAX_MISMATCHES} times")
 
-    def _source_checksum(self, source: str, file: OutputFile) -> str:
+    def _is_stored(self, access: GridAccess, target: str, status: Status, file: OutputFile) -> bool:
+        """Whether the owner has this very content there. Different small files often have one adler32."""
+        if not (stat.S_ISREG(status.mode) and status.size == file.size):
+            return False
+        with contextlib.suppress(PermissionError):
+            own = access.own_versions(target, status, None)
+            if own and own[0].digest == self._source_checksum(file):
+                there = disk.digest("sha256", access.storage.read_range(target, 0, file.size))
+                return there == disk.digest("sha256", self._read(file))
+        return False
+
+    def _name_if_whole(self, aside: str, target: str, size: int, checksum: str, is_spread: bool) -> bool:
+        with self._connect() as access:
+            if access.storage.whole_checksum(aside, size) != checksum:
+                return False
+            _commit(access, aside, target, StoredFile(access.areas.owner.user, size, 0, "adler32", checksum), is_spread)
+        return True
+
+    def _read(self, file: OutputFile) -> Iterator[bytes]:
+        return self._pace(self._hpc.read_pieces([(f"{self._folder}/{file.name}", 0, file.size)]))
+
+    def _source_checksum(self, file: OutputFile) -> str:
         """Its adler32, provided that it is still what the node has written."""
+        source = f"{self._folder}/{file.name}"
         pieces = [(source, offset, min(PIECE, file.size - offset)) for offset in range(0, max(file.size, 1), PIECE)]
         digests = {name: self._digests(pieces, name) for name in {self._algorithm, "adler32"}}
         if disk.fingerprint(digests[self._algorithm]) != file.checksum:
@@ -83,21 +125,17 @@ class Upload:
         return found
 
 
-def _commit(access: GridAccess, temporary: str, target: str, written: StoredFile, is_spread: bool) -> None:
+def _commit(access: GridAccess, aside: str, target: str, written: StoredFile, is_spread: bool) -> None:
     """While a file is replaced, both versions are recorded."""
     storage, place = access.storage, access.areas.place(target)
     with alone_at({place}):
         existing = storage.find(target)
         old = access.versions_to_replace(target, existing) if existing else []
-        # A credential that may only create could otherwise never repeat a transfer whose answer was lost.
-        if existing and existing.size == written.size and written._replace(changed=existing.changed) in old:
-            storage.remove([temporary])
-            return
-        access.records.replace({place: [*old, written._replace(changed=storage.stat(temporary).changed)]})
+        access.records.replace({place: [*old, written._replace(changed=storage.stat(aside).changed)]})
         try:
             if existing and is_spread:  # The old file may lie on another server, which a rename would not touch.
                 storage.delete(target)
-            storage.commit(temporary, target, written.size, 0, replace=bool(existing))
+            storage.commit(aside, target, written.size, 0, replace=bool(existing))
             written = written._replace(changed=storage.stat(target).changed)  # A rename may count as a change.
         except OSError:
             access.records.replace({place: old})
