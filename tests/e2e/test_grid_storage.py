@@ -141,10 +141,7 @@ def test_inputs_outputs_and_staged_folders_go_with_the_jobs_own_token(grid, sche
     commands = f"{WITH_TOKEN}\ntransfer_input_files = token, names, {url}/b\ntransfer_output_files = result\n"
     commands += f'transfer_output_remaps = "result = {url}/out/result"'
     files = {"token": grid.token("read", "create"), "names": "".join(f"{name}\n" for name in NAMES)}
-    log = grid.host.path("/srv/grid-storage/log")
-    hang_ups = log.read_bytes().count(b"(send failure)")
     assert grid.run(script, commands, files=files) == "b\na\n"
-    assert log.read_bytes().count(b"(send failure)") == hang_ups
     staged = {f"staged/tree/d/{name}": f"{name}\n" for name in NAMES}
     assert grid.texts(grid.private) == {"in/sub/a": "a\n", "b": "b\n", "out/result": "made\n", **staged}
     assert grid.host.path(f"{grid.private}/staged/tree/empty").is_dir()

@@ -42,10 +42,7 @@ _ERRORS = {
     501: errno.ENOTSUP,
     507: errno.ENOSPC,
 }
-_MAX_LISTING = 64 << 20
-# An answer's text is read although it is not needed. If a client hangs up on XRootD in mid-answer, the thread that was
-# writing keeps the TLS error, and may drop the next connection that it serves.
-_MAX_REMARK = 64 << 10
+_MAX_LISTING, _MAX_REMARK = 64 << 20, 64 << 10
 _CONTINUE_TIME = 60  # after which a server is taken to ignore `Expect`. A redirector may first search for 5 s.
 _PROPERTIES = b'<propfind xmlns="DAV:"><prop><resourcetype/><getcontentlength/><getlastmodified/></prop></propfind>'
 _REFUSED_TLS = re.compile(r"CERTIFICATE_VERIFY_FAILED[^(]*|ALERT_\w*(?:CERTIFICATE|UNKNOWN_CA)\w*|PEM lib")
@@ -169,12 +166,11 @@ class WebdavStorage(GridStorage):
                     prepared, True, timeout, self._reach.authorities or True, self._proxy or None
                 )
             self._is_xrootd = response.headers.get("Server", "").lower().startswith("xrootd")
-            if response.status_code < 300 and method in ("GET", "PROPFIND"):
-                return response
-            with response, contextlib.suppress(*_NETWORK):
-                response.raw.read(_MAX_REMARK)
             if response.status_code < 300:
+                if method != "GET" and method != "PROPFIND":
+                    response.raw.drain_conn()  # so that the connection serves the next request
                 return response
+            response.close()
             if response.status_code not in _REDIRECTS:
                 self._check(response.status_code, response.reason)
             url = self._redirected(url, response.headers.get("Location", ""))
@@ -200,7 +196,7 @@ class WebdavStorage(GridStorage):
                         break
                 with self._network():
                     response.begin()
-                with contextlib.suppress(*_NETWORK):
+                with contextlib.suppress(*_NETWORK):  # A hang-up in mid-answer is an error in the server's log.
                     response.read(_MAX_REMARK)
                 return response.status, response.reason, response.getheader("Location", ""), is_wanted
 
