@@ -135,9 +135,11 @@ def test_an_allocation_that_wrappers_hide_and_do_not_cancel_stays_counted(empty)
 
 
 def test_the_job_of_an_allocation_that_is_suspended_for_longer_than_the_heartbeat_timeout_goes_on(empty):
-    empty.configure(HEARTBEAT_INTERVAL="1s", HEARTBEAT_TIMEOUT="6s", BATCH_POLL_INTERVAL="1s")
+    brisk = {"HEARTBEAT_INTERVAL": "1s", "BATCH_POLL_INTERVAL": "1s"}
+    empty.configure(**brisk)
     job = Gated(empty, first=None)
     job.running()
+    empty.configure(**brisk, HEARTBEAT_TIMEOUT="6s")  # This also limits the time for an agent's start.
     (allocation,) = empty.allocations()
     empty.login.run("scontrol", "suspend", allocation)
     try:

@@ -11,7 +11,7 @@ from storage_host import Relay, sha256
 
 @pytest.mark.parametrize("spoiled_link", ["cut_link", "frozen_link"])
 def test_without_a_link_jobs_go_on_and_the_slots_take_no_new_ones(bridge, spoiled_link):
-    bridge.start(HEARTBEAT_TIMEOUT="4s", LINK_TIMEOUT="3s")
+    bridge.start().configure(HEARTBEAT_TIMEOUT="4s", LINK_TIMEOUT="3s")  # An agent may need longer to start.
     running, ending = bridge.gated(), bridge.gated()
     running.running(), ending.running()
     with getattr(bridge, spoiled_link)():

@@ -61,7 +61,8 @@ def test_nothing_is_left_when_the_last_allocation_has_gone_whatever_became_of_th
 def test_a_silent_node_is_given_up_and_its_late_result_is_discarded(bridge):
     # The agent is not told of its allocation's cancellation, as if the allocation lived on for other nodes.
     deaf = bridge.node_python('[ "$DEAF" ] || { trap "" TERM; DEAF=1 "$0" "$@"; exit; }')
-    job = bridge.start(ALLOCATIONS=2, HEARTBEAT_TIMEOUT="4s", PYTHON=deaf).gated(first="cn1")
+    bridge.start(ALLOCATIONS=2, PYTHON=deaf).configure(HEARTBEAT_TIMEOUT="4s")  # An agent may need longer to start.
+    job = bridge.gated(first="cn1")
     assert job.running() == "cn1"
     with bridge.frozen_node("cn1"):
         bridge.wait_for_log("it has been silent for 4 s")
@@ -89,7 +90,7 @@ def test_clocks_may_differ_by_an_hour(bridge, hours):
     libraries = glob.glob("/usr/lib/*/faketime/libfaketime.so.1")
     assert libraries, "this test needs: apt-get install libfaketime"
     skew = f"export LD_PRELOAD={libraries[0]} FAKETIME={hours:+}h FAKETIME_DONT_FAKE_MONOTONIC=1 FAKETIME_DISABLE_SHM=1"
-    bridge.start(PYTHON=bridge.node_python(skew, "export TZ=UTC"), HEARTBEAT_TIMEOUT="4s")
+    bridge.start(PYTHON=bridge.node_python(skew, "export TZ=UTC")).configure(HEARTBEAT_TIMEOUT="4s")
     job = bridge.gated("echo NEW >in", files={"in": "old\n"})
     job.running()
     stamp = (bridge.rendezvous / job.attempt()[0] / "log").read_text()[:19]

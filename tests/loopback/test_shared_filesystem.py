@@ -18,7 +18,7 @@ def test_a_purged_folder_is_made_again(bridge):
 
 
 def test_a_full_shared_filesystem_pauses_the_site_and_loses_nothing(bridge, small_disks):
-    bridge.start(HEARTBEAT_TIMEOUT="5s")
+    bridge.start().configure(HEARTBEAT_TIMEOUT="5s")  # An agent may need longer to start.
     running, ending = bridge.gated(), bridge.gated("head -c 5M /dev/zero >big")
     running.running(), ending.running()
     with bridge.full_disk("shared"):
