@@ -117,6 +117,7 @@ def test_a_filtering_profile_a_new_name_a_scancel_and_a_purge_while_an_allocatio
             assert "tries with allocations" not in json.dumps(empty.status())
             empty.bridge.run("condor-hooks", "drain", "DEMO")
             wait_for("its cancellation", lambda: not empty.allocations())
+    wait_for("the cycle to publish its decision", lambda: len(actions(empty, began)) >= 7)
     assert actions(empty, began) == ["submit", "end", "submit", "cancel", "submit", "drain", "cancel"]
     job.command("condor_rm")
 

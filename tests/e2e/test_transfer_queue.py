@@ -140,7 +140,7 @@ def test_jobs_wait_out_the_storage_their_allocations_and_the_daemon(storage, fau
     storage.configure(STALL_TIMEOUT=2, MAX_BACKLOG=6)
     with unreachable(storage):
         job = storage.send("echo $1 >x", "$(Process)", "arguments = $(Process)", jobs=8)
-        assert "Connection refused" in waiting(pool, "out", 8)["trouble"]
+        wait_for("the refusal to show", lambda: "Connection refused" in waiting(pool, "out", 8)["trouble"])
         problem = "at least 6 jobs wait in the transfer queue"
         wait_for("the slots to say so", lambda: {slot["CondorHooksProblem"] for slot in pool.slots()} == {problem})
         wait_for("the status to say so", lambda: problem in pool.bridge.run("condor-hooks", "status"))

@@ -101,7 +101,8 @@ def test_a_failing_service_stops_only_the_jobs_that_need_it(site, via_login):
         waiting = site.submit("echo $FRONTIER_PROXY $CONDOR_HOOKS_FRONTIER_PROXIES; python3 read.py ping", **READER)
         site.submit("true", '+WantServices = ""').wait()
         assert refuses(site, waiting) and not waiting.count(EXECUTE)
-        assert re.search(r"frontier +0/2 +both tunnels are down", site.bridge.run("condor-hooks", "status"))
+        down = r"frontier +0/2 +both tunnels are down"
+        wait_for("the status to say so", lambda: re.search(down, site.bridge.run("condor-hooks", "status")))
     finally:
         site.login.path("/etc/ssh/sshd_config.d/closed.conf").unlink()
         site.login.shell("kill -HUP $(cat /run/sshd.pid)")
