@@ -157,14 +157,21 @@ def test_jobs_wait_out_the_storage_their_allocations_and_the_daemon(storage, fau
 @both_series
 @pytest.mark.parametrize("tool", ["condor_rm", "condor_vacate_job"])
 def test_a_job_that_is_stopped_in_mid_transfer_leaves_no_part_and_no_stand_in(storage, tool):
+    def limit(rate):
+        storage.pool.bridge.shell(f"tc qdisc replace dev site root tbf rate {rate} burst 256kb latency 50ms")
+
     before = staged(storage.pool)
     with storage.slow():
+        limit("32mbit")  # The transfer must last until the order to stop has reached the daemon.
         script = f"[ -e x ] && exit 1; head -c {BIG} /dev/urandom >x; cksum <x"
         job = storage.send(script, "big", "when_to_transfer_output = ON_EXIT_OR_EVICT")
         storage.partial(1)
         job.command(tool)
+        if tool == "condor_vacate_job":
+            job.wait(EVICTED)
+            limit("200mbit")
         job.wait(ABORTED if tool == "condor_rm" else TERMINATED, reruns=True)
-    wait_for("the part to go", lambda: storage.files().keys() <= {"big"} and staged(storage.pool) <= before)
+        wait_for("the part to go", lambda: storage.files().keys() <= {"big"} and staged(storage.pool) <= before)
     assert storage.files() == {} if tool == "condor_rm" else storage.has_big(job) and job.count(EVICTED) == 1
 
 
