@@ -12,6 +12,8 @@ from condor_hooks.testbed.services import ORIGIN_ROOT, TUNNELS, let_nodes_log_in
 
 KNOB = "CONDOR_HOOKS_SITE_DEMO_"
 READER = {"commands": "transfer_input_files = read.py", "files": {"read.py": READ}}
+# A read waits twice this long for a tunnel, whose new port may first have to wait for the control link's LINK_TIMEOUT.
+PATIENT = {"TUNNEL_TIMEOUT": "10s"}
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ def replaced(pool, strike):
 
 
 def test_a_job_reads_on_while_the_tunnels_to_its_nodes_own_sshd_are_killed(site, via_node, faults):
-    site.configure(**via_node)
+    site.configure(**via_node, **PATIENT)
     job = Reader(site)
     replaced(site, faults.kill_sshd)
     job.goes_on()
@@ -49,7 +51,7 @@ def test_a_job_reads_on_while_the_tunnels_to_its_nodes_own_sshd_are_killed(site,
 
 @pytest.mark.parametrize("way", ["via_login", pytest.param("via_node", marks=pytest.mark.release)])
 def test_a_job_reads_on_while_its_tunnels_are_killed_and_frozen(way, request, site, faults):
-    site.configure(**request.getfixturevalue(way))
+    site.configure(**request.getfixturevalue(way), **PATIENT)
     job = Reader(site)
     for _ in range(3):
         replaced(site, faults.kill_sshd)

@@ -203,6 +203,6 @@ def test_a_check_on_a_node_has_tunnels_of_its_own_beside_a_daemon_that_leaves_it
 
 def test_tunnels_that_are_still_being_opened_fail_no_check(bridge, sshd, server):
     with bridge.frozen_node():
-        bridge.configure()
+        bridge.configure(TUNNEL_TIMEOUT="60s")  # A tunnel counts as being opened for a little longer than this.
         wait_for(lambda: not bridge.status()["services"]["tunnels"]["primary"]["nodes_up"], "the new daemon's figures")
         assert "warn tunnels the primary is still being opened: check again in a minute" in bridge.check()
