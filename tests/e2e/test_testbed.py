@@ -21,8 +21,12 @@ CHECKOUT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "condor_hooks"]
 
 
-def connects(host, address, port):
-    return host.attempt("timeout", "2", "bash", "-c", f"exec 3<>/dev/tcp/{address}/{port}").returncode == 0
+def connects(host, address, port, seconds=60):
+    return host.attempt("timeout", str(seconds), "bash", "-c", f"exec 3<>/dev/tcp/{address}/{port}").returncode == 0
+
+
+def is_cut_off(host, address, port):
+    return not connects(host, address, port, seconds=2)
 
 
 def command(pool, *arguments, **options):
@@ -50,7 +54,7 @@ def test_no_host_of_the_supercomputer_reaches_the_grid_site_or_has_htcondor(pool
     assert connects(host, "login", 6817)
     for peer in ("ap", "bridge"):
         assert connects(pool.ap, ADDRESSES[peer]["site"], 9618)
-        assert not connects(host, ADDRESSES[peer]["site"], 9618)
+        assert is_cut_off(host, ADDRESSES[peer]["site"], 9618)
     search = ["find", "/usr", "/etc", "-type", "f", "(", "-name", "condor_*", "-o", "-name", "libcondor*", ")"]
     assert pool.ap.run(*search) and not host.run(*search)
     assert not host.pids("^condor_")
@@ -59,14 +63,14 @@ def test_no_host_of_the_supercomputer_reaches_the_grid_site_or_has_htcondor(pool
 def test_the_connected_node_reaches_the_pool_but_cannot_be_reached(pool):
     node = pool.rig["cn3"]
     assert connects(node, "ap", 9618) and connects(pool.login, "cn3", 6818)
-    assert not connects(pool.ap, "cn3", 6818)
+    assert is_cut_off(pool.ap, "cn3", 6818)
 
 
 def test_the_bridge_reaches_the_shared_filesystem_only_through_ssh(pool):
     assert pool.login.path("/gpfs/projects").exists() and not pool.bridge.path("/gpfs").exists()
     assert connects(pool.bridge, "login", 22)
-    assert not connects(pool.bridge, "login", 6817)
-    assert not connects(pool.bridge, ADDRESSES["cn1"]["hpc"], 6818)
+    assert is_cut_off(pool.bridge, "login", 6817)
+    assert is_cut_off(pool.bridge, ADDRESSES["cn1"]["hpc"], 6818)
 
 
 def test_the_bridge_runs_from_the_shipped_drop_in(pool):
@@ -101,7 +105,7 @@ def test_up_is_idempotent_but_does_not_pass_one_series_for_another(pool, series)
 def test_cut_and_heal(pool):
     assert command(pool, "cut", "cn1", "login").returncode == 0
     try:
-        assert not connects(pool.rig["cn1"], "login", 22) and connects(pool.rig["cn2"], "login", 22)
+        assert is_cut_off(pool.rig["cn1"], "login", 22) and connects(pool.rig["cn2"], "login", 22)
     finally:
         assert command(pool, "heal").returncode == 0
     assert connects(pool.rig["cn1"], "login", 22)

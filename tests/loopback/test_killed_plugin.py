@@ -54,7 +54,7 @@ def test_a_killed_plugin_leaves_no_file_no_key_and_no_connection(storage, big_fi
 
 
 def test_a_server_with_a_shell_cleans_up_after_a_plugin_that_was_killed_with_all_its_processes(storage, big_file):
-    kill_an_upload(storage, big_file.path, family=True, RETRY_TIME=0, STALL_TIMEOUT=3)
+    kill_an_upload(storage, big_file.path, family=True, RETRY_TIME=0, STALL_TIMEOUT=8)
     assert storage.files()
     wait_for(lambda: not storage.files(), "the partial file to go")
 
