@@ -41,10 +41,10 @@ def test_a_surplus_allocation_finishes_its_jobs_first(bridge):
 def test_an_allocation_retires_and_its_replacement_starts_while_it_drains(bridge):
     began = time.time()
     first = bridge.gated()
-    bridge.start(**ON_DEMAND, LIFETIME="10m", DRAIN_PERIOD=540 - 10, IDLE_TIMEOUT="5m")
+    bridge.start(**ON_DEMAND, LIFETIME="10m", DRAIN_PERIOD=540 - 25, IDLE_TIMEOUT="5m")
     first.running()
     (slot,) = bridge.slots()
-    assert slot["dies"] - slot["retires"] == 530
+    assert slot["dies"] - slot["retires"] == 540 - 25
     assert began + 530 < slot["dies"] <= time.time() + 540
     bridge.wait_for_problem("its allocation is draining")
     drains = wait_for(lambda: [made["reason"] for made in bridge.decisions() if made["action"] == "drain"], "the drain")

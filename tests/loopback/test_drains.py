@@ -33,7 +33,7 @@ def test_a_timed_drain_outlasts_a_restart_and_is_withdrawn_by_resume(bridge):
 def test_at_the_deadline_a_job_is_ended_and_it_runs_again_once_the_drain_has_lapsed(bridge):
     job = bridge.start().gated()
     job.running()
-    (first,), deadline = bridge.allocations(), int(time.time()) + 6
+    (first,), deadline = bridge.allocations(), int(time.time()) + 15
     bridge.run(
         "drain", "DEMO", "--start", f"@{deadline - 2}", "--deadline", f"@{deadline}", "--until", f"@{deadline + 4}"
     )

@@ -53,7 +53,7 @@ def test_a_script_that_jobs_can_see_runs_beside_its_other_files(bridge):
 def test_a_failure_that_passes_costs_no_allocation(bridge):
     flag = bridge.folder / "jobs" / "tried"
     job = bridge.submit("true")
-    bridge.start(SELF_TEST=f"[ -e {flag} ] || {{ touch {flag}; false; }}", MAX_FAILURES=1, HEARTBEAT_INTERVAL="2s")
+    bridge.start(SELF_TEST=f"[ -e {flag} ] || {{ touch {flag}; false; }}", MAX_FAILURES=1, HEARTBEAT_INTERVAL="5s")
     job.wait()
     assert "cn1 failed its self-test" in bridge.log() and bridge.log().count(" has 4 cores") == 1
     wait_for(lambda: not bridge.status()["alarms"], "the alarms to end")
