@@ -57,7 +57,7 @@ def test_what_only_a_real_slot_can_tell_costs_one_allocation(empty):
     began = time.time()
     empty.submit("true", "requirements = OpSysMajorVer == 6\nrequest_cpus = 8", jobs=20)
     wait_for("its slot", empty.slots)
-    empty.wait_for_note("0 idle jobs match")
+    wait_for("what the slot tells", lambda: empty.wait_for_note("match").startswith("0 idle jobs match"))
     end_idle_timeout(empty)
     wait_for("the allocation to go", lambda: len(empty.decisions(began)) > 1 and not empty.allocations())
     empty.configure(**QUICK, SLOT_ATTRS="NeverSeenBefore = true")
@@ -197,7 +197,7 @@ def test_a_job_starts_only_where_its_declared_run_time_is_left(empty):
 
 def test_vacuum_ramps_up_when_its_scout_finds_work_and_a_drain_lets_that_finish(empty):
     queued = time.time()
-    empty.configure(**QUICK, POLICY="vacuum", SCOUTS=1, SCHEDDS="unreadable")
+    empty.configure(**QUICK, POLICY="vacuum", SCOUTS=1, SCHEDDS="unreadable", IDLE_TIMEOUT="5m")
     jobs = [Gated(empty, "request_cpus = 8", first=None) for _ in range(3)]
     assert {job.running() for job in jobs[:2]} == {"cn1", "cn2"}
     empty.wait_for_note("the site's MAX_ALLOCATIONS is 2")
