@@ -61,7 +61,7 @@ def test_stopping_a_job_delivers_its_signal_and_then_kills_its_tree(idle, where,
 @both_slots
 def test_a_job_that_ignores_its_signal_is_killed_after_its_vacate_time(idle, where):
     script = 'trap "echo got >>$1" TERM; touch "$1"; while true; do sleep 0.1; done # stubborn'
-    job = submit_witnessed(idle, where, script, "job_max_vacate_time = 3")
+    job = submit_witnessed(idle, where, script, "job_max_vacate_time = 12")
     job.command("condor_rm")
     job.wait(ABORTED)
     wait_for("the job to end", lambda: not processes(idle, "job.sh /"))
