@@ -42,8 +42,9 @@ def events(job):
 
 
 def outcomes(pool, job):
-    text = pool.bridge_log()
-    return re.findall(rf"#{job.id}\.0#\d+ ends on \S+ (\w+)", text)
+    """A hook does not wait long for the daemon, so the job's own log can be ahead of the bridge's."""
+    pattern = rf"#{job.id}\.0#\d+ ends on \S+ (\w+)"
+    return wait_for(f"the end of job {job.id} in the bridge's log", lambda: re.findall(pattern, pool.bridge_log()))
 
 
 @pytest.mark.both_series(release=True)
@@ -109,13 +110,14 @@ def move(job, site):
 
 
 @pytest.mark.both_series
-def test_a_job_goes_on_from_its_last_checkpoint_on_either_kind_of_slot(idle):
+def test_a_job_goes_on_from_its_last_checkpoint_on_either_kind_of_slot(idle, site):
+    site.configure("MachineMaxVacateTime = 60")  # Half of this would outlast the stubborn job's own vacate time.
     ways = (("", ORDINARY), ("cn1", ORDINARY), ("", SPLIT), ("cn2", SPLIT))
     jobs = {name: [saving(idle, CHECKPOINTS[name], node) for node, _ in ways] for name in CHECKPOINTS}
-    stubborn = saving(idle, "environment = IGNORED=TERM\njob_max_vacate_time = 8", "cn2")
-    for job, (_, site) in [pair for group in jobs.values() for pair in zip(group, ways)] + [(stubborn, ways[1])]:
+    stubborn = saving(idle, "environment = IGNORED=TERM\njob_max_vacate_time = 20", "cn2")
+    for job, (_, where) in [pair for group in jobs.values() for pair in zip(group, ways)] + [(stubborn, ways[1])]:
         showing(job, "waiting")
-        move(job, site)
+        move(job, where)
         job.command("condor_vacate_job")
     for name, (ordinary, *others) in jobs.items():
         for job in (ordinary, *others):
