@@ -4,7 +4,7 @@ import json
 
 import pytest
 from checking import check, failures
-from levers import queue_stalled, trace_command
+from levers import cycles, queue_stalled, trace_command
 from probes import HOME
 
 from condor_hooks.testbed import batches
@@ -45,6 +45,7 @@ def test_two_owners_jobs_run_on_two_nodes_and_come_home_as_they_finish(export):
     batches.configure(pool, TYPE_EXPORT_NODES=2, TYPE_EXPORT_MAX_ALLOCATIONS=1, MIN_IDLE_TIME=0)
     storage.write("/data/lumberjack-in", "by url\n")
     pool.bridge.run("condor-hooks", "pause", "DEMO")
+    cycles(pool, 1)  # A cycle from before the pause would make a batch of the first jobs alone.
 
     def submit(script, commands="", **options):
         return pool.submit(script, commands, site=EXPORT, **options)
@@ -143,10 +144,13 @@ def test_jobs_that_are_held_removed_lost_or_recalled_are_stopped_and_the_rest_co
     wait_for("the removed one to go", lambda: len(jobs.queued()) == 2)
     assert running(pool, "job2") and away(pool) == {f"{jobs.id}.2"}
 
+    def copies():
+        return {(node, pid) for node in NODES for pid in pool.rig[node].pids("^/bin/bash .*job2")}
+
     def replaced(how):
-        before = pool.allocations()
+        before, earlier = pool.allocations(), copies()
         how()
-        wait_for("another allocation", lambda: {*before}.isdisjoint(pool.allocations()) and running(pool, "job2"))
+        wait_for("another allocation", lambda: {*before}.isdisjoint(pool.allocations()) and copies() - earlier)
 
     (node,) = running(pool, "job2")
     replaced(lambda: faults.cancel_allocation(node))
