@@ -32,7 +32,8 @@ def following(empty):
     with extra_file(empty.ap, "/etc/condor/config.d/60-requesters.conf", knobs, 0o644):
         empty.ap.run("condor_reconfig", "-collector")
         empty.configure("CONDOR_HOOKS_MONITOR_INTERVAL = 2s", POLICY="request", REQUESTERS="alice@testbed.test")
-        wait_for("the entry", lambda: entry(empty))
+        early = entry(empty).get("Edition")  # The monitor withdraws this one if the daemon's restart was slow.
+        wait_for("the entry", lambda: entry(empty).get("Edition") not in (None, early))
         yield empty
     empty.ap.run("condor_reconfig", "-collector")
 
