@@ -211,7 +211,8 @@ def test_an_alarm_outlasts_a_hung_webhook_and_a_restart_and_is_told_once_each_wa
     (raised,) = wait_for("the alarm", lambda: messages(watched, "disk:files"))
     assert (raised["site"], raised["state"]) == ("DEMO", "raised") and "95% of the files" in raised["text"]
 
-    wait_for("its record", lambda: "disk:files" in bridge.path("/var/lib/condor-hooks/bridge/alarms.json").read_text())
+    record = bridge.path("/var/lib/condor-hooks/bridge/alarms.json")
+    wait_for("its record", lambda: record.exists() and "disk:files" in record.read_text())
     starts = bridge.path(MONITOR_LOG).read_text().count("Configuration read")
     bridge.kill("KILL", bridge.pids("condor_hooks monitor daemon"))
     wait_for("a new monitor", lambda: bridge.path(MONITOR_LOG).read_text().count("Configuration read") > starts)
