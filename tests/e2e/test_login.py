@@ -41,7 +41,7 @@ class Server:
         pam = f"auth required pam_oath.so usersfile=/etc/users.oath window={window}\n"
         pool.login.write("/etc/pam.d/mfa", pam + "account required pam_permit.so\nsession required pam_permit.so\n")
         pool.login.write("/var/log/sshd-mfa.log", "")
-        pool.login.shell(SSHD)
+        pool.login.shell(f"{SSHD}; until [ -s /run/sshd2.pid ]; do sleep 0.1; done")  # It detaches before it listens.
 
     def give_the_bridge(self, totp):
         self.pool.bridge.write(SECRET_FILE, totp.provisioning_uri("hpcuser"), 0o600)
