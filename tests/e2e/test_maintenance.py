@@ -51,7 +51,8 @@ def test_a_peaceful_shutdown_waits_for_the_running_job_and_starts_no_other(idle,
     daemons = {*bridge.programs(DAEMONS)}
     bridge.shell(stop)
     wait_for("the idle slot to go", lambda: [slot["CondorHooksNode"] for slot in idle.slots()] == ["cn1"])
-    assert "shutting down peacefully, and waits for its running jobs" in bridge.run("condor-hooks", "status")
+    peaceful = "shutting down peacefully, and waits for its running jobs"
+    wait_for("the status to say so", lambda: peaceful in bridge.run("condor-hooks", "status"))
     late = idle.submit("true")  # The schedd will try it on the claim of the short job.
     short.finish()
     wait_for("that claim to go", lambda: len(idle.slots("DynamicSlot && CondorHooksSite isnt undefined")) == 1)
