@@ -34,7 +34,11 @@ def fake(request, on_demand):
 def test_a_two_node_allocation_through_a_banner(fake, empty, faults, banner):
     options = {"pbs": "-l select=2:ncpus=8:mpiprocs=4", "cobalt": "-A grid"}[fake]
     empty.configure(**QUICK, BATCH_SYSTEM=fake, NODES=2, CPUS=4, SUBMIT_OPTIONS=options)
-    assert from_zero_to_zero(empty, faults, allocations=1, jobs=2) == {"cn1", "cn2"}
+    # Each job waits for the other, or a node that is ready first could run both in turn.
+    marks = f"/gpfs/projects/demo/met-under-{fake}"
+    meet = f"touch {marks}.$(hostname -s); until [ -e {marks}.cn1 -a -e {marks}.cn2 ]; do sleep 0.1; done"
+    files = {"job.sh": f"#!/bin/bash\n{meet}; hostname -s\n"}
+    assert from_zero_to_zero(empty, faults, allocations=1, jobs=2, files=files) == {"cn1", "cn2"}
     with queue_stalled(empty):
         empty.submit("true")
         (deleted,) = wait_for("an allocation", empty.allocations)
