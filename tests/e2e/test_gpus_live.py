@@ -6,6 +6,7 @@ import json
 from dataclasses import replace
 
 import pytest
+from levers import extra_file
 
 from condor_hooks.common.errors import Error
 from condor_hooks.protocol import gpu_slot as slot
@@ -25,7 +26,6 @@ SCORE = "#!/bin/sh\necho warming up\ncase $CUDA_VISIBLE_DEVICES in MIG-*) echo 5
 # Its runtime fails on the T4, whatever the table says.
 PROBE = f"#!/bin/sh\n[ $CUDA_VISIBLE_DEVICES != {T4.id} ]\n"
 KNOBS = """CONDOR_HOOKS_GPU_PERIOD = 1
-CONDOR_HOOKS_GPU_TIMEOUT = 3s
 CONDOR_HOOKS_GPU_BENCHMARK = /opt/score
 CONDOR_HOOKS_GPU_RUNTIME_PROBES = 11.7=/opt/probe
 """
@@ -269,13 +269,15 @@ def test_a_gpu_that_turns_unhealthy_stops_matching_until_it_recovers(free, host)
 def test_a_driver_that_hangs_withdraws_all_but_leaves_running_jobs_and_the_cores(free, host):
     running = submit(free, "", WAIT)
     running.wait(EXECUTE)
-    gpus.install(host, gpus.state(CARDS, behaviour="hangs"))
-    ad = machine(free, 'GPUs == 0 && CondorHooksGPUProblem == "the NVIDIA driver gave no answer in 3 s"')
-    assert not [name for name in ad if name.startswith(("CUDA", "CMS_"))]
-    waiting = submit(free, "")
-    let_the_negotiator_pass(free, commands="request_gpus = 0\nrequest_cpus = 7")
-    assert not waiting.count(EXECUTE) and running.queued()[0]["JobStatus"] == 2
-    gpus.install(host, gpus.state(CARDS))
+    # On a busy machine, a driver that works can miss this timeout too. The script reads it anew at each run.
+    with extra_file(host, "/etc/condor/config.d/90-hasty.conf", "CONDOR_HOOKS_GPU_TIMEOUT = 3s\n", 0o644):
+        gpus.install(host, gpus.state(CARDS, behaviour="hangs"))
+        ad = machine(free, 'GPUs == 0 && CondorHooksGPUProblem == "the NVIDIA driver gave no answer in 3 s"')
+        assert not [name for name in ad if name.startswith(("CUDA", "CMS_"))]
+        waiting = submit(free, "")
+        let_the_negotiator_pass(free, commands="request_gpus = 0\nrequest_cpus = 7")
+        assert not waiting.count(EXECUTE) and running.queued()[0]["JobStatus"] == 2
+        gpus.install(host, gpus.state(CARDS))
     waiting.wait()
 
 
