@@ -92,8 +92,11 @@ def test_xrootds_own_clients_read_examine_and_write_and_get_its_errors(grid):
         /usr/bin/python3 -c "from XRootD import client
 file = client.File(); file.open('root://storage/$public/big'); whole = open('big', 'rb').read()
 print(all(whole[c.offset:][:c.length] == c.buffer for c in file.vector_read([(7, 9), (30 << 20, 99)])[1]))
-import os, time; file = client.File(); file.open('root://storage/$private/last', 8); file.write(b'unawaited')
-file.close(callback=lambda *_: None); time.sleep(0.1); print(flush=True); os._exit(0)"
+import glob, os, time; file = client.File(); file.open('root://storage/$private/last', 8); file.write(b'unawaited')
+file.close(callback=lambda *_: None); time.sleep(0.1)
+# Another thread sends the request, and it has done so once only this one wants to run.
+while sum(') R ' in open(path).read() for path in glob.glob('/proc/self/task/*/stat')) > 1: time.sleep(0.01)
+print(flush=True); os._exit(0)"
     """
     assert grid.run(script, "transfer_output_files = x").split() == [
         *(checksum, "big", "adler32", checksum, "Size:", str(40 << 20), "IsDir"),
