@@ -315,7 +315,7 @@ def test_a_node_that_fails_job_after_job_stops_matching_and_says_why(configure, 
     configure(MAX_NODE_FAILURES=4)
     job = idle.submit("[ $(hostname -s) = cn2 ]", "max_retries = 30\nrequest_cpus = 4", jobs=8)
     wait_for_problem(idle, "failed 4 or more jobs in a row; the last: exited with 1", ["cn1"])
-    assert problems(idle)["cn2"] == ""
+    wait_for("the other node to be ready", lambda: problems(idle)["cn2"] == "")  # a late report closes it briefly
     assert [ad["ExitCode"] for ad in job.history(8)] == [0] * 8
 
 
