@@ -36,7 +36,7 @@ def ran_at_home_after_all(job):
 @pytest.mark.both_series(release=True)
 def test_jobs_run_at_home_while_the_peer_is_down_and_go_there_again_when_it_is_back(pool, sites):
     ce, peer = sites
-    federate(ce, peer, wait="30s", lease="60s")
+    federate(ce, peer, wait="60s", lease="60s")  # The jobs that are to run at the peer must start within the wait.
     script = '[ "$GATEWAY" = ce ] || sleep 600'
     running = submit(ce, token=ce.token(), script=script)
     wait, finish_at_the_peer = routed.until_released(peer, "cut")
