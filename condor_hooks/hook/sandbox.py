@@ -172,7 +172,7 @@ def _link_to_a_folder(staging: str, name: str, target: str) -> None:
 def _transfer_problem(folder: str, stand_ins: Container[str]) -> str:
     for parent, folders, files in os.walk(folder):
         for path in (os.path.join(parent, name) for name in (*folders, *files)):
-            name = os.path.relpath(path, folder)
-            if (os.path.islink(path) or not os.lstat(path).st_mode & stat.S_IRUSR) and name not in stand_ins:
+            mode, name = os.lstat(path).st_mode, path[len(folder) + 1 :]
+            if (stat.S_ISLNK(mode) or not mode & stat.S_IRUSR) and name not in stand_ins:
                 return f"The output {name} cannot be read"
     return ""

@@ -21,6 +21,7 @@ MAX_NAME = 2048
 MAX_DEPTH = 100
 _BLOCK = tarfile.BLOCKSIZE
 _UNREACHABLE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG)
+_NO_NAMES = frozenset(("", ".", ".."))
 _NAMES = (sys.getfilesystemencoding(), "surrogateescape")
 
 
@@ -40,32 +41,36 @@ def walk(
     is added to `folder_links`, or else refused. `locate` says where a path below the root leads, for a caller to whom
     links mean something else than to the kernel.
     """
-    path = locate(os.path.join(root, name))
-    status = os.stat(path)
-    if stat.S_ISREG(status.st_mode):
-        yield Member(name, status.st_mode & 0o777, status.st_size, path)
-    elif stat.S_ISDIR(status.st_mode):
-        yield Member(name, status.st_mode & 0o777, 0, None)
-        for child in sorted(os.listdir(path)) if os.access(path, os.R_OK) else ():
-            inner = os.path.join(name, child)
-            check_name(inner)
-            try:
-                is_folder = stat.S_ISDIR(os.stat(locate(os.path.join(root, inner))).st_mode)
-            except OSError as error:
-                if error.errno not in _UNREACHABLE:
-                    raise
-                continue
-            if not (is_folder and os.path.islink(os.path.join(path, child))):
-                yield from walk(root, inner, locate, folder_links)
-            elif folder_links is None:
-                raise Refused("%a is a link to a folder, which HTCondor does not transfer" % inner)
-            else:
-                folder_links.append(inner)
+
+    def members(name: str, path: str, status: os.stat_result) -> Iterator[Member]:
+        if stat.S_ISREG(status.st_mode):
+            yield Member(name, status.st_mode & 0o777, status.st_size, path)
+        elif stat.S_ISDIR(status.st_mode):
+            yield Member(name, status.st_mode & 0o777, 0, None)
+            for child in sorted(os.listdir(path)) if os.access(path, os.R_OK) else ():
+                inner = os.path.join(name, child)
+                check_name(inner)
+                try:
+                    located = locate(os.path.join(root, inner))
+                    found = os.stat(located)
+                except OSError as error:
+                    if error.errno not in _UNREACHABLE:
+                        raise
+                    continue
+                if not (stat.S_ISDIR(found.st_mode) and os.path.islink(os.path.join(path, child))):
+                    yield from members(inner, located, found)
+                elif folder_links is None:
+                    raise Refused("%a is a link to a folder, which HTCondor does not transfer" % inner)
+                else:
+                    folder_links.append(inner)
+
+    top = locate(os.path.join(root, name))
+    yield from members(name, top, os.stat(top))
 
 
 def check_name(name: str) -> None:
     parts = name.split("/")
-    if any(part in ("", ".", "..") for part in parts) or "\0" in name:
+    if not _NO_NAMES.isdisjoint(parts) or "\0" in name:
         raise Refused("the name %a leaves the sandbox" % name[:100])
     try:
         encoded = os.fsencode(name)
