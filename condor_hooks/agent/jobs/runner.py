@@ -2,20 +2,20 @@
 
 import contextlib
 import functools
-import logging
 import os
 import resource
-import signal
 import socket
 import time
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple, TypeVar
+from typing import Dict, List, NamedTuple, Optional, Set, Tuple
 
 from condor_hooks.agent import processes
 from condor_hooks.agent.context import NodeContext
-from condor_hooks.agent.errors import AttemptError, JobError, NodeError, ServiceError
+from condor_hooks.agent.errors import AttemptError, ServiceError
 from condor_hooks.agent.gpus.meter import Reading, UsageMeter
 from condor_hooks.agent.isolation.confinement import Confinement
-from condor_hooks.agent.jobs import cached, output_urls, packing, scripts, url_inputs
+from condor_hooks.agent.jobs import cached, packing, scripts, url_inputs
+from condor_hooks.agent.jobs.agent_link import Abandoned, AgentLink
+from condor_hooks.agent.jobs.archives import Archives
 from condor_hooks.agent.jobs.checkpoints import Checkpoints
 from condor_hooks.agent.jobs.chirp import ChirpServer
 from condor_hooks.agent.jobs.data_access import DataAccess
@@ -27,33 +27,20 @@ from condor_hooks.agent.jobs.suspension import Suspension
 from condor_hooks.agent.limits.disk import DiskLimit
 from condor_hooks.agent.limits.memory import MemoryLimit
 from condor_hooks.agent.limits.scratch import ScratchWatcher
-from condor_hooks.agent.pipe import Pipe, readable
 from condor_hooks.agent.rendezvous import LATE_HEARTBEATS
 from condor_hooks.agent.services import tunnels
 from condor_hooks.agent.services.cvmfs import CvmfsMount
 from condor_hooks.agent.streams.access_point import AccessPoint
 from condor_hooks.agent.streams.job_streams import JobStreams
 from condor_hooks.agent.streams.sessions import Sessions
-from condor_hooks.common.errors import Damaged, Refused
 from condor_hooks.common.files import remove_tree, write_atomically
-from condor_hooks.common.retry import retry
-from condor_hooks.protocol import layout, messages
-from condor_hooks.protocol.archive import Archive
+from condor_hooks.protocol import messages
 from condor_hooks.protocol.life_cycle import MAIN, POST, PRE, Exit
 from condor_hooks.protocol.messages import RETRY, STOPPED, Blob, Job, Order, Outcome, Progress, Tail, Usage
 from condor_hooks.protocol.tunnel import FRONTIER
 
-T = TypeVar("T")
-log = logging.getLogger(__name__)
 _TAIL_REPEATS = 3  # An unchanged tail is sent this often, in case a report is lost.
 _PROBE_TIME = 30
-
-
-class Instruction(NamedTuple):
-    """What the agent sends to a runner."""
-
-    order: Order
-    sample: Optional[List[int]] = None  # The job's processes, if the agent has just listed them.
 
 
 class Share(NamedTuple):
@@ -63,10 +50,6 @@ class Share(NamedTuple):
     fraction: float  # Of the slot's cores.
     scratch: ScratchWatcher
     gpu_meter: Optional[UsageMeter]
-
-
-class _Abandoned(Exception):
-    """The attempt is no longer wanted, or the allocation is ending."""
 
 
 def is_urgent(progress: Progress, earlier: Progress) -> bool:
@@ -84,29 +67,22 @@ class JobRunner:
     _memory: MemoryLimit
 
     def __init__(self, context: NodeContext, attempt: str, order: Order, agent: socket.socket, share: Share) -> None:
-        self._context, self._attempt, self._order, self._share = context, attempt, order, share
+        self._context, self._share = context, share
         self._gpu_meter = share.gpu_meter
-        self._agent = Pipe(agent, Instruction)
+        self._link = AgentLink(agent, order)
         self._sandbox = Sandbox(os.path.join(context.scratch, attempt))
-        self._output_path = context.shared(context.node.output(attempt))
         self._heartbeat = context.settings.heartbeat_interval
         self._staging = StagingArea(context, attempt)
+        self._archives = Archives(context, attempt, self._sandbox, self._staging, self._link)
         self._checkpoints = Checkpoints(context, attempt)
         self._exits: Dict[str, Exit] = {}
         self._progress, self._suspension = Progress(), Suspension()
         self._steps = {messages.RECEIVED: time.monotonic()}
-        self._credentials_serial = 0
-        self._sample: Optional[List[int]] = None
         self._confinement: Optional[Confinement] = None
         self._cvmfs: Optional[CvmfsMount] = None
         self._gpus_at_start: Reading = {}
-        self._signal_times: Dict[int, float] = {}
         self._stream_starts: Dict[str, int] = {}
         self._tails: Dict[str, Tuple[Optional[Tail], int]] = {}
-        self._wakeup, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(self._wakeup_writer)
-        for number in (signal.SIGCHLD, signal.SIGCONT, *processes.ENDING_SIGNALS):
-            signal.signal(number, lambda number, _: self._signal_times.update({number: time.monotonic()}))
 
     def run(self) -> None:
         processes.adopt_orphans()
@@ -117,11 +93,11 @@ class JobRunner:
                 outcome = Outcome(error.kind, reason=str(error)[:1000], service=error.service, hold=error.hold)
             except OSError as error:
                 outcome = Outcome(RETRY, reason=str(error)[:1000])
-            self._wait_for_ending_signal()
+            self._link.wait_for_ending_signal()
             self._report(outcome._replace(exits=self._exits or None))
-        except (_Abandoned, ConnectionError):
-            remove_tree(self._output_path)
-            if self._signal_times.keys() & processes.ENDING_SIGNALS:  # The agent may get its own signal later.
+        except (Abandoned, ConnectionError):
+            remove_tree(self._archives.output_path)
+            if self._link.is_allocation_ending:  # The agent may get its own signal later.
                 with contextlib.suppress(ConnectionError):
                     self._report(Outcome(RETRY, reason="The node's allocation is ending"))
         finally:
@@ -129,11 +105,11 @@ class JobRunner:
             remove_tree(self._sandbox.home)
 
     def _run(self) -> Outcome:
-        job = self._receive_input()
-        cached.receive(job, self._sandbox.scratch, LATE_HEARTBEATS * self._heartbeat, self._wait)
-        url_inputs.stage_in(job, self._sandbox, self._staging, self._context.scratch, self._wait)
+        job = self._archives.receive_input()
+        cached.receive(job, self._sandbox.scratch, LATE_HEARTBEATS * self._heartbeat, self._link.wait)
+        url_inputs.stage_in(job, self._sandbox, self._staging, self._context.scratch, self._link.wait)
         self._sandbox.catalog()
-        if self._order.stop:
+        if self._link.order.stop:
             return Outcome(STOPPED)
         share_kb = max(job.disk_kb, int(self._share.scratch.room * self._share.fraction) >> 10)
         self._disk = DiskLimit(self._sandbox.filled, self._share.scratch, share_kb, job.disk_limit_kb, _job_processes)
@@ -146,7 +122,7 @@ class JobRunner:
         if job.core_name and self._sandbox.name_core_file(job.core_name, crashed=kind == messages.SIGNALLED):
             core_dumped = True
             job = job._replace(outputs=None if job.outputs is None else [*job.outputs, job.core_name])
-        if self._order.stop:
+        if self._link.order.stop:
             # HTCondor sends nothing to a URL when it evicts a job.
             output = self._send_output(job._replace(routes=None))[0] if job.output_on_stop else None
             return Outcome(STOPPED, output=output, core_dumped=core_dumped)
@@ -158,8 +134,8 @@ class JobRunner:
 
     def _run_to_end(self, job: Job) -> None:
         """Run the job, and again after each checkpoint."""
-        data = DataAccess(job, self._sandbox, self._staging, self._wake)
-        access_point = AccessPoint(self._wake)
+        data = DataAccess(job, self._sandbox, self._staging, self._link.wake)
+        access_point = AccessPoint(self._link.wake)
         chirp = ChirpServer(job.policy.chirp_attributes, data.stages.serve, access_point)
         streams = JobStreams(self._context, job, self._sandbox, access_point)
         write_atomically(self._sandbox.path(".chirp.config"), [chirp.config])
@@ -196,15 +172,15 @@ class JobRunner:
                         self._context, confinement, process.beside, process.pid, self._share.cpus
                     )
                 self._exits[name] = process.ending(watch(process, stopped=name == POST))
-                if script is not None and not self._order.stop:
+                if script is not None and not self._link.order.stop:
                     scripts.check(name, script, self._exits[name])
 
         try:
             run(PRE)
-            if self._order.stop:
+            if self._link.order.stop:
                 return False
             run(MAIN)
-            if job.checkpointing and self._exits[MAIN] == job.checkpointing.exit and not self._order.stop:
+            if job.checkpointing and self._exits[MAIN] == job.checkpointing.exit and not self._link.order.stop:
                 del self._exits[MAIN]
                 return True
             watch(None)
@@ -225,32 +201,16 @@ class JobRunner:
             )
 
     def _save_checkpoint(self, job: Job) -> None:
-        self._wait_for_ending_signal()
-        self._checkpoints.drop_up_to(self._order.checkpoint or 0)
+        self._link.wait_for_ending_signal()
+        self._checkpoints.drop_up_to(self._link.order.checkpoint or 0)
         output = packing.checkpoint(job, self._sandbox)
-        self._checkpoints.add(lambda path: self._write_archive(path, output))
+        self._checkpoints.add(lambda path: self._archives.write_archive(path, output))
         del self._steps[messages.ENDED]
         self._report()
 
     def _report(self, outcome: Optional[Outcome] = None) -> None:
         checkpoints = self._checkpoints.offered or None
-        self._agent.send(self._progress._replace(outcome=outcome, steps=self._steps, checkpoints=checkpoints))
-
-    def _receive_input(self) -> Job:
-        path = self._context.shared(self._context.node.input(self._attempt))
-
-        def unpack() -> Job:
-            with open(path, "rb") as source:
-                return self._sandbox.unpack(lambda size: self._unless_abandoned(source.read(size)), self._order.input)
-
-        try:
-            job = retry(unpack, (FileNotFoundError, Damaged), LATE_HEARTBEATS * self._heartbeat, self._wait)
-        except (FileNotFoundError, Damaged) as error:
-            raise NodeError("The job's input did not arrive whole: %s" % error) from None
-        except Refused as error:
-            raise JobError("The job's input was refused: %s" % error) from None
-        remove_tree(path)
-        return job
+        self._link.send(self._progress._replace(outcome=outcome, steps=self._steps, checkpoints=checkpoints))
 
     def _prepare_services(self, job: Job) -> None:
         """The slot has said that the job's services work, but that was some time ago."""
@@ -287,20 +247,20 @@ class JobRunner:
             data.xrootd.take_last_closes()
         while True:
             status = processes.reap(process.pid if process else 0)
-            streams.follow(self._order, job_runs=process is not None and status is None)
-            is_storing = data.xrootd.is_storing and not self._order.stop
-            if status is not None or not (process or is_storing or streams.delays_end(self._order)):
+            streams.follow(self._link.order, job_runs=process is not None and status is None)
+            is_storing = data.xrootd.is_storing and not self._link.order.stop
+            if status is not None or not (process or is_storing or streams.delays_end(self._link.order)):
                 return status or 0
-            self._suspension.follow(bool(self._order.suspended) and not self._order.stop)
-            if process and self._order.stop and not stopped:
+            self._suspension.follow(bool(self._link.order.suspended) and not self._link.order.stop)
+            if process and self._link.order.stop and not stopped:
                 process.stop()
                 stopped = True
             self._disk.check_room()
-            sample, self._sample = self._sample, None
+            sample = self._link.take_sample()
             if sample is not None:
                 self._memory.check(processes.read_all(sample))
             reported = self._progress
-            data.queue.take_results(self._order.verdicts)
+            data.queue.take_results(self._link.order.verdicts)
             is_due = time.monotonic() >= next_measurement
             if is_due:
                 next_measurement = time.monotonic() + self._heartbeat
@@ -311,9 +271,9 @@ class JobRunner:
             )
             if is_due or is_urgent(self._progress, reported):
                 self._report()
-            self._checkpoints.drop_up_to(self._order.checkpoint or 0)
-            self._refresh_credentials()
-            for ready in self._wait(next_measurement - time.monotonic(), [*chirp.sockets, *data.sockets]):
+            self._checkpoints.drop_up_to(self._link.order.checkpoint or 0)
+            self._archives.refresh_credentials()
+            for ready in self._link.wait(next_measurement - time.monotonic(), [*chirp.sockets, *data.sockets]):
                 (data.xrootd.accept if ready in data.sockets else chirp.serve)(ready)
 
     def _measure(self, job: Job, chirp: ChirpServer) -> None:
@@ -330,83 +290,7 @@ class JobRunner:
         self._tails[stream] = tail, repeats
         return tail if repeats < _TAIL_REPEATS else None
 
-    def _refresh_credentials(self) -> None:
-        blob, serial = self._order.credentials, self._order.credentials_serial
-        if blob is not None and serial != self._credentials_serial:
-            path = self._context.shared(self._context.node.credentials(self._attempt, serial))
-            try:
-                with open(path, "rb") as source:
-                    self._sandbox.refresh_credentials(source.read, blob)
-            except (OSError, Refused) as error:
-                log.info("attempt %s: no new credentials yet: %s", self._attempt, error)
-                return
-            self._credentials_serial = serial
-            remove_tree(path)
-
     def _send_output(self, job: Job) -> Tuple[Blob, Optional[List[str]]]:
-        """Put what is bound for URLs into the staging area, and the rest into the output archive.
-
-        Returns the archive's blob, and the numbers of the folders in the staging area.
-        """
-        found, changes = self._sandbox.output(job)
-        members, files_by_host = output_urls.divert(job, found)
-        stages = {}
-        for diverted in files_by_host:
-            number, algorithm = self._staging.next_number(), job.routes.algorithm if job.routes else ""
-            files = [(name, os.fsencode(self._sandbox.locate(self._sandbox.path(name))), url) for name, url in diverted]
-            stages[number] = self._write_shared(
-                functools.partial(self._staging.put, number, files, algorithm, self._wait)
-            )
-        output = packing.archive(job, changes._replace(stages=stages or None), members)
-        staged = [*stages, self._staging.next_number()] if stages else None
-        if staged:
-            self._output_path = self._context.shared(layout.staged_archive(self._attempt, staged[-1]))
-            self._write_shared(lambda: os.makedirs(os.path.dirname(self._output_path), exist_ok=True))
-        blob = self._write_archive(self._output_path, output)
+        sent = self._archives.send_output(job)
         self._steps[messages.PACKED] = time.monotonic()
-        return blob, staged
-
-    def _write_archive(self, path: str, archive: Archive) -> Blob:
-        self._write_shared(lambda: write_atomically(path, map(self._unless_abandoned, archive.chunks())))
-        return archive.blob
-
-    def _write_shared(self, write: Callable[[], T]) -> T:
-        """A full filesystem is waited out for as long as the lease, because the job's work is worth more."""
-        try:
-            return retry(write, (OSError, Damaged), self._context.settings.lease, self._wait, self._heartbeat)
-        except (OSError, Damaged) as error:
-            raise NodeError("Cannot write the job's output to the shared filesystem: %s" % error) from None
-
-    def _wake(self) -> None:
-        """For other threads."""
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._wakeup_writer, b"\0")
-
-    def _unless_abandoned(self, chunk: bytes) -> bytes:
-        """Lets a long copy notice after each chunk that the attempt is no longer wanted."""
-        self._wait(0)
-        return chunk
-
-    def _wait_for_ending_signal(self) -> None:
-        """Slurm sends SIGCONT to every process of an allocation that ends, and then SIGTERM.
-
-        A job that got its SIGTERM before we got ours must not be reported, whatever its exit code.
-        """
-        self._wait(0)
-        while time.monotonic() < self._signal_times.get(signal.SIGCONT, -10.0) + 2:
-            self._wait(0.1)
-
-    def _wait(self, seconds: float, others: Sequence[Any] = ()) -> List[Any]:
-        """Take in signals and instructions, and return those of the other sockets that are ready."""
-        ready = readable([self._wakeup, self._agent, *others], seconds)
-        if self._wakeup in ready:
-            os.read(self._wakeup, 4096)
-        if self._signal_times.keys() & processes.ENDING_SIGNALS:
-            raise _Abandoned
-        if self._agent in ready:
-            try:
-                for instruction in self._agent.receive():
-                    self._order, self._sample = instruction.order, instruction.sample or self._sample
-            except EOFError:
-                raise _Abandoned from None
-        return [item for item in ready if item in others]
+        return sent

@@ -13,7 +13,8 @@ from condor_hooks.agent.gpus.meter import UsageMeter
 from condor_hooks.agent.gpus.probe import HEARTBEATS_PER_SURVEY, GpuMonitor
 from condor_hooks.agent.isolation.account import ssh_keys
 from condor_hooks.agent.jobs import trial
-from condor_hooks.agent.jobs.runner import Instruction, JobRunner, Share, is_urgent
+from condor_hooks.agent.jobs.agent_link import Instruction
+from condor_hooks.agent.jobs.runner import JobRunner, Share, is_urgent
 from condor_hooks.agent.limits import cores
 from condor_hooks.agent.limits.scratch import ScratchWatcher
 from condor_hooks.agent.pipe import Pipe, start_child
