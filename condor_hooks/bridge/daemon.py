@@ -30,7 +30,7 @@ from condor_hooks.status import statistics
 log = logging.getLogger(__name__)
 _MIN_FREE_BYTES = 256 << 20
 _HOOK_CHECK_INTERVAL = 5.0
-_LAST_ORDERS = 1.0  # after the last job, for the order that has its node kill it
+_LAST_CALLS = 1.0  # for which the daemon stays after the last job
 _LONGEST_FAST_STOP = 10.0
 
 
@@ -70,6 +70,7 @@ class BridgeDaemon(Daemon):
         self._pinned: pinned.Pinned | None = None
         self._shutdown, self._closing = Shutdown(), ""
         self._needed_until, self._deadline = 0.0, math.inf  # once it is told to stop
+        self._leaving: set[SiteRuntime] = set()  # the sites whose jobs it has waited for since
         log.info("Configuration read: condor-hooks %s serves %s", __version__, ", ".join(self._sites) or "no site")
 
     @staticmethod
@@ -117,9 +118,16 @@ class BridgeDaemon(Daemon):
         now = time.monotonic()
         if self.signals.fast:
             self._deadline = min(self._deadline, now + _LONGEST_FAST_STOP if ends_jobs else now)
-        if self._has_jobs() if ends_jobs else any(site.any_stopping() for site in self._sites.values()):
-            self._needed_until = max(self._needed_until, now + _LAST_ORDERS)
-        if now >= min(self._needed_until, self._deadline):
+        for site in self._sites.values():
+            if site.has_jobs() if ends_jobs else site.any_stopping():
+                self._needed_until = max(self._needed_until, now + _LAST_CALLS)
+                self._leaving.add(site)
+        if now < self._needed_until:
+            for site in self._leaving:
+                site.exchange.mark()
+        # A node kills a job only when its orders say so.
+        is_needed = now < self._needed_until or any(site.exchange.is_behind_mark for site in self._leaving)
+        if not is_needed or now >= self._deadline:
             return True
         self.step()
         return False

@@ -35,7 +35,7 @@ class Exchange:
         self._next_probe = 0.0
         self._placeholder: list[str] = []
         self._doubtful: dict[str, float] = {}  # files that may yet become whole, and when they were first seen
-        self.ticks = 0
+        self.ticks = self._marked_tick = 0
         self.seconds = 0.0
 
     @property
@@ -49,6 +49,15 @@ class Exchange:
         if self._clock() - self._worked > self._site.link_timeout:
             return f"{self._subject} is out of reach: {self._failure or 'it does not answer'}"
         return self._unwritable
+
+    def mark(self) -> None:
+        """The tick that is under way may have taken its orders already, so those of now go with the next."""
+        self._marked_tick = self.ticks + 2
+
+    @property
+    def is_behind_mark(self) -> bool:
+        """Whether orders from before the mark may still be unwritten, while there is hope for the link."""
+        return self.ticks < self._marked_tick and not self.problem
 
     def take_listened(self) -> float:
         """For how long, since the last call, a node's silence can be held against it."""

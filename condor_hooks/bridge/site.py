@@ -68,7 +68,7 @@ class SiteRuntime:
             return access.backend(site, shell, access.rendezvous(site, control, bulk, other), other)
 
         budget = Budget(site.limits.terms, site.types, state.table("charge", Charge), state.table("reading", Reading))
-        self._exchange = Exchange(state, self.backend.mailbox)
+        self.exchange = Exchange(state, self.backend.mailbox)
         self.streams = StreamRelay(state, self.rendezvous)
         self.root, self.images = root, ImageFetcher(bridge, site)
         tidy_cache = functools.partial(cache.tidy, state, self.rendezvous)
@@ -134,7 +134,7 @@ class SiteRuntime:
         self.slots("")  # so that the first orders do not take the nodes' services away
         self._services.start()
         turn = self.rendezvous.listener_turn
-        start_thread(f"the exchange with {self.site.id}", lambda: self._exchange.run(turn))
+        start_thread(f"the exchange with {self.site.id}", lambda: self.exchange.run(turn))
         start_thread(f"the provisioner of {self.site.id}", self._provisioner.run)
         if not self.site.has_pods:  # These work on the shared filesystem.
             start_thread(f"the streams of {self.site.id}", self.streams.run)
@@ -186,10 +186,10 @@ class SiteRuntime:
     def statistics(self) -> SiteStatistics:
         transfers = self.state.transfers.statistics()._replace(cached_bytes=self.transfers.cached_bytes)
         return self.state.peek(self._state_statistics)._replace(
-            ticks=self._exchange.ticks,
-            tick_seconds=self._exchange.seconds,
+            ticks=self.exchange.ticks,
+            tick_seconds=self.exchange.seconds,
             operations=self.rendezvous.operations,
-            link_problem=self._exchange.problem,
+            link_problem=self.exchange.problem,
             disk=self._housekeeping.disk,
             batches=self._batches,
             unused_nodes=self._watch.nodes.unused,
@@ -244,7 +244,7 @@ class SiteRuntime:
         return self._services.planned_attributes() | ({READ_PROBLEM: quoted(problem)} if problem else {})
 
     def link_problem(self) -> str:
-        return self._exchange.link_problem
+        return self.exchange.link_problem
 
     def slot_problem(self, workload: WorkloadKind) -> str:
         export_problem = self._carrier.problem if workload.exports and self._carrier else ""
@@ -272,12 +272,12 @@ class SiteRuntime:
         state = self.state
         with contextlib.suppress(Error):  # The provisioner reports a file that cannot be read.
             state.control = self._operator.control()
-        state.outage = self._exchange.problem or bridge_problem or state.store.problem
+        state.outage = self.exchange.problem or bridge_problem or state.store.problem
         state.slot_problem = state.outage or state.closing or state.transfers.problem
         with contextlib.suppress(StoreError):
             if state.store.problem:
                 state.store.probe()
-        state.nodes.tend(self._exchange.take_listened(), self._provisioner.suspensions)
+        state.nodes.tend(self.exchange.take_listened(), self._provisioner.suspensions)
         state.attempts.wakes.tend()
         state.late_holds.check()
         state.usage.flush()

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from jobs import EVICTED, EXECUTE
@@ -22,6 +24,22 @@ def test_without_a_link_jobs_go_on_and_the_slots_take_no_new_ones(bridge, spoile
         assert new.count(EXECUTE) == 0
     for job in (running, ending, new):
         job.finish()
+
+
+def test_a_daemon_that_stops_waits_for_a_slow_link_to_take_the_order_that_kills_a_job(bridge):
+    told = bridge.folder / "jobs" / "told"
+    job = bridge.start(LINK_TIMEOUT="2m").gated(before=f"trap 'touch {told}' TERM")
+    job.running()
+    job.vacate()
+    wait_for(told.exists, "the job's signal")
+    with ThreadPoolExecutor() as executor, bridge.frozen_link():
+        stopped = executor.submit(bridge.stop_daemon)
+        bridge.wait_for_log("Taking no more jobs")
+        job.starter.stop(fast=True)
+        job.wait(EVICTED)
+        time.sleep(5)
+    assert stopped.result() == 0
+    wait_for(lambda: not bridge.remote_pids(r"job\.sh"), "the node to kill the job")
 
 
 def test_transfers_resume_where_they_stopped_while_sshd_is_killed_again_and_again(bridge):
