@@ -316,13 +316,15 @@ class NodeRegistry:
         idle = [node for node in several if not node.problem and node.last_busy < now]
         # An agent that still reports may be clearing up its node.
         gone = [node for node in several if node.record.lost and now - node.last_report > node.late_after]
+        worked = any(node.record.worked for node in nodes)
         return NodeSummary(
-            rooms=[node.capacity for node in alive if not node.problem or _is_retesting(node)],
+            # One that tries changed knobs, or is slower than its fellows, will soon take jobs.
+            rooms=[node.capacity for node in alive if not node.problem or (worked and node.problem == TESTING)],
             seen=len(nodes),
             alive=len(alive),
             beating=any(now - node.last_report < 2 * self._site.heartbeat_interval for node in alive),
             busy=bool(alive) and last_busy >= now,
-            worked=any(node.record.worked for node in nodes),
+            worked=worked,
             idle_for=0.0 if any(node.self_test.is_awaited for node in alive) else max(0.0, now - last_busy),
             began=min(node.record.began for node in nodes),
             dies=min(node.record.dies for node in nodes),
@@ -367,11 +369,6 @@ class NodeRegistry:
         node = self.by_name[name] = Node(state, self._records, name)
         log.info("%s: node %s has %d cores and %d MB", site.id, name, cpus, memory_mb)
         return node
-
-
-def _is_retesting(node: Node) -> bool:
-    """It tries changed knobs, and will soon take jobs again, so no allocation is needed in its place."""
-    return node.record.worked and node.problem == TESTING
 
 
 def _ended(node: Node) -> str:

@@ -55,6 +55,14 @@ def test_one_node_that_fails_is_given_up_alone_and_is_not_held_against_its_type(
     assert (summary.alive, summary.untested, summary.failure) == (1, None, None)
 
 
+def test_a_node_that_is_still_testing_itself_counts_as_room_once_its_fellow_has_worked(state):
+    quick, _ = report(state, "cn1", ""), report(state, "cn2")
+    quick.update(quick.record._replace(worked=True))
+    assert len(later(state, 1).rooms) == 2
+    report(state, "cn2", "no GPFS")
+    assert len(later(state, 1).rooms) == 1
+
+
 def test_a_node_that_cannot_confine_waits_for_the_administrator_and_then_counts_as_failed(state):
     report(state, "cn1", "", description=NODE._replace(confinement=UNCONFINED, confinement_problem="no namespaces"))
     summary = later(state, 599)
