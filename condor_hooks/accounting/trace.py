@@ -23,6 +23,7 @@ SCHEDD, BATCH, COLLECTOR, WAITING = "schedd", "batch", "collector", "waiting"
 _RUNNING, _REMOVED, _COMPLETED, _HELD = 2, 3, 4, 5
 _SPOOLING = 16  # This HoldReasonCode only means that the input is being spooled.
 _QUIET = 10.0  # After this many seconds without a step, the trace says what it waits for.
+_ACCOUNT_TIME = 15.0  # in which a node has cleared up after a job, and noted how it ended
 
 
 class Trace:
@@ -57,7 +58,8 @@ class Trace:
             if ad.get("JobStatus") == _COMPLETED:
                 completed = completed or now
                 # A connected node mentions a short job only in its next report.
-                if (entries and entries[-1].outcome) or now > completed + 2 * self._site.heartbeat_interval:
+                is_overdue = now > completed + _ACCOUNT_TIME + 2 * self._site.heartbeat_interval
+                if (entries and entries[-1].outcome) or is_overdue:
                     yield from self._ending(ad, completed)
                     return
             elif not ad or ad["JobStatus"] == _REMOVED:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from condor_hooks.common.errors import Error
+from condor_hooks.testbed.host import PATIENCE
 
 
 class Terminal:
@@ -31,7 +32,7 @@ class Terminal:
     def resize(self, rows: int, columns: int) -> None:
         fcntl.ioctl(self._keys, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
-    def expect(self, pattern: str, timeout: float = 60) -> str:
+    def expect(self, pattern: str, timeout: float = PATIENCE) -> str:
         """Wait until the screen shows this, and return all that it has shown since the last call."""
         deadline = time.monotonic() + timeout
         while not (found := re.search(pattern.encode(), self._shown)):

@@ -36,7 +36,7 @@ PROBES = {
     "the account's keyring": "python3 -c 'import ctypes, os; exit(ctypes.CDLL(None).syscall("
     '{"x86_64": 250, "aarch64": 219, "ppc64le": 271}[os.uname().machine], 0, -4, 1) < 0)\'',
     "the rendezvous directory": f"ls {ROOT}/reports",
-    "sbatch": "timeout 5 sbatch --test-only --wrap true",
+    "sbatch": "timeout 12 sbatch --test-only --wrap true",
     "Slurm's sockets": "find /var/lib/slurm /run -type s | grep .",
 }
 

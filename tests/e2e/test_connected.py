@@ -99,9 +99,7 @@ def test_a_trace_brings_an_allocation_and_the_nodes_jobs_are_in_the_accounts(emp
         return [row for row in json.loads(shown) if row["vo"] == "connected"]
 
     empty.configure("CONDOR_HOOKS_ACCOUNTING_VO = AcctGroup", HEARTBEAT_INTERVAL="1s")
-    # A trace waits for the node's account of a completed job for only two heartbeats.
-    patient = ["env", "_condor_CONDOR_HOOKS_SITE_DEMO_HEARTBEAT_INTERVAL=15s"]
-    shown = empty.bridge.run(*patient, *trace_command(empty), "--node-type", "net")
+    shown = empty.bridge.run(*trace_command(empty), "--node-type", "net")
     assert re.search(r"(?s)an allocation is submitted.*begins with 1 core on cn3.*exited 0.*ran on cn3", shown)
     burn = "python3 -c 'import time\nwhile time.process_time() < 1: pass'"
     job = Gated(empty, "accounting_group = connected\nrequest_cpus = 3", first=None, before=burn, site=NET)

@@ -5,7 +5,7 @@ from gated import Gated
 from probes import HOME
 from sessions import at_terminal, check_a_terminal, check_file_copies, ssh, start
 
-from condor_hooks.testbed.host import PATIENCE, wait_for
+from condor_hooks.testbed.host import wait_for
 from condor_hooks.testbed.pool import ABORTED, EXECUTE, RENDEZVOUS, SPLIT, Cluster
 
 pytestmark = pytest.mark.both_series
@@ -54,7 +54,7 @@ def test_an_interactive_job_lasts_as_long_as_its_shell_and_returns_what_was_made
     idle.ap.write(f"{iwd}/submit", commands)
     with at_terminal(idle.ap, "env", "-C", iwd, "condor_submit", "-interactive", "submit") as terminal:
         job = Cluster(idle.ap, "alice", terminal.expect(r"cluster \d+\.").split()[-1][:-1], iwd)
-        terminal.expect(r"Welcome(?s:.*)\$ ", PATIENCE)
+        terminal.expect(r"Welcome(?s:.*)\$ ")
         idle.configure()  # which restarts the bridge daemon
         terminal.type("tr a-z A-Z <data >made; hostname -s; exit\r")
         terminal.expect(r"cn[12]\r\n")
