@@ -2,8 +2,10 @@ from condor_hooks.bridge.state import SiteState
 from condor_hooks.bridge.store import Store
 from condor_hooks.bridge.uids import UidPool
 from condor_hooks.config import loading
+from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.messages import Description
 from condor_hooks.provision.records import Allocation
+from condor_hooks.slots.records import Slot
 from condor_hooks.workloads.registry import WORKLOADS
 
 NODE = Description(4, 8000, 1 << 20, "x86_64", "5.14", "sles", "15.4", "SLES 15", ["avx2"], False, "namespaces")
@@ -16,6 +18,8 @@ KNOBS = {
     SITE + "NODE_CPUS": "48",
     SITE + "NODE_MEMORY": "96000",
 }
+UID = 1900000000
+SLOT = Slot("MN", NodeId("0123abcd", "cn-1"), "DEFAULT", "T3_MN", "77", NODE, None, 1000, 2000, UID, "")
 
 
 def bridge(other=None, **site_knobs):
