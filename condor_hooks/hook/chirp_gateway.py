@@ -8,13 +8,17 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from condor_hooks.common import codec
 from condor_hooks.common.text import bytes_of, text_of
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.hook import chirp as starter
+from condor_hooks.hook.calls import STATE_FILE
 from condor_hooks.hook.client import Requeue
+from condor_hooks.hook.run import HookState
 from condor_hooks.hook.sandbox import Sandbox
 from condor_hooks.hook.stream import open_stream
 from condor_hooks.protocol import chirp
@@ -72,17 +76,16 @@ def _content(config: str, descriptor: int) -> Iterator[bytes]:
         yield data
 
 
-def start(socket_path: str, attempt: str, config: str, rights: Rights) -> None:
-    """The process ends when the node or the daemon closes its stream. The daemon allows one for each job."""
-    if os.fork():
-        return
-    try:
-        for descriptor in range(3):
-            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
-        stream = open_stream(socket_path, attempt, CHIRP)
-        Gateway(lambda request: starter.ask(config, request), rights).serve(stream.read, stream.write)
-    finally:
-        os._exit(0)
+def main() -> None:
+    """usage: FOLDER CHIRP_CONFIG SOCKET
+
+    It ends when the node or the daemon closes its stream. The daemon allows one for each job.
+    """
+    folder, config, socket_path = sys.argv[1:]
+    state = codec.read(HookState, os.path.join(folder, STATE_FILE))
+    rights = Rights.of(Ad.read(os.path.join(folder, ".job.ad")), state.job.policy.chirp_attributes)
+    stream = open_stream(socket_path, state.attempt, CHIRP)
+    Gateway(lambda request: starter.ask(config, request), rights).serve(stream.read, stream.write)
 
 
 class Gateway:

@@ -17,7 +17,7 @@ from condor_hooks.common.retry import retry
 from condor_hooks.common.text import printable
 from condor_hooks.condor.jobad import Ad
 from condor_hooks.data.credentials import JobCredentials
-from condor_hooks.hook import credentials, endings, suspension, transfer_results
+from condor_hooks.hook import credentials, endings, launcher, suspension, transfer_results
 from condor_hooks.hook.calls import RETURNING, RUNNING, SENDING, STAGING_OUT, state_attributes, usage_attributes
 from condor_hooks.hook.client import Client, Download, Requeue
 from condor_hooks.hook.holds import Hold
@@ -170,7 +170,7 @@ class HookStep(Run):
                 if progress.outcome is not None:
                     return self._finish(state, progress, progress.outcome)
                 if progress.wanted_streams:
-                    self._start_gateway(state)
+                    launcher.start_beside("chirp_gateway", self._folder, self._sandbox.chirp_config, self._socket)
                 if progress.checkpoints:
                     state = self._fetch_checkpoint(state)
                 if not (is_stopping and state.checkpoint):
@@ -281,12 +281,6 @@ class HookStep(Run):
         chirp.relay(self._sandbox.chirp_config, new, state.job.policy.chirp_attributes)
         return self._save(state._replace(chirps=progress.chirps))
 
-    def _start_gateway(self, state: HookState) -> None:
-        from condor_hooks.hook import chirp_gateway
-
-        rights = chirp_gateway.Rights.of(self._ad, state.job.policy.chirp_attributes)
-        chirp_gateway.start(self._socket, self._attempt, self._sandbox.chirp_config, rights)
-
     def _refresh_credentials(self, state: HookState) -> None:
         sent = os.stat(self._path("sent")).st_mtime_ns
         paths = [path for path in map(self._sandbox.file, state.job.credentials) if os.path.exists(path)]
@@ -309,4 +303,4 @@ def main() -> None:
     except Exception as error:
         print(printable(_reason(error), 500), file=sys.stderr, flush=True)
         status = FAILED
-    os._exit(status)  # Tearing the interpreter down would only cost time.
+    sys.exit(status)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from condor_hooks.common.errors import Error
 from condor_hooks.common.text import bytes_of
 from condor_hooks.condor.jobad import Ad
-from condor_hooks.hook import credentials, manifest, transfer_results
+from condor_hooks.hook import credentials, launcher, manifest, transfer_results
 from condor_hooks.hook.calls import SENDING
 from condor_hooks.hook.client import Client, Requeue
 from condor_hooks.hook.phase import Phase
@@ -20,11 +20,11 @@ from condor_hooks.protocol.url_rules import SSH_SCHEMES, is_queued
 
 def fetch(folder: str, socket: str, urls: Sequence[str], names: Sequence[str]) -> dict[str, TransferResult]:
     """The result for each name."""
-    starter, phase = os.getppid(), Phase(folder, Sandbox(os.getcwd()))
+    phase = Phase(folder, Sandbox(os.getcwd()))
     phase.enter(SENDING)
 
     def check() -> None:
-        if os.getppid() != starter:
+        if launcher.has_lost_parent():
             raise Error("the starter has ended")
         phase.show_if_lasting()
 

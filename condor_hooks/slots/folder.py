@@ -21,7 +21,7 @@ from condor_hooks.slots.records import Slot
 _SCRIPTS = {
     name: (resources.files("condor_hooks.hook") / name).read_text() for name in ("hook.sh", "prepare.sh", "plugin.sh")
 }
-_LAUNCHERS = {"step.py": "steps", "plugin.py": "plugin", "session.py": "session", "decline.py": "decline"}
+_FORKED = {"step.py": "steps", "plugin.py": "plugin"}
 
 
 def copy_code(copy: Path) -> None:
@@ -57,17 +57,27 @@ def create(bridge: Bridge, slot: Slot, logs: Path, account: pwd.struct_passwd) -
     return folder
 
 
-def write_scripts(folder: Path, code: Path, socket: Path) -> None:
-    """Write the scripts that starters run, and the launchers with which those start the Python in `code`."""
-    # Without the site module the hook starts sooner, so it is told where the packages are.
-    paths = [str(code), *(path for path in sys.path if "-packages" in path)]
-    for name, module in _LAUNCHERS.items():
-        launcher = f"import sys\n\nsys.path += {paths!r}\nfrom condor_hooks.hook.{module} import main\n\nmain()\n"
-        write_atomically(str(folder / name), [launcher.encode()], 0o644)
+def write_scripts(folder: Path, code: Path, socket: Path, fork_socket: Path) -> None:
+    for name, text in scripts(folder, code, socket, fork_socket).items():
+        write_atomically(str(folder / name), [text.encode()], 0o755 if name in _SCRIPTS else 0o644)
+
+
+def scripts(folder: Path, code: Path, socket: Path, fork_socket: Path) -> dict[str, str]:
+    """The programs that start the Python in `code`, and then the scripts that starters run, by their names."""
+    texts = {name: program(code, "launcher", "launch", module, str(fork_socket)) for name, module in _FORKED.items()}
+    texts |= {f"{module}.py": program(code, module, "main") for module in ("session", "decline")}
     for name, script in _SCRIPTS.items():
         for mark, path in (("@node@", folder), ("@python@", sys.executable), ("@socket@", socket)):
             script = script.replace(mark, shlex.quote(str(path)))
-        write_atomically(str(folder / name), [script.encode()], 0o755)
+        texts[name] = script
+    return texts
+
+
+def program(code: Path, module: str, function: str, *arguments: str) -> str:
+    """One that calls a function of the hook. Python starts sooner without `site`, so it is told where packages are."""
+    paths = [str(code), *(path for path in sys.path if "-packages" in path)]
+    call = f"{function}({', '.join(map(repr, arguments))})"
+    return f"import sys\n\nsys.path += {paths!r}\nfrom condor_hooks.hook.{module} import {function}\n\n{call}\n"
 
 
 def count_starters(folder: Path) -> int:

@@ -29,6 +29,7 @@ from condor_hooks.config.settings import PREFIX, Bridge
 from condor_hooks.protocol import layout
 from condor_hooks.slots import folder, plugins
 from condor_hooks.slots.configuration import Host
+from condor_hooks.slots.fork_server import ForkServer
 from condor_hooks.slots.records import SHUTTING_DOWN, Slot, SlotList
 from condor_hooks.slots.startd import Startd, end_orphans, recorded_process
 
@@ -61,6 +62,8 @@ class Supervisor(Daemon):
         self._code, self._code_is_copied = Path(self._bridge.state_dir, "code", code_checksum()), False
         if not self._startds:  # so no hook runs an earlier copy
             remove_tree(str(self._code.parent))
+        self._fork_socket = self._bridge.slots_dir.with_suffix(".socket")
+        self._fork_server = ForkServer(self._code, self._fork_socket)
         self._listed: list[Slot] | None = None
         self._list_data, self._list_touched = b"", time.monotonic()
         # Without startds, a list from before our start counts only once the bridge daemon has touched it again.
@@ -107,6 +110,8 @@ class Supervisor(Daemon):
             folder.copy_code(self._code)
             self._code_is_copied = True
         self._open_slots(wanted)
+        if self._startds:
+            self._fork_server.step(self._bridge.job_uids)
         self._sweep_logs()
 
     def step_towards_stop(self) -> bool:
@@ -120,6 +125,7 @@ class Supervisor(Daemon):
 
     def close(self, restarting: bool) -> None:
         """The startds have ended, or they stay to be adopted."""
+        self._fork_server.stop()
 
     def _claim_uids(self, uids: range) -> None:
         """Jobs of two bridges that had one uid could read each other's sandboxes."""
@@ -217,7 +223,7 @@ class Supervisor(Daemon):
     def _configure(self, name: str, slot: Slot) -> None:
         startd = self._startds[name]
         if startd.slot is None:  # it is new, or adopted
-            folder.write_scripts(self._bridge.slots_dir / name, self._code, self._bridge.socket)
+            folder.write_scripts(self._bridge.slots_dir / name, self._code, self._bridge.socket, self._fork_socket)
             self._write_host_files(name)
         elif slot.problem != startd.slot.problem:
             log.info("The slot of %s: %s", name, slot.problem or "ready")

@@ -6,16 +6,14 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import time
-from importlib import resources
-from pathlib import Path
 
 from jobs import HELD, TERMINATED, format_ad
 from processes import write_program
 from starter import Starter
 
-import condor_hooks
+from condor_hooks.common.daemon import PACKAGE
+from condor_hooks.slots import folder
 
 
 class Node:
@@ -32,16 +30,9 @@ class Node:
             (self.folder / name).mkdir(parents=True)
         for uid in self.uids:
             os.mkfifo(self.folder / "hooks" / str(uid) / "bell")
-        paths = [str(Path(condor_hooks.__file__).parent.parent), *(path for path in sys.path if "-packages" in path)]
-        for name, module in (("step.py", "steps"), ("plugin.py", "plugin"), ("decline.py", "decline")):
-            launcher = f"import sys\nsys.path += {paths!r}\nfrom condor_hooks.hook.{module} import main\nmain()\n"
-            (self.folder / name).write_text(launcher)
-        places = {"@node@": self.path, "@python@": sys.executable, "@socket@": bridge.folder / "state/bridge/socket"}
-        for name in ("hook.sh", "prepare.sh", "plugin.sh"):
-            script = (resources.files("condor_hooks.hook") / name).read_text()
-            for mark, place in places.items():
-                script = script.replace(mark, str(place))
-            write_program(self.folder / name, script)
+        state = bridge.folder / "state"  # No fork server listens there, since only root can be one.
+        for name, text in folder.scripts(self.path, PACKAGE.parent, state / "bridge/socket", state / "none").items():
+            write_program(self.folder / name, text)
         self.name_startd()
 
     def name_startd(self):

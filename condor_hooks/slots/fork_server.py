@@ -1,0 +1,51 @@
+"""Keeps the hooks' fork server running: see hook/fork_server.py."""
+
+from __future__ import annotations
+
+import logging
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from condor_hooks.common.files import write_atomically
+from condor_hooks.common.text import printable, text_of
+from condor_hooks.slots.folder import program
+
+log = logging.getLogger(__name__)
+_RESTART_DELAY = 10
+
+
+class ForkServer:
+    def __init__(self, code: Path, socket: Path) -> None:
+        self._code, self._socket = code, socket
+        self._process: subprocess.Popen[bytes] | None = None
+        self._uids, self._due = range(0), 0.0
+
+    def step(self, uids: range) -> None:
+        """`uids` are those whom it may serve."""
+        if self._process is not None and uids != self._uids:
+            self.stop()
+        elif self._process is not None and (status := self._process.poll()) is not None:
+            reason = self.stop() or f"status {status}"
+            log.warning("The hooks' fork server has ended, and they start more slowly until it is back: %s", reason)
+        if self._process is None and time.monotonic() >= self._due:
+            self._start(uids)
+
+    def stop(self) -> str:
+        """Returns the last line that it has printed. What it has forked goes on."""
+        process, self._process = self._process, None
+        if process is None:
+            return ""
+        process.kill()
+        return printable(text_of(process.communicate()[1]).strip().rpartition("\n")[2])
+
+    def _start(self, uids: range) -> None:
+        # Jobs' uids get a copy of its memory, and our own environment has the master's session key.
+        environment = {name: value for name, value in os.environ.items() if name.startswith("_CONDOR_ANCESTOR_")}
+        script, pipe = self._code / "fork_server.py", subprocess.PIPE
+        self._due = time.monotonic() + _RESTART_DELAY
+        write_atomically(str(script), [program(self._code, "fork_server", "main").encode()], 0o644)
+        command = [sys.executable, "-IS", str(script), str(self._socket), str(uids[0]), str(uids[-1])]
+        self._process, self._uids = subprocess.Popen(command, stdin=pipe, stderr=pipe, env=environment, cwd="/"), uids
