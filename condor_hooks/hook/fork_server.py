@@ -18,6 +18,7 @@ import struct
 import sys
 
 from condor_hooks import hook
+from condor_hooks.condor.jobad import Ad
 from condor_hooks.hook import launcher
 
 
@@ -26,6 +27,7 @@ def main() -> None:
     path, uids = sys.argv[1], range(int(sys.argv[2]), int(sys.argv[3]) + 1)
     for module in pkgutil.iter_modules(hook.__path__):
         importlib.import_module(f"{hook.__name__}.{module.name}")
+    Ad(b"Parsed = true")  # At their first ad, the bindings import the rest of themselves.
     gc.freeze()  # A collection in a child would copy every page.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(FileNotFoundError):

@@ -6,23 +6,21 @@ A stream can be produced again from any offset, so a transfer resumes without a 
 import errno
 import os
 import stat
-import sys
-import tarfile
 import zlib
 from typing import Callable, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple, Union
 
 from condor_hooks.common.errors import Damaged, Refused
+from condor_hooks.protocol import tar_headers
 from condor_hooks.protocol.messages import Blob
+from condor_hooks.protocol.tar_headers import BLOCK, FILE, FOLDER, LONG_NAME, Header, padded
 
 CHUNK = 1 << 20
 MANIFEST = ".condor_hooks"
 MAX_MANIFEST = 16 << 20
 MAX_NAME = 2048
 MAX_DEPTH = 100
-_BLOCK = tarfile.BLOCKSIZE
 _UNREACHABLE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG)
 _NO_NAMES = frozenset(("", ".", ".."))
-_NAMES = (sys.getfilesystemencoding(), "surrogateescape")
 
 
 class Member(NamedTuple):
@@ -76,7 +74,8 @@ def check_name(name: str) -> None:
         encoded = os.fsencode(name)
     except UnicodeError:
         raise Refused("the name %a stands for no bytes" % name[:100]) from None
-    if len(parts) > MAX_DEPTH or len(encoded) > MAX_NAME or max(map(len, encoded.split(b"/"))) > 255:
+    is_long = len(encoded) > 255 and (len(encoded) > MAX_NAME or max(map(len, encoded.split(b"/"))) > 255)
+    if is_long or len(parts) > MAX_DEPTH:
         raise Refused("the name %a is too long or too deep" % name[:100])
 
 
@@ -84,7 +83,7 @@ class Archive:
     def __init__(self, manifest: bytes, members: Iterable[Member]) -> None:
         self._members = [Member(MANIFEST, 0o600, len(manifest), manifest), *members]
         self._headers = [_header(member) for member in self._members]
-        self.size = sum(len(h) + _padded(m.size) for h, m in zip(self._headers, self._members)) + 2 * _BLOCK
+        self.size = sum(len(h) + padded(m.size) for h, m in zip(self._headers, self._members)) + 2 * BLOCK
         self._summed = self._crc32 = 0
 
     @property
@@ -125,8 +124,8 @@ class Archive:
             yield len(header), header
             if member.source is not None:
                 yield member.size, member.source
-                yield -member.size % _BLOCK, bytes(-member.size % _BLOCK)
-        yield 2 * _BLOCK, bytes(2 * _BLOCK)
+                yield -member.size % BLOCK, bytes(-member.size % BLOCK)
+        yield 2 * BLOCK, bytes(2 * BLOCK)
 
 
 def extract(read: Callable[[int], bytes], blob: Blob, folder: str, max_files: int) -> bytes:
@@ -148,107 +147,107 @@ def extract(read: Callable[[int], bytes], blob: Blob, folder: str, max_files: in
 
 
 class _Stream:
+    """It reads in chunks, since each read may cost the caller as much as a small file."""
+
     def __init__(self, read: Callable[[int], bytes], blob: Blob) -> None:
         self._read, self._blob = read, blob
-        self.left = blob.size
+        self._left = self._unread = blob.size
+        self._chunk, self._used = b"", 0
         self._crc32 = 0
 
     def pieces(self, size: int) -> Iterator[bytes]:
-        if size > self.left:
+        if size > self._left:
             raise Refused("a member is larger than the archive")
         while size:
-            piece = self._read(min(size, CHUNK))
-            if not piece:
-                raise Damaged("the archive ends %d bytes early" % self.left)
-            self._crc32 = zlib.crc32(piece, self._crc32)
+            if self._used == len(self._chunk):
+                self._fill()
+            piece = self._chunk[self._used : self._used + size]
+            self._used += len(piece)
+            self._left -= len(piece)
             size -= len(piece)
-            self.left -= len(piece)
             yield piece
 
     def take(self, size: int) -> bytes:
-        return b"".join(self.pieces(_padded(size)))[:size]
+        return b"".join(self.pieces(padded(size)))[:size]
 
     def verify(self) -> None:
-        for _ in self.pieces(self.left):
-            pass
+        while self._unread:
+            self._fill()
         if self._crc32 != self._blob.crc32:
             raise Damaged("the archive fails its checksum")
+
+    def _fill(self) -> None:
+        self._chunk, self._used = self._read(min(self._unread, CHUNK)), 0
+        if not self._chunk:
+            raise Damaged("the archive ends %d bytes early" % self._unread)
+        self._crc32 = zlib.crc32(self._chunk, self._crc32)
+        self._unread -= len(self._chunk)
 
 
 def _extract(stream: _Stream, folder: str, max_files: int) -> bytes:
     members = _headers(stream)
     first = next(members, None)
-    if first is None or first.name != MANIFEST or not first.isreg() or first.size > MAX_MANIFEST:
+    if first is None or first.name != MANIFEST or first.kind != FILE or first.size > MAX_MANIFEST:
         raise Refused("the archive does not begin with a manifest")
     manifest = stream.take(first.size)
     names: Set[str] = set()
     folders = {""}
     for member in members:
         check_name(member.name)
-        if member.name in names or os.path.dirname(member.name) not in folders:
+        if member.name in names or member.name.rpartition("/")[0] not in folders:
             raise Refused("%a is in the archive twice, or before its folder" % member.name[:100])
         if len(names) == max_files:
             raise Refused("the archive has more than %d files" % max_files)
         names.add(member.name)
         path = os.path.join(folder, member.name)
-        if member.isdir():
+        if member.kind == FOLDER:
             os.mkdir(path)
             os.chmod(path, member.mode & 0o777 | 0o700)
             folders.add(member.name)
-            continue
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as target:
-            target.writelines(stream.pieces(member.size))
-            os.fchmod(target.fileno(), member.mode & 0o777)
-        for _ in stream.pieces(-member.size % _BLOCK):
-            pass
+        else:
+            _create(path, stream.pieces(member.size), member.mode & 0o777)
+            for _ in stream.pieces(-member.size % BLOCK):
+                pass
     return manifest
 
 
-def _headers(stream: _Stream) -> Iterator[tarfile.TarInfo]:
-    """tarfile's own reader would expand sparse files and hold extended headers of any size in memory."""
+def _create(path: str, pieces: Iterable[bytes], mode: int) -> None:
+    """A file object would make five more system calls."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        for piece in pieces:
+            while piece:
+                piece = piece[os.write(descriptor, piece) :]
+        os.fchmod(descriptor, mode)
+    finally:
+        os.close(descriptor)
+
+
+def _headers(stream: _Stream) -> Iterator[Header]:
     while True:
-        member = _parse(stream.take(_BLOCK))
-        if member is not None and member.type == tarfile.GNUTYPE_LONGNAME and member.size <= 4 * MAX_NAME:
-            name = os.fsdecode(stream.take(member.size).rstrip(b"\0"))
-            member = _parse(stream.take(_BLOCK))
-            if member is not None:
-                member.name = name.rstrip("/") if member.isdir() else name
+        member = tar_headers.decode(stream.take(BLOCK))
+        if member is not None and member.kind == LONG_NAME and member.size <= 4 * MAX_NAME:
+            name = stream.take(member.size)
+            member = tar_headers.decode(stream.take(BLOCK), name)
         if member is None:
             return
-        if member.type not in (tarfile.REGTYPE, tarfile.DIRTYPE):
+        if member.kind not in (FILE, FOLDER):
             raise Refused("%a is a link, a device or another special file" % member.name[:100])
         yield member
 
 
-def _parse(block: bytes) -> Union[tarfile.TarInfo, None]:
-    if not any(block):
-        return None
-    try:
-        member = tarfile.TarInfo.frombuf(block, *_NAMES)
-    except (tarfile.HeaderError, ValueError):
-        raise Refused("the archive has a malformed header") from None
-    if member.size < 0:
-        raise Refused("the archive has a malformed header")
-    return member
-
-
 def _header(member: Member) -> bytes:
-    header = tarfile.TarInfo(member.name)
-    header.type = tarfile.DIRTYPE if member.source is None else tarfile.REGTYPE
-    header.mode, header.size = member.mode, member.size
-    return header.tobuf(tarfile.GNU_FORMAT, *_NAMES)
+    return tar_headers.encode(Header(member.name, FOLDER if member.source is None else FILE, member.mode, member.size))
 
 
 def _read(path: str, offset: int, size: int) -> Iterator[bytes]:
-    with open(path, "rb", buffering=0) as source:
-        source.seek(offset)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
         while offset < size:
-            piece = source.read(min(CHUNK, size - offset))
+            piece = os.pread(descriptor, min(CHUNK, size - offset), offset)
             if not piece:
                 raise Damaged("%a shrank while it was read" % path)
             offset += len(piece)
             yield piece
-
-
-def _padded(size: int) -> int:
-    return size + -size % _BLOCK
+    finally:
+        os.close(descriptor)

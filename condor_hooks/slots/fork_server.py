@@ -42,8 +42,9 @@ class ForkServer:
         return printable(text_of(process.communicate()[1]).strip().rpartition("\n")[2])
 
     def _start(self, uids: range) -> None:
-        # Jobs' uids get a copy of its memory, and our own environment has the master's session key.
+        # Jobs' uids get a copy of its memory, so it has neither the master's session key nor its configuration.
         environment = {name: value for name, value in os.environ.items() if name.startswith("_CONDOR_ANCESTOR_")}
+        environment["CONDOR_CONFIG"] = "ONLY_ENV"
         script, pipe = self._code / "fork_server.py", subprocess.PIPE
         self._due = time.monotonic() + _RESTART_DELAY
         write_atomically(str(script), [program(self._code, "fork_server", "main").encode()], 0o644)

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from condor_hooks.common.errors import Damaged, Refused
-from condor_hooks.protocol import archive
+from condor_hooks.protocol import archive, tar_headers
 from condor_hooks.protocol.archive import Archive, Member
 from condor_hooks.protocol.messages import Blob
+from condor_hooks.protocol.tar_headers import FILE, FOLDER, Header
 
 names = (
     st.binary(min_size=1, max_size=150)
@@ -80,6 +81,25 @@ def test_a_tree_arrives_as_it_left(tree):
 def test_the_stream_is_an_ordinary_tar_file(tree):
     with packed(tree) as (source, _), tarfile.open(fileobj=io.BytesIO(b"".join(source.chunks()))) as tar:
         assert {name for name in tar.getnames()[1:] if "/" not in name} == {*tree}
+
+
+sizes = st.sampled_from([0, 1, (8 << 30) - 1, 8 << 30, 1 << 62]) | st.integers(0, 1 << 40)
+
+
+@given(names | st.integers(98, 513).map("x".__mul__), st.sampled_from([FILE, FOLDER]), st.integers(0, 0o777), sizes)
+def test_a_header_has_the_bytes_of_tarfile_on_which_stored_digests_rest(name, kind, mode, size):
+    member, header = tarfile.TarInfo(name), Header(name, kind, mode, size)
+    member.type, member.mode, member.size = kind, mode, size
+    data = tar_headers.encode(header)
+    assert data == member.tobuf(tarfile.GNU_FORMAT)
+    assert tar_headers.decode(data[-512:], data[512:-512] or None) == header
+
+
+def test_small_files_share_the_reads_of_their_archive(tmp_path):
+    source, asked = Archive(b"", [Member(str(number), 0o600, 1, b"x") for number in range(500)]), []
+    stream = io.BytesIO(b"".join(source.chunks()) + b"what follows")
+    archive.extract(lambda size: asked.append(size) or stream.read(size), source.blob, str(tmp_path), 500)
+    assert asked == [source.size] and len(os.listdir(tmp_path)) == 500
 
 
 @given(trees, st.data())

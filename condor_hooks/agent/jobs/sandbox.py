@@ -43,7 +43,7 @@ class Sandbox:
         self.view = WHOLE_NODE
         self.alias = ""  # A second name that the job's container has for `scratch`.
         self._catalog: Dict[str, Tuple[int, int]] = {}
-        self._resolved_folders: Dict[str, str] = {}
+        self._folders: Dict[str, Tuple[str, str]] = {}  # Each as it is resolved, and as `_own_folder` has it.
         self._pinned: Dict[str, str] = {}
         self._pins = contextlib.ExitStack()
 
@@ -171,18 +171,30 @@ class Sandbox:
     def _forget_paths(self) -> None:
         """A job that has gone on from a checkpoint may have changed its links since."""
         self._pins.close()
-        self._resolved_folders, self._pinned = {}, {}
+        self._folders, self._pinned = {}, {}
 
     def locate(self, path: str) -> str:
         """Where the node has what the job had under this path. The job must have ended."""
         parent, name = os.path.split(path)
-        if parent not in self._resolved_folders:
-            self._resolved_folders[parent] = self.view.resolve(parent)
-        resolved = self.view.resolve(name, self._resolved_folders[parent])
+        if parent not in self._folders:
+            folder = self.view.resolve(parent)
+            self._folders[parent] = folder, self._own_folder(folder)
+        folder, own = self._folders[parent]
+        if own and name not in ("", ".", "..") and not os.path.islink(own + name):
+            return own + name
+        resolved = self.view.resolve(name, folder)
         source = self.view.source(resolved)
         if not is_within(source, self.home) and resolved not in self._pinned:  # Other jobs may be able to change it.
             self._pinned[resolved] = self._pins.enter_context(self.view.pinned(resolved))
         return self._pinned.get(resolved, source)
+
+    def _own_folder(self, resolved: str) -> str:
+        """Its source and a slash, if it is in `home` and the view adds nothing to it. Its files need no resolving."""
+        if not any(os.path.dirname(path) == resolved for path in (*self.view.mounts, *self.view.links)):
+            with contextlib.suppress(FileNotFoundError):
+                source = self.view.source(resolved)
+                return source + "/" if is_within(source, self.home) else ""
+        return ""
 
     def _status(self, name: str) -> Optional[os.stat_result]:
         try:

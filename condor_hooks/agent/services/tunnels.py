@@ -37,7 +37,9 @@ def start_thread(target: Callable[..., None], *arguments: object) -> None:
 def squid_problem(port: int, url: str, timeout: float) -> str:
     """What is wrong with the squid, as a job on this node would find it."""
     try:
-        with socket.create_connection((LOOPBACK, port), timeout) as connection:
+        with socket.socket() as connection:  # create_connection would import a codec, anew for each job.
+            connection.settimeout(timeout)
+            connection.connect((LOOPBACK, port))
             return wire.ask_proxy(connection, url)
     except OSError as error:
         return "no tunnel reaches the squid (%s)" % error
