@@ -22,7 +22,7 @@ def launch(module: str, server: str) -> None:
     lifeline, our_end = os.pipe()
     try:
         connection.connect(server)
-        descriptors = b"".join(each.to_bytes(4, sys.byteorder) for each in (1, 2, lifeline, os.open(".", os.O_PATH)))
+        descriptors = b"".join(each.to_bytes(4, sys.byteorder) for each in (1, 2, lifeline, os.open(".", os.O_RDONLY)))
         request = join(__file__, os.getcwd(), module, *sys.argv[1:])
         connection.sendmsg([request], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
         has_started = connection.recv(MAX_MESSAGE) == STARTED

@@ -39,7 +39,7 @@ class Faults:
         host = self._rig[node]
         # The first node also runs srun, which serves the others.
         pids = sorted({*self.account_processes(host)} - {*host.pids("^srun")})
-        with self._stopped(host, pids):
+        with self.stopped(host, pids):
             yield
 
     def cancel_allocation(self, node: str) -> None:
@@ -75,7 +75,7 @@ class Faults:
     def frozen_link(self) -> Iterator[None]:
         """TCP still connects and acknowledges, but no sshd answers."""
         login = self._pool.login
-        with self._stopped(login, login.pids("^sshd")):
+        with self.stopped(login, login.pids("^sshd")):
             yield
 
     @contextlib.contextmanager
@@ -221,7 +221,7 @@ class Faults:
         return [int(pid) for pid in host.attempt("pgrep", "-u", "hpcuser").stdout.split()]
 
     @contextlib.contextmanager
-    def _stopped(self, host: Host, pids: list[int]) -> Iterator[None]:
+    def stopped(self, host: Host, pids: list[int]) -> Iterator[None]:
         host.kill("STOP", pids)
         try:
             yield

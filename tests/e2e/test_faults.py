@@ -244,6 +244,27 @@ def test_a_new_bridge_daemon_adopts_allocations_and_jobs(configure, idle, faults
     assert idle.allocations() == allocations
 
 
+@sftp_only
+@pytest.mark.both_series
+def test_a_hooks_step_is_a_fork_with_the_jobs_ids_alone_which_outlasts_its_server(idle, faults):
+    bridge, pattern = idle.bridge, r"/fork_server\.py"
+
+    def ids(pattern):
+        rows = bridge.run("ps", "-eww", "-o", "ruid=,euid=,suid=,rgid=,egid=,sgid=,supgid=,args=").splitlines()
+        return [row.split()[:7] for row in rows if re.search(pattern, row) and row.split()[0] != "0"]
+
+    (server,) = wait_for("the fork server", lambda: bridge.programs(pattern))
+    with contextlib.ExitStack() as daemon_stopped:
+        with faults.stopped(bridge, [server]):
+            job = Gated(idle)
+            (launcher,) = wait_for("the launcher", lambda: ids(r"/step\.py"))
+            daemon_stopped.enter_context(faults.stopped(bridge, bridge.pids("condor_hooks daemon bridge")))
+        assert wait_for("its fork", lambda: ids(pattern), every=0.05) == [[*launcher[:6], "-"]]
+        bridge.kill("KILL", [server])
+    job.finish()
+    wait_for("the next server", lambda: bridge.attempt("pgrep", "-U", "root", "-f", pattern).stdout)
+
+
 @pytest.mark.both_series
 def test_after_a_reboot_jobs_take_over_their_attempts_and_their_cores_are_kept_for_them(idle, faults):
     allocations = idle.allocations()

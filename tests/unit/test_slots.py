@@ -25,7 +25,7 @@ from condor_hooks.config import pinned
 from condor_hooks.hook.holds import Hold
 from condor_hooks.protocol.layout import NodeId
 from condor_hooks.protocol.life_cycle import HoldCode
-from condor_hooks.slots import startd, supervisor
+from condor_hooks.slots import fork_server, startd, supervisor
 from condor_hooks.slots.records import SETTLE, SlotList
 from condor_hooks.testbed.host import wait_for
 
@@ -72,11 +72,14 @@ class Bench:
             monkeypatch.setattr(owner, name, lambda *_: None)
         monkeypatch.setattr(supervisor, "_UID_LOCKS", folder / "uids")
         clock = SimpleNamespace(monotonic=lambda: time.monotonic() + self.skipped, time=time.time)
-        for module in (supervisor, startd):
+        for module in (supervisor, startd, fork_server):
             monkeypatch.setattr(module, "time", clock)
+        self.supervisor = None
         self.restart()
 
     def restart(self):
+        if self.supervisor is not None:
+            self.supervisor.close(restarting=True)
         self.supervisor = supervisor.Supervisor(SimpleNamespace(fast=False))
 
     def publish(self, *slots):
@@ -110,6 +113,7 @@ class Bench:
 def bench(tmp_path, monkeypatch):
     bench = Bench(tmp_path, monkeypatch)
     yield bench
+    bench.supervisor.close(restarting=False)
     for slot in (SLOT, OTHER):
         while startd.end_orphans([bench.slots / str(slot.node)], patient=False):
             pass
@@ -242,10 +246,28 @@ def test_a_stranger_with_the_pid_of_a_dead_startd_is_not_adopted(bench):
 
 def test_hooks_run_a_copy_of_the_package_that_pip_does_not_touch(bench):
     bench.start()
-    script = bench.path("step.py").read_text().replace("\nmain()", "\nprint(main.__code__.co_filename)")
+    script = bench.path("step.py").read_text().replace("\nlaunch(", "\nprint(launch.__code__.co_filename, ")
     assert subprocess.check_output([sys.executable, "-IS", "-c", script], text=True).startswith(
         f"{bench.folder}/state/code/"
     )
+
+
+def test_the_fork_server_has_none_of_the_masters_secrets_and_returns_after_its_death(bench, monkeypatch, caplog):
+    def server():
+        mark = str(bench.slots.with_suffix(".socket"))
+        return next((process for process in processes.running() if mark in process.words("cmdline")), None)
+
+    monkeypatch.setitem(os.environ, "CONDOR_PRIVATE_INHERIT", "FamilySessionKey")
+    bench.start()
+    first = bench.until("the server", server)
+    assert {word for word in first.words("environ") if word and "ANCESTOR" not in word} == {"CONDOR_CONFIG=ONLY_ENV"}
+    os.kill(first.pid, signal.SIGKILL)
+    bench.until("the warning", lambda: "fork server has ended" in caplog.text)
+    bench.skipped += 10
+    bench.publish(SLOT)
+    assert bench.until("the next", server).pid != first.pid
+    bench.supervisor.close(restarting=True)
+    assert server() is None
 
 
 def test_the_state_folder_cannot_change_under_running_startds(bench):

@@ -84,7 +84,7 @@ class Chaos:
             "node fails every job": self._black_hole,
             "slot supervisor killed": lambda _: self._kill("condor_hooks daemon slots", "bridge"),
             "startds killed": lambda _: self._kill("^condor_startd", "bridge"),
-            "hooks out of memory": lambda _: self._during(repeatedly(self._kill_hooks, 1), 2, 4),
+            "hooks out of memory": lambda _: self._kill_hooks(),
             "allocation suspended": lambda node: self._during(faults.suspended_allocation(node), 4, 14),
             "site drained": lambda _: self._during(self._drained(), 3, 8),
             "home schedd killed": lambda _: self._kill_home_schedd(),
@@ -194,7 +194,10 @@ class Chaos:
             host.kill("KILL", host.pids(pattern))
 
     def _kill_hooks(self) -> None:
-        self._kill(r"python\S* -IS \S+/step\.py( \S+){4}$", "bridge")
+        """The steps that are under way, for some seconds, and then their fork server."""
+        bridge, step = self._pool.bridge, r"python\S* -IS \S+/step\.py( \S+){4}$"
+        self._during(repeatedly(lambda: self._kill(step, "bridge"), 1), 2, 4)
+        bridge.attempt("pkill", "-KILL", "-U", "root", "-f", r"/fork_server\.py")
 
     @contextlib.contextmanager
     def _drained(self) -> Iterator[None]:

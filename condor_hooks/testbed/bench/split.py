@@ -148,7 +148,7 @@ def _beside_transfers(pool: Pool, iwd: str) -> Iterator[Figure]:
         )
 
     def watch_memory() -> None:
-        pids = pool.bridge.pids(r"step\.py|condor_hooks daemon bridge")
+        pids = pool.bridge.pids(r"step\.py|fork_server\.py|condor_hooks daemon bridge")
         peaks.extend(memory_kb(pool.bridge, pid, "status", "VmHWM") for pid in pids)
 
     with distant(pool):
@@ -164,7 +164,9 @@ def _beside_transfers(pool: Pool, iwd: str) -> Iterator[Figure]:
 
 
 def memory(pool: Pool, jobs: int = 500) -> Iterator[Figure]:
-    pool.configure(CPUS=jobs // 2, MEMORY=f"{jobs}GB", HEARTBEAT_INTERVAL="20s", LINK_TIMEOUT="60s")
+    """The timers have their defaults. With the testbed's, a starter would leak in a minute what it does in hours."""
+    timers = {"HEARTBEAT_INTERVAL": "20s", "LINK_TIMEOUT": "60s", "USAGE_INTERVAL": "5m"}
+    pool.configure(CPUS=jobs // 2, MEMORY=f"{jobs}GB", **timers)
     pool.renew_allocations()
 
     def private_kb() -> int:
