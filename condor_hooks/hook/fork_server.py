@@ -6,6 +6,7 @@ It runs as root, and reads nothing that a caller sends. Each child first becomes
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import fcntl
 import gc
 import importlib
@@ -68,6 +69,7 @@ def _serve(connection: socket.socket) -> None:
     _die_when_closed(lifeline)
     launcher.to_launcher = connection
     connection.send(launcher.STARTED)
+    faulthandler.enable(connection.fileno())  # A crash must not pass for a kill, after which a job runs again.
     connection.send(launcher.join(launcher.EXIT, str(launcher.run(module, arguments))))
 
 

@@ -11,6 +11,7 @@ import sys
 # The server's process sends these, each with its arguments after a NUL.
 STARTED, BESIDE, EXIT = b"started", b"beside", b"exit"
 MAX_MESSAGE = 1 << 16
+PATIENCE = 30.0  # with a server that does not answer
 _SIGKILL = 9
 
 to_launcher: "_socket.socket | None" = None  # It is set in a process of the server's.
@@ -19,6 +20,7 @@ _parent = os.getppid()
 
 def launch(module: str, server: str) -> None:
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    connection.settimeout(PATIENCE)
     lifeline, our_end = os.pipe()
     try:
         connection.connect(server)
@@ -28,9 +30,14 @@ def launch(module: str, server: str) -> None:
         has_started = connection.recv(MAX_MESSAGE) == STARTED
     except OSError:
         has_started = False
-    os.register_at_fork(after_in_child=lambda: os.close(our_end))
-    # Tearing the interpreter down would only cost time.
-    os._exit(_follow(connection) if has_started else run(module, sys.argv[1:]))
+    if has_started:
+        os.register_at_fork(after_in_child=lambda: os.close(our_end))
+        status = _follow(connection)
+    else:  # A fork that comes late must not run as well.
+        connection.close()
+        os.close(our_end)
+        status = run(module, sys.argv[1:])
+    os._exit(status)  # Tearing the interpreter down would only cost time.
 
 
 def run(module: str, arguments: list[str]) -> int:
@@ -81,7 +88,13 @@ def _follow(connection: _socket.socket) -> int:
         if verb == EXIT:
             return int(arguments)
         if verb == BESIDE:
-            start_beside(*split(arguments))
+            try:  # noqa: SIM105
+                start_beside(*split(arguments))
+            except OSError:  # The daemon wakes the hook again.
+                pass
+        elif verb:  # It is faulthandler's.
+            print("The condor-hooks starter hook has crashed", file=sys.stderr, flush=True)
+            break
         else:  # The process was killed, and our parent must see that as it would for its own child.
             os.kill(os.getpid(), _SIGKILL)
     return 1

@@ -35,6 +35,7 @@ _DELIVERY = 3.0  # So is a short transfer.
 class HookStep(Run):
     _input_names: set[str]  # The first step sets these two.
     _key = ""
+    _has_gateway = False
 
     def run(self, requeue_reason: str = "") -> int:
         """With a reason, the step only gives the job back."""
@@ -169,7 +170,8 @@ class HookStep(Run):
                 state = self._relay_chirps(state, progress)
                 if progress.outcome is not None:
                     return self._finish(state, progress, progress.outcome)
-                if progress.wanted_streams:
+                if progress.wanted_streams and not self._has_gateway:
+                    self._has_gateway = True
                     launcher.start_beside("chirp_gateway", self._folder, self._sandbox.chirp_config, self._socket)
                 if progress.checkpoints:
                     state = self._fetch_checkpoint(state)

@@ -30,6 +30,7 @@ class ForkServer:
         elif self._process is not None and (status := self._process.poll()) is not None:
             reason = self.stop() or f"status {status}"
             log.warning("The hooks' fork server has ended, and they start more slowly until it is back: %s", reason)
+            self._due = time.monotonic() + _RESTART_DELAY
         if self._process is None and time.monotonic() >= self._due:
             self._start(uids)
 
@@ -46,7 +47,6 @@ class ForkServer:
         environment = {name: value for name, value in os.environ.items() if name.startswith("_CONDOR_ANCESTOR_")}
         environment["CONDOR_CONFIG"] = "ONLY_ENV"
         script, pipe = self._code / "fork_server.py", subprocess.PIPE
-        self._due = time.monotonic() + _RESTART_DELAY
         write_atomically(str(script), [program(self._code, "fork_server", "main").encode()], 0o644)
         command = [sys.executable, "-IS", str(script), str(self._socket), str(uids[0]), str(uids[-1])]
         self._process, self._uids = subprocess.Popen(command, stdin=pipe, stderr=pipe, env=environment, cwd="/"), uids

@@ -110,9 +110,11 @@ class Supervisor(Daemon):
             folder.copy_code(self._code)
             self._code_is_copied = True
         self._open_slots(wanted)
+        self._sweep_logs()
         if self._startds:
             self._fork_server.step(self._bridge.job_uids)
-        self._sweep_logs()
+        else:
+            self._fork_server.stop()
 
     def step_towards_stop(self) -> bool:
         if self._startds and not self.signals.fast and self._shutdown.of(processes.SLOTS).spares_jobs:

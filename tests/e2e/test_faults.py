@@ -253,7 +253,8 @@ def test_a_hooks_step_is_a_fork_with_the_jobs_ids_alone_which_outlasts_its_serve
         rows = bridge.run("ps", "-eww", "-o", "ruid=,euid=,suid=,rgid=,egid=,sgid=,supgid=,args=").splitlines()
         return [row.split()[:7] for row in rows if re.search(pattern, row) and row.split()[0] != "0"]
 
-    (server,) = wait_for("the fork server", lambda: bridge.programs(pattern))
+    wait_for("the fork server", lambda: "/slots.socket" in bridge.run("ss", "-xl"))
+    (server,) = bridge.programs(pattern)
     with contextlib.ExitStack() as daemon_stopped:
         with faults.stopped(bridge, [server]):
             job = Gated(idle)

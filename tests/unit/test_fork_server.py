@@ -17,13 +17,16 @@ from condor_hooks.condor import processes
 from condor_hooks.testbed.host import wait_for
 
 UID = os.getuid()
-PROBE = """import os, sys, time
+PROBE = """import os, resource, sys, time
 from condor_hooks.hook import launcher
 
 def main():
     task, *words = sys.argv[1:]
     if task == "fail":
         raise ValueError("the reason")
+    if task == "crash":
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.abort()
     if task == "beside":
         launcher.start_beside("probe", "stay")
     with open(f"{task}.partial", "w") as note:
@@ -59,8 +62,9 @@ class Bench:
             wait_for("the server", lambda: not client.connect_ex(self.socket), every=0.01)
         return server
 
-    def launch(self, *arguments, through=()):
-        command = self.python(f"from condor_hooks.hook.launcher import *; launch('probe', '{self.socket}')", *arguments)
+    def launch(self, *arguments, through=(), change="pass"):
+        code = f"from condor_hooks.hook import launcher; {change}; launcher.launch('probe', '{self.socket}')"
+        command = self.python(code, *arguments)
         pipe = subprocess.PIPE
         return self.start([*through, *command], cwd=self.folder / "sandbox", stdout=pipe, stderr=pipe)
 
@@ -117,6 +121,29 @@ def test_an_exception_is_a_failure_whose_last_line_is_the_reason(bench, has_serv
         bench.serve()
     launcher = bench.launch("fail")
     assert launcher.communicate()[1].splitlines()[-1] == b"ValueError: the reason" and launcher.returncode == 1
+
+
+def test_a_crash_is_a_failure_and_not_a_kill(bench):
+    bench.serve()
+    launcher = bench.launch("crash")
+    assert launcher.communicate()[1] == b"The condor-hooks starter hook has crashed\n" and launcher.returncode == 1
+
+
+def test_a_module_runs_only_in_its_launcher_if_the_server_answers_late(bench):
+    server = bench.serve()
+    server.send_signal(signal.SIGSTOP)
+    launcher = bench.launch("wait", "once", change="launcher.PATIENCE = 0.1")
+    assert bench.process("wait")[0] == launcher.pid
+    server.send_signal(signal.SIGCONT)
+    assert bench.launch("echo").wait() == 75 and bench.process("echo")[1] == server.pid
+    (bench.folder / "sandbox/wait.go").touch()
+    assert launcher.communicate() == (b"once", b"")
+
+
+def test_a_module_goes_on_if_nothing_can_start_beside_it(bench):
+    bench.serve()
+    (bench.folder / "sandbox/beside.go").touch()
+    assert bench.launch("beside", change="os.fork = lambda: os.stat('')").wait() == 75
 
 
 @pytest.mark.parametrize("victim", ["fork", "launcher"])

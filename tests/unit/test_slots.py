@@ -266,8 +266,8 @@ def test_the_fork_server_has_none_of_the_masters_secrets_and_returns_after_its_d
     bench.skipped += 10
     bench.publish(SLOT)
     assert bench.until("the next", server).pid != first.pid
-    bench.supervisor.close(restarting=True)
-    assert server() is None
+    bench.publish()
+    bench.until("it to end with the last slot", lambda: server() is None)
 
 
 def test_the_state_folder_cannot_change_under_running_startds(bench):
