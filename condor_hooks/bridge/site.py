@@ -33,7 +33,6 @@ from condor_hooks.data.site import Jobs, SiteTransfers
 from condor_hooks.hook.calls import Terms
 from condor_hooks.protocol import capabilities
 from condor_hooks.protocol.layout import NodeId
-from condor_hooks.protocol.messages import UNCONFINED
 from condor_hooks.protocol.url_rules import SSH_SCHEMES
 from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.loop import Provisioner
@@ -215,13 +214,10 @@ class SiteRuntime:
         limits_disk = site.enforce_disk and capabilities.CONFINEMENT in node.agent.capabilities
         terms = Terms(policy, variables, patience, site.lease, storage, checksum, services, limits_disk or None)
         has_grid = capabilities.GRID_STORAGE in node.agent.capabilities
-        schemes, can_read = (
-            site.staging.schemes(has_grid),
-            has_grid and node.record.description.confinement != UNCONFINED,
-        )
+        schemes = site.staging.schemes(has_grid)
         return terms._replace(
             schemes=schemes if {*schemes} - {*SSH_SCHEMES} else None,
-            xrootd=(can_read and site.staging.xrootd_servers) or None,
+            xrootd=site.staging.xrootd_servers_of_node(has_grid, node.record.description.confinement) or None,
             life_cycle=capabilities.LIFE_CYCLE in node.agent.capabilities or None,
             images=dict(node_type.images) or None,
             cache=capabilities.CACHE in node.agent.capabilities or None,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from condor_hooks.condor.knobs import PATH, WORDS, KnobType, count, duration, knob, list_of, matching, one_of, size
 from condor_hooks.data import prefixes
 from condor_hooks.data.storage import urls
-from condor_hooks.protocol.messages import CHECKSUMS
+from condor_hooks.protocol.messages import CHECKSUMS, UNCONFINED
 from condor_hooks.ssh import HOST_PATTERN
 
 _ALWAYS = urls.PROTOCOLS.keys() - {"https"}
@@ -95,6 +95,10 @@ class TransferSettings:
         """Those for which a node can stand in, which cannot listen on a privileged port or have another address."""
         addresses = (url.address for url in self.prefix_urls if url.protocol == urls.XROOTD)
         return sorted({f"{host}:{port}" for host, port in addresses if port >= 1024 and host.strip("0123456789.")})
+
+    def xrootd_servers_of_node(self, with_grid: bool, confinement: str | None) -> list[str]:
+        """Those for which a node can stand in. That takes a hosts file of the job's own, and so a confinement."""
+        return self.xrootd_servers if with_grid and confinement != UNCONFINED else []
 
     def schemes(self, with_grid: bool = True) -> list[str]:
         """Those of the queue. HTCondor's own plugin keeps https://, with all the web, unless a prefix is spelled so."""

@@ -13,7 +13,6 @@ from condor_hooks.condor import file_lists
 from condor_hooks.config.settings import Bridge
 from condor_hooks.protocol import gpu_slot
 from condor_hooks.protocol.capabilities import CACHE, GRID_STORAGE, STREAMS
-from condor_hooks.protocol.messages import UNCONFINED
 from condor_hooks.provision import slot as common
 from condor_hooks.provision.records import SPLIT
 from condor_hooks.slots import description, plugins
@@ -105,9 +104,8 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         "CondorHooksBatchId": quoted(slot.batch_id),
     }
     capabilities, schemes = _capabilities(slot), url_schemes(bridge, slot)
-    can_read = GRID_STORAGE in capabilities and slot.description.confinement != UNCONFINED
-    attributes["HasXrootd"] = bool(can_read and site.staging.xrootd_servers)
-    attributes["CondorHooksXrootdServers"] = quoted(",".join(site.staging.xrootd_servers) * can_read)
+    servers = site.staging.xrootd_servers_of_node(GRID_STORAGE in capabilities, slot.description.confinement)
+    attributes.update(HasXrootd=bool(servers), CondorHooksXrootdServers=quoted(",".join(servers)))
     attributes["HasDockerURL"] = bool(node_type.registries and slot.description.containers and CACHE in capabilities)
     has_sessions = node_type.ssh_to_job and STREAMS in capabilities
     parts = [
