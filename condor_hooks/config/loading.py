@@ -19,7 +19,7 @@ from condor_hooks.provision.settings import DEMAND, REQUEST, Limits, NodeType
 from condor_hooks.services.settings import ServiceSettings
 from condor_hooks.transfer import settings as transfer
 
-_MAX_STARTER_UPDATES = 15000
+_MAX_STARTER_UPDATES = 15000  # Their descriptors fit under the 32,768 of HTCondor's systemd unit.
 # condor_master's own knobs for the daemons, and the collector's, whose host this may be too.
 _OTHER_KNOBS = [
     *(

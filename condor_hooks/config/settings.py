@@ -221,7 +221,7 @@ class Site:
         return type_prefix(self.id, node_type.id) + name if len(self.types) > 1 else self.knob_name(node_type, name)
 
     def starter_updates(self, node_type: NodeType) -> int:
-        """The most in one job's life. Each costs the starter a file descriptor, which it never closes."""
+        """The most in one job's life. Each costs the starter file descriptors, which it never closes."""
         return int(node_type.lifetime / self.usage_interval)
 
     def policy(self, node_type: NodeType) -> Policy:

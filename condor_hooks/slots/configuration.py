@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import resource
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -68,6 +69,11 @@ def _capabilities(slot: Slot) -> list[str]:
     return (slot.attributes or {}).get(common.AGENT_CAPABILITIES, "").strip('"').split(",")
 
 
+def _starter_descriptors(updates: int) -> int:
+    """A starter leaks two at each update. It exits at once if it may not have the limit that it asks for."""
+    return min(2 * updates + 2048, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+
+
 def render(bridge: Bridge, host: Host, slot: Slot) -> str:
     site, folder = bridge.hpc_sites[slot.site], bridge.slots_dir / str(slot.node)
     node_type = site.node_type(slot.node_type)
@@ -81,7 +87,7 @@ def render(bridge: Bridge, host: Host, slot: Slot) -> str:
         "SPOOL": folder / "spool",
         "FILETRANSFER_PLUGINS": plugins.listed(host.plugins, folder),
         "STARTER_UPDATE_INTERVAL": round(site.usage_interval),
-        "STARTER_MAX_FILE_DESCRIPTORS": site.starter_updates(node_type) + 2048,
+        "STARTER_MAX_FILE_DESCRIPTORS": _starter_descriptors(site.starter_updates(node_type)),
         "CHIRP_DELAYED_UPDATE_PREFIX": ",".join(site.chirp_attrs),
         "JOB_EXECUTION_TRANSFORM_Files": _FILES_TRANSFORM,
         # HTCondor takes users from this map without asking the system, so they need no accounts.

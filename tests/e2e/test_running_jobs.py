@@ -1,6 +1,7 @@
 """What a user can see of a job while it runs, and do to it, on both kinds of slot."""
 
 import itertools
+import resource
 
 import pytest
 from apps import copy_htcondor
@@ -112,11 +113,12 @@ def test_usage_is_the_jobs_own_while_it_runs_and_when_it_has_ended(idle, where):
 
 
 @both_series
-def test_the_starter_may_open_a_descriptor_for_every_update_in_an_allocations_life(idle):
+def test_the_starter_may_open_two_descriptors_for_every_update_in_an_allocations_life(idle):
     Gated(idle).running()
     (starter,) = idle.bridge.programs("^condor_starter")
     limit = idle.bridge.run("grep", "open files", f"/proc/{starter}/limits").split()[3]
-    assert int(limit) > 8 * 3600 / 2
+    updates = 8 * 3600 // 2
+    assert int(limit) >= min(2 * updates, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
 
     def leaked():
         return idle.bridge.run("ls", "-l", f"/proc/{starter}/fd").count(".job.ad.out")

@@ -2,9 +2,11 @@
 
 import os
 import pwd
+import resource
 import subprocess
 from pathlib import Path
 
+import pytest
 import samples
 from samples import SLOT, UID
 
@@ -23,6 +25,12 @@ def test_a_slot_describes_the_node_and_gives_each_core_a_uid():
     knobs = rendered()
     assert [knobs[name] for name in ("NUM_CPUS", "MEMORY", "ARCH", "OPSYSANDVER")] == ["4", "8000", "X86_64", "SLES15"]
     assert knobs["USERID_MAP"].split() == [f"{knobs[f'SLOT1_{n + 1}_USER']}={UID + n},{UID + n}" for n in range(4)]
+
+
+@pytest.mark.parametrize(("hard_limit", "expected"), [(32768, 2 * 5760 + 2048), (10000, 10000)])
+def test_a_starter_may_leak_two_descriptors_at_each_update_as_far_as_the_host_allows(monkeypatch, hard_limit, expected):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, hard_limit))
+    assert int(rendered(LIFETIME="48h", USAGE_INTERVAL="30s")["STARTER_MAX_FILE_DESCRIPTORS"]) == expected
 
 
 def test_a_forged_description_sets_no_knob_and_expands_no_macro():
