@@ -59,6 +59,7 @@ class Chaos:
     def __init__(self, pool: Pool, seed: int, progress: Callable[[str], None]) -> None:
         self._pool, self._faults, self._progress = pool, Faults(pool), progress
         self._random = random.Random(seed)
+        self._steps_killed = 0
         self._knobs: dict[str, object] = {**BRISK, "NODE_REST": "10s", "LEASE": "20s", "KEEP_INPUT": "5s"}
         self._knobs.update(STORAGE=_STORAGE, STORAGE_TOKEN=grid_storage.SITE_TOKEN)
         faults = self._faults
@@ -165,6 +166,8 @@ class Chaos:
         yield Figure(f"faults, of {len({*plan})} kinds", len(plan))
         yield Figure("reruns", self._reruns(clusters), at_least=1)
         yield Figure("takeovers after a restart of the bridge", self._pool.bridge_log().count(" takes over attempt "))
+        if "hooks out of memory" in plan:
+            yield Figure("steps of hooks killed", self._steps_killed)
         for mistake in ("jobs lost", "jobs completed twice", "jobs with a wrong exit code or output"):
             yield Figure(mistake, wrong[mistake], at_most=0)
         yield Figure("jobs held", sum(cluster.count(HELD) for cluster in clusters), at_most=0)
@@ -196,7 +199,11 @@ class Chaos:
     def _kill_hooks(self) -> None:
         """The steps that are under way, for some seconds, and then their fork server."""
         bridge, step = self._pool.bridge, r"python\S* -IS \S+/step\.py( \S+){4}$"
-        self._during(repeatedly(lambda: self._kill(step, "bridge"), 1), 2, 4)
+
+        def kill_steps() -> None:
+            self._steps_killed += int(bridge.attempt("pkill", "--count", "-KILL", "-f", step).stdout)
+
+        self._during(repeatedly(kill_steps, 0.1), 2, 4)
         bridge.attempt("pkill", "-KILL", "-U", "root", "-f", r"/fork_server\.py")
 
     @contextlib.contextmanager
