@@ -167,7 +167,7 @@ class Chaos:
         yield Figure("reruns", self._reruns(clusters), at_least=1)
         yield Figure("takeovers after a restart of the bridge", self._pool.bridge_log().count(" takes over attempt "))
         if "hooks out of memory" in plan:
-            yield Figure("steps of hooks killed", self._steps_killed)
+            yield Figure("steps of hooks killed", self._steps_killed, at_least=1)
         for mistake in ("jobs lost", "jobs completed twice", "jobs with a wrong exit code or output"):
             yield Figure(mistake, wrong[mistake], at_most=0)
         yield Figure("jobs held", sum(cluster.count(HELD) for cluster in clusters), at_most=0)
