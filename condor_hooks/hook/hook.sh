@@ -2,8 +2,7 @@
 # STARTER_REMOTE_CMD. Python does the work, and this shell does the waiting, in a fraction of the memory.
 #   hook submit_wait_stageout DIR ID JOB_AD STATUS_AD SANDBOX
 #   hook remove DIR ID
-while read -r name uid _ && [ "$name" != Uid: ]; do :; done </proc/self/status # `id` would cost a process.
-own=@node@/hooks/$uid
+own=@node@/hooks/$(id -u)
 stop=$own/stop.$PPID # no other starter's call may pass for our own's
 
 if [ "$1" = remove ]; then

@@ -1,7 +1,6 @@
 #!/bin/sh
 # HOOK_PREPARE_JOB_BEFORE_TRANSFER. It reads the job ad, and what it prints changes the starter's copy.
-while read -r name uid _ && [ "$name" != Uid: ]; do :; done </proc/self/status # `id` would cost a process.
-own=@node@/hooks/$uid
+own=@node@/hooks/$(id -u)
 
 lay_out() {
     cd "$_CONDOR_SCRATCH_DIR" && find "$own" -mindepth 1 ! -name bell -delete || return
