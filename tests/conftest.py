@@ -3,9 +3,6 @@
 import hypothesis
 import pytest
 
-hypothesis.settings.register_profile("untimed", deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow])
-hypothesis.settings.load_profile("untimed")
-
 SERIES = {"23": [23], "25": [25], "both": [25, 23]}
 # No worker should begin a long module when the others are nearly done.
 LONGEST_FIRST = """bench kubernetes connected lumberjack lumberjack_by_hand grid_storage connected_isolation
@@ -30,6 +27,17 @@ def pytest_addoption(parser):
     parser.addoption("--release", action="store_true", help="also run the long repeats that are marked `release`")
     parser.addoption("--fuzz-from", type=int, default=0, metavar="N", help="the number of each fuzzer's first case")
     parser.addoption("--fuzz-seconds", type=float, default=0, metavar="S", help="how long each fuzzer runs")
+
+
+def pytest_configure(config):
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=config.getoption("--hypothesis-seed") is None,
+        database=None,
+        deadline=None,
+        suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 def pytest_generate_tests(metafunc):

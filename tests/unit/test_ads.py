@@ -38,7 +38,7 @@ def same_as_htcondor(text):
     return ours
 
 
-@settings(derandomize=True, max_examples=300)
+@settings(max_examples=300)
 @given(TEXT, TEXT, TEXT)
 def test_any_strings_that_htcondor_prints_are_read_as_htcondor_reads_them(first, second, third):
     second, third = second + ".", third + "."  # The long form cannot hold a final backslash within a line.

@@ -1,7 +1,7 @@
 """The range of lifetimes that an allocation asks of Slurm."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from samples import site
 from test_provision import JOB, Site
@@ -34,7 +34,6 @@ def test_a_long_job_does_not_wait_for_an_allocation_that_may_be_too_short(tmp_pa
     assert [allocation.least_lifetime for allocation in centre.allocations.values()] == [14400, 36661]
 
 
-@settings(derandomize=True)
 @given(st.integers(1, 10**6))
 def test_a_job_fits_the_lifetime_that_is_asked_for_it(seconds):
     assert longest_job(lifetime_for(seconds)) >= seconds

@@ -1,9 +1,10 @@
 import contextlib
 import json
 import zlib
+from typing import Union, get_args, get_origin
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from samples import NODE
 
@@ -25,6 +26,7 @@ from condor_hooks.protocol.messages import (
     Progress,
     Report,
     Resources,
+    SelfTestResult,
     StartdLoad,
     Tail,
     TransferRequest,
@@ -106,13 +108,14 @@ def test_a_file_with_any_byte_changed_is_refused(report, data):
 
 
 @given(reports, st.sampled_from(Report._fields), json_values)
+@example(Report(NODE, 0, {}, self_test=SelfTestResult("key", "", True)), "self_test", None)
 def test_any_value_in_any_field_is_refused_or_has_the_declared_type(report, field, value):
     body = json.dumps({**json.loads(codec.dumps(report)), field: value}).encode()
     with contextlib.suppress(Refused):
         read = codec.unseal(Report, sealed(body))
-        optional = {"load": StartdLoad, "services": dict, "gpus": Survey, "agent": AgentInfo, "orders_problem": str}
-        allowed = (optional[field], type(None)) if field in optional else (type(getattr(report, field)),)
-        assert type(getattr(read, field)) in allowed
+        declared = Report.__annotations__[field]
+        choices = get_args(declared) if get_origin(declared) is Union else [declared]
+        assert type(getattr(read, field)) in [get_origin(choice) or choice for choice in choices]
         assert all(type(progress) is Progress for progress in read.attempts.values())
 
 

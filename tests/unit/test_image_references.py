@@ -63,7 +63,7 @@ def test_other_images_match_without_a_registry():
     assert matches("docker.sif", ()) and matches("/cvmfs/a", allowed("docker.io"), HasDockerURL=False)
 
 
-@settings(derandomize=True, max_examples=400)
+@settings(max_examples=400)
 @given(st.lists(st.sampled_from(["a.org", "docker.io", "lab", "library", "..", *"//.:@?#%\\ \n", "x", "80"])))
 def test_no_url_leads_out_of_the_listed_repositories(parts):
     registries = allowed("a.org/lab, docker.io/lab")

@@ -4,7 +4,7 @@ import itertools
 
 import classad2
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from test_routes import VO
 from test_routes import settings as routes
@@ -93,7 +93,6 @@ def combined(parts):
     return st.builds(str.format, st.sampled_from(FORMS), parts, parts, parts)
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.recursive(st.sampled_from(TESTS), combined, max_leaves=9))
 def test_no_job_that_could_run_is_declined_and_no_choice_is_changed(requirements):
     assert allowed(requirements) or not any(matched(routed(requirements)))

@@ -6,7 +6,7 @@ import os
 import socket
 
 import pytest
-from hypothesis import given, seed
+from hypothesis import given
 from hypothesis import strategies as st
 
 from condor_hooks.agent import description
@@ -124,7 +124,6 @@ def test_a_prologue_gets_the_module_system_and_no_secret(monkeypatch):
 NAMES = st.lists(st.sampled_from(["a", "b", "c", "..", ".", "in", "out"]), min_size=1, max_size=4).map("/".join)
 
 
-@seed(1)
 @given(links=st.dictionaries(st.sampled_from("abc"), st.tuples(st.booleans(), NAMES)), path=NAMES)
 def test_no_chain_of_links_leads_out_of_the_view_and_those_inside_lead_where_the_kernel_says(
     tmp_path_factory, links, path
@@ -163,7 +162,6 @@ def test_a_link_that_is_swapped_in_after_the_path_was_resolved_leads_nowhere(tmp
         pass
 
 
-@seed(1)
 @given(st.lists(st.tuples(st.sampled_from("abcdef"), st.integers(1, 5))))
 def test_no_cpu_is_idle_while_two_jobs_share_another(steps):
     cores, sizes = CoreAssignment([2, 3, 5, 7]), {}
