@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from condor_hooks.common import codec
 from condor_hooks.common.errors import Error
+from condor_hooks.slots.records import SlotList
 from condor_hooks.testbed.host import PATIENCE, Host, wait_for
 from condor_hooks.testbed.rig import Rig
 
@@ -22,6 +25,7 @@ ORDINARY = "T2_DEMO_LOCAL"
 SPLIT = "T3_DEMO_HPC"
 RENDEZVOUS = "/gpfs/projects/demo/condor-hooks"
 BRIDGE_LOG = "/var/log/condor/CondorHooksBridgeLog"
+SLOT_LIST = "/var/lib/condor-hooks/bridge/slots"
 # Event numbers in a job's log.
 EXECUTE, EVICTED, TERMINATED, ABORTED, HELD, FILE_TRANSFER = 1, 4, 5, 9, 12, 40
 
@@ -194,12 +198,19 @@ class Pool:
         wait_for("the reconfiguration", lambda: self.bridge_log().count("Configuration read") > before)
 
     def settle(self, nodes: int = 2, timeout: float = PATIENCE) -> list[Ad]:
-        """Wait until exactly this many split slots exist, all ready and in allocations that still run."""
+        """Wait until exactly this many split slots exist, all ready and in allocations that still run.
+
+        The collector may still show a node as ready that is testing new knobs, so the bridge daemon has to agree.
+        """
+        slot_list, began = self.bridge.path(SLOT_LIST), time.time()
 
         def settled() -> list[list[Ad]]:
-            slots, running = self.slots(), self.allocations()
+            if not slot_list.exists() or slot_list.stat().st_mtime <= began:
+                return []
+            closed = {slot.batch_id for slot in codec.read(SlotList, slot_list).slots if slot.problem}
+            slots, running = self.slots(), {*self.allocations()}
             good = [slot for slot in slots if slot["CondorHooksReady"] and slot["CondorHooksBatchId"] in running]
-            return [slots] if len(good) == len(slots) == nodes else []
+            return [slots] if len(good) == len(slots) == nodes and running.isdisjoint(closed) else []
 
         return wait_for(f"{nodes} ready split slots", settled, timeout)[0]
 

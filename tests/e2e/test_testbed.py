@@ -87,6 +87,15 @@ def test_the_nodes_run_the_agent_on_the_oldest_and_the_newest_python(idle):
     assert versions["cn1"] == (3, 6) and versions["cn2"] >= (3, 14)
 
 
+def test_a_pool_settles_only_once_its_nodes_have_tested_the_new_knobs(site):
+    """The next test could otherwise break a node under its self-test, and get one allocation where it expects two."""
+    for _ in range(2):  # The collector lags behind the bridge daemon most of the time, but not always.
+        folder = site.login.run("mktemp", "-d", "-p", "/gpfs/projects/demo", user="hpcuser").strip()
+        site.configure(SELF_TEST=f"sleep 1; mktemp -p {folder}")
+        site.settle()
+        assert len([*site.login.path(folder).iterdir()]) == len(NODES)
+
+
 def test_exec_passes_stdin_stdout_and_the_exit_code(pool):
     done = command(
         pool, "exec", "ap", "--user", "alice", "--", "sh", "-c", "id -un; hostname -s; cat; exit 7", input="hi"

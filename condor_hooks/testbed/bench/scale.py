@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from condor_hooks.testbed.bench import DAEMON, Figure, cpu_seconds
 from condor_hooks.testbed.boot import PACKAGE
 from condor_hooks.testbed.host import wait_for
-from condor_hooks.testbed.pool import Pool
+from condor_hooks.testbed.pool import SLOT_LIST, Pool
 
 SIZES = ((300, 2000), (3000, 20000))
 HEARTBEAT = 20  # the default
@@ -85,7 +85,7 @@ def replace_slurm(pool: Pool) -> None:
 
 
 def _slots(pool: Pool) -> int:
-    return pool.bridge.path("/var/lib/condor-hooks/bridge/slots").read_bytes().count(b'"first_uid"')
+    return pool.bridge.path(SLOT_LIST).read_bytes().count(b'"first_uid"')
 
 
 def _measure(pool: Pool) -> _Load:
