@@ -7,31 +7,37 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
+from condor_hooks.common.backoff import backoff
 from condor_hooks.common.files import write_atomically
 from condor_hooks.common.text import printable, text_of
 from condor_hooks.slots.folder import program
 
 log = logging.getLogger(__name__)
-_RESTART_DELAY = 10
+_FIRST_PAUSE, _LONGEST_PAUSE = 10, 3600  # One that lives for the longest pause has its failures forgiven.
 
 
 class ForkServer:
-    def __init__(self, code: Path, socket: Path) -> None:
-        self._code, self._socket = code, socket
+    def __init__(self, code: Path, socket: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self._code, self._socket, self._clock = code, socket, clock
         self._process: subprocess.Popen[bytes] | None = None
-        self._uids, self._due = range(0), 0.0
+        self._uids, self._due, self._started, self._failures = range(0), 0.0, 0.0, 0
 
     def step(self, uids: range) -> None:
         """`uids` are those whom it may serve."""
+        now = self._clock()
         if self._process is not None and uids != self._uids:
             self.stop()
         elif self._process is not None and (status := self._process.poll()) is not None:
             reason = self.stop() or f"status {status}"
-            log.warning("The hooks' fork server has ended, and they start more slowly until it is back: %s", reason)
-            self._due = time.monotonic() + _RESTART_DELAY
-        if self._process is None and time.monotonic() >= self._due:
+            self._failures = 1 if now - self._started > _LONGEST_PAUSE else self._failures + 1
+            pause = backoff(self._failures, _FIRST_PAUSE, _LONGEST_PAUSE)
+            log.warning("The hooks' fork server has ended, so they start more slowly for %g s: %s", pause, reason)
+            self._due = now + pause
+        if self._process is None and now >= self._due:
+            self._started = now
             self._start(uids)
 
     def stop(self) -> str:

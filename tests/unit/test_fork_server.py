@@ -11,9 +11,11 @@ import subprocess
 import sys
 
 import pytest
+from samples import Clock
 
 from condor_hooks.common.daemon import PACKAGE
 from condor_hooks.condor import processes
+from condor_hooks.slots.fork_server import ForkServer
 from condor_hooks.testbed.host import wait_for
 
 UID = os.getuid()
@@ -175,3 +177,28 @@ def test_a_fork_outlasts_the_server_which_ends_with_its_input(bench):
     assert later.wait() == 75 and bench.process("echo")[0] == later.pid
     (bench.folder / "sandbox/wait.go").touch()
     assert launcher.wait() == 75
+
+
+def test_a_server_that_cannot_start_is_tried_ever_more_rarely_and_each_end_gives_the_reason(tmp_path, caplog):
+    clock, uids, script = Clock(), range(UID, UID + 1), tmp_path / "fork_server.py"
+    (tmp_path / "condor_hooks.py").write_text("raise SystemExit('no such code')")
+    keeper = ForkServer(tmp_path, tmp_path / "socket", clock)
+
+    def logged():
+        keeper.step(uids)
+        return [text for name, _, text in caplog.record_tuples if name == ForkServer.__module__]
+
+    def next_end(after, lives=0):
+        caplog.clear()
+        script.unlink(missing_ok=True)
+        for seconds, is_started in ((after - 1, False), (1, True)):
+            clock.now += seconds
+            keeper.step(uids)
+            assert script.exists() == is_started
+        clock.now += lives
+        (message,) = wait_for("its end", logged, every=0.01)
+        return message.partition(" more slowly for ")[2]
+
+    assert wait_for("its first end", logged, every=0.01)[0].endswith(" 10 s: no such code")
+    assert [next_end(10), next_end(20)] == ["20 s: no such code", "40 s: no such code"]
+    assert next_end(40, lives=3601) == "10 s: no such code"
