@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import site
-from test_provision import JOB, Site
+from scripted_site import JOB, Site
 
 from condor_hooks.common.errors import Error
 from condor_hooks.provision.demand import Demand, lifetime_for, longest_job

@@ -2,8 +2,8 @@
 
 import pytest
 from samples import site
+from scripted_site import Site
 from test_decide import HOUR, NOW, SLOT, actions, plan, running
-from test_provision import Site
 
 from condor_hooks.provision import early_end, slot
 from condor_hooks.provision.records import Gap, JobAges, Situation, Throttle

@@ -2,7 +2,7 @@
 
 import pytest
 import samples
-import test_provision
+import scripted_site
 
 from condor_hooks.admin.budget_status import budget_figures
 from condor_hooks.common import codec
@@ -18,7 +18,7 @@ YEAR = {"BUDGET_START": "2026-07-01", "BUDGET_END": "2027-06-30"}
 TEN_DAYS = {"BUDGET_START": "2026-07-01", "BUDGET_END": "2026-07-10"}
 
 
-class Site(test_provision.Site):
+class Site(scripted_site.Site):
     """Its allocations start at once, unless the queue is `stuck`, and run to their time limit."""
 
     def __init__(self, folder, **knobs):

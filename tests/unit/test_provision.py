@@ -1,128 +1,12 @@
-"""The provisioner against a scripted login host, for what a real Slurm cannot be made to do."""
+"""The provisioner against a batch system that fails, lies or is slow."""
 
-import contextlib
-import errno
 import subprocess
 
 import pytest
 import samples
+from scripted_site import Site
 
-from condor_hooks.backends.batch import BatchBackend
-from condor_hooks.backends.slurm import Slurm
-from condor_hooks.common import disk
-from condor_hooks.common.errors import StoreError
-from condor_hooks.protocol.messages import Resources
-from condor_hooks.provision.balance import Balance
-from condor_hooks.provision.budget import Budget
-from condor_hooks.provision.demand import Demand, JobShape, SlotKind
-from condor_hooks.provision.loop import Provisioner
-from condor_hooks.provision.operator_files import OperatorFiles
-from condor_hooks.provision.records import Charge, Control, NodeCapacity, NodeSummary
-from condor_hooks.provision.recovery import recover
-from condor_hooks.provision.tracker import ProvisionerSettings
-from condor_hooks.ssh import LinkDown
-from condor_hooks.testbed.bench import provision as bench
-
-JOB = JobShape(Resources(48, 1024), 0, frozenset([SlotKind("DEFAULT", "MN")]))
-
-
-class Site:
-    """The login host, the nodes and the queues. Each idle job needs a whole node."""
-
-    def __init__(self, folder, idle=0, **knobs):
-        self.queue, self.cancelled, self.seen, self.evicted, self.withdrawn = {}, [], {}, [], []
-        self.squeue = self.sbatch = None  # (status, text) in place of the truth
-        self.unfit, self.cancels_it = "", True
-        self.queues_it, self.idle, self.unseen, self.slot_samples = True, idle, [], {}
-        self.clock, self.allocations, self.charges, self.operator = samples.Clock(), {}, {}, OperatorFiles(folder, "MN")
-        self.knobs, self.readings = samples.site(**knobs), {}
-        self.restart()
-
-    def restart(self):
-        settings = ProvisionerSettings("MN", self.knobs.limits, self.knobs.types, poll_interval=10, start_timeout=60)
-        backend = BatchBackend(Slurm(), self, self, "/d")
-        backend.prefix = "ours-"
-        budget = Budget(self.knobs.limits.terms, self.knobs.types, self.charges, self.readings)
-        self.provisioner = Provisioner(
-            settings, backend, self, self, self.operator, self.allocations, budget, self.clock
-        )
-
-    def cycle(self, times=1):
-        """Returns the last cycle's problem."""
-        for _ in range(times):
-            self.clock.now += 10
-            self.seen = {name: one._replace(idle_for=one.idle_for + 10) for name, one in self.seen.items()}
-            problem = self.provisioner.step()
-        return problem
-
-    def recover(self, status):
-        return recover(status, status.budget_period, self.knobs.types, self.allocations, self.charges, self.readings)
-
-    @property
-    def note(self):
-        return self.operator.status().notes["DEFAULT"]
-
-    def start_all(self, busy=False):
-        room = NodeCapacity(Resources(48, 96000), Resources(48 * busy))
-        for name in self.allocations:
-            if self.queue.get(f"ours-{name}") == "PENDING":
-                self.queue[f"ours-{name}"] = "RUNNING"
-                self.seen[name] = NodeSummary([room], 1, 1, True, busy, busy, 0, self.clock.now, self.clock.now + 86340)
-
-    each, absent = staticmethod(disk.each), frozenset()
-
-    def lstat(self, path):
-        if self.absent is None:
-            raise LinkDown("it does not answer")
-        if path in self.absent:
-            raise FileNotFoundError(errno.ENOENT, "No existe")
-
-    def run(self, argv):
-        status, text = 0, ""
-        if argv[0] == "sbatch":
-            if self.queues_it:
-                self.queue[next(word for word in argv if word.startswith("--job-name=")).split("=")[1]] = "PENDING"
-            status, text = self.sbatch or (0, f"Submitted batch job {len(self.queue)}\n")
-        elif argv[0] == "squeue":
-            lines = (f"allocation:{n}:{state}:{name}:end\n" for n, (name, state) in enumerate(self.queue.items(), 1))
-            status, text = self.squeue or (0, "".join(lines))
-        elif argv[0] == "scancel":
-            self.cancelled.append(argv[1])
-            if self.cancels_it:
-                self.queue[[*self.queue][int(argv[1]) - 1]] = "CANCELLED"
-        elif argv[0] == "tail":
-            text = "python3: not found"
-        return subprocess.CompletedProcess(argv, status, text, "")
-
-    def link_problem(self):
-        return ""
-
-    def slot_problem(self, workload):
-        return self.unfit
-
-    def summaries(self):
-        return self.seen
-
-    def files(self, name, allocation):
-        return {}
-
-    def session(self):
-        return contextlib.nullcontext(self)
-
-    def write_files(self, files):
-        self.withdrawn += [path.partition("/")[0] for path in files if path.endswith("/withdrawn")]
-        return {}
-
-    def release(self, name):
-        self.evicted.append(name)
-        self.seen.pop(name, None)
-        return True
-
-    def slots(self):
-        return {"DEFAULT": Resources(48, 96000)}
-
-    def look(self, now, held, running):
-        return Demand({JOB: self.idle} if self.idle else {}, self.unseen)
+from condor_hooks.provision.records import Control
 
 
 @pytest.fixture
@@ -355,16 +239,6 @@ def test_nothing_is_submitted_while_the_bridge_could_not_serve_it(make):
     assert not site.queue and site.note.endswith(site.unfit)
 
 
-def test_an_allocation_that_ran_while_the_daemon_was_away_is_charged(make):
-    site = make(idle=1)
-    site.cycle(2)
-    site.clock.now += 7200
-    site.queue.update(dict.fromkeys(site.queue, "COMPLETED"))
-    site.restart()
-    site.cycle()
-    assert [charge.ended - charge.started for charge in site.charges.values()] == [7210]
-
-
 def test_allocations_on_the_old_cluster_are_followed_after_a_change(make):
     site = make(idle=1)
     site.cycle()
@@ -380,74 +254,3 @@ def test_only_this_bridges_forgotten_allocations_are_cancelled(make):
     site.queue = {"theirs-0123abcd": "RUNNING", "ours-0123abcd": "RUNNING", "ours-but-by-hand": "RUNNING"}
     site.cycle(2)
     assert site.cancelled == ["2"]
-
-
-def test_what_was_spent_and_decided_outlives_a_restart(make):
-    site = make(idle=1, BUDGET=48 * 5, LIFETIME="4h", DRAIN_PERIOD="1h")
-    site.cycle()
-    site.start_all(busy=True)
-    site.idle = 0
-    site.cycle(360)
-    site.queue.update(dict.fromkeys(site.queue, "COMPLETED"))
-    site.cycle(2)
-    site.restart()
-    site.idle = 2
-    site.cycle(2)
-    assert [allocation.lifetime for allocation in site.allocations.values()] == [239 * 60]
-    assert [decision.action for decision in site.operator.status().decisions] == ["submit", "end", "submit"]
-    assert "the BUDGET of 240 core-hours a month is committed" in site.note
-
-
-@pytest.mark.parametrize("policy", ["demand", "vacuum"])
-def test_a_small_replay_keeps_its_nodes_busy_and_within_the_cap_and_the_budget(policy):
-    free = bench.replay("steady", 1, nodes=12, POLICY=policy)
-    assert free.useful / free.allocated > 0.95 and free.most_held == 12
-    assert (
-        8000 < bench.replay("steady", 1, nodes=12, POLICY=policy, BUDGET=9000, BUDGET_PERIOD="day").busiest_day <= 9000
-    )
-
-
-def test_the_budget_holds_when_all_but_the_status_is_lost(make):
-    site = make(idle=1, BUDGET=48 * 9, LIFETIME="4h", DRAIN_PERIOD="1h")
-    site.clock.now += 86400
-    for _ in range(2):  # one allocation ends after an hour, and the second has run for as long
-        site.queue.update(dict.fromkeys(site.queue, "COMPLETED"))
-        site.idle = 1
-        site.cycle(2)
-        site.start_all(busy=True)
-        site.idle = 0
-        site.cycle(360)
-    status = site.operator.status()
-    last = status.situation
-    assert not site.recover(status)
-    site.allocations, site.charges = {}, {}
-    assert [site.recover(status) for _ in range(2)] == [True, False]
-    site.restart()
-    site.cycle()
-    before, after = (Balance(last.tally.terms, {}, one).spent for one in (last, site.operator.status().situation))
-    assert before / 3600 == pytest.approx(2 * 48, rel=0.01)
-    assert after == pytest.approx(before + 48 * 10)
-    assert [bool(allocation.draining) for allocation in site.allocations.values()] == [True]
-
-
-def test_an_allocation_that_has_just_gone_uncharged_is_not_taken_for_a_lost_one(make):
-    site = make(idle=1, IDLE_TIMEOUT=30)
-    site.cycle()
-    site.idle = 0
-    site.cycle(4)
-    status = site.operator.status()
-    assert status.situation.held and not (site.allocations or site.charges)
-    assert not site.recover(status)
-
-
-def test_an_old_charge_that_cannot_be_removed_leaves_the_spent_hours_right():
-    class Full(dict):
-        def __delitem__(self, name):
-            raise StoreError("the disk is full")
-
-    now = 1000 * 86400
-    charges = Full(old=Charge("DEFAULT", 1, 0, 1), new=Charge("DEFAULT", 2, now - 10, now))
-    budget = Budget(samples.site(BUDGET_PERIOD="year").limits.terms, {}, charges, {})
-    with pytest.raises(StoreError):
-        budget.count(now)
-    assert budget.count(now)[0] == 20

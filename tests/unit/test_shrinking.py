@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 import samples
+from scripted_site import Site
 from test_accounting import APRIL, entry
-from test_provision import Site
 
 from condor_hooks.accounting import usage
 from condor_hooks.common.errors import Error
