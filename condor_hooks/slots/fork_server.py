@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from condor_hooks.common.backoff import backoff
@@ -20,14 +19,14 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 10, 3600  # One that lives for the longest pause 
 
 
 class ForkServer:
-    def __init__(self, code: Path, socket: Path, clock: Callable[[], float] = time.monotonic) -> None:
-        self._code, self._socket, self._clock = code, socket, clock
+    def __init__(self, code: Path, socket: Path) -> None:
+        self._code, self._socket = code, socket
         self._process: subprocess.Popen[bytes] | None = None
         self._uids, self._due, self._started, self._failures = range(0), 0.0, 0.0, 0
 
     def step(self, uids: range) -> None:
         """`uids` are those whom it may serve."""
-        now = self._clock()
+        now = time.monotonic()
         if self._process is not None and uids != self._uids:
             self.stop()
         elif self._process is not None and (status := self._process.poll()) is not None:

@@ -9,13 +9,14 @@ import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from samples import Clock
 
 from condor_hooks.common.daemon import PACKAGE
 from condor_hooks.condor import processes
-from condor_hooks.slots.fork_server import ForkServer
+from condor_hooks.slots import fork_server
 from condor_hooks.testbed.host import wait_for
 
 UID = os.getuid()
@@ -179,14 +180,17 @@ def test_a_fork_outlasts_the_server_which_ends_with_its_input(bench):
     assert launcher.wait() == 75
 
 
-def test_a_server_that_cannot_start_is_tried_ever_more_rarely_and_each_end_gives_the_reason(tmp_path, caplog):
+def test_a_server_that_cannot_start_is_tried_ever_more_rarely_and_each_end_gives_the_reason(
+    tmp_path, caplog, monkeypatch
+):
     clock, uids, script = Clock(), range(UID, UID + 1), tmp_path / "fork_server.py"
     (tmp_path / "condor_hooks.py").write_text("raise SystemExit('no such code')")
-    keeper = ForkServer(tmp_path, tmp_path / "socket", clock)
+    monkeypatch.setattr(fork_server, "time", SimpleNamespace(monotonic=clock))
+    keeper = fork_server.ForkServer(tmp_path, tmp_path / "socket")
 
     def logged():
         keeper.step(uids)
-        return [text for name, _, text in caplog.record_tuples if name == ForkServer.__module__]
+        return [text for name, _, text in caplog.record_tuples if name == fork_server.__name__]
 
     def next_end(after, lives=0):
         caplog.clear()
