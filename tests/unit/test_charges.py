@@ -10,13 +10,8 @@ from condor_hooks.provision.budget import Budget
 from condor_hooks.provision.records import Charge
 
 
-@pytest.fixture
-def make(tmp_path):
-    return lambda idle=0, **knobs: Site(tmp_path, idle, **knobs)
-
-
-def test_an_allocation_that_ran_while_the_daemon_was_away_is_charged(make):
-    site = make(idle=1)
+def test_an_allocation_that_ran_while_the_daemon_was_away_is_charged(tmp_path):
+    site = Site(tmp_path, idle=1)
     site.cycle(2)
     site.clock.now += 7200
     site.queue.update(dict.fromkeys(site.queue, "COMPLETED"))
@@ -25,8 +20,8 @@ def test_an_allocation_that_ran_while_the_daemon_was_away_is_charged(make):
     assert [charge.ended - charge.started for charge in site.charges.values()] == [7210]
 
 
-def test_what_was_spent_and_decided_outlives_a_restart(make):
-    site = make(idle=1, BUDGET=48 * 5, LIFETIME="4h", DRAIN_PERIOD="1h")
+def test_what_was_spent_and_decided_outlives_a_restart(tmp_path):
+    site = Site(tmp_path, idle=1, BUDGET=48 * 5, LIFETIME="4h", DRAIN_PERIOD="1h")
     site.cycle()
     site.start_all(busy=True)
     site.idle = 0
@@ -41,8 +36,8 @@ def test_what_was_spent_and_decided_outlives_a_restart(make):
     assert "the BUDGET of 240 core-hours a month is committed" in site.note
 
 
-def test_the_budget_holds_when_all_but_the_status_is_lost(make):
-    site = make(idle=1, BUDGET=48 * 9, LIFETIME="4h", DRAIN_PERIOD="1h")
+def test_the_budget_holds_when_all_but_the_status_is_lost(tmp_path):
+    site = Site(tmp_path, idle=1, BUDGET=48 * 9, LIFETIME="4h", DRAIN_PERIOD="1h")
     site.clock.now += 86400
     for _ in range(2):  # one allocation ends after an hour, and the second has run for as long
         site.queue.update(dict.fromkeys(site.queue, "COMPLETED"))
@@ -64,8 +59,8 @@ def test_the_budget_holds_when_all_but_the_status_is_lost(make):
     assert [bool(allocation.draining) for allocation in site.allocations.values()] == [True]
 
 
-def test_an_allocation_that_has_just_gone_uncharged_is_not_taken_for_a_lost_one(make):
-    site = make(idle=1, IDLE_TIMEOUT=30)
+def test_an_allocation_that_has_just_gone_uncharged_is_not_taken_for_a_lost_one(tmp_path):
+    site = Site(tmp_path, idle=1, IDLE_TIMEOUT=30)
     site.cycle()
     site.idle = 0
     site.cycle(4)
